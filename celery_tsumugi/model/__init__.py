@@ -1,0 +1,1 @@
+"""Plain data: shapes, records, states, options, transactions and the value codec."""

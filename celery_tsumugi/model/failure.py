@@ -1,0 +1,44 @@
+"""An error as it is stored: text only, bounded, with no URL passwords."""
+
+import re
+from traceback import format_exception
+from typing import NamedTuple
+
+MAX_MESSAGE = 4_000
+MAX_TRACEBACK = 16_000
+
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)[^\s/]{1,1024}@")
+
+
+class Failure(NamedTuple):
+    message: str
+    type: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        try:
+            message = str(error)
+        except Exception:
+            message = "<the exception cannot be printed>"
+        traceback = "".join(format_exception(error)) if error.__traceback__ else ""
+        return cls(clip(message, MAX_MESSAGE), type(error).__name__, clip(traceback, MAX_TRACEBACK))
+
+    @property
+    def summary(self) -> str:
+        return f"{self.type}: {self.message}".removesuffix(": ") if self.type else self.message
+
+    @property
+    def text(self) -> str:
+        return f"{self.summary}\n\n{self.traceback}".rstrip()
+
+
+def mask_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(r"\1***@", text)
+
+
+def clip(text: str, limit: int) -> str:
+    text = mask_passwords(text)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} characters cut] {text[-limit // 2 :]}"

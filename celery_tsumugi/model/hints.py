@@ -1,0 +1,106 @@
+"""Rebuilds models, dataclasses and enums from plain data, by an annotation."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable
+from enum import Enum
+from functools import lru_cache, partial
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from celery_tsumugi.errors import InvalidInputError
+
+
+def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotations that resolve; a name imported only for type checkers spoils no other."""
+    function = inspect.unwrap(function)
+    names = dict(getattr(function, "__globals__", {}))
+    hints = {}
+    for name, hint in getattr(function, "__annotations__", {}).items():
+        holder = type("Holder", (), {"__annotations__": {name: hint}})
+        try:
+            hints.update(typing.get_type_hints(holder, names, names, include_extras=True))
+        except (NameError, AttributeError, TypeError):
+            continue
+    return hints
+
+
+def first_parameter_hint(function: Callable[..., Any]) -> Any:
+    """An input's type. Passing over one that does not resolve would switch validation off."""
+    first = next(iter(inspect.signature(function).parameters.values()))
+    if first.annotation is first.empty:
+        return Any
+    try:
+        return hints_of(function)[first.name]
+    except KeyError:
+        raise ValueError(
+            f"the annotation {first.annotation!r} cannot be resolved; "
+            "define or import its names at the top level of the module"
+        ) from None
+
+
+def return_hint(function: Callable[..., Any]) -> Any:
+    if isinstance(function, partial):
+        return return_hint(function.func)
+    if isinstance(function, type):
+        return function
+    hint = getattr(function, "__annotations__", {}).get("return", Any)
+    return hint if isinstance(hint, type) else hints_of(function).get("return", Any)
+
+
+def validate(value: object, hint: Any, what: str, *, strict: bool | None = None) -> Any:
+    """Check all of ``value`` against ``hint``."""
+    if hint is Any:
+        return value
+    try:
+        return _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
+    except ValidationError as error:
+        raise _refusal(error, what) from None
+
+
+def rebuild(value: object, hint: Any, what: str) -> Any:
+    """Restore stored data. Hints with nothing to restore are not enforced, as in Celery."""
+    if value is None or hint is Any or not _has_class(hint):
+        return value
+    return validate(value, hint, what, strict=False)
+
+
+_adapters: dict[int, tuple[Any, TypeAdapter[tuple[Any]]]] = {}
+
+
+def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
+    # By identity, since a hint need not be hashable; holding it keeps the id its own.
+    if (entry := _adapters.get(id(hint))) is None:
+        if len(_adapters) > 1000:
+            _adapters.clear()
+        # Inside a tuple, because pydantic takes no config for a bare class.
+        config = ConfigDict(arbitrary_types_allowed=True)
+        entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
+    return entry[1]
+
+
+def _has_class(hint: Any, depth: int = 0) -> bool:
+    if isinstance(hint, type):
+        return _is_rebuilt(hint)
+    if depth > 10:
+        return False
+    inner = (typing.get_origin(hint), getattr(hint, "__value__", None), *typing.get_args(hint))
+    return any(isinstance(p, Enum) or _has_class(p, depth + 1) for p in inner if p is not None)
+
+
+@lru_cache(maxsize=1024)
+def _is_rebuilt(kind: type) -> bool:
+    if issubclass(kind, BaseModel | Enum) or dataclasses.is_dataclass(kind):
+        return True
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def _refusal(error: ValidationError, what: str) -> InvalidInputError:
+    problems = [
+        (".".join(map(str, problem["loc"][1:])), problem["msg"])
+        for problem in error.errors(include_input=False)
+    ]
+    listed = "; ".join(f"{place}: {text}" if place else text for place, text in problems[:10])
+    return InvalidInputError(f"{what} is invalid: {listed}", problems=problems)

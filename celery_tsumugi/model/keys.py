@@ -1,0 +1,207 @@
+"""Where everything lies in the store. With `records`, this is the stored format."""
+
+from typing import Literal, NamedTuple
+from urllib.parse import quote
+
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.transaction import Cell, Member
+
+TIMERS = "timers"
+WORKERS = "workers"
+CAPACITY = Cell("cluster", "capacity")
+# The lanes that have members, and the names that are paused, for operators' pages.
+LANES = "lanes"
+PAUSED = "paused"
+
+
+class Ref(NamedTuple):
+    """Something that has a timer: a run, node, event, lane, schedule, worker or shape."""
+
+    kind: str
+    owner: str
+    part: str = ""
+
+    @property
+    def name(self) -> str:
+        # The owner goes last: only it may hold a bar.
+        return f"{self.kind}|{self.part}|{self.owner}"
+
+    @property
+    def timer(self) -> Member:
+        return Member(TIMERS, self.name)
+
+    @classmethod
+    def parse(cls, name: str) -> "Ref":
+        kind, part, owner = name.split("|", 2)
+        return cls(kind, owner, part)
+
+
+def escaped(text: str) -> str:
+    """Users' text as part of a key."""
+    return _short(quote(text, safe="", errors="surrogatepass"))
+
+
+def _short(text: str) -> str:
+    # SQL indexes bound the length of keys, and spawned nodes' ids have no bound.
+    return text if len(text) <= 200 else f"{text[:100]}#{digest(text)}"
+
+
+# A run's record and counters.
+
+
+RunField = Literal[
+    "record",
+    "input",
+    # Counters: all nodes; unfinished declared nodes; those of them that are not `finally`;
+    # failed declared nodes; failed children of fan-outs.
+    "total",
+    "open",
+    "work",
+    "failed",
+    "failed children",
+]
+
+
+def run(run_id: str, field: RunField = "record") -> Cell:
+    return Cell(f"run:{run_id}", field)
+
+
+def count(run_id: str, state: str) -> Cell:
+    return Cell(f"run:{run_id}", f"#{state}")
+
+
+# What its nodes store; it may be huge.
+
+
+def nodes(run_id: str) -> str:
+    return f"nodes:{run_id}"
+
+
+def node(run_id: str, node_id: str, part: str = "") -> Cell:
+    return Cell(f"nodes:{run_id}", f"{part}|{_short(node_id)}")
+
+
+def payload(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "p")
+
+
+def result(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "r")
+
+
+def step(run_id: str, node_id: str, generation: str, number: int) -> Cell:
+    return node(run_id, node_id, f"step:{generation}:{number}")
+
+
+def history(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "history")
+
+
+def progress(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "progress")
+
+
+def log(run_id: str, node_id: str, slot: int | None = None) -> Cell:
+    """A line in the ring of logs, or without ``slot`` the number of lines ever written."""
+    return node(run_id, node_id, "log" if slot is None else f"log:{slot}")
+
+
+def chunk(run_id: str, node_id: str, number: int) -> Cell:
+    """Children that are staged and have no records yet."""
+    return node(run_id, node_id, f"chunk:{number}")
+
+
+def joined(run_id: str, node_id: str) -> Cell:
+    """Counts down the unfinished dependencies of a node that has several."""
+    return node(run_id, node_id, "join")
+
+
+def open_children(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "open")
+
+
+def seats(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "seats")
+
+
+def event(run_id: str, name: str) -> Cell:
+    return node(run_id, escaped(name), "event")
+
+
+def event_waiters(run_id: str, escaped_name: str) -> str:
+    return f"waiters:{run_id}|{escaped_name}"
+
+
+def children(run_id: str, node_id: str) -> str:
+    return f"children:{run_id}|{_short(node_id)}"
+
+
+def failed_children(run_id: str, node_id: str) -> str:
+    return f"failed:{run_id}|{_short(node_id)}"
+
+
+def owned(run_id: str) -> str:
+    """The keys of the run's other sets, so that deleting it needs no scan."""
+    return f"owned:{run_id}"
+
+
+def child_runs(run_id: str) -> str:
+    return f"child-runs:{run_id}"
+
+
+# Shared by all runs.
+
+
+def shape(version: str, field: str = "text") -> Cell:
+    return Cell(f"shape:{version}", field)
+
+
+def index(flow: str | None = None, state: str | None = None) -> str:
+    """Runs in the order of their start calls."""
+    return f"runs:{state or ''}:{escaped(flow or '')}"
+
+
+def group_index(group: str) -> str:
+    return f"group:{escaped(group)}"
+
+
+def lane(name: str, part: str) -> str:
+    return f"lane:{part}:{name}"
+
+
+def lane_limit(name: str) -> Cell:
+    return Cell(f"lane:limit:{name}", "limit")
+
+
+def paused(task: str) -> Member:
+    return Member(PAUSED, task)
+
+
+def urgent(task: str, queue: str) -> str:
+    """Queued nodes that have a priority."""
+    return f"urgent:{escaped(task)}:{escaped(queue)}"
+
+
+def worker(boot: str, field: str = "pulse") -> Cell:
+    return Cell(f"worker:{boot}", field)
+
+
+def inbox(boot: str) -> str:
+    return f"inbox:{boot}"
+
+
+def served(flow: str) -> Cell:
+    """The latest versions of a flow that any worker has had."""
+    return Cell("served", flow)
+
+
+def marker(queue: str) -> Cell:
+    return Cell("markers", escaped(queue))
+
+
+def schedules(flow: str) -> str:
+    return f"schedules:{flow}"
+
+
+def schedule(flow: str, schedule_id: str) -> Cell:
+    return Cell(f"schedule:{flow}", schedule_id)

@@ -1,0 +1,318 @@
+"""The stored records. Times are seconds since the epoch, by the store's clock."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.packing import Record, packed, stored
+from celery_tsumugi.model.shape import Kind, NodeShape, Shape
+from celery_tsumugi.model.states import FINISHED, RUN_FINISHED, NodeState, RunState
+
+
+class Hold(StrEnum):
+    """How long a member keeps its place in a lane."""
+
+    ATTEMPT = "attempt"
+    PERIOD = "period"
+    LIFE = "life"
+    # A pause has no places.
+    NEVER = "never"
+
+
+class Lane(NamedTuple):
+    name: str
+    limit: int
+    hold: Hold
+    # What a parked member says that it waits for.
+    label: str
+    period: float = 0
+
+    @classmethod
+    def parse(cls, data: Sequence[Any]) -> "Lane":
+        return cls(data[0], data[1], Hold(data[2]), *data[3:])
+
+
+class Abort(NamedTuple):
+    """Why a run is being stopped, and what becomes of its unfinished nodes."""
+
+    state: NodeState
+    reason: str
+    # When nodes that still run are given up.
+    grace_until: float | None
+
+    @classmethod
+    def parse(cls, data: Sequence[Any]) -> "Abort":
+        return cls(NodeState(data[0]), *data[1:])
+
+
+class Holder(NamedTuple):
+    """The worker boot, the message and the process that run an attempt."""
+
+    boot: str
+    ticket: str
+    pid: int
+
+
+class Attempt(NamedTuple):
+    """An entry of a node's history."""
+
+    number: int
+    outcome: str
+    worker: str | None
+    started_at: float
+    finished_at: float | None
+    error: str | None
+
+
+class StepRecord(NamedTuple):
+    name: str
+    # See docs/stored-format.md.
+    kind: str
+    at: float
+    # An encoded value.
+    value: str | None = None
+
+
+@packed
+@dataclass(init=False, eq=False)
+class RunRecord(Record):
+    """Every commit guards on it, so it changes only when the run's phase does."""
+
+    versioned = True
+
+    id: str
+    shape: Shape
+
+    flow: str = stored("f", "")
+    version: str = stored("sh", "")
+    state: RunState = stored("s", RunState.SCHEDULED, RunState)
+    # Tells this run from an earlier one of the same id.
+    nonce: str = stored("n", "")
+    epoch: int = stored("ep", 0)
+    # The last resume or cancel, so that its caller knows its own commit after a lost reply.
+    request: str | None = stored("rq", None)
+    created_at: float = stored("c", 0.0)
+    started_at: float | None = stored("b", None)
+    finished_at: float | None = stored("z", None)
+    # By state: the end of its delay, its deadline, or the end of its keep time.
+    due: float | None = stored("du", None)
+    deadline: float | None = stored("dl", None)
+    keep: float | None = stored("k", None)
+    group: str | None = stored("g", None)
+    group_concurrency: int = stored("gc", 1)
+    parked: bool = stored("pk", False)
+    priority: int | None = stored("pr", None)
+    headers: Mapping[str, Any] | None = stored("h", None)
+    scheduled_for: float | None = stored("sf", None)
+    # The run and the node that this run is the subflow of.
+    parent: Sequence[str] | None = stored("p", None)
+    depth: int = stored("d", 0)
+    abort: Abort | None = stored("ab", None, Abort.parse)
+    # Set once an aborted run's other nodes have ended, so that `finally` nodes may start.
+    finalizing: bool = stored("fi", False)
+    error: Failure | None = stored("e", None, Failure._make)
+    error_node: str | None = stored("en", None)
+    deleting: bool = stored("x", False)
+
+    @property
+    def ref(self) -> Ref:
+        return Ref("run", self.id)
+
+    @property
+    def finished(self) -> bool:
+        return self.state in RUN_FINISHED
+
+
+def _lanes(data: Sequence[Any]) -> tuple[Lane, ...]:
+    return tuple(map(Lane.parse, data))
+
+
+@packed
+@dataclass(init=False, eq=False)
+class NodeRecord(Record):
+    """A declared node has no record until something happens to it."""
+
+    id: str
+    run: RunRecord
+
+    state: NodeState = stored("s", NodeState.PENDING, NodeState)
+    created_at: float | None = stored("c", None)
+    started_at: float | None = stored("b", None)
+    finished_at: float | None = stored("z", None)
+    error: Failure | None = stored("e", None, Failure._make)
+    # Skipped because of a failure upstream.
+    tainted: bool = stored("ta", False)
+    # Why the node does not move, where its state does not tell.
+    note: str | None = stored("no", None)
+    # The end of a delay, a backoff, a sleep, a timeout or an expansion's lease.
+    due: float | None = stored("du", None)
+
+    # What a child is. For a declared node or a fan-out's child, the shape says it.
+    own_kind: Kind | None = stored("k", None, Kind)
+    own_task: str | None = stored("t", None)
+    index: int = stored("i", 0)
+    # A workflow's step waits for this child, and deals with its failure.
+    awaited: bool = stored("aw", False)
+    # The epoch, and the attempt of the parent, that last started it.
+    started_by: Sequence[int] = stored("sb", (0, 0))
+    # Options given to this node alone, or computed for it.
+    options: Mapping[str, Any] | None = stored("o", None)
+    # The performer's options as the claimant knew them, for workers that lack the task.
+    policy: Mapping[str, Any] | None = stored("po", None)
+    group_lane: Lane | None = stored("gl", None, Lane.parse)
+
+    # The message. Re-sent ones carry the same ticket.
+    # Empty if the task's route names an exchange and no queue.
+    queue: str = stored("q", "")
+    ticket: str | None = stored("tk", None)
+    # None after a publish that failed.
+    sent_at: float | None = stored("sa", None)
+    resends: int = stored("rs", 0)
+    suspected_at: float | None = stored("su", None)
+    urgent: bool = stored("ur", False)
+    # The run and the fan-out in whose window this node sits.
+    seat: Sequence[str] | None = stored("se", None)
+
+    # The attempt. Its start stays set through sleeps, and after a success.
+    attempts: int = stored("a", 0)
+    attempt_at: float | None = stored("at", None)
+    claimed_at: float | None = stored("cl", None)
+    worker: str | None = stored("w", None)
+    token: str | None = stored("to", None)
+    holder: Holder | None = stored("ho", None, Holder._make)
+    failures: int = stored("fa", 0)
+    stalls: int = stored("st", 0)
+    retries: int = stored("re", 0)
+
+    # Lanes.
+    lanes: tuple[Lane, ...] = stored("la", (), _lanes)
+    parked: str | None = stored("pk", None)
+    placed: bool = stored("pl", False)
+
+    # Children.
+    children: int = stored("n", 0)
+    failed_children: int = stored("nf", 0)
+    # The body has succeeded, or the fan-out is sealed.
+    produced: bool = stored("pd", False)
+    # The state that the node takes once its children have ended, unless they overrule it.
+    verdict: NodeState | None = stored("vd", None, NodeState)
+    chunks: int = stored("ch", 0)
+    built: int = stored("bu", 0)
+    # The walk over the children that is under way, and the last index that it passed.
+    walk: str | None = stored("wk", None)
+    cursor: int = stored("cu", -1)
+    window: int = stored("wi", 0)
+    # The size of the largest payload among them.
+    weight: int = stored("we", 0)
+    child_run: str | None = stored("cr", None)
+
+    # Steps.
+    awaits_events: Sequence[str] = stored("ae", ())
+    awaits_children: Sequence[str] = stored("ac", ())
+    events: Sequence[str] = stored("ev", ())
+    has_undo: bool = stored("un", False)
+    undoing: bool = stored("ud", False)
+
+    # Resumes. A new generation forgets the steps; a new salt changes the idempotency keys.
+    generation: str = stored("ge", "")
+    salt: str = stored("sl", "")
+    # A completed failure handler that runs again only if its trigger holds again.
+    kept: bool = stored("kp", False)
+    # The node in its tree whose children are being deleted.
+    discarding: str | None = stored("di", None)
+    redo_failed: bool = stored("rf", False)
+
+    # Set while the node waits for a worker that has its code.
+    deferred: bool = stored("df", False)
+    orphaned_at: float | None = stored("or", None)
+
+    @property
+    def ref(self) -> Ref:
+        return Ref("node", self.run.id, self.id)
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINISHED
+
+    @property
+    def parent_id(self) -> str | None:
+        return self.id.rpartition(":")[0] or None
+
+    @property
+    def declared(self) -> NodeShape | None:
+        return self.run.shape.by_id.get(self.id)
+
+    @property
+    def fan_out(self) -> NodeShape | None:
+        """The fan-out that this node is a child of."""
+        parent = self.run.shape.by_id.get(self.id.rpartition(":")[0])
+        return parent if parent and parent.kind is Kind.FAN_OUT else None
+
+    @property
+    def kind(self) -> Kind:
+        if declared := self.declared:
+            return declared.kind
+        return fan_out.child_kind if (fan_out := self.fan_out) else self.own_kind or Kind.TASK
+
+    @property
+    def task(self) -> str:
+        """Empty for an event."""
+        source = self.declared or self.fan_out
+        return (source.task if source else self.own_task) or ""
+
+    @property
+    def abort(self) -> Abort | None:
+        """The abort that applies: `finally` nodes, their children and clean-ups go on."""
+        if self.run.abort is None or self.undoing:
+            return None
+        root = self.run.shape.by_id[self.id.partition(":")[0]]
+        # A run that never began has nothing to clean up.
+        exempt = root.trigger == "finally" and self.run.state is not RunState.SCHEDULED
+        return None if exempt else self.run.abort
+
+
+@packed
+@dataclass(init=False, eq=False)
+class ScheduleRecord(Record):
+    versioned = True
+
+    cron: str = stored("cr", "")
+    tz: str = stored("tz", "")
+    input: str = stored("in", "null")
+    group: str = stored("g", "")
+    priority: int | None = stored("pr", None)
+    skip_if_running: bool = stored("sk", True)
+    next_run_at: float | None = stored("nx", None)
+    last_fired_at: float | None = stored("lf", None)
+    last_run_id: str | None = stored("lr", None)
+    skipped: int = stored("sd", 0)
+
+
+@packed
+@dataclass(init=False, eq=False)
+class Pulse(Record):
+    """What a worker writes at each renewal of its lease."""
+
+    versioned = True
+
+    hostname: str = stored("h", "")
+    seen_at: float = stored("s", 0.0)
+    lease: float = stored("l", 0.0)
+    # How many messages it can hold.
+    capacity: int = stored("c", 0)
+    queues: Sequence[str] = stored("q", ())
+    tickets: Sequence[str] = stored("t", ())
+
+    @property
+    def expires_at(self) -> float:
+        return self.seen_at + self.lease
+
+
+class Advert(NamedTuple):
+    """The code that a worker has: its tasks, and each flow's nodes with their kinds."""
+
+    tasks: Sequence[str]
+    flows: Mapping[str, Mapping[str, str]]

@@ -1,0 +1,88 @@
+"""The ``tsumugi_*`` settings, checked."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from celery_tsumugi.errors import ConfigurationError
+from celery_tsumugi.model.names import (
+    check_count,
+    check_name,
+    check_seconds,
+    check_text,
+    suggestion,
+)
+from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions, check_options
+
+
+@dataclass(frozen=True)
+class Settings:
+    store_url: str | None = None
+    namespace: str = "default"
+    defaults: CheckedOptions = NO_OPTIONS
+    concurrency: int | None = None
+    max_nodes: int = 1_000_000
+    max_depth: int = 3
+    max_value_size: int = 8 * 2**20
+    keep_finished: float = 86400.0
+    keep_failed: float = 7 * 86400.0
+    lease: float = 30.0
+    scheduler_queue: str = "celery"
+    cancel_grace: float | None = None
+
+    @classmethod
+    def read(cls, conf: Mapping[str, Any]) -> "Settings":
+        """``conf`` is Celery's, which also finds a name behind a prefix such as ``CELERY_``."""
+        values = {"scheduler_queue": conf.get("task_default_queue")}
+        try:
+            for name, check in _CHECKS.items():
+                if (value := conf.get(f"tsumugi_{name}")) is not None:
+                    values[name] = check(value, f"tsumugi_{name}")
+        except ValueError as error:
+            raise ConfigurationError(str(error)) from None
+        _refuse_unknown(conf)
+        return cls(**values)  # type: ignore[arg-type]
+
+
+def _refuse_unknown(conf: Mapping[str, Any]) -> None:
+    prefix = (getattr(conf, "prefix", None) or "").lower()
+    known = [f"tsumugi_{name}" for name in _CHECKS]
+    for key in map(str, conf):
+        # Django's settings hold other TSUMUGI_* names, without the prefix, that are not ours.
+        if key.isupper() and not key.lower().startswith(prefix):
+            continue
+        name = key.lower().removeprefix(prefix)
+        if name.startswith("tsumugi_") and (name not in known or conf.get(name, key) is key):
+            raise ConfigurationError(f"unknown setting {key!r}{suggestion(name, known)}")
+
+
+def _check_defaults(value: object, what: str) -> CheckedOptions:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{what} must be a dict of node options")
+    try:
+        return check_options(value)
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+
+
+def _check_url(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{what} must be a URL as a string")
+    return value
+
+
+_CHECKS: dict[str, Callable[[object, str], Any]] = {
+    "store_url": _check_url,
+    "namespace": check_name,
+    "defaults": _check_defaults,
+    "concurrency": check_count,
+    "max_nodes": check_count,
+    "max_depth": partial(check_count, least=0),
+    "max_value_size": check_count,
+    "keep_finished": partial(check_seconds, zero=True),
+    "keep_failed": partial(check_seconds, zero=True),
+    "lease": check_seconds,
+    "scheduler_queue": check_text,
+    "cancel_grace": partial(check_seconds, zero=True),
+}

@@ -1,0 +1,96 @@
+"""The static structure of a flow: all of its definition but the callbacks."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal
+
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.values import dumps
+
+Trigger = Literal["success", "failure", "none_failed", "always", "finally"]
+
+# The only node of a workflow's run, or of a single task's.
+MAIN = "main"
+
+
+class Kind(StrEnum):
+    TASK = "task"
+    FAN_OUT = "fan_out"
+    SUBFLOW = "subflow"
+    EVENT = "event"
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    id: str
+    kind: Kind = Kind.TASK
+    # The name of the task, or of the flow for a subflow and for a fan-out over a flow.
+    task: str | None = None
+    after: tuple[str, ...] = ()
+    trigger: Trigger = "success"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    child_kind: Kind = Kind.TASK
+    collect: bool = False
+    max_failures: int | None = None
+    max_parallel: int | None = None
+    batch: int = 1
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    nodes: tuple[NodeShape, ...]
+    result: str | None = None
+    # False for a workflow or a single task, whose node needs no callback to start.
+    is_flow: bool = True
+
+    @cached_property
+    def by_id(self) -> dict[str, NodeShape]:
+        return {node.id: node for node in self.nodes}
+
+    @cached_property
+    def successors(self) -> dict[str, list[NodeShape]]:
+        found: dict[str, list[NodeShape]] = {node.id: [] for node in self.nodes}
+        for node in self.nodes:
+            for dependency in node.after:
+                found[dependency].append(node)
+        return found
+
+    @cached_property
+    def finalizers(self) -> tuple[str, ...]:
+        return tuple(node.id for node in self.nodes if node.trigger == "finally")
+
+    @cached_property
+    def text(self) -> str:
+        return dumps(asdict(self))
+
+    @cached_property
+    def version(self) -> str:
+        return digest(self.text)[:16]
+
+    def downstream(self, node_id: str) -> set[str]:
+        """The node and all that depends on it. Dependencies are always declared first."""
+        found = {node_id}
+        for node in self.nodes:
+            if not found.isdisjoint(node.after):
+                found.add(node.id)
+        return found
+
+    @classmethod
+    def single(cls, name: str) -> "Shape":
+        return cls(name, (NodeShape(MAIN, task=name),), MAIN, is_flow=False)
+
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        data = json.loads(text)
+        for node in data["nodes"]:
+            node.update(
+                kind=Kind(node["kind"]),
+                child_kind=Kind(node["child_kind"]),
+                after=tuple(node["after"]),
+            )
+        return cls(**{**data, "nodes": tuple(NodeShape(**node) for node in data["nodes"])})

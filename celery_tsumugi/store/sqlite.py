@@ -1,0 +1,156 @@
+"""The store on SQLite: WAL, and one immediate transaction for each of ours."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any
+
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
+from celery_tsumugi.store.forks import between_forks
+from celery_tsumugi.store.polling import poll
+from celery_tsumugi.store.tables import Tables
+
+_SCHEMA = (
+    """CREATE TABLE IF NOT EXISTS tsumugi_cells (
+        key TEXT NOT NULL, field TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (key, field))""",
+    """CREATE TABLE IF NOT EXISTS tsumugi_members (
+        key TEXT NOT NULL, name TEXT NOT NULL, score REAL NOT NULL, PRIMARY KEY (key, name)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX IF NOT EXISTS tsumugi_members_order ON tsumugi_members (key, score)",
+)
+_BUSY_SECONDS = 5.0
+
+
+class SQLiteStore:
+    def __init__(self, connect: Callable[[], sqlite3.Connection], prefix: str) -> None:
+        """``connect`` gives a new connection that any thread may use."""
+        self._connect = connect
+        self._prefix = prefix
+        self._connection: sqlite3.Connection | None = None
+        self._lock = between_forks(self._disconnect)
+
+    def transact(self, transaction: Transaction) -> Reply:
+        try:
+            try:
+                return self._transact(transaction)
+            except sqlite3.OperationalError as error:
+                if not str(error).startswith("no such table"):
+                    raise
+            with self._isolated(writes=True) as connection:
+                for statement in _SCHEMA:
+                    connection.execute(statement)
+            return self._transact(transaction)
+        except sqlite3.OperationalError as error:
+            raise StoreUnavailableError(f"SQLite: {error}") from error
+
+    def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
+        return poll()
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def _transact(self, transaction: Transaction) -> Reply:
+        with self._isolated(transaction.writes) as connection:
+            return _Tables(connection, self._prefix).apply(transaction, time.time())
+
+    @contextmanager
+    def _isolated(self, writes: bool) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            if self._connection is None:
+                self._connection = self._open()
+            # The connection's own context commits, or rolls back.
+            with self._connection as connection:
+                _insist(connection, "BEGIN IMMEDIATE" if writes else "BEGIN")
+                if not writes:
+                    _insist(connection, "PRAGMA schema_version")
+                yield connection
+
+    def _open(self) -> sqlite3.Connection:
+        connection = self._connect()
+        connection.isolation_level = None
+        connection.execute("PRAGMA busy_timeout = 0")
+        _insist(connection, "PRAGMA journal_mode = WAL")
+        return connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            with closing(self._connection):
+                self._connection = None
+
+
+def _insist(connection: sqlite3.Connection, statement: str) -> None:
+    """Waits for a lock. SQLite's own waits grow to 100 ms, and would block all greenlets."""
+    give_up = time.monotonic() + _BUSY_SECONDS
+    pause = 0.0001
+    while True:
+        try:
+            connection.execute(statement).fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > give_up:
+                raise
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.005)
+
+
+class _Tables(Tables):
+    def __init__(self, connection: sqlite3.Connection, prefix: str) -> None:
+        self._connection = connection
+        self._prefix = prefix
+
+    def _rows(self, statement: str, key: str, *parameters: object) -> list[Any]:
+        return self._connection.execute(statement, (self._prefix + key, *parameters)).fetchall()
+
+    def _value(self, statement: str, key: str, *parameters: object) -> Any:
+        rows = self._rows(statement, key, *parameters)
+        return rows[0][0] if rows else None
+
+    def text(self, cell: Cell) -> str | None:
+        query = "SELECT value FROM tsumugi_cells WHERE key = ? AND field = ?"
+        text: str | None = self._value(query, *cell)
+        return text
+
+    def score(self, member: Member) -> float | None:
+        query = "SELECT score FROM tsumugi_members WHERE key = ? AND name = ?"
+        score: float | None = self._value(query, *member)
+        return score
+
+    def size(self, key: str, most: int) -> int:
+        query = "SELECT count(*) FROM (SELECT 1 FROM tsumugi_members WHERE key = ? LIMIT ?)"
+        return int(self._value(query, key, most))
+
+    def range(self, span: Range) -> list[tuple[str, float]]:
+        order = "DESC" if span.descending else "ASC"
+        query = f"""SELECT name, score FROM tsumugi_members
+            WHERE key = ? AND score > ? AND score <= ?
+            ORDER BY score {order}, name {order} LIMIT ?"""
+        return self._rows(query, span.key, span.after, span.until, span.limit)
+
+    def exists(self, key: str) -> bool:
+        return any(
+            self._rows(f"SELECT 1 FROM {table} WHERE key = ? LIMIT 1", key)
+            for table in ("tsumugi_cells", "tsumugi_members")
+        )
+
+    def clear(self, key: str) -> None:
+        for table, column in ("tsumugi_cells", "field"), ("tsumugi_members", "name"):
+            some = f"SELECT {column} FROM {table} WHERE key = ? LIMIT {CLEAR_LIMIT}"
+            statement = f"DELETE FROM {table} WHERE key = ? AND {column} IN ({some})"
+            self._rows(statement, key, self._prefix + key)
+
+    def put(self, cell: Cell, text: str | None) -> None:
+        if text is None:
+            self._rows("DELETE FROM tsumugi_cells WHERE key = ? AND field = ?", *cell)
+        else:
+            statement = """INSERT INTO tsumugi_cells VALUES (?, ?, ?)
+                ON CONFLICT (key, field) DO UPDATE SET value = excluded.value"""
+            self._rows(statement, *cell, text)
+
+    def place(self, member: Member, score: float | None) -> None:
+        if score is None:
+            self._rows("DELETE FROM tsumugi_members WHERE key = ? AND name = ?", *member)
+        else:
+            self._rows("INSERT OR REPLACE INTO tsumugi_members VALUES (?, ?, ?)", *member, score)
