@@ -1,0 +1,162 @@
+"""A running node: its lease, its timeout, and what follows from each way that it can end."""
+
+from celery_tsumugi.engine import children, history, limits, moves, runs, sleeps, workers
+from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import (
+    Lost,
+    Outcome,
+    Raised,
+    Retried,
+    Stopped,
+    Succeeded,
+    Suspended,
+    TimedOut,
+)
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.states import NodeState
+
+TIMED_OUT = "the attempt timed out: it ran past its `timeout` with no heartbeat"
+
+_HISTORY_WORDS = {
+    Raised: "failed",
+    TimedOut: "timed out",
+    Retried: "retried",
+    Lost: "lost",
+    Stopped: "cancelled",
+}
+
+
+def held(draft: Draft, run_id: str, node_id: str, token: str) -> NodeRecord | None:
+    """The node, unless the token is stale."""
+    node = draft.locate(run_id, node_id)
+    return node if node and node.token == token else None
+
+
+def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome) -> None:
+    """The worker judges whether the body was late: the report itself may have been held up."""
+    if node := held(draft, run_id, node_id, token):
+        end(draft, node, outcome)
+
+
+def report_death(
+    draft: Draft, boot: str, ticket: str, pid: int | None, ref: keys.Ref, outcome: Outcome
+) -> None:
+    """From a worker's main process. It counts only for the attempt that this process ran."""
+    node = draft.locate(ref.owner, ref.part)
+    if node and node.holder and node.holder == (boot, ticket, pid or node.holder.pid):
+        end(draft, node, outcome)
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    now, lease, sight = draft.now, draft.settings.lease, draft.world.sight
+    grace_until = node.abort.grace_until if node.abort else None
+    if grace_until is not None and now >= grace_until:
+        end(draft, node, Stopped("it was still running when the grace time had passed"))
+        return
+    timeout_at, check_at = node.due, (node.claimed_at or now) + lease
+    if timeout_at is not None and now >= timeout_at:
+        if sight >= Sight.STEADY:
+            end(draft, node, TimedOut(Failure(TIMED_OUT, "AttemptTimeoutError")))
+            return
+        timeout_at = now + min(lease / 8, 0.25)
+    if now >= check_at:
+        renewed_until = _lease_end(draft, node) if sight is Sight.SURE else now + lease / 8
+        if renewed_until is None:
+            end(draft, node, Lost(f"worker {node.worker} was lost while it ran this node"))
+            return
+        check_at = renewed_until
+    draft.set_timer(node.ref, check_at, timeout_at, grace_until)
+
+
+def _lease_end(draft: Draft, node: NodeRecord) -> float | None:
+    if node.holder is None:
+        return None
+    pulse = workers.pulse_of(draft, node.holder.boot, exact=False)
+    if pulse and pulse.expires_at > draft.now:
+        too_early_to_tell = pulse.seen_at < (node.claimed_at or 0) + pulse.lease / 2
+        if too_early_to_tell or node.holder.ticket in pulse.tickets:
+            return pulse.expires_at
+    draft.read(keys.worker(node.holder.boot))
+    return None
+
+
+def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
+    runs.heed_deadline(draft, node.run)
+    moves.leave_attempt_lanes(draft, node)
+    if isinstance(outcome, Succeeded):
+        _succeed(draft, node, outcome)
+    elif isinstance(outcome, Suspended):
+        sleeps.suspend(draft, node, outcome)
+    else:
+        failure = (
+            Failure(outcome.reason) if isinstance(outcome, Lost | Stopped) else outcome.failure
+        )
+        word = _HISTORY_WORDS[type(outcome)]
+        history.archive(draft, node, word, failure, draft.now)
+        if not isinstance(outcome, Stopped):
+            details = {"task": node.task, "attempt": node.attempts, "error": failure.text}
+            draft.notice("attempt_failed", node.run, node_id=node.id, outcome=word, **details)
+        _after_failure(draft, node, outcome, failure)
+
+
+def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
+    if outcome.spawned and not runs.has_room(draft, node.run, len(outcome.spawned)):
+        end(draft, node, Raised(Failure(runs.too_many_nodes(draft)), recoverable=False))
+        return
+    node.produced = True
+    if outcome.result != "null":
+        draft.put(keys.result(node.run.id, node.id), outcome.result)
+    else:
+        # The guard on the node's record covers it: only a success writes a result.
+        draft.known[keys.result(node.run.id, node.id)] = None
+    if outcome.spawned:
+        for chunk in children.chunks(outcome.spawned):
+            children.stage(draft, node, chunk)
+        children.seal(draft, node, len(outcome.spawned))
+    moves.conclude(draft, node, NodeState.COMPLETED)
+
+
+def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
+    options = limits.options_of(draft, node)
+    repeatable = options.guarantee == "at-least-once"
+    if isinstance(outcome, Lost) and repeatable and node.stalls < options.max_stalls:
+        node.stalls += 1
+        moves.schedule(draft, node, draft.now)
+    elif node.undoing or node.abort:
+        node.has_undo &= not node.undoing
+        node.undoing = False
+        moves.stop(draft, node)
+    elif isinstance(outcome, Lost):
+        why = f"it has used its {options.max_stalls} reruns (max_stalls)"
+        why = why if repeatable else "it is at-most-once"
+        message = f"{outcome.reason}. It is not run again, because {why}; resume the run to do so."
+        moves.conclude(draft, node, NodeState.STALLED, Failure(message))
+    elif isinstance(outcome, Stopped):
+        moves.conclude(draft, node, NodeState.CANCELLED, failure)
+    elif isinstance(outcome, Retried):
+        node.retries += 1
+        node.queue = outcome.queue or node.queue
+        if outcome.payload:
+            draft.put(keys.payload(node.run.id, node.id), outcome.payload)
+        moves.schedule(draft, node, outcome.due)
+    else:
+        node.failures += 1
+        recoverable = outcome.recoverable if isinstance(outcome, Raised) else repeatable
+        if recoverable and node.failures < options.max_attempts:
+            moves.schedule(draft, node, _retry_time(draft, node, options))
+        else:
+            moves.conclude(draft, node, NodeState.FAILED, failure)
+
+
+def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:
+    if options.backoff == BY_FUNCTION:
+        return None
+    if isinstance(options.backoff, dict):
+        table: list[float] = options.backoff["table"]
+        return draft.now + table[min(node.failures, len(table)) - 1]
+    chance = int(digest(draft.nonce)[:8], 16) / 16**8
+    return draft.now + Backoff(*options.backoff).delay(node.failures, chance)

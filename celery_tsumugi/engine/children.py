@@ -1,0 +1,212 @@
+"""A node's children: built from staged chunks, let out through a window, stopped, counted.
+
+Each tending does one bounded piece. The *window* bounds how many children are in the broker: a
+child holds a seat until it is claimed or parks, and when half the seats are free, an alarm has
+the parent let more out.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from celery_tsumugi.engine import moves, resume
+from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.model.values import dumps
+
+MIN_WINDOW = 128
+_BYTES_PER_PIECE = 2**21
+# Added to the seats when no child is left to let out, so that the alarm stays silent.
+_NO_MORE_ALARMS = 2**40
+
+# The walks: over new children, over failed ones after a resume, and over all after an abort.
+_RELEASE, _REVIVE, _STOP = "release", "revive", "stop"
+
+
+def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    chunk: list[Job] = []
+    weight = 0
+    for job in jobs:
+        chunk.append(job)
+        weight += len(job.payload)
+        if len(chunk) == PAGE or weight >= _BYTES_PER_PIECE:
+            yield chunk
+            chunk, weight = [], 0
+    if chunk:
+        yield chunk
+
+
+def stage(draft: Draft, node: NodeRecord, chunk: Sequence[Job]) -> None:
+    draft.put(keys.chunk(node.run.id, node.id, node.chunks), dumps(chunk))
+    node.chunks += 1
+    node.weight = max(node.weight, *(len(job.payload) for job in chunk))
+
+
+def seal(draft: Draft, node: NodeRecord, count: int) -> None:
+    """The staged children are all there are."""
+    draft.add(keys.run(node.run.id, "total"), count)
+    _start_walk(draft, node, _RELEASE, count)
+    node.cursor = node.children - 1
+
+
+def revive(draft: Draft, node: NodeRecord) -> None:
+    """For a reopened node that keeps what it produced: only its failed children run again."""
+    _start_walk(draft, node, _REVIVE, node.children)
+    moves.conclude(draft, node, NodeState.COMPLETED)
+
+
+def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
+    run_id = parent.run.id
+    child = NodeRecord(
+        id=f"{parent.id}:{job.key}",
+        run=parent.run,
+        index=parent.children,
+        own_task=job.task,
+        own_kind=job.kind,
+        generation=parent.generation,
+        salt=parent.salt,
+    )
+    draft.create_node(child)
+    moves.assign(draft, child, job)
+    if not parent.children:
+        draft.insert(keys.owned(run_id), keys.children(run_id, parent.id), 0)
+        draft.put(keys.open_children(run_id, parent.id), "0")
+    parent.children += 1
+    draft.insert(keys.children(run_id, parent.id), child.id, child.index)
+    draft.add(keys.count(run_id, NodeState.PENDING), 1)
+    draft.add(keys.open_children(run_id, parent.id), 1)
+    return child
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    """For a node that has its verdict."""
+    run_id = node.run.id
+    if any(draft.touched(key(run_id, node.id)) for key in (keys.children, keys.failed_children)):
+        draft.later(node.ref)
+        return
+    draft.set_timer(node.ref)
+    # A shorter grace needs another walk.
+    stop = node.abort and f"{_STOP} {node.abort.grace_until}"
+    if stop and node.walk != stop:
+        _end_walk(draft, node)
+        node.walk, node.cursor = stop, -1
+    if node.walk in (_RELEASE, _REVIVE):
+        _let_out(draft, node)
+    elif node.built < node.chunks:
+        _build(draft, node)
+        draft.later(node.ref)
+    elif stop and node.cursor < node.children - 1:
+        for child_id, index in draft.peek(_page(node, keys.children(run_id, node.id), PAGE)):
+            draft.wake(keys.Ref("node", run_id, child_id))
+            node.cursor = int(index)
+        draft.later(node.ref)
+    elif draft.reached_zero(keys.open_children(run_id, node.id), node.ref):
+        _close(draft, node)
+
+
+def _start_walk(draft: Draft, node: NodeRecord, walk: str, count: int) -> None:
+    node.walk, node.cursor = walk, -1
+    batch = node.declared.batch if node.declared else 1
+    if count > MIN_WINDOW * batch:
+        # Workers prefetch, so a window smaller than what they hold would leave some idle.
+        node.window = batch * max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
+        draft.put(keys.seats(node.run.id, node.id), str(-(node.window // 2)))
+
+
+def _end_walk(draft: Draft, node: NodeRecord) -> None:
+    if node.window:
+        draft.add(keys.seats(node.run.id, node.id), _NO_MORE_ALARMS)
+    node.walk, node.window = None, 0
+
+
+def _page(node: NodeRecord, key: str, limit: int) -> Range:
+    return Range(key, limit, after=node.cursor)
+
+
+def _let_out(draft: Draft, node: NodeRecord) -> None:
+    seats = keys.seats(node.run.id, node.id)
+    room = min(PAGE, max(1, _BYTES_PER_PIECE // (node.weight or 1)))
+    page_size = room
+    if node.window:
+        room = max(0, min(room, node.window // 2 - draft.counter(seats, exact=False)))
+    chosen, exhausted = (_revive_page if node.walk == _REVIVE else _release_page)(draft, node, room)
+    for child in chosen:
+        node.cursor = child.index
+        child.seat = (node.run.id, node.id) if node.window else None
+        draft.wake(child.ref)
+    if node.window:
+        draft.add(seats, len(chosen), alarm=node.ref)
+    if exhausted:
+        _end_walk(draft, node)
+        # New children may all have finished, or there may have been none to revive.
+        if draft.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
+            draft.wake(node.ref)
+    elif node.built < node.chunks or len(chosen) == page_size or not node.window:
+        draft.later(node.ref)
+
+
+def _release_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
+    chosen = []
+    if room and node.cursor < node.children - 1:
+        page = draft.peek(_page(node, keys.children(node.run.id, node.id), room))
+        child_ids = [child_id for child_id, _ in page]
+        cells = keys.node, keys.payload
+        draft.need(cell(node.run.id, child_id) for child_id in child_ids for cell in cells)
+        chosen = draft.nodes(node.run, child_ids)
+    if node.built < node.chunks:
+        caught_up = node.cursor + len(chosen) == node.children - 1
+        built = _build(draft, node)
+        chosen += built[: room - len(chosen)] if caught_up else []
+    return chosen, node.built == node.chunks and node.cursor + len(chosen) == node.children - 1
+
+
+def _revive_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
+    page = draft.peek(_page(node, keys.failed_children(node.run.id, node.id), room + 1))
+    chosen = draft.nodes(node.run, (child_id for child_id, _ in page[:room]))
+    for child in chosen:
+        resume.forgive(draft, child, node)
+        resume.reopen(draft, child)
+        if node.redo_failed:
+            resume.start_over(draft, child, new_keys=True)
+    draft.add(keys.open_children(node.run.id, node.id), len(chosen))
+    return chosen, len(page) <= room
+
+
+def _build(draft: Draft, node: NodeRecord) -> list[NodeRecord]:
+    cell = keys.chunk(node.run.id, node.id, node.built)
+    jobs = map(Job.parse, json.loads(draft.peek(cell)))
+    draft.put(cell, None)
+    node.built += 1
+    return [create(draft, node, job) for job in jobs]
+
+
+def _close(draft: Draft, node: NodeRecord) -> None:
+    state, error = node.verdict or NodeState.COMPLETED, node.error
+    failed_set = keys.failed_children(node.run.id, node.id)
+    failed = draft.size(failed_set)
+    is_fan_out = node.kind is Kind.FAN_OUT
+    node.failed_children = failed if is_fan_out else 0
+    tolerated = node.declared.max_failures if is_fan_out and node.declared else 0
+    if state is NodeState.COMPLETED and failed:
+        if abort := node.abort:
+            state, error = abort.state, Failure(abort.reason)
+        elif tolerated is not None and failed > tolerated:
+            first = draft.node(node.run, draft.peek(Range(failed_set, 1))[0][0])
+            state, error = NodeState.FAILED, _blame(node, first, failed, tolerated)
+    moves.close(draft, node, state, error)
+
+
+def _blame(node: NodeRecord, first: NodeRecord, failed: int, tolerated: int) -> Failure:
+    cause = first.error or Failure(first.state)
+    if node.kind is Kind.FAN_OUT:
+        context = f"{failed} of {node.children} children failed, and max_failures is {tolerated}"
+        return cause._replace(message=f"{cause.message} (in {first.id!r}; {context})")
+    # A deep tree would add a note at each level.
+    if first.produced:
+        return cause
+    return cause._replace(message=f"{cause.message} (in child {first.id!r})")

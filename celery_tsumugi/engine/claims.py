@@ -1,0 +1,123 @@
+"""The claim, without which no body starts."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from celery_tsumugi.engine import attempts, dispatch, lanes, limits, moves, runs
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.options import Options
+from celery_tsumugi.model.records import Hold, Holder, Lane, NodeRecord
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Cell, Range
+
+# Beyond this many, a node's joins are counted down blindly.
+_JOINS_FETCHED = 20
+
+
+class Claimant(NamedTuple):
+    holder: Holder
+    hostname: str
+
+
+class Claim(NamedTuple):
+    node: NodeRecord | None
+    # The entry's own node had to give way to a more urgent one, and still wants claiming.
+    displaced: bool = False
+
+
+def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
+    draft.presume(keys.run(entry.run_id), entry.run_record)
+    draft.presume(keys.node(entry.run_id, entry.node_id), entry.node_record)
+    node = draft.locate(entry.run_id, entry.node_id)
+    if node is None or node.ticket != entry.ticket:
+        return Claim(None)
+    better = _more_urgent(draft, node)
+    return Claim(take(draft, better or node, claimant), displaced=better is not None)
+
+
+def claim_inline(
+    draft: Draft, claimant: Claimant, may_run: Callable[[str, str], bool]
+) -> NodeRecord | None:
+    """Claims a node that this draft was about to send, if it is `inline` and free of limits."""
+    for node, _ in draft.outbox.values():
+        wanted = not node.lanes and limits.options_of(draft, node).inline
+        if wanted and may_run(node.task, node.queue) and not _more_urgent(draft, node):
+            return take(draft, node, claimant)
+    return None
+
+
+def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
+    urgent = keys.urgent(node.task, node.queue)
+    if not node.urgent and draft.has_room(urgent, 1):
+        return None
+    for name, _ in draft.peek(Range(urgent, 1)):
+        _, run_id, node_id = Ref.parse(name)
+        head = draft.locate(run_id, node_id)
+        if head and head.urgent and _priority(draft, head) > _priority(draft, node):
+            return head
+    return None
+
+
+def _priority(draft: Draft, node: NodeRecord) -> int:
+    return limits.options_of(draft, node).priority
+
+
+def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
+    runs.heed_deadline(draft, node.run)
+    if node.abort:
+        moves.stop(draft, node)
+        return None
+    # Only this worker is sure to know the performer's options.
+    node.policy = draft.code.policy(node.task)
+    options = limits.options_of(draft, node)
+    if full := _take_places(draft, node, options):
+        dispatch.park(draft, node, full)
+        return None
+    moves.move(draft, node, NodeState.RUNNING)
+    if node.attempt_at is None:
+        node.attempts += 1
+        node.attempt_at = draft.now
+    node.started_at = node.started_at or draft.now
+    node.token, node.holder, node.worker = draft.mint(), claimant.holder, claimant.hostname
+    node.claimed_at = draft.now
+    node.due = options.timeout and draft.now + options.timeout
+    attempts.tend(draft, node)
+    draft.fetch(_needed_later(node))
+    return node
+
+
+def _take_places(draft: Draft, node: NodeRecord, options: Options) -> Lane | None:
+    wanted = limits.lanes_of(draft, node, options)
+    for_life = tuple(lane for lane in wanted if lane.hold is Hold.LIFE)
+    for_attempt = wanted[len(for_life) :]
+    if lanes.is_paused(draft, node.task):
+        moves.leave_attempt_lanes(draft, node)
+        pause = lanes.pause(node.task)
+        node.lanes, node.placed = (*for_life, pause, *for_attempt), True
+        lanes.park(draft, node.ref, pause, options.priority)
+        return pause
+    if not (wanted or node.lanes):
+        return None
+    names = {lane.name for lane in wanted}
+    lanes.leave(draft, node.ref, (lane for lane in node.lanes if lane.name not in names))
+    node.lanes, node.placed = wanted, True
+    return lanes.take(draft, node.ref, for_attempt, options.priority)
+
+
+def _needed_later(node: NodeRecord) -> Iterator[Cell]:
+    """What the body and the commit of its outcome are likely to read."""
+    run = node.run
+    yield keys.payload(run.id, node.id)
+    yield keys.step(run.id, node.id, node.generation, 0)
+    if node.parent_id:
+        return
+    if successors := run.shape.successors[node.id]:
+        yield keys.run(run.id, "input")
+        joins = [successor for successor in successors if len(successor.after) > 1]
+        yield from (keys.joined(run.id, join.id) for join in joins[:_JOINS_FETCHED])
+    else:
+        yield keys.run(run.id, "open")
+        yield keys.run(run.id, "failed")

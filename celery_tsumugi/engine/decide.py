@@ -1,0 +1,60 @@
+"""The engine's one entrance: run a rule, and then tend all that it woke."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from celery_tsumugi.engine import events, lanes, nodes, retention, runs, schedules, workers
+from celery_tsumugi.engine.draft import PAGE, Draft, Missing
+from celery_tsumugi.model.keys import Ref
+
+T = TypeVar("T")
+
+_TEND: dict[str, Callable[[Draft, Ref], None]] = {
+    "node": nodes.tend,
+    "run": runs.tend,
+    "event": events.tend,
+    "lane": lanes.tend,
+    "schedule": schedules.tend,
+    "worker": workers.tend,
+    "shape": retention.tend_shape,
+}
+
+# What does not fit into one commit gets a timer and a commit of its own.
+_TENDS_PER_COMMIT = 2 * PAGE + 50
+
+
+def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
+    value = rule(draft)
+    work_off(draft)
+    return value
+
+
+def work_off(draft: Draft) -> None:
+    agenda = draft.agenda
+    for _ in range(_TENDS_PER_COMMIT):
+        if not agenda:
+            return
+        ref = next(iter(agenda))
+        del agenda[ref]
+        try:
+            _TEND[ref.kind](draft, ref)
+        except Missing as missing:
+            _gather(draft, missing)
+            raise
+    for ref in agenda:
+        draft.later(ref)
+    agenda.clear()
+
+
+def _gather(draft: Draft, missing: Missing) -> None:
+    """Adds what the rest of the agenda lacks, to spare a round trip for each item.
+
+    The draft is half-changed and will be thrown away, so its errors mean nothing.
+    """
+    for ref in list(draft.agenda)[:_TENDS_PER_COMMIT]:
+        try:
+            with suppress(LookupError, ValueError):
+                _TEND[ref.kind](draft, ref)
+        except Missing as more:
+            missing.questions += more.questions

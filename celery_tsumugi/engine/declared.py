@@ -1,0 +1,78 @@
+"""Deciding a flow's node once all of its ``after`` has finished: skip it, or set it going."""
+
+from collections.abc import Sequence
+
+from celery_tsumugi.engine import children, dispatch, events, expansion, handover, moves, resume
+from celery_tsumugi.engine.code import CallbackError
+from celery_tsumugi.engine.draft import Draft, Soon
+from celery_tsumugi.engine.results import results_of
+from celery_tsumugi.engine.triggers import TRIGGERS, Skip
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Inputs, Settled
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import Kind, NodeShape
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.values import decode
+
+
+def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
+    run = node.run
+    after = draft.nodes(run, shape.after)
+    held_back = run.abort and not run.finalizing and node.state is NodeState.PENDING
+    if held_back or not all(dependency.finished for dependency in after):
+        draft.set_timer(node.ref)
+    elif skip := TRIGGERS[shape.trigger](after):
+        _skip(draft, node, skip)
+    elif not draft.code.has(run.flow, shape):
+        handover.defer(draft, node, handover.flow_node(node))
+    elif shape.kind is Kind.FAN_OUT and not draft.world.may_expand:
+        # The message lets a pool process do it; failing that, a keeper will.
+        draft.timers[node.ref] = draft.now if node.deferred else Soon.BY_MESSAGE
+        node.deferred = True
+    elif any(draft.touched(keys.children(run.id, n.id)) for n in after if n.children):
+        draft.later(node.ref)
+    else:
+        try:
+            _set_going(draft, node, shape, _inputs(draft, node, after))
+        except CallbackError as error:
+            node.kept = False
+            moves.conclude(draft, node, NodeState.FAILED, error.failure)
+
+
+def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inputs:
+    run = node.run
+    plain = (n for n in after if n.state is NodeState.COMPLETED and n.kind is Kind.TASK)
+    draft.need((keys.run(run.id, "input"), *(keys.result(run.id, n.id) for n in plain)))
+    settled = {
+        n.id: Settled(n.state, n.error.text if n.error else None, result)
+        for n, result in zip(after, results_of(draft, after), strict=True)
+    }
+    return Inputs(decode(draft.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
+
+
+def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
+    flow = node.run.flow
+    if node.state is NodeState.PENDING and not draft.code.admits(flow, shape, inputs):
+        _skip(draft, node, Skip("its `when` condition is false"))
+    elif node.kept:
+        resume.reopen(draft, node)
+        resume.start_over(draft, node, new_keys=False)
+        draft.wake(node.ref)
+    elif node.produced:
+        children.revive(draft, node)
+    elif shape.kind is Kind.FAN_OUT:
+        expansion.begin(draft, node, shape, inputs)
+    elif shape.kind is Kind.EVENT:
+        events.begin(draft, node, shape.timeout)
+    else:
+        moves.assign(draft, node, draft.code.job(flow, shape, inputs))
+        dispatch.begin(draft, node)
+
+
+def _skip(draft: Draft, node: NodeRecord, skip: Skip) -> None:
+    if node.kept:
+        moves.finish(draft, node, NodeState.COMPLETED)
+    else:
+        node.tainted = skip.tainted
+        moves.finish(draft, node, NodeState.SKIPPED, Failure(skip.reason))

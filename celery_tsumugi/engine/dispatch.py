@@ -1,0 +1,124 @@
+"""From "may run" to a message: through the delay, the backoff and the lanes."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from celery_tsumugi.engine import children, handover, lanes, limits, moves, subflows
+from celery_tsumugi.engine.code import CallbackError
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.jobs import Entry, Message
+from celery_tsumugi.model.options import Options
+from celery_tsumugi.model.records import Hold, Lane, NodeRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import BAND, Next
+
+
+def begin(draft: Draft, node: NodeRecord) -> None:
+    """For a PENDING node that has its job."""
+    options = limits.options_of(draft, node)
+    if options.delay and not node.attempts and node.kind is Kind.TASK:
+        ready_at = max(node.created_at or 0, node.run.started_at or 0)
+        moves.schedule(draft, node, ready_at + options.delay)
+    else:
+        _through_lanes(draft, node, options)
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    """For a SCHEDULED node."""
+    if node.parked:
+        if lanes.is_parked(draft, node.ref, node.parked):
+            draft.set_timer(node.ref)
+            return
+    elif node.due is None and not _ask_backoff(draft, node):
+        return
+    if node.due is not None and draft.now < node.due:
+        draft.set_timer(node.ref, node.due)
+    else:
+        _through_lanes(draft, node, limits.options_of(draft, node))
+
+
+def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:
+    try:
+        seconds = draft.code.backoff(node, node.failures)
+    except CallbackError as error:
+        moves.conclude(draft, node, NodeState.FAILED, error.failure)
+        return False
+    if seconds is None:
+        source = node.declared or node.fan_out
+        in_flow = source and "backoff" in source.options
+        handover.defer(
+            draft, node, handover.flow_node(node) if in_flow else handover.task(node.task)
+        )
+        return False
+    moves.move(draft, node, NodeState.SCHEDULED)
+    node.due = draft.now + seconds
+    return True
+
+
+def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
+    ahead = node.lanes if node.parked else limits.lanes_of(draft, node, options)
+    if ahead:
+        node.lanes = tuple(lane for lane in ahead if lane.hold is not Hold.NEVER)
+        if node.parked:
+            # The lane that it waited in has let it in.
+            ahead = ahead[[lane.name for lane in ahead].index(node.parked) + 1 :]
+        ahead = tuple(lane for lane in ahead if not (node.placed and lane.hold is Hold.LIFE))
+        full = lanes.enter(draft, node.ref, ahead, options.priority)
+        node.placed = full is None or full.hold is not Hold.LIFE
+        node.parked = None
+        if full:
+            park(draft, node, full)
+            return
+    if node.produced:
+        children.revive(draft, node)
+    elif node.kind is Kind.SUBFLOW:
+        subflows.launch(draft, node)
+    else:
+        _enqueue(draft, node, options)
+
+
+def _enqueue(draft: Draft, node: NodeRecord, options: Options) -> None:
+    moves.move(draft, node, NodeState.QUEUED)
+    node.ticket = draft.mint()
+    if options.priority:
+        node.urgent = True
+        urgent = keys.urgent(node.task, node.queue)
+        draft.insert(urgent, node.ref.name, Next(-options.priority * BAND))
+    send(draft, node)
+
+
+def park(draft: Draft, node: NodeRecord, lane: Lane) -> None:
+    moves.move(draft, node, NodeState.SCHEDULED)
+    moves.leave_seat(draft, node)
+    node.parked, node.note = lane.name, lane.label
+    draft.set_timer(node.ref)
+
+
+def send(draft: Draft, node: NodeRecord) -> None:
+    node.sent_at, node.suspected_at = draft.now, None
+    draft.outbox[node.ref] = node, draft.peek(keys.payload(node.run.id, node.id))
+    draft.set_timer(node.ref, draft.now + draft.settings.lease)
+
+
+def messages(draft: Draft) -> Iterator[Message]:
+    """Of a sealed draft."""
+    batches: dict[object, list[tuple[NodeRecord, str]]] = {}
+    for ref, (node, payload) in draft.outbox.items():
+        fan_out = node.fan_out
+        together = (node.run.id, fan_out.id, node.queue) if fan_out and fan_out.batch > 1 else ref
+        batches.setdefault(together, []).append((node, payload))
+    for queued in batches.values():
+        first = queued[0][0]
+        size = first.fan_out.batch if first.fan_out else 1
+        remaining = iter(queued)
+        while batch := list(islice(remaining, size)):
+            entries = [_entry(draft, node) for node, _ in batch]
+            yield Message(first.task, first.queue, batch[0][1], first.run.headers, entries)
+
+
+def _entry(draft: Draft, node: NodeRecord) -> Entry:
+    run_id = node.run.id
+    records = draft.text_of(keys.run(run_id)), draft.text_of(keys.node(run_id, node.id))
+    return Entry(run_id, node.id, node.ticket or "", *records)

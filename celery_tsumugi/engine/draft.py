@@ -1,0 +1,341 @@
+"""One commit in the making: what it has read becomes its guards, what it changes its writes."""
+
+from collections.abc import Callable, Iterable, MutableMapping
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+from celery_tsumugi.engine.code import Code
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.jobs import Inputs, Notice
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.settings import Settings
+from celery_tsumugi.model.shape import NodeShape, Shape
+from celery_tsumugi.model.transaction import (
+    Add,
+    Cell,
+    Guard,
+    Like,
+    Member,
+    Next,
+    Read,
+    Size,
+    Transaction,
+)
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# How many children, waiters or steps one commit or one read deals with.
+PAGE = 200
+
+
+class Backlog(NamedTuple):
+    """Asked of the broker. Reads as the number of messages in a queue, or None in an outage."""
+
+    queue: str
+
+
+Question = Read | Backlog
+Slice = dict[Question, Any]
+
+
+class Missing(BaseException):
+    """The rule needs more than the slice holds. It is run again, from the top, with that read."""
+
+    def __init__(self, questions: Iterable[Question]) -> None:
+        self.questions = list(questions)
+
+
+def each(items: Iterable[T], read: Callable[[T], U]) -> list[U]:
+    """Like ``map``, but asks at once for all that the calls lack."""
+    found: list[U] = []
+    lacking: list[Question] = []
+    for item in items:
+        try:
+            found.append(read(item))
+        except Missing as missing:
+            lacking += missing.questions
+    if lacking:
+        raise Missing(lacking)
+    return found
+
+
+class Sight(IntEnum):
+    """How far this process may conclude from silence."""
+
+    # Not a keeper, or one that has lately lost the store: others may have results to report.
+    NONE = 0
+    # May act on timeouts and on messages that seem lost.
+    STEADY = 1
+    # Has renewed its own lease without a break for a whole lease, so may expire those of others.
+    SURE = 2
+
+
+@dataclass(frozen=True)
+class World:
+    """All that a rule knows of the process that it runs in."""
+
+    settings: Settings
+    code: Code
+    # By version. Shapes never change, so they outlive slices.
+    shapes: MutableMapping[str, Shape]
+    sight: Sight = Sight.NONE
+    # False where a long expansion would hold up a caller, or be cut by a time limit.
+    may_expand: bool = False
+
+
+class Soon(Enum):
+    """Instead of a time: tend it right after the commit. A timer stands in if that fails."""
+
+    HERE = "here"
+    BY_MESSAGE = "by message"
+
+
+class Expansion(NamedTuple):
+    """A fan-out whose children are to be listed after the commit."""
+
+    ref: Ref
+    token: str
+    flow: str
+    node: NodeShape
+    inputs: Inputs
+
+
+class Draft:
+    def __init__(self, world: World, known: Slice, now: float, nonce: str) -> None:
+        self.world = world
+        self.settings = world.settings
+        self.code = world.code
+        self.known = known
+        self.now = now
+        # Unique to this commit: finding it in the store shows that the commit happened.
+        self.nonce = nonce
+        self.transaction = Transaction()
+        self.timers: dict[Ref, float | Soon | None] = {}
+        self.agenda: dict[Ref, None] = {}
+        self.alarms: dict[Cell, Ref] = {}
+        # Effects, for after the commit.
+        self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}
+        self.expansions: list[Expansion] = []
+        self.markers: list[str] = []
+        self.notices: list[Notice] = []
+        self._records: dict[Cell, tuple[RunRecord | NodeRecord | None, str | None]] = {}
+        self._new_keys: set[str] = set()
+        self._inserted: dict[str, int] = {}
+        self._minted = 0
+
+    def mint(self) -> str:
+        """A new token or ticket."""
+        self._minted += 1
+        return f"{self.nonce}{self._minted:x}"
+
+    # Reading.
+
+    def need(self, questions: Iterable[Question]) -> None:
+        """Asks for several things in one round trip."""
+        if missing := [q for q in questions if q not in self.known and not self._is_local(q)]:
+            raise Missing(missing)
+
+    def presume(self, guard: Guard, value: Any) -> None:
+        """Spares a read by a guess. It must then be `read`, so that the commit checks it."""
+        self.known.setdefault(guard, value)
+
+    def peek(self, question: Question) -> Any:
+        """A read with no guard: for hints, and for what a guarded record keeps from changing."""
+        if type(question) is Cell:
+            if question in self.transaction.cells:
+                return self.transaction.cells[question]
+            if question.key in self._new_keys:
+                return None
+        try:
+            return self.known[question]
+        except KeyError:
+            raise Missing([question]) from None
+
+    def read(self, guard: Guard) -> Any:
+        value = self.peek(guard)
+        if not self._is_local(guard):
+            self.transaction.guards[guard] = value
+        return value
+
+    def size(self, key: str, most: int = 2**31 - 1, *, exact: bool = True) -> int:
+        """Counts this draft's insertions, but not its removals."""
+        stored: int = (self.read if exact else self.peek)(Size(key, 0, most))
+        return stored + self._inserted.get(key, 0)
+
+    def has_room(self, key: str, limit: int) -> bool:
+        """Guards on the answer alone, so that others may come and go meanwhile."""
+        room = limit - self._inserted.get(key, 0)
+        if room <= 0:
+            return False
+        question = Size(key, room - 1, room)
+        self.presume(question, room - 1)
+        return bool(self.read(question) < room)
+
+    def fetch(self, reads: Iterable[Read]) -> None:
+        """Has the commit bring along what the next one will need."""
+        self.transaction.reads.extend(reads)
+
+    def touched(self, key: str) -> bool:
+        """Whether this draft changes the set. Ranges do not show such changes."""
+        return key in self._inserted
+
+    def _is_local(self, question: Question) -> bool:
+        return type(question) is Cell and (
+            question in self.transaction.cells
+            or question.key in self._new_keys
+            or (question in self._records and question not in self.transaction.guards)
+        )
+
+    # Records. They are changed in place, and written if they differ in the end.
+
+    def run(self, run_id: str) -> RunRecord | None:
+        cell = keys.run(run_id)
+        if cell not in self._records:
+            text = self.read(cell)
+            self._records[cell] = (self.parse_run(run_id, text) if text else None), text
+        return self._records[cell][0]  # type: ignore[return-value]
+
+    def parse_run(self, run_id: str, text: str) -> RunRecord:
+        run = RunRecord.unpack(text)
+        run.id = run_id
+        shapes = self.world.shapes
+        if (shape := shapes.get(run.version)) is None:
+            shape = shapes[run.version] = Shape.parse(self.peek(keys.shape(run.version)))
+        run.shape = shape
+        return run
+
+    def find(self, run: RunRecord, node_id: str) -> NodeRecord | None:
+        cell = keys.node(run.id, node_id)
+        if cell not in self._records:
+            text = self.read(cell)
+            self._records[cell] = parse_node(run, node_id, text), text
+        return self._records[cell][0]  # type: ignore[return-value]
+
+    def node(self, run: RunRecord, node_id: str) -> NodeRecord:
+        if (node := self.find(run, node_id)) is None:
+            raise LookupError(f"run {run.id!r} has lost its node {node_id!r}")
+        return node
+
+    def nodes(self, run: RunRecord, node_ids: Iterable[str]) -> list[NodeRecord]:
+        node_ids = list(node_ids)
+        self.need(keys.node(run.id, node_id) for node_id in node_ids)
+        return [self.node(run, node_id) for node_id in node_ids]
+
+    def look(self, run: RunRecord, node_id: str) -> NodeRecord | None:
+        """A node with no guard, and not to be changed."""
+        cell = keys.node(run.id, node_id)
+        if cell in self._records:
+            return self.find(run, node_id)
+        return parse_node(run, node_id, self.peek(cell))
+
+    def locate(self, run_id: str, node_id: str) -> NodeRecord | None:
+        self.need((keys.run(run_id), keys.node(run_id, node_id)))
+        run = self.run(run_id)
+        return self.find(run, node_id) if run and not run.deleting else None
+
+    def create_run(self, run: RunRecord) -> None:
+        """The caller has read that there is none."""
+        self._records[keys.run(run.id)] = run, None
+        self._new_keys |= {keys.run(run.id).key, keys.nodes(run.id)}
+
+    def create_node(self, node: NodeRecord) -> None:
+        """The guard on the parent's record shows that there is none."""
+        self._records[keys.node(node.run.id, node.id)] = node, None
+
+    def delete_node(self, node: NodeRecord) -> None:
+        cell = keys.node(node.run.id, node.id)
+        self._records[cell] = None, self._records[cell][1]
+
+    def text_of(self, cell: Cell) -> str:
+        """A loaded record as it stands after `seal`."""
+        return self.transaction.cells.get(cell) or self._records[cell][1] or ""
+
+    # Writing.
+
+    def put(self, cell: Cell, text: str | None) -> None:
+        self.transaction.cells[cell] = text
+        self.transaction.counters.pop(cell, None)
+
+    def insert(self, key: str, name: str, score: float | Next | Like) -> None:
+        member = Member(key, name)
+        if self.transaction.members.get(member) is None:
+            self._inserted[key] = self._inserted.get(key, 0) + 1
+        self.transaction.members[member] = score
+
+    def remove(self, key: str, name: str) -> None:
+        member = Member(key, name)
+        was_inserted = self.transaction.members.get(member) is not None
+        self._inserted[key] = self._inserted.get(key, 0) - was_inserted
+        self.transaction.members[member] = None
+
+    # Counters. Adding needs no guard, so siblings never retry against each other.
+
+    def add(self, cell: Cell, amount: int, start: int = 0, alarm: Ref | None = None) -> None:
+        """If the commit leaves the counter at zero or less, ``alarm`` is tended after it."""
+        counters = self.transaction.counters
+        counters[cell] = Add(amount + (counters[cell].amount if cell in counters else 0), start)
+        if alarm:
+            self.alarms[cell] = alarm
+
+    def counter(self, cell: Cell, start: int = 0, *, exact: bool = True) -> int:
+        text = self.read(cell) if exact else self.peek(cell)
+        pending = self.transaction.counters.get(cell)
+        return int(start if text is None else text) + (pending.amount if pending else 0)
+
+    def count_down(self, cell: Cell, waiter: Ref, start: int = 0) -> None:
+        """Whoever is known to be the last goes on in this commit; else an alarm does it."""
+        self.add(cell, -1, start, waiter)
+        if (cell in self.known or self._is_local(cell)) and self.reached_zero(cell, waiter, start):
+            self.wake(waiter)
+
+    def reached_zero(self, cell: Cell, waiter: Ref, start: int = 0) -> bool:
+        """If it has not, the commit looks again and sets the alarm."""
+        if self.counter(cell, start, exact=False) > 0:
+            self.add(cell, 0, start, waiter)
+            return False
+        self.read(cell)
+        self.alarms.pop(cell, None)
+        return True
+
+    # Timers.
+
+    def wake(self, ref: Ref) -> None:
+        """Tends it in this commit, if there is room, or else soon."""
+        self.agenda[ref] = None
+
+    def later(self, ref: Ref) -> None:
+        self.timers[ref] = Soon.HERE
+
+    def set_timer(self, ref: Ref, *times: float | None) -> None:
+        """To the earliest of the times; with none, the timer is deleted."""
+        self.timers[ref] = min((time for time in times if time is not None), default=None)
+
+    def notice(self, signal: str, run: RunRecord, **details: Any) -> None:
+        self.notices.append(Notice(signal, run.flow, {"run_id": run.id, **details}))
+
+    def seal(self) -> Transaction:
+        transaction = self.transaction
+        for cell, (record, before) in self._records.items():
+            text = record.pack() if record else None
+            if text != before and (before or text != "{}"):
+                transaction.cells[cell] = text
+        stand_in = self.now + min(self.settings.lease / 2, 2)
+        for ref, time in self.timers.items():
+            transaction.members[ref.timer] = stand_in if isinstance(time, Soon) else time
+        for cell, add in list(transaction.counters.items()):
+            if alarm := self.alarms.get(cell):
+                transaction.counters[cell] = Add(add.amount, add.start, alarm.timer, stand_in)
+            elif not add.amount:
+                del transaction.counters[cell]
+        return transaction
+
+
+def parse_node(run: RunRecord, node_id: str, text: str | None) -> NodeRecord | None:
+    if text is None and node_id not in run.shape.by_id:
+        return None
+    node = NodeRecord.unpack(text) if text else NodeRecord()
+    node.id, node.run = node_id, run
+    return node

@@ -1,0 +1,66 @@
+"""Values sent to a run, and the nodes that wait for them."""
+
+from celery_tsumugi.engine import moves
+from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.errors import InvalidStateError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Range
+
+
+def send(draft: Draft, run: RunRecord, name: str, value: str) -> None:
+    cell = keys.event(run.id, name)
+    if run.finished:
+        raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run takes events")
+    if draft.read(cell) is not None:
+        raise InvalidStateError(f"run {run.id!r} already has a value for the event {name!r}")
+    draft.put(cell, f"{draft.nonce} {value}")
+    draft.later(Ref("event", run.id, keys.escaped(name)))
+
+
+def received(draft: Draft, run_id: str, name: str) -> str | None:
+    text = draft.read(keys.event(run_id, name))
+    return text.partition(" ")[2] if text else None
+
+
+def enlist(draft: Draft, node: NodeRecord, name: str) -> None:
+    """The caller has read that the event has not come."""
+    waiters = keys.event_waiters(node.run.id, keys.escaped(name))
+    draft.insert(waiters, node.id, 0)
+    draft.insert(keys.owned(node.run.id), waiters, 0)
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    """Wakes the waiters of an event that has come."""
+    waiters = keys.event_waiters(ref.owner, ref.part)
+    page = draft.peek(Range(waiters, PAGE))
+    for node_id, _ in page:
+        draft.remove(waiters, node_id)
+        draft.wake(Ref("node", ref.owner, node_id))
+    if len(page) == PAGE:
+        draft.later(ref)
+    else:
+        draft.set_timer(ref)
+
+
+def begin(draft: Draft, node: NodeRecord, timeout: float | None) -> None:
+    moves.move(draft, node, NodeState.WAITING)
+    node.created_at = node.started_at = draft.now
+    node.due, node.awaits_events = timeout and draft.now + timeout, (node.id,)
+    tend_node(draft, node)
+
+
+def tend_node(draft: Draft, node: NodeRecord) -> None:
+    if (value := received(draft, node.run.id, node.id)) is not None:
+        draft.put(keys.result(node.run.id, node.id), value)
+        node.produced = True
+        moves.finish(draft, node, NodeState.COMPLETED)
+    elif node.due is not None and draft.now >= node.due:
+        failure = Failure(f"timed out waiting for the event {node.id!r}", "EventTimeoutError")
+        moves.finish(draft, node, NodeState.FAILED, failure)
+    else:
+        enlist(draft, node, node.id)
+        draft.set_timer(node.ref, node.due)

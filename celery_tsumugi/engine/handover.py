@@ -1,0 +1,97 @@
+"""Work that this process lacks the code for goes to a worker that has it.
+
+The first try is a message to the scheduler's queue. Since any worker may get that, and any may
+fire the timer, later tries go to the inbox of a worker whose advert fits.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from celery_tsumugi.engine import moves, workers
+from celery_tsumugi.engine.draft import Draft, Sight, Soon
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Advert, NodeRecord
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Member
+
+# In leases: how long live workers must lack a node's code before the node fails. Code that some
+# worker once had was removed. Code that none ever had is more likely being deployed.
+_PATIENCE_IF_REMOVED = 2
+_PATIENCE_IF_NEW = 120
+
+
+class Need(NamedTuple):
+    what: str
+    is_met_by: Callable[[Advert], bool]
+
+
+def flow_node(node: NodeRecord) -> Need:
+    source = node.declared or node.fan_out or node.run.shape.nodes[0]
+    flow = node.run.flow
+    return Need(
+        f"node {source.id!r} of flow {flow!r}",
+        lambda advert: advert.flows.get(flow, {}).get(source.id) == source.kind,
+    )
+
+
+def flow(name: str) -> Need:
+    return Need(f"flow {name!r}", lambda advert: name in advert.flows)
+
+
+def task(name: str) -> Need:
+    return Need(f"task {name!r}", lambda advert: name in advert.tasks)
+
+
+def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
+    node.note = f"a worker whose code has {need.what}"
+    if not node.deferred:
+        node.deferred = True
+        draft.timers[node.ref] = Soon.BY_MESSAGE
+    elif offer(draft, node.ref, need):
+        node.orphaned_at = None
+    else:
+        live = workers.live(draft)
+        # Workers of remote tasks alone prove nothing: those with the flows may just be down.
+        witnesses = [
+            advert
+            for boot, advert in workers.adverts(draft, live).items()
+            if node.run.flow in advert.flows or draft.settings.scheduler_queue in live[boot].queues
+        ]
+        removed = any(advert.flows for advert in witnesses)
+        give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
+
+
+def offer(draft: Draft, ref: Ref, need: Need) -> bool:
+    adverts = workers.adverts(draft, workers.live(draft))
+    able = [boot for boot, advert in adverts.items() if need.is_met_by(advert)]
+    draft.set_timer(ref, draft.now + draft.settings.lease / 2)
+    if able:
+        boot = able[int(draft.nonce, 16) % len(able)]
+        # A removed worker's inbox would never be emptied.
+        draft.transaction.guards[Member(keys.WORKERS, boot)] = 0
+        draft.insert(keys.inbox(boot), ref.name, 0)
+    return bool(able)
+
+
+def give_up_on(
+    draft: Draft, node: NodeRecord, need: Need, *, lacking: bool, may_be_removed: bool = True
+) -> bool:
+    """Fails the node once the workers that should have its code have long been ``lacking`` it."""
+    if not lacking:
+        node.orphaned_at = None
+        return False
+    node.orphaned_at = node.orphaned_at or draft.now
+    run = node.run
+    removed = may_be_removed and workers.was_served(draft, run.flow, run.version)
+    patience = draft.settings.lease * (_PATIENCE_IF_REMOVED if removed else _PATIENCE_IF_NEW)
+    if draft.world.sight is not Sight.SURE or draft.now < node.orphaned_at + patience:
+        return False
+    message = (
+        f"no live worker's code has {need.what} any more. "
+        "Deploy code that has it and resume the run, or start a new run."
+    )
+    node.kept = False
+    moves.conclude(draft, node, NodeState.FAILED, Failure(message))
+    return True

@@ -1,0 +1,74 @@
+"""Tending a node: which rule applies in which state."""
+
+from celery_tsumugi.engine import (
+    attempts,
+    children,
+    declared,
+    delivery,
+    dispatch,
+    events,
+    expansion,
+    history,
+    moves,
+    resume,
+    sleeps,
+    subflows,
+)
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState, RunState
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    node = draft.locate(ref.owner, ref.part)
+    if node is None or node.finished:
+        draft.set_timer(ref)
+    elif node.discarding:
+        resume.discard_piece(draft, node)
+    elif node.run.state is RunState.SCHEDULED and not node.run.abort:
+        draft.set_timer(ref)
+    elif node.state is NodeState.RUNNING:
+        attempts.tend(draft, node)
+    elif node.verdict:
+        children.tend(draft, node)
+    elif node.state is NodeState.WAITING and node.child_run:
+        subflows.follow(draft, node)
+    elif abort := node.abort:
+        expansion.abandon(node)
+        if not node.produced:
+            history.archive(draft, node, "cancelled", Failure(abort.reason), draft.now)
+        moves.stop(draft, node)
+    else:
+        _BY_STATE[node.state](draft, node)
+
+
+def _pending(draft: Draft, node: NodeRecord) -> None:
+    if (shape := node.declared) and node.run.shape.is_flow:
+        declared.decide(draft, node, shape)
+    else:
+        dispatch.begin(draft, node)
+
+
+def _waiting(draft: Draft, node: NodeRecord) -> None:
+    if node.kind is Kind.EVENT:
+        events.tend_node(draft, node)
+    elif node.kind is Kind.TASK:
+        sleeps.tend(draft, node)
+    elif node.due is not None and draft.now < node.due:
+        draft.set_timer(node.ref, node.due)
+    else:
+        # Whoever was listing this fan-out's items has gone silent.
+        expansion.abandon(node)
+        node.token = None
+        _pending(draft, node)
+
+
+_BY_STATE = {
+    NodeState.PENDING: _pending,
+    NodeState.SCHEDULED: dispatch.tend,
+    NodeState.QUEUED: delivery.tend,
+    NodeState.WAITING: _waiting,
+}

@@ -1,0 +1,89 @@
+"""Deleting finished runs, in pieces, and the shapes that no run uses any more."""
+
+from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import RunRecord
+from celery_tsumugi.model.shape import Shape
+from celery_tsumugi.model.states import RunState
+from celery_tsumugi.model.transaction import Exists, Range
+
+# Each may cost the store `CLEAR_LIMIT` rows, but all except a few sets are tiny.
+_SETS_PER_COMMIT = 10
+_CHILD_RUNS_PER_COMMIT = PAGE // 10
+
+
+def indexes(run: RunRecord) -> list[str]:
+    """The lists that the run is in, besides that of all runs."""
+    found = [keys.index(run.flow), keys.index(None, run.state), keys.index(run.flow, run.state)]
+    return found if run.group is None else [*found, keys.group_index(run.group)]
+
+
+def keep(draft: Draft, run: RunRecord) -> None:
+    """Starts the keep time. A child run goes with its parent."""
+    settings = draft.settings
+    default = settings.keep_failed if run.state is RunState.FAILED else settings.keep_finished
+    run.due = None if run.parent else draft.now + (default if run.keep is None else run.keep)
+    draft.set_timer(run.ref, run.due)
+
+
+def tend_run(draft: Draft, run: RunRecord) -> None:
+    if run.deleting:
+        _delete_piece(draft, run)
+    elif run.due is not None and draft.now >= run.due:
+        _doom(draft, run)
+    else:
+        draft.set_timer(run.ref, run.due)
+
+
+def _doom(draft: Draft, run: RunRecord) -> None:
+    """From here on the run does not exist, for readers and for resumes alike."""
+    run.deleting = True
+    for index in keys.index(), *indexes(run):
+        draft.remove(index, run.id)
+    draft.transaction.clears.append(keys.nodes(run.id))
+    draft.later(run.ref)
+
+
+def _delete_piece(draft: Draft, run: RunRecord) -> None:
+    child_runs = Range(keys.child_runs(run.id), _CHILD_RUNS_PER_COMMIT)
+    owned = Range(keys.owned(run.id), _SETS_PER_COMMIT)
+    nodes = Exists(keys.nodes(run.id))
+    draft.need((child_runs, owned, nodes))
+    draft.later(run.ref)
+    if children := draft.peek(child_runs):
+        draft.need(keys.run(child_id) for child_id, _ in children)
+        for child_id, _ in children:
+            child = draft.run(child_id)
+            if child and child.parent and child.parent[0] == run.id and not child.deleting:
+                _doom(draft, child)
+            draft.remove(child_runs.key, child_id)
+    elif sets := draft.peek(owned):
+        draft.need(Exists(key) for key, _ in sets)
+        for key, _ in sets:
+            if draft.peek(Exists(key)):
+                draft.transaction.clears.append(key)
+            else:
+                draft.remove(owned.key, key)
+    elif draft.peek(nodes):
+        draft.transaction.clears.append(nodes.key)
+    else:
+        draft.transaction.clears.append(keys.run(run.id).key)
+        draft.add(keys.shape(run.version, "runs"), -1, alarm=Ref("shape", run.version))
+        draft.set_timer(run.ref)
+
+
+def hold_shape(draft: Draft, shape: Shape) -> None:
+    draft.world.shapes[shape.version] = shape
+    present = keys.shape(shape.version, "present")
+    draft.presume(present, "1")
+    if draft.read(present) is None:
+        draft.put(present, "1")
+        draft.put(keys.shape(shape.version), shape.text)
+    draft.add(keys.shape(shape.version, "runs"), 1)
+
+
+def tend_shape(draft: Draft, ref: Ref) -> None:
+    if draft.counter(keys.shape(ref.owner, "runs")) <= 0:
+        draft.transaction.clears.append(keys.shape(ref.owner).key)
+    draft.set_timer(ref)

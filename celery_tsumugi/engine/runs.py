@@ -1,0 +1,231 @@
+"""A run's life: created, begun, perhaps aborted, closed."""
+
+from collections.abc import Sequence
+
+from celery_tsumugi.engine import lanes, moves, retention
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import InvalidStateError, RunNotFoundError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Launch
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Abort, NodeRecord, RunRecord
+from celery_tsumugi.model.shape import MAIN
+from celery_tsumugi.model.states import FAILED, NodeState, RunState
+from celery_tsumugi.model.transaction import Like, Next
+
+CANCELLED = "the run was cancelled"
+DEADLINE = "run deadline exceeded"
+
+# This close to `tsumugi_max_nodes`, commits that add nodes take turns.
+_NEAR_THE_LIMIT = 100_000
+
+
+def existing(draft: Draft, run_id: str) -> RunRecord:
+    run = draft.run(run_id)
+    if run is None or run.deleting:
+        raise RunNotFoundError(f"no run {run_id!r}: the id is wrong, or its keep time has passed")
+    return run
+
+
+def start(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
+    """The run with this id: new if it has the draft's nonce, and of no use while `deleting`."""
+    draft.presume(keys.run(run_id), None)
+    if (run := draft.run(run_id)) is None:
+        return create(draft, run_id, launch)
+    if run.deleting:
+        draft.wake(run.ref)
+    return run
+
+
+def create(
+    draft: Draft, run_id: str, launch: Launch, parent: NodeRecord | None = None
+) -> RunRecord:
+    shape = launch.shape
+    run = RunRecord(
+        id=run_id,
+        shape=shape,
+        flow=shape.name,
+        version=shape.version,
+        nonce=draft.nonce,
+        created_at=draft.now,
+        due=draft.now + launch.delay if launch.delay else launch.at,
+        deadline=launch.deadline,
+        keep=launch.keep,
+        group=launch.group,
+        group_concurrency=launch.group_concurrency,
+        priority=launch.priority,
+        headers=launch.headers,
+        scheduled_for=launch.scheduled_for,
+    )
+    if parent:
+        run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
+        draft.insert(keys.child_runs(parent.run.id), run_id, 0)
+    draft.create_run(run)
+    retention.hold_shape(draft, shape)
+    draft.put(keys.run(run_id, "input"), launch.input)
+    draft.put(keys.run(run_id, "total"), str(len(shape.nodes)))
+    draft.add(keys.count(run_id, NodeState.PENDING), len(shape.nodes))
+    count_open(draft, run, list(shape.by_id))
+    draft.insert(keys.index(), run_id, Next())
+    for index in retention.indexes(run):
+        draft.insert(index, run_id, Like(keys.index()))
+    if launch.job:
+        moves.assign(draft, draft.node(run, MAIN), launch.job)
+    tend(draft, run.ref)
+    return run
+
+
+def count_open(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> None:
+    draft.put(keys.run(run.id, "open"), str(len(node_ids)))
+    if run.shape.finalizers:
+        draft.put(keys.run(run.id, "work"), str(len(set(node_ids) - set(run.shape.finalizers))))
+
+
+def set_state(draft: Draft, run: RunRecord, state: RunState) -> None:
+    for flow in None, run.flow:
+        draft.remove(keys.index(flow, run.state), run.id)
+        draft.insert(keys.index(flow, state), run.id, Like(keys.index()))
+    run.state = state
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    run = draft.run(ref.owner)
+    if run is None:
+        draft.set_timer(ref)
+    elif run.finished:
+        retention.tend_run(draft, run)
+    elif run.state is RunState.SCHEDULED and not run.abort:
+        _tend_scheduled(draft, run)
+    else:
+        _tend_begun(draft, run)
+
+
+def _tend_scheduled(draft: Draft, run: RunRecord) -> None:
+    if run.due is not None and draft.now < run.due:
+        draft.set_timer(run.ref, run.due)
+        return
+    run.due = None
+    if run.group is not None:
+        lane = lanes.group(run.flow, run.group, run.group_concurrency)
+        if run.parked:
+            run.parked = lanes.is_parked(draft, run.ref, lane.name)
+        else:
+            run.parked = lanes.enter(draft, run.ref, [lane]) is not None
+    if run.parked:
+        draft.set_timer(run.ref)
+    else:
+        _begin(draft, run)
+
+
+def _begin(draft: Draft, run: RunRecord) -> None:
+    set_state(draft, run, RunState.RUNNING)
+    run.started_at = run.started_at or draft.now
+    run.due = run.deadline and draft.now + run.deadline
+    draft.set_timer(run.ref, run.due)
+    draft.notice("run_started", run)
+    if len(run.shape.nodes) > draft.settings.max_nodes:
+        abort_for_size(draft, run)
+    elif run.epoch:
+        nodes = {node.id: node for node in draft.nodes(run, run.shape.by_id)}
+        for shape in run.shape.nodes:
+            if not nodes[shape.id].finished and all(nodes[d].finished for d in shape.after):
+                draft.wake(nodes[shape.id].ref)
+        # A resume may have left nothing to do.
+        draft.wake(run.ref)
+    else:
+        for shape in run.shape.nodes:
+            if not shape.after:
+                draft.wake(Ref("node", run.id, shape.id))
+
+
+def _tend_begun(draft: Draft, run: RunRecord) -> None:
+    heed_deadline(draft, run)
+    if draft.reached_zero(keys.run(run.id, "open"), run.ref):
+        _close(draft, run)
+        return
+    draft.set_timer(run.ref, run.due)
+    waiting = run.abort and run.shape.finalizers and not run.finalizing
+    if waiting and draft.reached_zero(keys.run(run.id, "work"), run.ref):
+        run.finalizing = True
+        for node_id in run.shape.finalizers:
+            draft.wake(Ref("node", run.id, node_id))
+
+
+def _close(draft: Draft, run: RunRecord) -> None:
+    state = RunState.COMPLETED
+    failures = draft.counter(keys.run(run.id, "failed"))
+    if run.abort:
+        state, run.error = RunState(run.abort.state), Failure(run.abort.reason)
+    elif failures:
+        state = RunState.FAILED
+    if state is RunState.FAILED and failures:
+        failed = [node for node in draft.nodes(run, run.shape.by_id) if node.state in FAILED]
+        # After an abort, blame the node that it caught at work.
+        first = min(
+            (node for node in failed if run.error in (None, node.error)),
+            key=lambda node: (bool(run.abort) and not node.created_at, node.finished_at),
+            default=None,
+        )
+        if first:
+            run.error, run.error_node = first.error, first.id
+    if run.group is not None:
+        lanes.leave(draft, run.ref, [lanes.group(run.flow, run.group, run.group_concurrency)])
+    set_state(draft, run, state)
+    run.finished_at, run.parked = draft.now, False
+    retention.keep(draft, run)
+    draft.transaction.notify.append(run.id)
+    draft.notice("run_finished", run, state=state, error=run.error.text if run.error else None)
+    if run.parent:
+        draft.wake(Ref("node", *run.parent))
+
+
+def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
+    if run.finished:
+        raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run can be cancelled")
+    run.request = draft.nonce
+    abort(draft, run, NodeState.CANCELLED, CANCELLED, _grace_until(draft, grace))
+
+
+def heed_deadline(draft: Draft, run: RunRecord) -> None:
+    if run.state is RunState.RUNNING and run.due is not None and draft.now >= run.due:
+        abort(draft, run, NodeState.FAILED, DEADLINE, _grace_until(draft, None))
+
+
+def has_room(draft: Draft, run: RunRecord, more: int) -> bool:
+    """Whether the run may have so many more nodes. If not, it is aborted."""
+    cell = keys.run(run.id, "total")
+    room = draft.settings.max_nodes - more - draft.counter(cell, exact=False)
+    if room < _NEAR_THE_LIMIT:
+        draft.read(cell)
+    if room < 0:
+        abort_for_size(draft, run)
+    return room >= 0
+
+
+def too_many_nodes(draft: Draft) -> str:
+    return f"the run would have more than {draft.settings.max_nodes} nodes (tsumugi_max_nodes)"
+
+
+def abort_for_size(draft: Draft, run: RunRecord) -> None:
+    abort(draft, run, NodeState.FAILED, too_many_nodes(draft), _grace_until(draft, None))
+
+
+def abort(
+    draft: Draft, run: RunRecord, state: NodeState, reason: str, grace_until: float | None
+) -> None:
+    """The first cause stands. A later abort can only shorten the grace."""
+    if run.abort:
+        earlier = run.abort.grace_until
+        if grace_until is None or (earlier is not None and earlier <= grace_until):
+            return
+        state, reason = run.abort.state, run.abort.reason
+    run.abort, run.due = Abort(state, reason, grace_until), None
+    for node_id in run.shape.by_id:
+        draft.wake(Ref("node", run.id, node_id))
+    draft.wake(run.ref)
+
+
+def _grace_until(draft: Draft, grace: float | None) -> float | None:
+    grace = draft.settings.cancel_grace if grace is None else grace
+    return None if grace is None else draft.now + grace

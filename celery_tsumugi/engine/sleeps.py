@@ -1,0 +1,58 @@
+"""A body that has suspended itself, until a time, an event or the end of a child."""
+
+from celery_tsumugi.engine import children, events, moves, resume, runs
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Job, Suspended
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.states import FAILED, NodeState
+
+
+def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
+    if outcome.starts and not runs.has_room(draft, node.run, len(outcome.starts)):
+        moves.conclude(draft, node, NodeState.FAILED, Failure(runs.too_many_nodes(draft)))
+        return
+    moves.move(draft, node, NodeState.WAITING)
+    # It got this far, so earlier losses of its worker were not its fault.
+    node.stalls = 0
+    node.due, node.awaits_events = outcome.until, tuple(outcome.events)
+    node.awaits_children = tuple(f"{node.id}:{key}" for key in outcome.children)
+    if not node.abort:
+        for job in outcome.starts:
+            _start_child(draft, node, job)
+    draft.wake(node.ref)
+
+
+def _start_child(draft: Draft, node: NodeRecord, job: Job) -> None:
+    """A child that failed in an earlier attempt goes on in place, as after a resume."""
+    child_id = f"{node.id}:{job.key}"
+    draft.presume(keys.node(node.run.id, child_id), None)
+    child = draft.find(node.run, child_id)
+    if child is None:
+        child = children.create(draft, node, job)
+        child.awaited = True
+        draft.add(keys.run(node.run.id, "total"), 1)
+    elif child.state in FAILED:
+        resume.reopen(draft, child)
+        moves.assign(draft, child, job)
+        draft.add(keys.open_children(node.run.id, node.id), 1)
+    child.started_by = node.run.epoch, node.attempts
+    # The child may complete after an abort; only a replay finds the clean-up for its work.
+    node.has_undo = True
+    draft.wake(child.ref)
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    run = node.run
+    draft.need(keys.event(run.id, name) for name in node.awaits_events)
+    if (
+        (node.due is not None and draft.now >= node.due)
+        or any(events.received(draft, run.id, name) for name in node.awaits_events)
+        or any(child.finished for child in draft.nodes(run, node.awaits_children))
+    ):
+        moves.schedule(draft, node, draft.now)
+        return
+    for name in node.awaits_events:
+        events.enlist(draft, node, name)
+    draft.set_timer(node.ref, node.due)

@@ -1,0 +1,89 @@
+"""Nodes that are runs of their own."""
+
+from dataclasses import replace
+from itertools import count
+
+from celery_tsumugi.engine import handover, moves, resume, runs
+from celery_tsumugi.engine.code import CallbackError
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.states import NodeState, RunState
+
+_MAX_LOCAL_ID = 400
+
+
+def launch(draft: Draft, node: NodeRecord) -> None:
+    if node.child_run:
+        child = runs.existing(draft, node.child_run)
+        if child.state is not RunState.COMPLETED:
+            resume.reopen_run(draft, child)
+    elif (created := _create(draft, node)) is None:
+        return
+    else:
+        child = created
+        _pass_seat(draft, node, child)
+    moves.move(draft, node, NodeState.WAITING)
+    node.child_run = child.id
+    node.started_at = node.started_at or draft.now
+    follow(draft, node)
+
+
+def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
+    run, limit = node.run, draft.settings.max_depth
+    try:
+        if run.depth >= limit:
+            message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
+            raise CallbackError(Failure(message))
+        args, _ = decode_payload(draft.peek(keys.payload(run.id, node.id)))
+        plan = draft.code.launch(node.task, args[0])
+    except CallbackError as error:
+        moves.conclude(draft, node, NodeState.FAILED, error.failure)
+        return None
+    if plan is None:
+        if not node.deferred:
+            moves.move(draft, node, NodeState.SCHEDULED)
+            node.due = draft.now
+        handover.defer(draft, node, handover.flow(node.task))
+        return None
+    plan = replace(
+        plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
+    )
+    return runs.create(draft, _free_id(draft, node), plan, node)
+
+
+def _free_id(draft: Draft, node: NodeRecord) -> str:
+    local = f"{node.run.id.removeprefix(node.run.flow + ':')}-{node.id}"
+    if len(local) > _MAX_LOCAL_ID:
+        local = f"{local[: _MAX_LOCAL_ID // 2]}-{digest(local)}"
+    wanted = f"{node.task}:{local}"
+    draft.presume(keys.run(wanted), None)
+    candidates = (wanted if n == 1 else f"{wanted}-{n}" for n in count(1))
+    return next(run_id for run_id in candidates if draft.run(run_id) is None)
+
+
+def _pass_seat(draft: Draft, node: NodeRecord, child: RunRecord) -> None:
+    """The child's first message counts against the window, as a task's would."""
+    if node.seat and child.state is RunState.RUNNING:
+        first = draft.node(child, child.shape.nodes[0].id)
+        first.seat, node.seat = node.seat, None
+
+
+def follow(draft: Draft, node: NodeRecord) -> None:
+    child = runs.existing(draft, node.child_run or "")
+    draft.set_timer(node.ref)
+    if child.state is RunState.COMPLETED:
+        node.produced = True
+        moves.conclude(draft, node, NodeState.COMPLETED)
+    elif child.finished and node.abort:
+        moves.stop(draft, node)
+    elif child.finished:
+        failure = child.error or Failure(child.state)
+        place = f" at node {child.error_node!r}" if child.error_node else ""
+        message = f"{failure.message} (in run {child.id!r}{place})"
+        moves.conclude(draft, node, NodeState(child.state), failure._replace(message=message))
+    elif abort := node.abort:
+        runs.abort(draft, child, NodeState.CANCELLED, runs.CANCELLED, abort.grace_until)

@@ -1,0 +1,77 @@
+"""Workers' leases, and what each one says it can do."""
+
+import json
+from collections.abc import Mapping
+
+from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Advert, Pulse
+from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.model.values import dumps
+
+_MAX_WORKERS = 10_000
+_VERSIONS_REMEMBERED = 20
+
+
+def renew(
+    draft: Draft, boot: str, pulse: Pulse, advert: Advert, versions: Mapping[str, str]
+) -> None:
+    """Also joins the cluster: at first, and after being given up for dead."""
+    before = pulse_of(draft, boot, exact=True)
+    pulse.seen_at, pulse.lease = draft.now, draft.settings.lease
+    draft.put(keys.worker(boot), pulse.pack())
+    draft.add(keys.CAPACITY, pulse.capacity - (before.capacity if before else 0))
+    draft.set_timer(Ref("worker", boot), _removal_time(pulse))
+    if before is None:
+        draft.insert(keys.WORKERS, boot, 0)
+        draft.put(keys.worker(boot, "advert"), dumps(advert))
+        draft.need(map(keys.served, versions))
+        for flow, version in versions.items():
+            served = json.loads(draft.read(keys.served(flow)) or "[]")
+            if version not in served:
+                draft.put(keys.served(flow), dumps([version, *served][:_VERSIONS_REMEMBERED]))
+
+
+def remove(draft: Draft, boot: str) -> None:
+    if pulse := pulse_of(draft, boot, exact=True):
+        draft.add(keys.CAPACITY, -pulse.capacity)
+    draft.transaction.clears += [keys.worker(boot).key, keys.inbox(boot)]
+    draft.remove(keys.WORKERS, boot)
+    draft.set_timer(Ref("worker", boot))
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    pulse = pulse_of(draft, ref.owner, exact=True)
+    if pulse and draft.now < _removal_time(pulse):
+        draft.set_timer(ref, _removal_time(pulse))
+    elif draft.world.sight is Sight.SURE:
+        remove(draft, ref.owner)
+    else:
+        draft.set_timer(ref, draft.now + draft.settings.lease)
+
+
+def pulse_of(draft: Draft, boot: str, *, exact: bool) -> Pulse | None:
+    text = draft.read(keys.worker(boot)) if exact else draft.peek(keys.worker(boot))
+    return Pulse.unpack(text) if text else None
+
+
+def live(draft: Draft) -> dict[str, Pulse]:
+    boots = [boot for boot, _ in draft.peek(Range(keys.WORKERS, _MAX_WORKERS))]
+    draft.need(map(keys.worker, boots))
+    pulses = {boot: pulse_of(draft, boot, exact=False) for boot in boots}
+    return {boot: pulse for boot, pulse in pulses.items() if pulse and pulse.expires_at > draft.now}
+
+
+def adverts(draft: Draft, workers: Mapping[str, Pulse]) -> dict[str, Advert]:
+    draft.need(keys.worker(boot, "advert") for boot in workers)
+    texts = {boot: draft.peek(keys.worker(boot, "advert")) for boot in workers}
+    return {boot: Advert(*json.loads(text)) for boot, text in texts.items() if text}
+
+
+def was_served(draft: Draft, flow: str, version: str) -> bool:
+    return version in json.loads(draft.peek(keys.served(flow)) or "[]")
+
+
+def _removal_time(pulse: Pulse) -> float:
+    return pulse.expires_at + pulse.lease

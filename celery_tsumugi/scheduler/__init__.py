@@ -1,0 +1,1 @@
+"""Read, decide, commit, and then publish. It is handed a store and a publisher."""

@@ -1,0 +1,215 @@
+"""A series of commits that share what they have read."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, TypeVar
+
+from celery_tsumugi.engine import delivery, dispatch
+from celery_tsumugi.engine.decide import decide
+from celery_tsumugi.engine.draft import Backlog, Draft, Missing, Question, Sight, Slice, Soon, World
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Cell, Guard, Read, Reply, Transaction
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.expander import Expander
+
+logger = logging.getLogger("celery_tsumugi")
+
+T = TypeVar("T")
+Rule = Callable[[Draft], T]
+FollowUp = Ref | Expander
+
+# The pauses between tries while the store is away.
+Patience = Callable[[], Iterable[float]]
+
+_READS_PER_CALL = 1000
+_CELLS_KEPT = 300
+_FOLLOW_UPS_HERE = 20
+
+
+def no_patience() -> Iterable[float]:
+    return ()
+
+
+def brief_patience() -> Iterable[float]:
+    return 0.05, 0.25
+
+
+def endless_patience() -> Iterable[float]:
+    return chain((0.05, 0.1, 0.2, 0.4), repeat(0.5))
+
+
+class Session:
+    """Not thread-safe."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        patience: Patience = brief_patience,
+        *,
+        sight: Sight = Sight.NONE,
+        may_expand: bool = False,
+    ) -> None:
+        self.scheduler = scheduler
+        self.world = World(scheduler.settings, scheduler.code, scheduler.shapes, sight, may_expand)
+        self.known: Slice = {}
+        # What commits have left to do. Each has a timer, so dropping one only delays it.
+        self.follow_ups: deque[FollowUp] = deque()
+        self._patience = patience
+        # What the store said in its latest answer.
+        self._fresh: Iterable[Question] = ()
+
+    def commit(self, rule: Rule[T], patience: Patience | None = None) -> T:
+        """Runs the rule, as often as it takes, until its guards hold."""
+        nonce = self.scheduler.nonce()
+        pauses: Iterator[float] | None = None
+        self._fresh = ()
+        while True:
+            try:
+                draft, value = self._commit(rule, nonce)
+                break
+            except StoreUnavailableError as error:
+                first = pauses is None
+                pauses = pauses or iter((patience or self._patience)())
+                if (pause := next(pauses, None)) is None:
+                    raise
+                if first:
+                    logger.warning("The store is unavailable, trying again: %s", error)
+                self.scheduler.sleep(pause)
+        self._carry_out(draft)
+        return value
+
+    def view(self, rule: Rule[T]) -> T:
+        """Reads what the last commit brought along, with no round trip if that is enough."""
+        try:
+            return rule(Draft(self.world, self.known, 0, ""))
+        except Missing:
+            return self.commit(rule)
+
+    def follow_up(self) -> None:
+        """Does a fair share of what is left, and passes the rest on by message."""
+        budget = _FOLLOW_UPS_HERE
+        passed_on = []
+        while self.follow_ups:
+            work = self.follow_ups.popleft()
+            if isinstance(work, Ref):
+                budget -= 1
+                if budget < 0:
+                    passed_on.append(work)
+                    continue
+            try:
+                self.work_on(work)
+            except StoreUnavailableError:
+                self.follow_ups.clear()
+            except Exception:
+                logger.exception("Could not go on with %s; its timer will try again.", work)
+        if passed_on:
+            self.scheduler.publisher.advance(passed_on)
+
+    def work_on(self, work: FollowUp) -> None:
+        if isinstance(work, Ref):
+            self.commit(lambda draft: draft.wake(work))
+        elif self.commit(work.next_rule()):
+            self.follow_ups.append(work)
+
+    def _commit(self, rule: Rule[T], nonce: str) -> tuple[Draft, T]:
+        now = self.scheduler.now()
+        while True:
+            draft = Draft(self.world, self.known, now, nonce)
+            try:
+                value = decide(draft, rule)
+            except Missing as missing:
+                self._load(missing.questions)
+                continue
+            except Exception:
+                # The error is only true if what the rule saw is.
+                check = Transaction(draft.transaction.guards)
+                if self._is_settled(check) or (reply := self.scheduler.transact(check)).committed:
+                    raise
+                self._refresh(check.guards, reply)
+            else:
+                transaction = draft.seal()
+                if self._is_settled(transaction):
+                    return draft, value
+                reply = self.scheduler.transact(transaction)
+                if reply.committed:
+                    self._remember(draft, reply)
+                    return draft, value
+                self._refresh(transaction.guards, reply)
+                if any(isinstance(found, str) and nonce in found for found in reply.values):
+                    # An earlier try got through, and only its reply was lost.
+                    return draft, value
+            now = self.scheduler.now()
+
+    def _is_settled(self, transaction: Transaction) -> bool:
+        if transaction.writes or transaction.reads:
+            return False
+        return transaction.guards.keys() <= set(self._fresh)
+
+    def _load(self, questions: Iterable[Question]) -> None:
+        reads: list[Read] = []
+        for question in dict.fromkeys(questions):
+            if isinstance(question, Backlog):
+                self.known[question] = self.scheduler.publisher.backlog(question.queue)
+            else:
+                reads.append(question)
+        for first in range(0, len(reads), _READS_PER_CALL):
+            self._fresh = part = reads[first : first + _READS_PER_CALL]
+            reply = self.scheduler.transact(Transaction(reads=part))
+            self.known.update(zip(part, reply.values, strict=True))
+
+    def _refresh(self, guards: dict[Guard, Any], reply: Reply) -> None:
+        """What was read without a guard may be stale as well, so it is forgotten."""
+        self.known = dict(zip(guards, reply.values, strict=True))
+        self._fresh = guards
+
+    def _remember(self, draft: Draft, reply: Reply) -> None:
+        """Keeps cells only: sets change with every commit of anyone."""
+        transaction = draft.transaction
+        known = self.known if len(self.known) < _CELLS_KEPT else transaction.guards
+        self.known = (
+            {} if transaction.clears else {q: v for q, v in known.items() if type(q) is Cell}
+        )
+        if len(transaction.cells) < _CELLS_KEPT:
+            self.known.update(transaction.cells.items())
+        else:
+            self.known.clear()
+        for cell, total in zip(transaction.counters, reply.totals, strict=True):
+            self.known[cell] = str(total)
+            if total <= 0 and (alarm := draft.alarms.get(cell)):
+                draft.later(alarm)
+        self.known.update(zip(transaction.reads, reply.values, strict=True))
+
+    def _carry_out(self, draft: Draft) -> None:
+        scheduler = self.scheduler
+        unsent = scheduler.publisher.send(list(dispatch.messages(draft))) if draft.outbox else ()
+        by_message = []
+        for ref, time in draft.timers.items():
+            if time is Soon.BY_MESSAGE:
+                by_message.append(ref)
+            elif time is Soon.HERE and ref not in self.follow_ups:
+                self.follow_ups.append(ref)
+        if by_message:
+            scheduler.publisher.advance(by_message)
+        for queue in draft.markers:
+            scheduler.publisher.mark(queue, draft.now)
+        self.follow_ups.extend(Expander(scheduler.code, work) for work in draft.expansions)
+        for notice in draft.notices:
+            scheduler.announce(notice)
+        rules: list[Rule[None]] = [
+            partial(delivery.refused, entries=message.entries, state=NodeState.FAILED, failure=why)
+            for message, why in unsent
+            if why
+        ]
+        if entries := [e for message, why in unsent if not why for e in message.entries]:
+            rules.append(partial(delivery.unsent, entries=entries))
+        for rule in rules:
+            try:
+                self.commit(rule, no_patience)
+            except StoreUnavailableError:
+                # The nodes' timers will find them unclaimed.
+                return

@@ -1,0 +1,62 @@
+"""Firing timers. They are leased, never popped: only the commit that does the work ends one."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.transaction import Member, Range, Transaction
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.session import FollowUp, Session, no_patience
+
+_BATCH = 50
+
+
+class Timers:
+    """One keeper's share of them. Long work takes turns with whatever has come due since."""
+
+    def __init__(
+        self, scheduler: Scheduler, boot: str, on_error: Callable[[Exception, str], None]
+    ) -> None:
+        self.work: deque[FollowUp] = deque()
+        self._scheduler = scheduler
+        self._inbox = keys.inbox(boot)
+        self._on_error = on_error
+
+    def collect(self) -> float | None:
+        """Leases what is due, and gives the time of the next timer."""
+        if len(self.work) >= _BATCH:
+            # Leases on more would only run out; other keepers may have time.
+            return None
+        reads = Range(keys.TIMERS, _BATCH), Range(self._inbox, _BATCH)
+        _, now, (timers, handed), _ = self._scheduler.transact(Transaction(reads=list(reads)))
+        due = {Member(keys.TIMERS, name): at for name, at in timers if at <= now}
+        next_time = now if due or handed else next((at for _, at in timers), None)
+        while due or handed:
+            # With a removal first, a Redis that is full lets this through, so sweeps go on.
+            lease = Transaction(dict(due.items()), members={Member(self._inbox, ""): None})
+            lease.members |= {Member(self._inbox, name): None for name, _ in handed}
+            lease.members |= dict.fromkeys(due, now + self._scheduler.settings.lease / 2)
+            committed, _, found, _ = self._scheduler.transact(lease)
+            if committed:
+                self.add(Ref.parse(member.name) for member in lease.members if member.name)
+                break
+            # Another keeper has taken some.
+            due = {m: at for m, at in zip(due, found, strict=True) if at == due[m]}
+        return next_time
+
+    def add(self, work: Iterable[FollowUp]) -> None:
+        self.work += [item for item in work if item not in self.work]
+
+    def work_once(self, sight: Sight) -> None:
+        work = self.work.popleft()
+        session = Session(self._scheduler, no_patience, sight=sight, may_expand=True)
+        try:
+            session.work_on(work)
+        except StoreUnavailableError:
+            raise
+        except Exception as error:
+            self._on_error(error, work.name if isinstance(work, Ref) else str(work))
+        self.add(session.follow_ups)
