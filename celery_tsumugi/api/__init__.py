@@ -1,0 +1,1 @@
+"""The objects that users hold: `Tsumugi`, flows, runs and their statuses."""

@@ -1,0 +1,129 @@
+"""Flows and workflows as users hold them: things to start and to schedule."""
+
+from collections.abc import Callable, Mapping
+from datetime import tzinfo
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+from celery_tsumugi.api import overview, starting
+from celery_tsumugi.api.run import Run
+from celery_tsumugi.api.starting import FlowStart, NodeStart
+from celery_tsumugi.api.status import ScheduleStatus
+from celery_tsumugi.definition import jobs
+from celery_tsumugi.definition.flows import FlowDefinition
+from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
+from celery_tsumugi.definition.workflows import WorkflowDefinition
+from celery_tsumugi.engine import cron as cron_times
+from celery_tsumugi.engine import schedules
+from celery_tsumugi.errors import InvalidInputError, NonRecoverableError
+from celery_tsumugi.model.names import Id, check_id, check_text
+from celery_tsumugi.model.options import check_option
+from celery_tsumugi.model.records import ScheduleRecord
+from celery_tsumugi.worker.context import context
+from celery_tsumugi.worker.runtime import Runtime
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Startable(Runnable[I, R_co]):
+    runtime: Callable[[], Runtime]
+
+    def upsert_schedule(
+        self,
+        id: Id,
+        *,
+        cron: str,
+        input: I | Mapping[str, Any] | None = None,
+        tz: str | tzinfo | None = None,
+        group: Id | None = None,
+        priority: int | None = None,
+        skip_if_running: bool = True,
+    ) -> None:
+        """Creates or changes a schedule. It is safe to call at every boot."""
+        runtime = self.runtime()
+        with refusing(InvalidInputError, f"schedule {id!r} of {self.name!r}"):
+            schedule_id = check_id(id, "its id")
+            zone = str(tz or runtime.registry.app.timezone)
+            cron_times.check(cron, zone, runtime.scheduler.now())
+            wanted = ScheduleRecord(
+                cron=cron,
+                tz=zone,
+                group=check_text(schedule_id if group is None else group, "group"),
+                priority=None if priority is None else check_option("priority", priority),
+                skip_if_running=bool(skip_if_running),
+            )
+        value = self.validate(input)
+        wanted.input = jobs.launch_runnable(runtime.registry, self, value, group=wanted.group).input
+        runtime.change(lambda draft: schedules.upsert(draft, self.name, schedule_id, wanted))
+
+    def remove_schedule(self, id: Id) -> bool:
+        """Tells whether there was one. Its runs go on."""
+        schedule_id = _schedule_id(id)
+        return self.runtime().change(lambda draft: schedules.remove(draft, self.name, schedule_id))
+
+    def run_schedule(self, id: Id) -> Run[R_co]:
+        """Starts a run as the schedule would, now. The next firing stays as it is."""
+        runtime, schedule_id = self.runtime(), _schedule_id(id)
+        record = runtime.change(lambda draft: schedules.fire_now(draft, self.name, schedule_id))
+        return Run(runtime, record, created=True)
+
+    def schedules(self) -> list[ScheduleStatus]:
+        return self.runtime().read(partial(overview.schedules, flow=self.name))
+
+
+def _schedule_id(id: Id) -> str:
+    with refusing(InvalidInputError):
+        return check_id(id, "a schedule's id")
+
+
+class Flow(FlowDefinition[I, R_co], Startable[I, R_co]):
+    """A DAG of tasks, made by ``@tsumugi.flow``."""
+
+    def start(
+        self, input: I | Mapping[str, Any] | None = None, **options: Unpack[FlowStart]
+    ) -> Run[R_co]:
+        return starting.prepare(self.runtime(), self, input, options)()
+
+    def start_on_commit(
+        self,
+        input: I | Mapping[str, Any] | None = None,
+        *,
+        using: str | None = None,
+        **options: Unpack[FlowStart],
+    ) -> None:
+        """Checks the call now, and starts when Django's transaction commits."""
+        starting.on_commit(starting.prepare(self.runtime(), self, input, options), using)
+
+
+class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
+    """A function whose steps are remembered, made by ``@tsumugi.workflow``."""
+
+    def start(
+        self, input: I | Mapping[str, Any] | None = None, **options: Unpack[NodeStart]
+    ) -> Run[R_co]:
+        return starting.prepare(self.runtime(), self, input, options)()
+
+    def start_on_commit(
+        self,
+        input: I | Mapping[str, Any] | None = None,
+        *,
+        using: str | None = None,
+        **options: Unpack[NodeStart],
+    ) -> None:
+        """Checks the call now, and starts when Django's transaction commits."""
+        starting.on_commit(starting.prepare(self.runtime(), self, input, options), using)
+
+    def handle(self, function: F) -> F:
+        """Attaches the function, and registers the Celery task that runs it."""
+        self.attach(function)
+
+        def run(input: object) -> object:
+            try:
+                value = self.validate(input, stored=True)
+            except InvalidInputError as error:
+                raise NonRecoverableError(str(error)) from error
+            return function(value, context().step)
+
+        run.__module__, run.__doc__ = function.__module__, function.__doc__
+        self.owner.app.task(name=self.name, shared=False)(run)
+        return function

@@ -1,0 +1,123 @@
+"""Reads across runs: lists of runs, schedules, limits and workers."""
+
+import json
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import partial
+
+from celery_tsumugi.api.readers import Detail, run_status
+from celery_tsumugi.api.status import LimitStatus, RunStatus, ScheduleStatus, WorkerStatus
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine import limits, workers
+from celery_tsumugi.engine.draft import PAGE, Draft, each
+from celery_tsumugi.errors import RunNotFoundError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.names import as_datetime
+from celery_tsumugi.model.records import Lane, ScheduleRecord
+from celery_tsumugi.model.states import RunState
+from celery_tsumugi.model.transaction import Member, Range, Size
+from celery_tsumugi.model.values import decode
+from celery_tsumugi.worker.runtime import Runtime
+
+_MOST = 10_000
+
+
+def runs(
+    runtime: Runtime,
+    flow: str | None,
+    state: RunState | None,
+    group: str | None,
+    before: str | None,
+    page_size: int,
+    detail: Detail,
+) -> Iterator[RunStatus]:
+    """Newest first."""
+    index = keys.index(flow, state) if group is None else keys.group_index(group)
+    below = math.inf
+    if before is not None:
+        below = runtime.read(lambda draft: draft.peek(Member(keys.index(), before)))
+        if below is None:
+            raise RunNotFoundError(f"no run {before!r} to list the runs before; it may be deleted")
+
+    def page(draft: Draft) -> tuple[list[tuple[str, float]], list[RunStatus]]:
+        members = draft.peek(Range(index, min(page_size, PAGE), until=below - 1, descending=True))
+        draft.need(keys.run(run_id) for run_id, _ in members)
+        # Unguarded, since some run of the page is nearly always changing.
+        texts = {run_id: draft.peek(keys.run(run_id)) for run_id, _ in members}
+        records = each((r for r in texts if texts[r]), lambda r: draft.parse_run(r, texts[r]))
+        wanted = [r for r in records if flow in (None, r.flow) and state in (None, r.state)]
+        live = (run for run in wanted if not run.deleting)
+        return members, each(live, partial(run_status, draft, runtime.registry, detail=detail))
+
+    while True:
+        members, statuses = runtime.read(page)
+        yield from statuses
+        if len(members) < min(page_size, PAGE):
+            return
+        below = members[-1][1]
+
+
+def schedules(draft: Draft, flow: str) -> list[ScheduleStatus]:
+    ids = [schedule_id for schedule_id, _ in draft.peek(Range(keys.schedules(flow), 2**31 - 1))]
+    draft.need(keys.schedule(flow, schedule_id) for schedule_id in ids)
+    texts = {schedule_id: draft.peek(keys.schedule(flow, schedule_id)) for schedule_id in ids}
+    return [schedule(flow, i, ScheduleRecord.unpack(text)) for i, text in texts.items() if text]
+
+
+def schedule(flow: str, schedule_id: str, record: ScheduleRecord) -> ScheduleStatus:
+    return ScheduleStatus(
+        id=schedule_id,
+        flow=flow,
+        cron=record.cron,
+        tz=record.tz,
+        input=decode(record.input),
+        group=record.group,
+        next_run_at=as_datetime(record.next_run_at),
+        last_fired_at=as_datetime(record.last_fired_at),
+        last_run_id=record.last_run_id,
+        skipped=record.skipped,
+    )
+
+
+def paused(draft: Draft) -> list[str]:
+    return [name for name, _ in draft.peek(Range(keys.PAUSED, _MOST))]
+
+
+def limit_statuses(draft: Draft, registry: Registry) -> list[LimitStatus]:
+    """The caps and rates that this process's code declares, and lanes that have waiters."""
+    cells = [keys.lane_limit(name) for name, _ in draft.peek(Range(keys.LANES, PAGE))]
+    draft.need(cells)
+    waited_for = (Lane.parse(json.loads(text)) for text in map(draft.peek, cells) if text)
+    lanes = {lane.name: lane for lane in (*_declared_lanes(registry), *waited_for)}
+    sizes = {name: [Size(keys.lane(name, part)) for part in ("taken", "waiting")] for name in lanes}
+    draft.need(size for pair in sizes.values() for size in pair)
+    return [
+        LimitStatus(lane.label, lane.limit, *map(draft.peek, sizes[name]))
+        for name, lane in lanes.items()
+    ]
+
+
+def _declared_lanes(registry: Registry) -> Iterator[Lane]:
+    if registry.settings.concurrency:
+        yield limits.namespace_lane(registry.settings.concurrency)
+    for name in (*registry.performers, *filter(registry.workflow, registry.runnables)):
+        options = registry.options(name).values
+        if concurrency := options.get("concurrency"):
+            yield limits.concurrency_lane(name, concurrency)
+        if rate := options.get("rate"):
+            yield limits.rate_lane(name, *rate)
+
+
+def worker_statuses(draft: Draft) -> list[WorkerStatus]:
+    live = workers.live(draft)
+    return [
+        WorkerStatus(
+            live[boot].hostname,
+            datetime.fromtimestamp(live[boot].seen_at, UTC),
+            list(live[boot].queues),
+            list(advert.tasks),
+            list(advert.flows),
+        )
+        for boot, advert in workers.adverts(draft, live).items()
+    ]

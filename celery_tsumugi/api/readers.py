@@ -1,0 +1,237 @@
+"""Builds the statuses of runs and nodes from the store."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Literal
+
+from celery_tsumugi.api.status import AttemptStatus, LogLine, NodeStatus, RunStatus, StepStatus
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine import history, journal, results
+from celery_tsumugi.engine.draft import Draft, each
+from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import payload_by_name
+from celery_tsumugi.model.names import as_datetime
+from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
+from celery_tsumugi.model.shape import MAIN, Kind
+from celery_tsumugi.model.states import NodeState, RunState
+from celery_tsumugi.model.transaction import Size
+from celery_tsumugi.model.values import decode
+
+# "all": everything. "own": the same, but no results collected from a fan-out's children.
+# "none": no inputs, payloads, results, history, logs or steps.
+Detail = Literal["all", "own", "none"]
+
+
+def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: bool = True) -> Any:
+    if run.shape.result is None:
+        return None
+    value = results.run_result(draft, run, collect)
+    return registry.rebuild_declared(run.shape.by_id[run.shape.result], value)
+
+
+def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail) -> RunStatus:
+    counters = {state: keys.count(run.id, state) for state in NodeState}
+    failed_children = keys.run(run.id, "failed children")
+    inputs = [] if detail == "none" else [keys.run(run.id, "input")]
+    draft.need((*counters.values(), failed_children, *inputs))
+    counts = Counter({state: draft.counter(c, exact=False) for state, c in counters.items()})
+    result = None
+    if run.state is RunState.COMPLETED and detail != "none":
+        plain = results.run_result(draft, run, detail == "all")
+        result = _or_plain(partial(result_of_run, draft, registry, run, detail == "all"), plain)
+    return RunStatus(
+        id=run.id,
+        flow=run.flow,
+        state=run.state,
+        input=_input(draft, registry, run) if inputs else None,
+        result=result,
+        error=run.error.text if run.error else None,
+        error_node=run.error_node,
+        counts=+counts,
+        failed_children=draft.counter(failed_children, exact=False),
+        parent_id=run.parent[0] if run.parent else None,
+        group=run.group,
+        waiting_for=_run_waits_for(run),
+        resumes=run.epoch,
+        created_at=_time(run.created_at),
+        started_at=as_datetime(run.started_at),
+        finished_at=as_datetime(run.finished_at),
+        scheduled_for=as_datetime(run.scheduled_for),
+    )
+
+
+def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
+    if not (text := draft.peek(keys.run(run.id, "input"))):
+        payload = draft.peek(keys.payload(run.id, MAIN))
+        return payload and payload_by_name(payload)
+    value, runnable = decode(text), registry.runnables.get(run.flow)
+    return _or_plain(partial(runnable.validate, value, stored=True), value) if runnable else value
+
+
+def _or_plain(rebuild: Callable[[], Any], plain: Any) -> Any:
+    """A status must open even if today's types no longer fit what was stored."""
+    try:
+        return rebuild()
+    except InvalidInputError:
+        return plain
+
+
+def _run_waits_for(run: RunRecord) -> str | None:
+    if run.finished:
+        return None
+    if run.abort:
+        return f"its nodes to end, since {run.abort.reason}"
+    if run.parked:
+        return f"group {run.group!r}"
+    return f"its start, at {_clock(run.due)}" if run.state is RunState.SCHEDULED else None
+
+
+def node_statuses(
+    draft: Draft, registry: Registry, run: RunRecord, node_ids: Sequence[str], detail: Detail
+) -> list[NodeStatus]:
+    """Unknown ids are left out. The nodes are not guarded, so a busy run cannot starve a reader."""
+    parts = [keys.node] if detail == "none" else _PARTS
+    draft.need(part(run.id, node_id) for node_id in node_ids for part in parts)
+    nodes = filter(None, (draft.look(run, node_id) for node_id in node_ids))
+    return each(nodes, partial(_node_status, draft, registry, detail))
+
+
+_PARTS: list[Callable[[str, str], Any]] = [
+    keys.node,
+    keys.payload,
+    keys.result,
+    keys.history,
+    keys.log,
+    keys.progress,
+]
+
+
+def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRecord) -> NodeStatus:
+    run_id = node.run.id
+    open_children = failed_children = 0
+    if node.children:
+        counter, failed = keys.open_children(run_id, node.id), keys.failed_children(run_id, node.id)
+        draft.need((counter, Size(failed)))
+        open_children, failed_children = (
+            draft.counter(counter, exact=False),
+            draft.peek(Size(failed)),
+        )
+    return NodeStatus(
+        id=node.id,
+        kind=node.kind,
+        task=node.task or None,
+        state=node.state,
+        parent=node.parent_id,
+        error=node.error.text if node.error else None,
+        waiting_for=_node_waits_for(node),
+        queue=node.queue or None,
+        attempts=node.attempts,
+        child_run_id=node.child_run,
+        children=node.children,
+        open_children=open_children,
+        failed_children=failed_children,
+        created_at=as_datetime(node.created_at),
+        started_at=as_datetime(node.started_at),
+        finished_at=as_datetime(node.finished_at),
+        **_values(draft, registry, node, detail),
+    )
+
+
+def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) -> dict[str, Any]:
+    if detail == "none":
+        return {
+            "payload": None,
+            "result": None,
+            "progress": None,
+            "history": [],
+            "logs": [],
+            "steps": [],
+        }
+    run_id = node.run.id
+    payload = draft.peek(keys.payload(run_id, node.id))
+    return {
+        "payload": payload and payload_by_name(payload),
+        "steps": _steps(draft, node) if node.attempts else [],
+        "result": _result(draft, registry, node, detail == "all"),
+        "progress": decode(draft.peek(keys.progress(run_id, node.id))),
+        "history": _history(draft, node),
+        "logs": [_log_line(*entry) for entry in journal.logs(draft, node)],
+    }
+
+
+def _result(draft: Draft, registry: Registry, node: NodeRecord, collect: bool) -> Any:
+    if not node.produced or (node.kind is Kind.FAN_OUT and not node.finished):
+        return None
+    plain = results.result_of(draft, node, collect)
+    if node.declared:
+        return _or_plain(partial(registry.rebuild_declared, node.declared, plain), plain)
+    return _or_plain(partial(registry.rebuild_result, node.task, node.kind, plain), plain)
+
+
+def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:
+    attempts = history.parse(draft.peek(keys.history(node.run.id, node.id)))
+    if node.attempt_at is not None:
+        outcome = "completed" if node.produced else "running"
+        attempts.append(
+            Attempt(node.attempts, outcome, node.worker, node.attempt_at, node.finished_at, None)
+        )
+    return [
+        AttemptStatus(
+            a.number, a.outcome, a.worker, a.error, _time(a.started_at), as_datetime(a.finished_at)
+        )
+        for a in attempts
+    ]
+
+
+def _steps(draft: Draft, node: NodeRecord) -> list[StepStatus]:
+    latest: dict[str, StepRecord] = {}
+    count = 0
+    while page := journal.steps_page(draft, node, count):
+        latest |= {step.name: step for step in page}
+        count += len(page)
+    return list(map(_step_status, latest.values()))
+
+
+def _step_status(step: StepRecord) -> StepStatus:
+    value, error = decode(step.value), None
+    if step.kind == "raised":
+        error = f"{value['class'].rpartition('.')[2]}: {value['message']}"
+        value = None
+    return StepStatus(
+        step.name, step.kind, value, error, None if step.at == math.inf else _time(step.at)
+    )
+
+
+def _log_line(at: float, attempt: int, text: str) -> LogLine:
+    line = LogLine(text)
+    line.at, line.attempt = _time(at), attempt
+    return line
+
+
+def _node_waits_for(node: NodeRecord) -> str | None:
+    if node.note or node.finished:
+        return node.note
+    if node.state is NodeState.SCHEDULED:
+        return f"its next attempt, at {_clock(node.due)}" if node.due else None
+    if node.state is NodeState.QUEUED:
+        return f"a worker on queue {node.queue!r}"
+    if node.state is not NodeState.WAITING:
+        return None
+    if node.verdict or node.child_run:
+        return "its children" if node.verdict else f"run {node.child_run!r}"
+    causes = [f"the event {name!r}" for name in node.awaits_events]
+    causes += [f"node {child_id!r}" for child_id in node.awaits_children]
+    causes += [f"the time {_clock(node.due)}"] if node.due else []
+    return " or ".join(causes)
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _clock(seconds: float | None) -> str:
+    return f"{_time(seconds or 0):%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,193 @@
+"""The handle of a run."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from celery_tsumugi.api import readers
+from celery_tsumugi.api.readers import Detail
+from celery_tsumugi.api.status import NodeStatus, RunStatus
+from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.engine import events, resume, runs
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import (
+    InvalidInputError,
+    NodeNotFoundError,
+    ResultExpiredError,
+    RunCancelledError,
+    RunFailedError,
+    StoreUnavailableError,
+)
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.names import (
+    Duration,
+    Id,
+    check_count,
+    check_seconds,
+    check_text,
+    suggestion,
+)
+from celery_tsumugi.model.records import RunRecord
+from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.model.states import RunState
+from celery_tsumugi.model.transaction import Member, Range
+from celery_tsumugi.model.values import encode
+from celery_tsumugi.worker.runtime import Runtime
+
+R_co = TypeVar("R_co", covariant=True)
+
+# Notifications may be lost.
+_POLL = 1.0
+_PAGE = 100
+MAX_PAGE = 1000
+
+
+class Run(Generic[R_co]):
+    """It holds no state of the run: every call asks the store."""
+
+    def __init__(self, runtime: Runtime, record: RunRecord, *, created: bool = False) -> None:
+        self.id = record.id
+        self.flow = record.flow
+        self.group = record.group
+        # False if `start` found a run with this id.
+        self.created = created
+        # The declared nodes, as they were when the run started.
+        self.graph: Sequence[NodeShape] = record.shape.nodes
+        self._runtime = runtime
+        self._nonce = record.nonce
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    def wait(self, timeout: Duration | None = None) -> R_co:
+        """Gives the result. An outage of the store is waited out."""
+        with refusing(InvalidInputError):
+            seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
+        give_up = time.monotonic() + seconds
+        with self._runtime.scheduler.store.listen(self.id) as pause:
+            while True:
+                try:
+                    finished, result = self._runtime.read(self._outcome)
+                    if finished:
+                        return result  # type: ignore[no-any-return]
+                    trouble = ""
+                except StoreUnavailableError as error:
+                    trouble = f" ({error})"
+                if (left := give_up - time.monotonic()) <= 0:
+                    raise TimeoutError(
+                        f"run {self.id!r} has not finished in {seconds:g} s{trouble}"
+                    )
+                pause(min(left, _POLL))
+
+    def status(self, *, detail: Detail = "all") -> RunStatus:
+        registry = self._runtime.registry
+        return self._runtime.read(
+            lambda d: readers.run_status(d, registry, self._record(d), detail)
+        )
+
+    def node(self, id: Id, *, detail: Detail = "all") -> NodeStatus:
+        node_id = str(id)
+        if node_id.isprintable() and (found := self._statuses([node_id], detail)):
+            return found[0]
+        hint = suggestion(node_id, (node.id for node in self.graph))
+        raise NodeNotFoundError(f"run {self.id!r} has no node {node_id!r}{hint}")
+
+    def nodes(self, *, detail: Detail = "all") -> Iterator[NodeStatus]:
+        """All of them: as declared, each followed by its descendants."""
+        # No recursion, since spawned trees have no bound on their depth.
+        stack = [self._all_children(None, detail)]
+        while stack:
+            if (node := next(stack[-1], None)) is None:
+                stack.pop()
+                continue
+            yield node
+            if node.children:
+                stack.append(self._all_children(node.id, detail))
+
+    def children(
+        self,
+        parent: str | None = None,
+        *,
+        failed: bool = False,
+        after: str | None = None,
+        limit: int = _PAGE,
+        detail: Detail = "own",
+    ) -> list[NodeStatus]:
+        """A page of a node's children, or of the declared nodes. ``after`` is a node's id."""
+        with refusing(InvalidInputError):
+            check_count(limit, "limit", most=MAX_PAGE)
+            if failed and parent is None:
+                raise ValueError("failed=True needs a parent")
+        if parent is not None:
+            return self._statuses(
+                self._runtime.read(partial(self._child_ids, parent, failed, after, limit)), detail
+            )
+        ids = [node.id for node in self.graph]
+        if after is not None and after not in ids:
+            raise NodeNotFoundError(f"run {self.id!r} has no declared node {after!r}")
+        return self._statuses(ids[0 if after is None else ids.index(after) + 1 :][:limit], detail)
+
+    def cancel(self, grace: Duration | None = None) -> None:
+        """Nodes that have not started never will. Running ones are given up after ``grace``."""
+        with refusing(InvalidInputError):
+            seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
+        self._runtime.change(lambda draft: runs.cancel(draft, self._record(draft), seconds))
+
+    def resume(self, from_node: str | None = None) -> None:
+        """Keeps what has completed. ``from_node`` also redoes that node and all downstream."""
+        self._runtime.change(lambda draft: resume.resume(draft, self._record(draft), from_node))
+
+    def send(self, name: str, value: object = None) -> None:
+        """The value is kept until the run asks for it."""
+        with refusing(InvalidInputError):
+            name = check_text(name, "an event's name")
+        text = encode(value, self._runtime.registry.settings.max_value_size, f"the event {name!r}")
+        self._runtime.change(lambda draft: events.send(draft, self._record(draft), name, text))
+
+    def _record(self, draft: Draft) -> RunRecord:
+        run = draft.run(self.id)
+        if run is None or run.deleting or run.nonce != self._nonce:
+            raise ResultExpiredError(
+                f"run {self.id!r} was deleted after its keep time; see tsumugi_keep_finished, "
+                "tsumugi_keep_failed and the flow's keep"
+            )
+        return run
+
+    def _outcome(self, draft: Draft) -> tuple[bool, Any]:
+        run = self._record(draft)
+        if run.state is RunState.CANCELLED:
+            raise RunCancelledError(f"run {self.id!r} was cancelled")
+        if run.state is RunState.FAILED:
+            error = run.error or Failure(run.state)
+            raise RunFailedError(
+                self.id, run.error_node, error.type, error.message, error.traceback
+            )
+        if not run.finished:
+            return False, None
+        return True, readers.result_of_run(draft, self._runtime.registry, run)
+
+    def _statuses(self, node_ids: Sequence[str], detail: Detail) -> list[NodeStatus]:
+        registry = self._runtime.registry
+        return self._runtime.read(
+            lambda d: readers.node_statuses(d, registry, self._record(d), node_ids, detail)
+        )
+
+    def _child_ids(
+        self, parent: str, failed: bool, after: str | None, limit: int, draft: Draft
+    ) -> list[str]:
+        key = (keys.failed_children if failed else keys.children)(self.id, parent)
+        if not f"{parent}{after}".isprintable():
+            return []
+        index = -1 if after is None else draft.peek(Member(keys.children(self.id, parent), after))
+        return [] if index is None else [name for name, _ in draft.peek(Range(key, limit, index))]
+
+    def _all_children(self, parent: str | None, detail: Detail) -> Iterator[NodeStatus]:
+        after = None
+        while page := self.children(parent, after=after, detail=detail):
+            yield from page
+            if len(page) < _PAGE:
+                return
+            after = page[-1].id

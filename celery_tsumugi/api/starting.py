@@ -1,0 +1,147 @@
+"""Starting a run: checking the call, and then one commit."""
+
+import json
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, Literal, TypedDict
+
+from celery.app.task import Context as CeleryRequest
+
+from celery_tsumugi.api.run import Run
+from celery_tsumugi.definition import jobs
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
+from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.engine import runs
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import FlowNotFoundError, InvalidInputError, RunAlreadyExistsError
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.jobs import Launch
+from celery_tsumugi.model.names import (
+    Duration,
+    Id,
+    check_id,
+    check_seconds,
+    check_text,
+    check_time,
+    suggestion,
+)
+from celery_tsumugi.model.options import NodeOptions, check_option, check_options
+from celery_tsumugi.model.records import RunRecord
+from celery_tsumugi.worker.runtime import Runtime
+
+_MAX_HEADERS = 16_384
+_CELERY_HEADERS = {*vars(CeleryRequest), "task", "lang", "argsrepr", "kwargsrepr", "compression"}
+
+
+class _RunStart(TypedDict, total=False):
+    id: Id | None
+    deadline: Duration | None
+    at: datetime | None
+    group: Id | None
+    headers: Mapping[str, Any] | None
+    if_exists: Literal["return", "raise"]
+
+
+class FlowStart(_RunStart, total=False):
+    delay: Duration | None
+    priority: int
+
+
+class NodeStart(_RunStart, NodeOptions, total=False):
+    """A workflow or a task takes node options too."""
+
+
+def prepare(
+    runtime: Runtime, target: Any, value: object, options: Mapping[str, Any]
+) -> Callable[[], Run[Any]]:
+    """All that can be refused is refused here, before the returned function stores anything."""
+    registry = runtime.registry
+    target = _resolve(registry, target, value)
+    name = registry.name_of(target)
+    rest = dict(options)
+    given = {key: rest.pop(key, None) for key in FlowStart.__annotations__}
+    with refusing(InvalidInputError, f"cannot start {name!r}"):
+        if rest and is_flow(target):
+            unknown = next(iter(rest))
+            hint = suggestion(unknown, given)
+            raise ValueError(f"unknown option {unknown!r} (a flow takes no node options){hint}")
+        node_options = check_options(rest)
+        local_id = secrets.token_hex(10) if given["id"] is None else check_id(given["id"], "id")
+        if given["if_exists"] not in (None, "return", "raise"):
+            raise ValueError(f"if_exists must be 'return' or 'raise', not {given['if_exists']!r}")
+        overrides = _overrides(given)
+    if runnable := as_runnable(target):
+        value = runnable.validate(value)
+        launch = jobs.launch_runnable(
+            registry, runnable, value, node_options, overrides.get("group")
+        )
+    else:
+        launch = jobs.launch_task(registry, name, value, node_options)
+    launch = replace(launch, **overrides)
+    return lambda: _start(runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise")
+
+
+def _resolve(registry: Registry, target: Any, value: object) -> Any:
+    with refusing(InvalidInputError):
+        registry.check_target(target)
+    if not isinstance(target, str):
+        return target
+    if target in registry.runnables:
+        return registry.runnables[target]
+    # Only `Args` tells a remote task from a misspelt flow.
+    if registry.task(target) is None and not isinstance(value, Args):
+        raise FlowNotFoundError(
+            f"no flow, workflow or task {target!r}{suggestion(target, registry.runnables)} "
+            "(to start a task of another worker by name, give its input as Args(...))"
+        )
+    return target
+
+
+def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
+    if given["delay"] is not None and given["at"] is not None:
+        raise ValueError("give delay or at, not both")
+    checks: dict[str, Callable[[Any, str], Any]] = {
+        "deadline": check_seconds,
+        "delay": lambda value, what: check_seconds(value, what, zero=True),
+        "at": check_time,
+        "group": check_text,
+        "priority": lambda value, what: check_option(what, value),
+        "headers": _check_headers,
+    }
+    return {key: check(given[key], key) for key, check in checks.items() if given[key] is not None}
+
+
+def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
+    if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
+        raise ValueError(f"{what} must be a dict with string keys")
+    if taken := headers.keys() & _CELERY_HEADERS:
+        raise ValueError(f"the header {min(taken)!r} is Celery's own; choose another name")
+    try:
+        text = json.dumps(dict(headers), allow_nan=False)
+    except TypeError as error:
+        raise ValueError(f"{what} may hold only JSON's types: {error}") from None
+    if len(text) > _MAX_HEADERS:
+        raise ValueError(f"{what} may take at most {_MAX_HEADERS} bytes; put data in the input")
+    return json.loads(text) or None
+
+
+def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
+    def rule(draft: Draft) -> tuple[RunRecord, bool]:
+        run = runs.start(draft, run_id, launch)
+        return run, run.nonce == draft.nonce
+
+    record, created = runtime.change(rule)
+    # An expired run of this id is in the way, and each try deletes more of it.
+    while record.deleting:
+        record, created = runtime.change(rule)
+    if must_create and not created:
+        raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")
+    return Run(runtime, record, created=created)
+
+
+def on_commit(start: Callable[[], object], using: str | None) -> None:
+    from django.db import transaction
+
+    transaction.on_commit(start, using=using)

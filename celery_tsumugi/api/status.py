@@ -1,0 +1,122 @@
+"""Snapshots of runs, nodes, schedules, limits and workers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState, RunState
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    id: str
+    flow: str
+    state: RunState
+    input: Any
+    result: Any
+    error: str | None
+    # The node that `error` comes from.
+    error_node: str | None
+    # Of all its nodes, children included. A state that none is in counts 0.
+    counts: Mapping[NodeState, int]
+    # Children of fan-outs that failed, which need not have failed the run.
+    failed_children: int
+    parent_id: str | None
+    group: str | None
+    # Why it is not moving, or that it is being aborted.
+    waiting_for: str | None
+    resumes: int
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    scheduled_for: datetime | None
+
+
+@dataclass(frozen=True)
+class AttemptStatus:
+    number: int
+    # "running", "completed", "failed", "retried", "timed out", "lost" or "cancelled".
+    outcome: str
+    worker: str | None
+    error: str | None
+    started_at: datetime
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class StepStatus:
+    name: str
+    # "done", "raised", "timed out", "sleeping", "waiting", "child" or "clean-up".
+    state: str
+    result: Any
+    error: str | None
+    # When it ended; for one that sleeps or waits, when it will at the latest.
+    at: datetime | None
+
+
+class LogLine(str):
+    """A line's text, with the time and the attempt that wrote it."""
+
+    at: datetime
+    attempt: int
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    id: str
+    kind: Kind
+    task: str | None
+    state: NodeState
+    parent: str | None
+    payload: dict[str, Any] | None
+    result: Any
+    error: str | None
+    waiting_for: str | None
+    queue: str | None
+    attempts: int
+    history: list[AttemptStatus]
+    logs: list[LogLine]
+    progress: Any
+    steps: list[StepStatus]
+    child_run_id: str | None
+    # Its direct children: all, the unfinished ones, and the failed ones.
+    children: int
+    open_children: int
+    failed_children: int
+    created_at: datetime | None
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class ScheduleStatus:
+    id: str
+    flow: str
+    cron: str
+    tz: str
+    input: Any
+    group: str
+    next_run_at: datetime | None
+    last_fired_at: datetime | None
+    last_run_id: str | None
+    skipped: int
+
+
+@dataclass(frozen=True)
+class LimitStatus:
+    # Such as "concurrency of shop.charge".
+    name: str
+    limit: int
+    in_use: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    hostname: str
+    seen_at: datetime
+    queues: list[str]
+    tasks: list[str]
+    flows: list[str]

@@ -1,0 +1,293 @@
+"""`Tsumugi`, which a Celery app gets all the rest from."""
+
+import inspect
+from collections.abc import Callable, Coroutine, Mapping
+from functools import cached_property, partial
+from itertools import islice
+from types import MappingProxyType
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
+
+from celery import Celery
+
+from celery_tsumugi.api import overview, starting
+from celery_tsumugi.api.flow import Flow, Startable, Workflow
+from celery_tsumugi.api.readers import Detail
+from celery_tsumugi.api.run import MAX_PAGE, Run
+from celery_tsumugi.api.starting import NodeStart
+from celery_tsumugi.api.status import LimitStatus, RunStatus, WorkerStatus
+from celery_tsumugi.definition.builder import FlowBuilder
+from celery_tsumugi.definition.deps import Node
+from celery_tsumugi.definition.registry import Registry, is_flow, is_task
+from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
+from celery_tsumugi.definition.workflows import WorkflowOptions
+from celery_tsumugi.engine import lanes, runs
+from celery_tsumugi.errors import (
+    ConfigurationError,
+    FlowDefinitionError,
+    FlowNotFoundError,
+    InvalidInputError,
+    RunNotFoundError,
+)
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.names import check_count, check_text, suggestion
+from celery_tsumugi.model.options import NodeOptions, check_options
+from celery_tsumugi.model.settings import Settings
+from celery_tsumugi.model.states import RunState
+from celery_tsumugi.worker import bootstep
+from celery_tsumugi.worker.local import LocalRuntime
+from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
+from celery_tsumugi.worker.steps import Step
+
+F = TypeVar("F", bound=Callable[..., Any])
+J = TypeVar("J")
+R = TypeVar("R")
+P = ParamSpec("P")
+S = TypeVar("S", bound=Startable[Any, Any])
+
+_MAX_RUN_ID = 1000
+
+
+class FlowDecorator:
+    """``tsumugi.flow(...)``, waiting for its function."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    @overload
+    def __call__(self, function: Callable[[FlowBuilder[J]], Node[R]], /) -> Flow[J, R]: ...
+    @overload
+    def __call__(self, function: Callable[[FlowBuilder[J]], None], /) -> Flow[J, None]: ...
+    def __call__(self, function: Any, /) -> Any:
+        return self._make(function)
+
+
+class WorkflowDecorator:
+    """``tsumugi.workflow(...)``, waiting for its function."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    @overload
+    def __call__(
+        self, function: Callable[[J, Step], Coroutine[Any, Any, R]], /
+    ) -> Workflow[J, R]: ...
+    @overload
+    def __call__(self, function: Callable[[J, Step], R], /) -> Workflow[J, R]: ...
+    def __call__(self, function: Any, /) -> Any:
+        return self._make(function)
+
+
+class Tsumugi:
+    """Adds flows and workflows to a Celery app. It touches no network until it is used."""
+
+    def __init__(self, app: Celery) -> None:
+        if not isinstance(app, Celery):
+            raise ConfigurationError(f"Tsumugi takes a Celery app, not {app!r}")
+        if "tsumugi" in vars(app):
+            raise ConfigurationError("this Celery app already has a Tsumugi; use app.tsumugi")
+        self.app = app
+        app.tsumugi = self
+        self._registry = Registry(app)
+        self._cluster = ClusterRuntime(self._registry)
+        self._flows: dict[str, Flow[Any, Any] | Workflow[Any, Any]] = {}
+        bootstep.join(self._cluster)
+
+    @property
+    def settings(self) -> Settings:
+        return self._registry.settings
+
+    @property
+    def flows(self) -> Mapping[str, Flow[Any, Any] | Workflow[Any, Any]]:
+        """The flows and workflows that this process has defined, by name."""
+        return MappingProxyType(self._flows)
+
+    @property
+    def performers(self) -> list[str]:
+        """The names of the tasks that this process has made performers."""
+        return sorted(self._registry.performers)
+
+    def close(self) -> None:
+        """Releases the store's connections. A later call opens new ones."""
+        self._cluster.close()
+
+    # Defining.
+
+    @overload
+    def flow(self, function: Callable[[FlowBuilder[J]], Node[R]]) -> Flow[J, R]: ...
+    @overload
+    def flow(self, function: Callable[[FlowBuilder[J]], None]) -> Flow[J, None]: ...
+    @overload
+    def flow(self, *, name: str | None = None, **options: Unpack[RunOptions]) -> FlowDecorator: ...
+    def flow(self, function: Any = None, *, name: str | None = None, **options: Any) -> Any:
+        """Calls the function once, with a `FlowBuilder`, to declare the flow's nodes."""
+
+        def make(function: Any) -> Flow[Any, Any]:
+            return self._add(Flow(self._registry, function, _name(name, function), **options))
+
+        return FlowDecorator(make) if function is None else make(function)
+
+    @overload
+    def workflow(self, function: Callable[[J, Step], Coroutine[Any, Any, R]]) -> Workflow[J, R]: ...
+    @overload
+    def workflow(self, function: Callable[[J, Step], R]) -> Workflow[J, R]: ...
+    @overload
+    def workflow(
+        self, *, name: str | None = None, **options: Unpack[WorkflowOptions]
+    ) -> WorkflowDecorator: ...
+    def workflow(self, function: Any = None, *, name: str | None = None, **options: Any) -> Any:
+        """The function takes the input and a `Step`."""
+
+        def make(function: Any) -> Workflow[Any, Any]:
+            workflow: Workflow[Any, Any] = self.define_workflow(_name(name, function), **options)
+            workflow.handle(function)
+            return workflow
+
+        return WorkflowDecorator(make) if function is None else make(function)
+
+    def define_workflow(
+        self,
+        name: str,
+        *,
+        input: type[J] | None = None,
+        returns: type[R] | None = None,
+        **options: Unpack[WorkflowOptions],
+    ) -> Workflow[J, R]:
+        """A workflow without its function, which ``@workflow.handle`` attaches elsewhere."""
+        return self._add(Workflow(self._registry, name, input, returns, **options))
+
+    @overload
+    def performer(self, task: F) -> F: ...
+    @overload
+    def performer(self, **options: Unpack[NodeOptions]) -> Callable[[F], F]: ...
+    def performer(self, task: Any = None, **options: Any) -> Any:
+        """Gives a task default node options. A plain function becomes a task."""
+        with refusing(FlowDefinitionError, "performer"):
+            checked = check_options(options)
+
+        def make(task: Any) -> Any:
+            if not is_task(task):
+                if not inspect.isfunction(task):
+                    raise FlowDefinitionError(f"a performer is a task or a function, not {task!r}")
+                task = self.app.task(task)
+            self._registry.add_performer(task, checked)
+            return task
+
+        return make if task is None else make(task)
+
+    # Running.
+
+    # fmt: off
+    @overload
+    def start(
+        self, target: Runnable[J, R], input: J | Mapping[str, Any] | None = None,
+        **options: Unpack[NodeStart],
+    ) -> Run[R]: ...
+    @overload
+    def start(
+        self, target: Callable[P, R], input: Args[P] | Mapping[str, Any] | None = None,
+        **options: Unpack[NodeStart],
+    ) -> Run[R]: ...
+    @overload
+    def start(self, target: str, input: Any = None, **options: Unpack[NodeStart]) -> Run[Any]: ...
+    # fmt: on
+    def start(self, target: Any, input: Any = None, **options: Any) -> Run[Any]:
+        """Starts a flow, a workflow or a single task, or the one of that name."""
+        return starting.prepare(self._runtime(), target, input, options)()
+
+    def start_on_commit(
+        self,
+        target: Any,
+        input: Any = None,
+        *,
+        using: str | None = None,
+        **options: Unpack[NodeStart],
+    ) -> None:
+        """Checks the call now, and starts when Django's transaction commits."""
+        starting.on_commit(starting.prepare(self._runtime(), target, input, options), using)
+
+    def run(self, run_id: str) -> Run[Any]:
+        runtime = self._runtime()
+        return Run(runtime, runtime.read(partial(runs.existing, run_id=_check_run_id(run_id))))
+
+    def runs(
+        self,
+        *,
+        flow: str | Runnable[Any, Any] | None = None,
+        state: RunState | str | None = None,
+        group: str | int | None = None,
+        limit: int = 50,
+        before: str | None = None,
+        detail: Detail = "own",
+    ) -> list[RunStatus]:
+        """A page of runs, newest first. For the next, pass the last one's id as ``before``."""
+        with refusing(InvalidInputError):
+            check_count(limit, "limit", most=MAX_PAGE)
+            name = None if flow is None else check_text(self._registry.name_of(flow), "flow")
+            group = None if group is None else check_text(group, "group")
+            if state is not None and state not in list(RunState):
+                raise ValueError(
+                    f"unknown state {state!r}{suggestion(str(state).upper(), RunState)}"
+                )
+        wanted = None if state is None else RunState(state)
+        before = None if before is None else _check_run_id(before)
+        found = overview.runs(self._runtime(), name, wanted, group, before, limit, detail)
+        return list(islice(found, limit))
+
+    # Operating.
+
+    def pause(self, name: Any) -> None:
+        """No node of this task or workflow starts until `unpause`. Running ones go on."""
+        self._runtime().change(partial(lanes.set_paused, task=self._pausable(name), paused=True))
+
+    def unpause(self, name: Any) -> None:
+        self._runtime().change(partial(lanes.set_paused, task=self._pausable(name), paused=False))
+
+    def paused(self) -> list[str]:
+        return self._runtime().read(overview.paused)
+
+    def limits(self) -> list[LimitStatus]:
+        return self._runtime().read(partial(overview.limit_statuses, registry=self._registry))
+
+    def workers(self) -> list[WorkerStatus]:
+        """Those whose lease is running."""
+        return self._runtime().read(overview.worker_statuses)
+
+    def _pausable(self, target: Any) -> str:
+        """A misspelt name would pause nothing, and leave the operator none the wiser."""
+        with refusing(InvalidInputError):
+            self._registry.check_target(target)
+        name = self._registry.name_of(target)
+        known = {*self.app.tasks, *filter(self._registry.workflow, self._flows)}
+        if name not in known:
+            if is_flow(self._flows.get(name)):
+                raise InvalidInputError(f"{name!r} is a flow; pause its tasks, or a workflow")
+            known.update(self.paused(), *(worker.tasks for worker in self.workers()))
+            known.update(n.task or "" for flow in self._flows.values() for n in flow.shape.nodes)
+        if name not in known:
+            raise FlowNotFoundError(f"no task or workflow {name!r}{suggestion(name, known)}")
+        return name
+
+    def _add(self, flow: S) -> S:
+        self._registry.add(flow)
+        flow.runtime = self._runtime
+        self._flows[flow.name] = flow  # type: ignore[assignment]
+        return flow
+
+    def _runtime(self) -> Runtime:
+        return self._local if self.app.conf.task_always_eager else self._cluster
+
+    @cached_property
+    def _local(self) -> LocalRuntime:
+        return LocalRuntime(self._registry)
+
+
+def _name(given: str | None, function: Any) -> str:
+    if not callable(function):
+        raise FlowDefinitionError(f"expected a function, not {function!r}; give a name as name=...")
+    return str(function.__name__) if given is None else given
+
+
+def _check_run_id(run_id: object) -> str:
+    if not isinstance(run_id, str) or not run_id.isprintable() or len(run_id) > _MAX_RUN_ID:
+        raise RunNotFoundError("no such run: a run's id is short text, like 'name:id'")
+    return run_id

@@ -1,0 +1,251 @@
+"""The ``f`` of a flow's function."""
+
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
+
+from celery_tsumugi.definition.deps import Deps, Node
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
+from celery_tsumugi.definition.runnable import I, Runnable, refusing
+from celery_tsumugi.errors import FlowDefinitionError
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.names import (
+    Duration,
+    Id,
+    check_count,
+    check_id,
+    check_seconds,
+    suggestion,
+)
+from celery_tsumugi.model.options import CheckedOptions, NodeOptions, check_options
+from celery_tsumugi.model.shape import Kind, NodeShape, Trigger
+from celery_tsumugi.model.values import FanOut
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+J = TypeVar("J")
+
+Keywords = Mapping[str, Any]
+
+MAX_BATCH = 100
+
+
+class Placement(TypedDict, total=False):
+    after: Iterable[Node[Any]]
+    trigger: Trigger
+
+
+class TaskOptions(Placement, NodeOptions, total=False):
+    pass
+
+
+class FanOutOptions(TaskOptions, total=False):
+    collect: bool
+    max_failures: int | None
+    max_parallel: int | None
+    batch: int
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """The shape, still without the task's name, and all that a shape cannot hold."""
+
+    shape: NodeShape
+    target: Any
+    options: CheckedOptions
+    input: Callable[..., Any] | None = None
+    when: Callable[..., Any] | None = None
+    over: Callable[..., Any] | None = None
+    key: Callable[..., Any] | None = None
+
+
+class FlowBuilder(Generic[I]):
+    """The type argument is that of the flow's input."""
+
+    def __init__(self, registry: Registry, flow: str) -> None:
+        self._registry = registry
+        self._flow = flow
+        self._declarations: dict[str, Declaration] = {}
+        self._closed = False
+
+    # fmt: off
+    @overload
+    def node(
+        self, id: Id, task: Runnable[J, R], *,
+        input: Callable[[I, Deps], J | Keywords] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+    ) -> Node[R]: ...
+    @overload
+    def node(
+        self, id: Id, task: Callable[P, Coroutine[Any, Any, R]], *,
+        input: Callable[[I, Deps], Args[P] | Keywords] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+    ) -> Node[R]: ...
+    @overload
+    def node(
+        self, id: Id, task: Callable[P, R], *,
+        input: Callable[[I, Deps], Args[P] | Keywords] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+    ) -> Node[R]: ...
+    @overload
+    def node(
+        self, id: Id, task: str, *,
+        input: Callable[[I, Deps], Args[...] | Keywords] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+    ) -> Node[Any]: ...
+    # fmt: on
+    def node(
+        self, id: Id, task: Any, *, input: Any = None, when: Any = None, **options: Any
+    ) -> Any:
+        """Runs a Celery task, a workflow, or the task of that name on some other worker."""
+        with self._checking(id):
+            self._registry.check_target(task)
+            if is_flow(task):
+                raise ValueError(f"{task.name!r} is a flow; use f.subflow")
+            return self._declare(NodeShape(""), id, task, options, input=input, when=when)
+
+    # fmt: off
+    @overload
+    def fan_out(
+        self, id: Id, task: Runnable[J, R], *, over: Callable[[I, Deps], Iterable[T]],
+        input: Callable[[T, I, Deps], J | Keywords] | None = None,
+        key: Callable[[T], Id] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
+    ) -> Node[FanOut[R]]: ...
+    @overload
+    def fan_out(
+        self, id: Id, task: Callable[P, Coroutine[Any, Any, R]], *,
+        over: Callable[[I, Deps], Iterable[T]],
+        input: Callable[[T, I, Deps], Args[P] | Keywords] | None = None,
+        key: Callable[[T], Id] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
+    ) -> Node[FanOut[R]]: ...
+    @overload
+    def fan_out(
+        self, id: Id, task: Callable[P, R], *, over: Callable[[I, Deps], Iterable[T]],
+        input: Callable[[T, I, Deps], Args[P] | Keywords] | None = None,
+        key: Callable[[T], Id] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
+    ) -> Node[FanOut[R]]: ...
+    @overload
+    def fan_out(
+        self, id: Id, task: str, *, over: Callable[[I, Deps], Iterable[T]],
+        input: Callable[[T, I, Deps], Args[...] | Keywords] | None = None,
+        key: Callable[[T], Id] | None = None,
+        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
+    ) -> Node[FanOut[Any]]: ...
+    # fmt: on
+    def fan_out(
+        self,
+        id: Id,
+        task: Any,
+        *,
+        over: Any,
+        input: Any = None,
+        key: Any = None,
+        when: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Runs a child for each item of ``over``. Given a flow, each child is a subflow."""
+        with self._checking(id):
+            self._registry.check_target(task)
+            if over is None:
+                raise ValueError("over must be a function of (i, d)")
+            shape = NodeShape(
+                "",
+                Kind.FAN_OUT,
+                child_kind=Kind.SUBFLOW if is_flow(task) else Kind.TASK,
+                collect=bool(options.pop("collect", False)),
+                max_failures=_pop_count(options, "max_failures", 0),
+                max_parallel=_pop_count(options, "max_parallel", 1),
+                batch=check_count(options.pop("batch", 1), "batch", most=MAX_BATCH),
+            )
+            return self._declare(
+                shape, id, task, options, input=input, when=when, over=over, key=key
+            )
+
+    def subflow(
+        self,
+        id: Id,
+        flow: Runnable[J, R],
+        *,
+        input: Callable[[I, Deps], J | Keywords] | None = None,
+        when: Callable[[I, Deps], object] | None = None,
+        **placement: Unpack[Placement],
+    ) -> Node[R]:
+        """Starts a flow or a workflow as a run of its own, and gives its result."""
+        with self._checking(id):
+            if not as_runnable(flow):
+                raise ValueError(f"a subflow must be a flow or a workflow, not {flow!r}")
+            self._registry.check_target(flow)
+            shape = NodeShape("", Kind.SUBFLOW)
+            return self._declare(shape, id, flow, dict(placement), input=input, when=when)
+
+    def wait_for_event(
+        self,
+        id: Id,
+        *,
+        timeout: Duration | None = None,
+        when: Callable[[I, Deps], object] | None = None,
+        **placement: Unpack[Placement],
+    ) -> Node[Any]:
+        """Waits for ``run.send(id, value)``, and gives the value."""
+        with self._checking(id):
+            seconds = None if timeout is None else check_seconds(timeout, "timeout")
+            shape = NodeShape("", Kind.EVENT, timeout=seconds)
+            return self._declare(shape, id, None, dict(placement), when=when)
+
+    def owns(self, node: object) -> bool:
+        return isinstance(node, Node) and node.builder is self
+
+    def close(self) -> Mapping[str, Declaration]:
+        if not self._declarations:
+            raise FlowDefinitionError(f"flow {self._flow!r} has no nodes; declare one with f.node")
+        self._closed = True
+        return self._declarations
+
+    def _checking(self, id: Id) -> Any:
+        return refusing(FlowDefinitionError, f"flow {self._flow!r}, node {id!r}")
+
+    def _declare(
+        self, shape: NodeShape, id: Id, target: Any, options: dict[str, Any], **callbacks: Any
+    ) -> Node[Any]:
+        node_id = check_id(id, "its id")
+        if self._closed:
+            raise ValueError("the flow is already defined; use context().spawn to add to a run")
+        if node_id in self._declarations:
+            raise ValueError("the id is used twice")
+        for name, callback in callbacks.items():
+            if callback is not None and not callable(callback):
+                raise ValueError(f"{name} must be a function, such as a lambda, not {callback!r}")
+        after, trigger = self._placement(options)
+        checked = check_options(options)
+        if options and (shape.kind in (Kind.SUBFLOW, Kind.EVENT) or is_flow(target)):
+            raise ValueError(
+                f"unknown option {next(iter(options))!r}: only tasks take node options"
+            )
+        shape = replace(shape, id=node_id, after=after, trigger=trigger, options=checked.values)
+        self._declarations[node_id] = Declaration(shape, target, checked, **callbacks)
+        return Node(node_id, self)
+
+    def _placement(self, options: dict[str, Any]) -> tuple[tuple[str, ...], Trigger]:
+        after, trigger = options.pop("after", None) or (), options.pop("trigger", None)
+        if isinstance(after, str) or not isinstance(after, Iterable):
+            raise ValueError(f"after must be a list of nodes, not {after!r}")
+        after = list(after)
+        for node in after:
+            if not self.owns(node):
+                whose = "a node of another flow" if isinstance(node, Node) else "not a node"
+                raise ValueError(f"after holds {node!r}, which is {whose}")
+        if trigger is not None and trigger not in get_args(Trigger):
+            hint = suggestion(str(trigger), get_args(Trigger))
+            raise ValueError(f"unknown trigger {trigger!r}{hint}")
+        if trigger is not None and not after:
+            raise ValueError(f"trigger={trigger!r} needs nodes in after")
+        return tuple(dict.fromkeys(node.id for node in after)), trigger or "success"
+
+
+def _pop_count(options: dict[str, Any], name: str, least: int) -> int | None:
+    value = options.pop(name, None)
+    return None if value is None else check_count(value, name, least)

@@ -1,0 +1,143 @@
+"""The engine's `Code`, answered from the registry by calling the user's callbacks."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Any
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from celery_tsumugi.definition import jobs
+from celery_tsumugi.definition.builder import Declaration
+from celery_tsumugi.definition.deps import Deps
+from celery_tsumugi.definition.flows import FlowDefinition
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.code import CallbackError
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Inputs, Job, Launch
+from celery_tsumugi.model.names import check_id, check_seconds
+from celery_tsumugi.model.records import Advert, NodeRecord
+from celery_tsumugi.model.shape import Kind, NodeShape
+
+
+class _Callbacks:
+    """An exception of the user's code inside it fails the node."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        # A time limit belongs to the task that happened to finish before, not to this node.
+        if isinstance(error, Exception) and not isinstance(error, SoftTimeLimitExceeded):
+            raise CallbackError(Failure.of(error)) from error
+
+
+_callbacks = _Callbacks()
+
+
+class RegistryCode:
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def has(self, flow: str, node: NodeShape) -> bool:
+        declaration = self._declaration(flow, node.id)
+        return declaration is not None and declaration.shape.kind is node.kind
+
+    def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
+        when = self._flow(flow).declarations[node.id].when
+        with _callbacks:
+            return when is None or bool(when(*self._arguments(flow, node, inputs)))
+
+    def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
+        declaration = self._flow(flow).declarations[node.id]
+        with _callbacks:
+            arguments = self._arguments(flow, node, inputs)
+            value = declaration.input(*arguments) if declaration.input else None
+            return jobs.flow_job(
+                self.registry, node.task or "", node.kind, value, declaration.options, arguments
+            )
+
+    def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]:
+        declaration = self._flow(flow).declarations[node.id]
+        name = node.task or ""
+        takes_input = node.child_kind is Kind.SUBFLOW or self.registry.workflow(name)
+        seen: set[str] = set()
+        with _callbacks:
+            arguments = self._arguments(flow, node, inputs)
+            items = declaration.over(*arguments) if declaration.over else None
+            if isinstance(items, str | bytes | bytearray) or not isinstance(items, Iterable):
+                raise TypeError(
+                    f"`over` must return an iterable of items, such as a list, "
+                    f"not {type(items).__name__}"
+                )
+            for index, item in enumerate(items):
+                key = _new_key(declaration.key(item), seen) if declaration.key else str(index)
+                if declaration.input:
+                    value = declaration.input(item, *arguments)
+                else:
+                    value = item if takes_input else Args(item)
+                job = jobs.flow_job(
+                    self.registry,
+                    name,
+                    node.child_kind,
+                    value,
+                    declaration.options,
+                    (item, *arguments),
+                )
+                yield job._replace(key=key)
+
+    def launch(self, flow: str, value: object) -> Launch | None:
+        if (runnable := self.registry.runnables.get(flow)) is None:
+            return None
+        with _callbacks:
+            return jobs.launch_runnable(
+                self.registry, runnable, runnable.validate(value, stored=True)
+            )
+
+    def policy(self, task: str) -> Mapping[str, Any]:
+        return self.registry.options(task).values
+
+    def backoff(self, node: NodeRecord, attempt: int) -> float | None:
+        source = node.declared or node.fan_out
+        if source and "backoff" in source.options:
+            if (declaration := self._declaration(node.run.flow, source.id)) is None:
+                return None
+            options = declaration.options.over(self.registry.options(node.task))
+        elif self.registry.task(node.task) is None:
+            return None
+        else:
+            options = self.registry.options(node.task)
+        # A deploy may have removed the function.
+        function = options.functions.get("backoff")
+        with _callbacks:
+            return check_seconds(function(attempt), "a backoff", zero=True) if function else 1.0
+
+    def advert(self) -> tuple[Advert, dict[str, str]]:
+        """What this process can do, and the versions of its flows."""
+        shapes = {name: runnable.shape for name, runnable in self.registry.runnables.items()}
+        flows = {name: {n.id: n.kind.value for n in shape.nodes} for name, shape in shapes.items()}
+        versions = {name: shape.version for name, shape in shapes.items()}
+        return Advert(sorted(self.registry.app.tasks), flows), versions
+
+    def _flow(self, name: str) -> FlowDefinition[Any, Any]:
+        flow = self.registry.runnables[name]
+        if not isinstance(flow, FlowDefinition):
+            raise LookupError(f"{name!r} is not a flow")
+        return flow
+
+    def _declaration(self, flow: str, node_id: str) -> Declaration | None:
+        found = self.registry.runnables.get(flow)
+        return found.declarations.get(node_id) if isinstance(found, FlowDefinition) else None
+
+    def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
+        flow = self._flow(name)
+        value = flow.validate(inputs.input, stored=True)
+        return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
+
+
+def _new_key(value: object, seen: set[str]) -> str:
+    key = check_id(value, "a fan-out's key")
+    if key in seen:
+        raise ValueError(f"the fan-out's key {key!r} is repeated; each item needs its own")
+    seen.add(key)
+    return key

@@ -1,0 +1,61 @@
+"""The definition of a flow: what its function declared on the builder."""
+
+import typing
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Unpack
+
+from celery_tsumugi.definition.builder import FlowBuilder
+from celery_tsumugi.definition.deps import Node
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.errors import FlowDefinitionError
+from celery_tsumugi.model import hints
+from celery_tsumugi.model.names import suggestion
+from celery_tsumugi.model.shape import Shape
+
+
+class FlowDefinition(Runnable[I, R_co]):
+    def __init__(
+        self,
+        registry: Registry,
+        function: Callable[[FlowBuilder[I]], Node[R_co] | None],
+        name: str,
+        **options: Unpack[RunOptions],
+    ) -> None:
+        for option in options.keys() - RunOptions.__annotations__.keys():
+            hint = suggestion(option, RunOptions.__annotations__)
+            raise FlowDefinitionError(f"flow {name!r}: unknown option {option!r}{hint}")
+        super().__init__(registry, name, **options)
+        self._registry = registry
+        self.builder: FlowBuilder[I] = FlowBuilder(registry, name)
+        self.result = function(self.builder)
+        self.declarations = self.builder.close()
+        if self.result is not None and not self.builder.owns(self.result):
+            raise FlowDefinitionError(
+                f"flow {name!r} must return one of its own nodes or None, not {self.result!r}"
+            )
+        with refusing(FlowDefinitionError, f"flow {name!r}"):
+            arguments = typing.get_args(hints.first_parameter_hint(function))
+        self._input_type = arguments[0] if arguments else Any
+
+    @property
+    def input_type(self) -> Any:
+        return self._input_type
+
+    @cached_property
+    def shape(self) -> Shape:
+        """Made late, since asking a lazy task for its name would finalize the Celery app."""
+        name_of = self._registry.name_of
+        nodes = tuple(
+            replace(node.shape, task=None if node.target is None else name_of(node.target))
+            for node in self.declarations.values()
+        )
+        return Shape(self.name, nodes, self.result.id if self.result else None)
+
+    def rebuild_result(self, value: Any) -> Any:
+        return self.rebuild_node(self.result.id, value) if self.result else value
+
+    def rebuild_node(self, node_id: str, value: Any) -> Any:
+        return self._registry.rebuild_declared(self.shape.by_id[node_id], value)

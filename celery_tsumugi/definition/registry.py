@@ -1,0 +1,127 @@
+"""All that one `Tsumugi` knows: its settings, flows, workflows and performers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, TypeGuard
+
+from celery import Celery, Task
+from celery.local import Proxy
+
+from celery_tsumugi.definition.runnable import Runnable
+from celery_tsumugi.definition.signatures import TaskSignature
+from celery_tsumugi.definition.workflows import WorkflowDefinition
+from celery_tsumugi.errors import FlowDefinitionError
+from celery_tsumugi.model import hints
+from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
+from celery_tsumugi.model.settings import Settings
+from celery_tsumugi.model.shape import Kind, NodeShape
+from celery_tsumugi.model.values import FanOut
+
+_AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
+# With any of these, Celery itself may run a task twice.
+_REPEATING = ("acks_late", "retry_on_worker_lost")
+
+
+def is_task(target: object) -> bool:
+    """By ``type``, because ``isinstance`` would evaluate a lazy task."""
+    return issubclass(type(target), Task | Proxy)
+
+
+def as_runnable(target: object) -> Runnable[Any, Any] | None:
+    return target if not is_task(target) and isinstance(target, Runnable) else None
+
+
+def is_flow(target: object) -> TypeGuard[Runnable[Any, Any]]:
+    return as_runnable(target) is not None and not isinstance(target, WorkflowDefinition)
+
+
+class Registry:
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.runnables: dict[str, Runnable[Any, Any]] = {}
+        self._declared_performers: list[tuple[Any, CheckedOptions]] = []
+        self._performers: dict[str, CheckedOptions] | None = None
+        self._options: dict[str, CheckedOptions] = {}
+        self._signatures: dict[str, TaskSignature] = {}
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.read(self.app.conf)
+
+    def add(self, runnable: Runnable[Any, Any]) -> None:
+        if runnable.name in self.runnables:
+            raise FlowDefinitionError(
+                f"the flow name {runnable.name!r} is used twice; give one of them name=..."
+            )
+        self.runnables[runnable.name] = runnable
+        self._options = {}
+
+    def add_performer(self, task: Any, options: CheckedOptions) -> None:
+        self._declared_performers.append((task, options))
+        self._performers, self._options = None, {}
+
+    @property
+    def performers(self) -> Mapping[str, CheckedOptions]:
+        if self._performers is None:
+            self._performers = {task.name: options for task, options in self._declared_performers}
+        return self._performers
+
+    def workflow(self, name: str) -> WorkflowDefinition[Any, Any] | None:
+        found = self.runnables.get(name)
+        return found if isinstance(found, WorkflowDefinition) else None
+
+    def task(self, name: str) -> Task | None:
+        return self.app.tasks.get(name)
+
+    def check_target(self, target: object) -> None:
+        if runnable := as_runnable(target):
+            if runnable.owner is not self:
+                raise ValueError(f"{runnable.name!r} belongs to another Tsumugi")
+        elif not is_task(target) and not (
+            isinstance(target, str) and target.isprintable() and target
+        ):
+            raise ValueError(
+                f"{target!r} is not a Celery task, a workflow or a task's name. "
+                "@tsumugi.performer makes a task of a plain function."
+            )
+
+    @staticmethod
+    def name_of(target: Any) -> str:
+        return target if isinstance(target, str) else str(target.name)
+
+    def signature(self, name: str) -> TaskSignature | None:
+        """None for a remote task, and for a workflow, which checks its own input."""
+        if name not in self._signatures:
+            if self.workflow(name) or (task := self.task(name)) is None:
+                return None
+            self._signatures[name] = TaskSignature(task)
+        return self._signatures[name]
+
+    def options(self, name: str) -> CheckedOptions:
+        """The performer's over ``tsumugi_defaults``."""
+        if name not in self._options:
+            workflow, task = self.workflow(name), self.task(name)
+            own = workflow.options if workflow else self.performers.get(name)
+            repeats = own is not None or any(getattr(task, flag, False) for flag in _REPEATING)
+            options = (own or NO_OPTIONS).over(self.settings.defaults)
+            if own is None and task is None:
+                # It may yet be registered.
+                return options
+            self._options[name] = options.over(_AT_LEAST_ONCE) if repeats else options
+        return self._options[name]
+
+    def rebuild_result(self, name: str | None, kind: Kind, value: Any) -> Any:
+        """Restores the types in what a task, a workflow or a subflow of that name gave."""
+        if name is None or value is None:
+            return value
+        if runnable := self.runnables.get(name) if kind is Kind.SUBFLOW else self.workflow(name):
+            return runnable.rebuild_result(value)
+        signature = self.signature(name) if kind is Kind.TASK else None
+        return hints.rebuild(value, signature.returns if signature else Any, f"{name}'s result")
+
+    def rebuild_declared(self, shape: NodeShape, value: Any) -> Any:
+        if shape.kind is not Kind.FAN_OUT or not isinstance(value, FanOut):
+            return self.rebuild_result(shape.task, shape.kind, value)
+        rebuild = partial(self.rebuild_result, shape.task, shape.child_kind)
+        return replace(value, results={key: rebuild(item) for key, item in value.results.items()})

@@ -1,0 +1,77 @@
+"""What flows and workflows share: a name, an input type, and the settings of their runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypedDict, TypeVar
+
+from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
+from celery_tsumugi.model import hints
+from celery_tsumugi.model.names import Duration, check_count, check_name, check_seconds, check_text
+from celery_tsumugi.model.shape import Shape
+
+I = TypeVar("I")  # noqa: E741
+R_co = TypeVar("R_co", covariant=True)
+
+
+class RunOptions(TypedDict, total=False):
+    deadline: Duration | None
+    group: str | Callable[[Any], object] | None
+    group_concurrency: int
+    keep: Duration | None
+
+
+@contextmanager
+def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[None]:
+    """Turns the ``ValueError`` of a check into the error that the caller is promised."""
+    try:
+        yield
+    except TsumugiError:
+        raise
+    except ValueError as problem:
+        raise error(f"{place}: {problem}" if place else str(problem)) from None
+
+
+class Runnable(ABC, Generic[I, R_co]):
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        *,
+        deadline: Duration | None = None,
+        group: str | Callable[[Any], object] | None = None,
+        group_concurrency: int = 1,
+        keep: Duration | None = None,
+    ) -> None:
+        # The registry that it belongs to.
+        self.owner = owner
+        with refusing(FlowDefinitionError, f"flow {name!r}"):
+            self.name = check_name(name, "its name")
+            self.deadline = None if deadline is None else check_seconds(deadline, "deadline")
+            self.keep = None if keep is None else check_seconds(keep, "keep", zero=True)
+            self.group_concurrency = check_count(group_concurrency, "group_concurrency")
+            self._group = group if group is None or callable(group) else check_text(group, "group")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    @property
+    @abstractmethod
+    def input_type(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def rebuild_result(self, value: Any) -> R_co: ...
+
+    def validate(self, value: object, *, stored: bool = False) -> Any:
+        what = f"the input of {self.name!r}"
+        # Stored data is plain, which a strict model would refuse.
+        return hints.validate(value, self.input_type, what, strict=False if stored else None)
+
+    def group_of(self, value: object) -> str | None:
+        group = self._group(value) if callable(self._group) else self._group
+        with refusing(InvalidInputError, self.name):
+            return None if group is None else check_text(group, "its group")

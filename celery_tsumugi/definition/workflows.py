@@ -1,0 +1,61 @@
+"""The definition of a workflow. Its function may be attached later, and elsewhere."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.errors import FlowDefinitionError
+from celery_tsumugi.model import hints
+from celery_tsumugi.model.options import NodeOptions, check_options
+from celery_tsumugi.model.shape import Shape
+
+
+class WorkflowOptions(RunOptions, NodeOptions, total=False):
+    pass
+
+
+class WorkflowDefinition(Runnable[I, R_co]):
+    def __init__(self, owner: object, name: str, input: Any, returns: Any, **options: Any) -> None:
+        """A type that is None is taken from the function's annotations."""
+        for_runs = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
+        super().__init__(owner, name, **for_runs)
+        with refusing(FlowDefinitionError, f"workflow {name!r}"):
+            self.options = check_options(options)
+        self._input, self._returns = input, returns
+        self.function: Callable[..., Any] | None = None
+
+    def attach(self, function: Callable[..., Any]) -> None:
+        if self.function is not None:
+            raise FlowDefinitionError(
+                f"workflow {self.name!r} already has a handler, {self.function.__qualname__}"
+            )
+        try:
+            inspect.signature(function).bind("input", "step")
+        except TypeError:
+            raise FlowDefinitionError(
+                f"workflow {self.name!r}: its function must take two arguments, the input and "
+                "the Step"
+            ) from None
+        self.function = function
+
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape.single(self.name)
+
+    @cached_property
+    def input_type(self) -> Any:
+        if self._input is not None or self.function is None:
+            return self._input or Any
+        with refusing(FlowDefinitionError, f"workflow {self.name!r}"):
+            return hints.first_parameter_hint(self.function)
+
+    @cached_property
+    def result_type(self) -> Any:
+        if self._returns is not None or self.function is None:
+            return self._returns or Any
+        return hints.return_hint(self.function)
+
+    def rebuild_result(self, value: Any) -> Any:
+        return hints.rebuild(value, self.result_type, f"the result of {self.name!r}")

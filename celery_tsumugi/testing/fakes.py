@@ -1,0 +1,96 @@
+"""`fake_context`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple, Unpack, cast
+
+from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.errors import EventTimeoutError, InvalidInputError, NodeNotFoundError
+from celery_tsumugi.model.names import Id, check_id
+from celery_tsumugi.model.options import NodeOptions, check_options
+from celery_tsumugi.worker.context import Context, current_context
+from celery_tsumugi.worker.steps import Step, run_to_end
+
+
+class Spawned(NamedTuple):
+    id: str
+    task: Any
+    input: Any
+    options: Mapping[str, Any]
+
+
+@dataclass
+class FakeContext(Context):
+    run_id: str = "fake:run"
+    node_id: str = "node"
+    attempt: int = 1
+    scheduled_for: datetime | None = None
+    idempotency_key: str = "fake-idempotency-key"
+    cancel_requested: bool = False
+    # What `results(fan_out_id)` and `step.wait_for_event(name)` give.
+    fan_outs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    events: Mapping[str, Any] = field(default_factory=dict)
+
+    spawned: list[Spawned] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)
+    progress: Any = None
+
+    @cached_property
+    def step(self) -> Step:
+        return cast(Step, _FakeStep(self.events))
+
+    def heartbeat(self, progress: object = None) -> None:
+        if progress is not None:
+            self.progress = progress
+
+    def log(self, message: object) -> None:
+        self.logs.append(str(message))
+
+    def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
+        with refusing(InvalidInputError):
+            key = check_id(id, "a spawned child's id")
+            check_options(options)
+        if all(child.id != key for child in self.spawned):
+            self.spawned.append(Spawned(key, task, input, options))
+
+    def results(self, fan_out_id: str) -> Iterator[tuple[str, Any]]:
+        if fan_out_id not in self.fan_outs:
+            raise NodeNotFoundError(f"pass fan_outs={{{fan_out_id!r}: {{...}}}} to fake_context")
+        return iter(self.fan_outs[fan_out_id].items())
+
+
+class _FakeStep:
+    """Calls steps at once, and remembers nothing."""
+
+    def __init__(self, events: Mapping[str, Any]) -> None:
+        self._events = events
+
+    def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run_to_end(fn(*args, **kwargs))
+
+    def parallel(self, steps: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.do(name, fn) for name, fn in steps.items()}
+
+    def wait_for_event(self, name: str, timeout: object = None) -> Any:
+        if name not in self._events:
+            raise EventTimeoutError(f"fake_context was given no event {name!r}")
+        return self._events[name]
+
+    def _skip(self, *args: Any, **kwargs: Any) -> None:
+        """Sleeps take no time here, and no run is aborted."""
+
+    wait = wait_until = on_abort = _skip
+
+
+@contextmanager
+def fake_context(**fields: Any) -> Iterator[FakeContext]:
+    """For calling a task's body directly. The fields are those of `FakeContext`."""
+    fake = FakeContext(**fields)
+    previous = current_context.set(fake)
+    try:
+        yield fake
+    finally:
+        current_context.reset(previous)

@@ -1,0 +1,58 @@
+"""`run_locally`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from celery_tsumugi.api import starting
+from celery_tsumugi.api.run import Run
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.definition.runnable import Runnable
+from celery_tsumugi.engine import events as event_rules
+from celery_tsumugi.engine import runs
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import InvalidStateError
+from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.states import RUN_FINISHED
+from celery_tsumugi.model.values import encode
+from celery_tsumugi.worker.local import LocalRuntime
+
+J = TypeVar("J")
+R = TypeVar("R")
+
+
+class _WithEvents(LocalRuntime):
+    """Sends the events to each run as it begins, subflows included."""
+
+    def __init__(self, registry: Registry, events: Mapping[str, object]) -> None:
+        super().__init__(registry)
+        limit = registry.settings.max_value_size
+        self._events = {n: encode(value, limit, f"the event {n!r}") for n, value in events.items()}
+
+    def on_notice(self, notice: Notice) -> None:
+        super().on_notice(notice)
+        for name in self._events if notice.signal == "run_started" else ():
+            # A resumed run has it already.
+            with suppress(InvalidStateError):
+                self.hand_in(partial(self._send, notice.details["run_id"], name))
+
+    def _send(self, run_id: str, name: str, draft: Draft) -> None:
+        event_rules.send(draft, runs.existing(draft, run_id), name, self._events[name])
+
+
+def run_locally(
+    flow: Runnable[J, R],
+    input: J | Mapping[str, Any] | None = None,
+    *,
+    events: Mapping[str, object] | None = None,
+) -> Run[R]:
+    """Runs the real tasks in this process, skipping sleeps and backoff."""
+    run = starting.prepare(_WithEvents(flow.owner, events or {}), flow, input, {})()
+    if run.status(detail="none").state not in RUN_FINISHED:
+        waiting = (node for node in run.nodes(detail="none") if node.waiting_for)
+        causes = "; ".join(f"{node.id!r} waits for {node.waiting_for}" for node in waiting)
+        raise InvalidStateError(
+            f"run {run.id!r} cannot finish: {causes}. Pass what it waits for as events={{...}}."
+        )
+    return run

@@ -1,0 +1,99 @@
+"""One pass through a node's body, and its token-guarded access to the store."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from celery import Task
+
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine import attempts
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model.jobs import Job, Outcome
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.scheduler.session import Patience, Session
+
+T = TypeVar("T")
+
+
+class Halt(BaseException):
+    """Unwinds a body, past any ``except Exception``, to end the attempt with this outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Attempt:
+    def __init__(
+        self, registry: Registry, session: Session, node: NodeRecord, task: Task, task_id: str
+    ) -> None:
+        self.registry = registry
+        self.session = session
+        self.node = node
+        self.token = node.token or ""
+        self.task = task
+        self.task_id = task_id
+        self.outcome: Outcome | None = None
+        # Set once Celery's tracer has called the task, which may then call itself.
+        self.entered = False
+        # The signature that `Task.retry` would have sent.
+        self.retry: Any = None
+        self.spawned: dict[str, Job] = {}
+        # As of the last contact with the store.
+        self.lost = False
+        self.aborted = False
+        self.contact_at = time.monotonic()
+        # Steps run on threads, and an interruption must not cut an exchange with the store.
+        self.lock = threading.RLock()
+        self.in_store = False
+        # Kept here as well as in the store, so that heartbeats count during an outage.
+        self.timeout_at = node.due
+        self._timeout = (node.due or 0) - (node.claimed_at or 0)
+
+    def restart_timeout(self) -> None:
+        if self.timeout_at is not None and self.now < self.timeout_at:
+            self.timeout_at = self.now + self._timeout
+
+    @property
+    def is_late(self) -> bool:
+        return self.timeout_at is not None and self.now >= self.timeout_at
+
+    @property
+    def now(self) -> float:
+        return self.session.scheduler.estimated_now()
+
+    def idempotency_key(self, step: str) -> str:
+        node = self.node
+        return digest("\n".join((node.run.id, node.run.nonce, node.id, node.salt, step)))
+
+    def commit(
+        self, change: Callable[[Draft, NodeRecord], T], patience: Patience | None = None
+    ) -> T | None:
+        """Does nothing, and sets `lost`, if the token has gone stale."""
+
+        def rule(draft: Draft) -> tuple[NodeRecord | None, T | None]:
+            node = attempts.held(draft, self.node.run.id, self.node.id, self.token)
+            return node, change(draft, node) if node else None
+
+        with self.lock:
+            if self.lost:
+                return None
+            self.in_store = True
+            try:
+                node, value = self.session.commit(rule, patience)
+            finally:
+                self.in_store = False
+            self.contact_at = time.monotonic()
+            self.node = node or self.node
+            self.lost, self.aborted = node is None, self.node.abort is not None
+            return value
+
+    def refresh(self, older_than: float, patience: Patience | None = None) -> None:
+        if time.monotonic() - self.contact_at > older_than:
+            self.commit(lambda draft, node: None, patience)
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("tsumugi_attempt", default=None)

@@ -1,0 +1,131 @@
+"""Calls a task's body, and says how it ended: to the run as an outcome, to Celery as usual."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+from celery.exceptions import Ignore, Reject, Retry
+from celery.utils.time import maybe_make_aware
+
+from celery_tsumugi.engine.attempts import TIMED_OUT
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import AttemptTimeoutError, NonRecoverableError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import Args, encode_payload
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Outcome, Raised, Retried, Stopped, Succeeded, TimedOut
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.values import encode
+from celery_tsumugi.worker.attempt import Attempt, Halt
+from celery_tsumugi.worker.context import context
+from celery_tsumugi.worker.steps import run_to_end
+from celery_tsumugi.worker.timeouts import Interrupted, interrupting
+
+_INSTEAD = {
+    Ignore: "return a value, or raise NonRecoverableError to fail the node",
+    Reject: "call self.retry(), or raise NonRecoverableError to fail the node",
+    Retry: "call self.retry() and raise what it raises",
+}
+
+
+def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    try:
+        value = _in_time(attempt, body)
+        attempt.outcome = _success(attempt, value)
+    except Halt as halt:
+        attempt.outcome = halt.outcome
+        raise Ignore from None
+    except Interrupted as interrupted:
+        error = AttemptTimeoutError(TIMED_OUT)
+        error.__traceback__ = interrupted.__traceback__
+        attempt.outcome = TimedOut(Failure.of(error))
+        raise error from None
+    except Exception as error:
+        attempt.outcome = outcome_of(attempt, error)
+        if (meant := _meant(attempt, error)) is not error:
+            raise meant from None
+        raise
+    return value
+
+
+def _in_time(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    try:
+        with interrupting(attempt):
+            value = _clean_up(attempt, body) if attempt.node.undoing else run_to_end(body())
+    except (Halt, Exception):
+        if not attempt.is_late:
+            raise
+    if attempt.is_late:
+        raise Interrupted
+    return value
+
+
+def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
+    error = _meant(attempt, error)
+    if attempt.retry is not None:
+        return _retry(attempt, getattr(error, "exc", None) or error)
+    return Raised(Failure.of(error), recoverable=not isinstance(error, NonRecoverableError))
+
+
+def _meant(attempt: Attempt, error: BaseException) -> BaseException:
+    """Celery's control exceptions have no meaning in a run, other than a true retry."""
+    if isinstance(error, Retry) and isinstance(error.exc, NonRecoverableError):
+        attempt.retry = None
+        return error.exc
+    for kind, cure in _INSTEAD.items():
+        if isinstance(error, kind) and attempt.retry is None:
+            refusal = NonRecoverableError(f"{kind.__name__} cannot be used in a run: {cure}")
+            return refusal.with_traceback(error.__traceback__)
+    return error
+
+
+def _success(attempt: Attempt, value: object) -> Outcome:
+    if attempt.retry is not None:
+        return _retry(attempt, None)
+    limit = attempt.registry.settings.max_value_size
+    result = encode(value, limit, f"the result of {attempt.task.name!r}")
+    if attempt.spawned and attempt.node.children:
+        _refuse_clash(attempt)
+    return Succeeded(result, list(attempt.spawned.values()))
+
+
+def _refuse_clash(attempt: Attempt) -> None:
+    def taken(draft: Draft, node: NodeRecord) -> list[str]:
+        ids = [f"{node.id}:{key}" for key in attempt.spawned]
+        draft.need(keys.node(node.run.id, child_id) for child_id in ids)
+        return [child_id for child_id in ids if draft.look(node.run, child_id)]
+
+    if clashes := attempt.commit(taken):
+        raise NonRecoverableError(f"{clashes[0]!r} names both a step and a spawned child")
+
+
+def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
+    signature, registry = attempt.retry, attempt.registry
+    options = signature.options
+    due = attempt.now + (options.get("countdown") or 0)
+    if eta := options.get("eta"):
+        eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+        due = maybe_make_aware(eta, registry.app.timezone).timestamp()
+    known = registry.signature(attempt.task.name)
+    try:
+        payload = encode_payload(
+            Args(*signature.args, **signature.kwargs),
+            known.positional if known else ["input"],
+            registry.settings.max_value_size,
+            "the payload of the retry",
+        )
+    except Exception as error:
+        return Raised(Failure.of(error), recoverable=False)
+    queue = getattr(options.get("queue"), "name", options.get("queue"))
+    failure = Failure.of(cause) if cause else Failure("the task asked for a retry")
+    return Retried(failure, due, payload, queue)
+
+
+def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
+    """Replays the stored steps to find their clean-ups, and runs those."""
+    # However the replay ends, it has come as far as the run had.
+    with suppress(Halt, Exception):
+        run_to_end(body())
+    errors = context().step._clean_up()
+    raise Halt(Stopped("\n\n".join(errors) or "the clean-ups have run"))

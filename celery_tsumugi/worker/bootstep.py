@@ -1,0 +1,149 @@
+"""Joins a Celery worker: fits its tasks, and runs the renewer and the keeper beside it."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+from celery import Celery, Task, bootsteps, current_app, signals
+from celery.app.trace import build_tracer
+from celery.worker import state
+from celery.worker.request import Request
+
+from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.scheduler.session import Rule
+from celery_tsumugi.worker import advance, requests, wrapper
+from celery_tsumugi.worker.executor import Delivery, Station
+from celery_tsumugi.worker.keeper import Keeper
+from celery_tsumugi.worker.publisher import is_limited
+from celery_tsumugi.worker.renewer import Renewer
+from celery_tsumugi.worker.runtime import Runtime
+
+# kombu polls an SQL broker once a second, and has no option for it that works.
+_SQLITE_POLL = 0.02
+_RECEIVER = "_tsumugi_on_process_init"
+
+
+def join(runtime: Runtime) -> None:
+    """Touches nothing until a worker of the app starts."""
+    app = runtime.registry.app
+
+    def on_process_init(**_: Any) -> None:
+        # A spawned process runs a copy of the app, beside the one that it imports.
+        running = current_app._get_current_object()
+        if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
+            _fit_tasks(runtime, running)
+
+    app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
+    app.on_after_finalize.connect(lambda **_: advance.register(app, runtime), weak=False)
+    if app.finalized:
+        advance.register(app, runtime)
+    # The signal holds its receiver weakly; this way it lives as long as the app.
+    setattr(app, _RECEIVER, on_process_init)
+    signals.worker_process_init.connect(on_process_init)
+
+
+def _fit_tasks(runtime: Runtime, app: Celery) -> None:
+    advance.register(app, runtime)
+    for task in list(app.tasks.values()):
+        if not task.name.startswith("celery."):
+            wrapper.intercept(task, partial(_deliver, runtime))
+            requests.watch(task)
+
+
+def _deliver(runtime: Runtime, task: Task, *message: Any) -> Any:
+    return Delivery(runtime, _tracer_of, task, *message).run()
+
+
+def _tracer_of(task: Task) -> wrapper.Tracer:
+    tracer: wrapper.Tracer = wrapper.plain_tracer(task) or build_tracer(
+        task.name, task, app=task.app
+    )
+    return tracer
+
+
+class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.components:Pool",)
+    runtime: ClassVar[Runtime]
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        self.boot = secrets.token_hex(8)
+        self._worker = worker
+        self._renewer: Renewer | None = None
+        self._keeper: Keeper | None = None
+
+    def create(self, worker: Any) -> None:
+        """Before the pool starts. A store that cannot serve stops the worker here."""
+        _fit_tasks(self.runtime, worker.app)
+        self.forks = worker.pool_cls.__module__ == "celery.concurrency.prefork"
+        self._renewer = Renewer(self.runtime, self.boot, self._pulse)
+        requests.hosts[worker.hostname] = self
+        if str(worker.app.conf.broker_read_url).startswith(("sqla+sqlite:", "sqlalchemy+sqlite:")):
+            from kombu.transport.sqlalchemy import Transport
+
+            Transport.polling_interval = _SQLITE_POLL
+
+    def start(self, worker: Any) -> None:
+        renewer = self._renewer
+        if renewer is None:
+            return
+        renewer.renew()
+        renewer.start()
+        self._keeper = Keeper(
+            self.runtime.scheduler, self.boot, worker.hostname, lambda: renewer.sight
+        )
+        self._keeper.start()
+        signals.worker_shutdown.connect(self._on_shutdown)
+
+    def stop(self, worker: Any) -> None:
+        """The pool drains after this, so the threads go on until ``worker_shutdown``."""
+
+    def terminate(self, worker: Any) -> None:
+        # Bodies may outlive a cold shutdown for a moment, so the lease is left to run out.
+        if self._keeper:
+            self._keeper.stop()
+
+    def _on_shutdown(self, sender: Any, **_: Any) -> None:
+        if sender is self._worker and self._renewer and self._keeper:
+            signals.worker_shutdown.disconnect(self._on_shutdown)
+            self._keeper.stop()
+            self._renewer.leave()
+
+    def report(self, rule: Rule[None]) -> None:
+        if self._keeper:
+            self._keeper.report(rule)
+
+    def station(self, request: Request) -> Station:
+        worker = self._worker
+        limited = is_limited(request.task) or any(request.time_limits)
+        limited = bool(limited or worker.time_limit or worker.soft_time_limit)
+        return Station(self.boot, os.getpid(), self._queues(), limited)
+
+    def _queues(self) -> list[str]:
+        return list(self._worker.app.amqp.queues.consume_from)
+
+    def _pulse(self) -> Pulse:
+        worker = self._worker
+        held = self._held_requests()
+        tickets = {entry.ticket for request in held for entry in request.entries}
+        slots = worker.max_concurrency or worker.concurrency or 1
+        return Pulse(
+            hostname=worker.hostname,
+            capacity=slots * max(1, worker.prefetch_multiplier),
+            queues=self._queues(),
+            tickets=sorted(tickets),
+        )
+
+    def _held_requests(self) -> Iterator[Any]:
+        while True:
+            try:
+                held = [*state.active_requests, *state.requests.values()]
+                # Tasks with a `rate_limit` wait here.
+                for bucket in getattr(self._worker.consumer, "task_buckets", {}).values():
+                    held += [request for request, _ in bucket.contents] if bucket else []
+            except RuntimeError:
+                # The main thread has changed them meanwhile.
+                continue
+            return (request for request in held if getattr(request, "entries", None))

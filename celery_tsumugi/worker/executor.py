@@ -1,0 +1,208 @@
+"""One message, from its arrival to the last node that it leads to: claim, trace, report."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from contextvars import copy_context
+from functools import partial
+from typing import Any, NamedTuple
+
+from billiard.einfo import ExceptionInfo
+from celery import Task, states, uuid
+from celery.app.trace import TraceInfo, trace_ok_t
+from celery.exceptions import Ignore
+
+from celery_tsumugi.engine import claims, delivery
+from celery_tsumugi.engine.claims import Claim, Claimant
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Lost, Outcome, Raised, TimedOut
+from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
+from celery_tsumugi.scheduler.session import Session, endless_patience
+from celery_tsumugi.worker import body, wire
+from celery_tsumugi.worker.advance import Report, attempt_ended
+from celery_tsumugi.worker.attempt import Attempt, current_attempt
+from celery_tsumugi.worker.context import NodeContext, current_context
+from celery_tsumugi.worker.publisher import is_limited
+from celery_tsumugi.worker.replay import current_scope
+from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.wrapper import Tracer
+
+logger = logging.getLogger("celery_tsumugi")
+
+# The key under which a worker's main process adds a `Station` to the request.
+STATION = "tsumugi_station"
+
+# After this long, a message stops carrying further nodes, so that other messages get their turn.
+_CARRY_SECONDS = 1.0
+
+
+class Station(NamedTuple):
+    """What the main process knows of the worker, and of this message."""
+
+    boot: str
+    pid: int
+    queues: Collection[str]
+    # Celery limits the rate or the time of this message.
+    limited: bool
+
+
+class Delivery:
+    def __init__(
+        self,
+        runtime: Runtime,
+        tracer_of: Callable[[Task], Tracer],
+        task: Task,
+        task_id: str,
+        kwargs: dict[str, Any],
+        request: dict[str, Any],
+    ) -> None:
+        self._registry = runtime.registry
+        self._tracer_of = tracer_of
+        self._tasks = task.app.tasks
+        self._task_id = task_id
+        self._request = request
+        self._station = station = Station(*request.pop(STATION))
+        self._entries = entries = wire.entries(kwargs)
+        self._pending = deque(entries)
+        # What an `apply_async` override added.
+        self._added = {name: value for name, value in kwargs.items() if name != wire.ARGUMENT}
+        holder = Holder(station.boot, entries[0].ticket, os.getpid())
+        self._claimant = Claimant(holder, request.get("hostname") or "")
+        self._session = Session(runtime.scheduler, endless_patience, may_expand=not station.limited)
+        self._carry_until = time.monotonic() + (0 if station.limited else _CARRY_SECONDS)
+        self._first_result: Any = None
+
+    def run(self) -> Any:
+        """Gives what Celery's tracer would."""
+        node = None
+        while node or (self._pending and (self._first_result is None or self._may_carry())):
+            if node is None:
+                node = self._accept(self._session.commit(self._claim_pending))
+                self._session.follow_up()
+            else:
+                node = self._execute(node)
+        if self._pending:
+            self._session.commit(partial(delivery.send_again, entries=self._pending))
+        return self._first_result or _ignored()
+
+    def _may_carry(self) -> bool:
+        return time.monotonic() < self._carry_until
+
+    def _claim_pending(self, draft: Draft) -> tuple[Claim, bool]:
+        """Also tells whether the first pending entry is dealt with."""
+        claim = claims.claim(draft, self._pending[0], self._claimant)
+        return claim, not claim.displaced
+
+    def _claim_next(self, carry: bool, draft: Draft) -> tuple[Claim, bool]:
+        if carry and self._pending:
+            return self._claim_pending(draft)
+        node = claims.claim_inline(draft, self._claimant, self._may_inline) if carry else None
+        return Claim(node), False
+
+    def _may_inline(self, name: str, queue: str) -> bool:
+        task = self._tasks.get(name)
+        return task is not None and queue in self._station.queues and not is_limited(task)
+
+    def _accept(self, answer: tuple[Claim, bool] | None) -> NodeRecord | None:
+        claim, dealt_with = answer or (Claim(None), False)
+        if dealt_with:
+            self._pending.popleft()
+        return claim.node
+
+    def _execute(self, node: NodeRecord) -> NodeRecord | None:
+        """Gives the next node, if the outcome's commit has claimed one."""
+        task_id = self._task_id if self._first_result is None else uuid()
+        attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
+        try:
+            outcome, result = copy_context().run(self._trace, attempt)
+        except BaseException as error:
+            # In a pool's own process, the main process reports it, and knows the cause better.
+            if os.getpid() == self._station.pid and (
+                outcome_now := attempt.outcome or _death(error)
+            ):
+                self._report(attempt, outcome_now, carry=False)
+            raise
+        self._first_result = self._first_result or result
+        return self._accept(self._report(attempt, outcome, carry=self._may_carry()))
+
+    def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> Any:
+        report = Report(attempt, outcome, partial(self._claim_next, carry))
+        # Threads that the body left behind may still be using the session.
+        with attempt.lock:
+            attempt.lost = True
+            attempt_ended.send(sender=None, report=report)
+        return report.answer
+
+    def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
+        node, task = attempt.node, attempt.task
+        payload = self._session.view(lambda draft: draft.peek(keys.payload(node.run.id, node.id)))
+        args, kwargs = decode_payload(payload)
+        if signature := self._registry.signature(task.name):
+            try:
+                args, kwargs = signature.rebuild(args, kwargs)
+            except Exception as error:
+                return Raised(Failure.of(error), recoverable=False), _failed(error)
+        if task.name == self._request["task"]:
+            kwargs |= self._added
+        current_attempt.set(attempt)
+        current_context.set(NodeContext(attempt))
+        current_scope.set(None)
+        request = self._request_for(attempt) | {"args": args, "kwargs": kwargs}
+        try:
+            result = self._tracer_of(task)(attempt.task_id, args, kwargs, request)
+        except Exception as error:
+            logger.exception("A hook of task %s raised.", task.name)
+            return attempt.outcome or body.outcome_of(attempt, error), _failed(error)
+        # With no outcome, the body was not reached: `before_start` has raised.
+        return attempt.outcome or body.outcome_of(attempt, _error_in(result)), result
+
+    def _request_for(self, attempt: Attempt) -> dict[str, Any]:
+        node, first = attempt.node, self._entries[0]
+        request = self._request | {"id": attempt.task_id, "retries": node.retries}
+        if (node.run.id, node.id) != (first.run_id, first.node_id):
+            for name in RunRecord.unpack(first.run_record).headers or ():
+                request.pop(name, None)
+            request |= node.run.headers or {}
+            request |= {"task": node.task, "shadow": None, "argsrepr": None, "kwargsrepr": None}
+            request |= {"correlation_id": attempt.task_id}
+            if node.task != self._request["task"]:
+                request["delivery_info"] = {"exchange": "", "routing_key": node.queue}
+        return request
+
+
+def _error_in(result: Any) -> BaseException:
+    error = getattr(result.info, "retval", None)
+    if isinstance(error, BaseException):
+        return error
+    return InvalidInputError("Celery's tracer did not call the task")
+
+
+def _death(error: BaseException) -> Outcome | None:
+    origin = type(error).__module__.partition(".")[0]
+    if origin == "greenlet":
+        # It was terminated, and the revoke is reported.
+        return None
+    if origin == "gevent":
+        return TimedOut(Failure("the task ran past its time limit", "TimeLimitExceeded"))
+    return Lost(f"the task's body left with {error!r}")
+
+
+def _ignored() -> Any:
+    return _ended_with(Ignore(), states.IGNORED)
+
+
+def _failed(error: Exception) -> Any:
+    return _ended_with(error, states.FAILURE)
+
+
+def _ended_with(error: Exception, state: str) -> Any:
+    try:
+        raise error
+    except Exception:
+        return trace_ok_t(ExceptionInfo(), TraceInfo(state, error), 0.0, None)

@@ -1,0 +1,170 @@
+"""Sends messages through Celery."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from celery import Celery, Task
+from celery.exceptions import SoftTimeLimitExceeded
+from kombu.exceptions import BatchPublishError, ChannelError, LimitExceeded, OperationalError
+
+from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.failure import Failure, mask_passwords
+from celery_tsumugi.model.jobs import Message
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.settings import Settings
+from celery_tsumugi.scheduler.ports import Unsent
+from celery_tsumugi.store.forks import between_forks
+from celery_tsumugi.worker import wire
+
+logger = logging.getLogger("celery_tsumugi")
+
+_OUTAGES = (OperationalError, BatchPublishError, LimitExceeded, OSError, SoftTimeLimitExceeded)
+# Timers do the retrying. One quick second try gets past a connection that has gone stale.
+_RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
+_BACKLOG_TRUST = 0.1
+_REFS_PER_MESSAGE = 10
+
+
+def is_limited(task: Task) -> bool:
+    """Celery applies these limits to messages, so such a task needs one for each node."""
+    return bool(task.rate_limit or task.time_limit or task.soft_time_limit)
+
+
+class _Enveloping:
+    """A producer that swaps the body at the last moment.
+
+    So routers, ``apply_async`` overrides, signals and monitors all see the real arguments.
+    """
+
+    def __init__(self, producer: Any, message: Message, kwargs: dict[str, Any]) -> None:
+        self._producer = producer
+        self._message = message
+        self._given = set(kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._producer, name)
+
+    def publish(self, body: Any, *args: Any, **options: Any) -> Any:
+        # Events come this way too.
+        if isinstance(body, tuple):
+            _, kwargs, embed = body
+            added = {name: value for name, value in kwargs.items() if name not in self._given}
+            body = (), added | wire.envelope(self._message.entries), embed
+        return self._producer.publish(body, *args, **options)
+
+
+class CeleryPublisher:
+    def __init__(self, app: Celery, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+        self._backlogs: dict[str, tuple[float, int | None]] = {}
+
+    def send(self, messages: Sequence[Message]) -> list[Unsent]:
+        messages = [part for message in messages for part in self._split(message)]
+        refused = []
+        try:
+            with self._producer() as producer, producer.batch() if messages[1:] else nullcontext():
+                for message in messages:
+                    try:
+                        self._send(producer, message)
+                    except (*_OUTAGES, *_errors_of(producer.connection)):
+                        raise
+                    except Exception as error:
+                        refused.append(Unsent(message, Failure.of(error)))
+        except Exception as error:
+            _log_outage(error)
+            return [Unsent(message, None) for message in messages]
+        return refused
+
+    def advance(self, refs: Sequence[Ref]) -> None:
+        for first in range(0, len(refs), _REFS_PER_MESSAGE):
+            names = [ref.name for ref in refs[first : first + _REFS_PER_MESSAGE]]
+            if not self._send_advance(self._settings.scheduler_queue, {"timers": names}):
+                return
+
+    def mark(self, queue: str, sent_at: float) -> None:
+        self._send_advance(queue, {"marker": [queue, sent_at]})
+
+    def backlog(self, queue: str) -> int | None:
+        asked_at, count = self._backlogs.get(queue, (0.0, None))
+        if time.monotonic() - asked_at > _BACKLOG_TRUST:
+            try:
+                count = self._count(queue)
+            except Exception as error:
+                _log_outage(error)
+                count = None
+            self._backlogs[queue] = time.monotonic(), count
+        return count
+
+    def _count(self, queue: str) -> int:
+        with self._producer() as producer:
+            connection = producer.connection
+            connection.ensure_connection(max_retries=0)
+            try:
+                # A channel of its own, since RabbitMQ closes one that asks for a missing queue.
+                with connection.channel() as channel:
+                    return int(channel.queue_declare(queue, passive=True).message_count)
+            except ChannelError as error:
+                if "NOT_FOUND" not in str(error):
+                    raise
+                # It will have to be declared anew.
+                connection.declared_entities.clear()
+                return 0
+            except connection.connection_errors:
+                connection.collect()
+                raise
+
+    @contextmanager
+    def _producer(self) -> Iterator[Any]:
+        with self._app.producer_or_acquire() as producer:
+            is_sql = producer.__connection__.transport.driver_type == "sql"
+            with between_forks() if is_sql else nullcontext():
+                yield producer
+
+    def _split(self, message: Message) -> list[Message]:
+        task = self._app.tasks.get(message.task)
+        if task and is_limited(task):
+            return [message._replace(entries=[entry]) for entry in message.entries]
+        return [message]
+
+    def _send(self, producer: Any, message: Message) -> None:
+        args, kwargs = decode_payload(message.payload)
+        options = _options(_Enveloping(producer, message, kwargs))
+        if message.queue:
+            options["queue"] = message.queue
+        if message.headers:
+            options["headers"] = dict(message.headers)
+        if task := self._app.tasks.get(message.task):
+            task.apply_async(args, kwargs, **options)
+        else:
+            self._app.send_task(message.task, args, kwargs, **options)
+
+    def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:
+        try:
+            with self._producer() as producer:
+                self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **_options(producer))
+        except Exception as error:
+            _log_outage(error)
+            return False
+        return True
+
+
+def _options(producer: Any) -> dict[str, Any]:
+    return {
+        "producer": producer,
+        "ignore_result": True,
+        "add_to_parent": False,
+        "retry_policy": _RETRY,
+    }
+
+
+def _errors_of(connection: Any) -> tuple[type[Exception], ...]:
+    return (*connection.connection_errors, *connection.channel_errors)
+
+
+def _log_outage(error: Exception) -> None:
+    problem = mask_passwords(f"{type(error).__name__}: {error}")
+    logger.warning("The broker is unavailable; a worker will send this later. %s", problem)

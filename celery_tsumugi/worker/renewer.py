@@ -1,0 +1,77 @@
+"""The thread that renews a worker's lease. It never publishes, and runs no callback."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from celery_tsumugi.engine import workers
+from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.worker.runtime import Runtime
+
+logger = logging.getLogger("celery_tsumugi")
+
+_RENEWALS_PER_LEASE = 4
+
+
+class Renewer(threading.Thread):
+    def __init__(self, runtime: Runtime, boot: str, pulse: Callable[[], Pulse]) -> None:
+        super().__init__(name="tsumugi-renewer", daemon=True)
+        self._scheduler = runtime.scheduler
+        self._session = Session(runtime.scheduler, no_patience)
+        self._advert = runtime.code.advert()
+        self._boot = boot
+        self._pulse = pulse
+        self._lease = runtime.scheduler.settings.lease
+        self._stopping = threading.Event()
+        self._renewed_at = self._unbroken_since = self._booted_at = time.monotonic()
+        self._failing = False
+
+    @property
+    def sight(self) -> Sight:
+        """After an outage, or a freeze of this process, others get a lease to report back."""
+        now = time.monotonic()
+        outage = self._scheduler.last_outage
+        if now - self._renewed_at > self._lease or (outage and now - outage < self._lease):
+            return Sight.NONE
+        if now - self._unbroken_since >= self._lease:
+            return Sight.SURE
+        return Sight.STEADY if self._unbroken_since == self._booted_at else Sight.NONE
+
+    def run(self) -> None:
+        interval = self._lease / _RENEWALS_PER_LEASE
+        while not self._stopping.wait(min(interval, 0.25) if self._failing else interval):
+            try:
+                self.renew()
+            except Exception:
+                logger.exception("Could not renew the worker's lease.")
+
+    def renew(self) -> None:
+        try:
+            self._session.commit(self._rule)
+        except StoreUnavailableError as error:
+            if not self._failing:
+                logger.warning("The store is unavailable; waiting for it. %s", error)
+            self._failing = True
+            return
+        now = time.monotonic()
+        if self._failing:
+            logger.warning("The store is back.")
+        if self._failing or now - self._renewed_at > self._lease * 0.75:
+            self._unbroken_since = now
+        self._renewed_at, self._failing = now, False
+
+    def leave(self) -> None:
+        self._stopping.set()
+        self.join(self._lease)
+        with suppress(StoreUnavailableError):
+            Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))
+
+    def _rule(self, draft: Draft) -> None:
+        # The pulse is taken after the draft's time, so it lists all that was claimed by then.
+        workers.renew(draft, self._boot, self._pulse(), *self._advert)

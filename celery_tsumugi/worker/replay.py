@@ -1,0 +1,120 @@
+"""One pass's knowledge of a node's steps: what is stored, and what may start."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from celery_tsumugi.engine import journal
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import InvalidInputError, NonRecoverableError
+from celery_tsumugi.model.jobs import Stopped
+from celery_tsumugi.model.records import NodeRecord, StepRecord
+from celery_tsumugi.worker import caught
+from celery_tsumugi.worker.attempt import Attempt, Halt
+
+# Steps that follow each other at once learn of an abort from the commit between them.
+_FRESH_ENOUGH = 0.001
+_MAX_NAME = 1024
+
+
+@dataclass
+class Scope:
+    """The body of a workflow, or of one step."""
+
+    name: str = ""
+    # Errors of steps in it. Another step shows that they were caught, and has them stored.
+    raised: list[tuple[str, Exception]] = field(default_factory=list)
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("tsumugi_scope", default=None)
+
+
+class Replay:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        # While true, stored steps are replayed only to find the clean-ups.
+        self.searching = attempt.node.undoing
+        self._top = Scope()
+        self._used: set[str] = set()
+        self._count = 0
+
+    @property
+    def scope(self) -> Scope:
+        return current_scope.get() or self._top
+
+    @cached_property
+    def stored(self) -> dict[str, StepRecord]:
+        """The latest record of each name."""
+        found: dict[str, StepRecord] = {}
+        attempt = self.attempt
+        with attempt.lock:
+            read = partial(journal.steps_page, node=attempt.node)
+            while page := attempt.session.view(partial(read, first=self._count)):
+                found |= {step.name: step for step in page}
+                self._count += len(page)
+        return found
+
+    def enter(self, name: object) -> tuple[str, StepRecord | None]:
+        """Gives the step's full name and its record."""
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
+            raise InvalidInputError(f"a step's name must be 1 to {_MAX_NAME} characters of text")
+        scope = self.scope
+        full = f"{scope.name}|{name}" if scope.name else name
+        with self.attempt.lock:
+            record = self.stored.get(full)
+            if full in self._used:
+                raise NonRecoverableError(
+                    f"the step name {full!r} is used twice in one pass; give each step its own, "
+                    "for instance with the loop's index"
+                )
+            self._used.add(full)
+        self.store_caught()
+        return full, record
+
+    def store_caught(self) -> None:
+        raised = self.scope.raised
+        while raised:
+            name, error = raised.pop(0)
+            self.store(name, "raised", caught.freeze(error))
+
+    def require_go_ahead(self) -> None:
+        """Called before anything new is begun."""
+        if not self.searching:
+            self.attempt.refresh(_FRESH_ENOUGH)
+        self._require_lease()
+        if self.searching or self.attempt.aborted:
+            abort = self.attempt.node.run.abort
+            raise Halt(Stopped(abort.reason if abort else ""))
+
+    def store(
+        self,
+        name: str,
+        kind: str,
+        value: str | None = None,
+        *,
+        at: float | None = None,
+        also: Callable[[NodeRecord], None] | None = None,
+    ) -> StepRecord:
+        record = StepRecord(name, kind, self.attempt.now if at is None else at, value)
+
+        def change(draft: Draft, node: NodeRecord) -> None:
+            journal.add_step(draft, node, self._count, record)
+            if also:
+                also(node)
+
+        with self.attempt.lock:
+            if name not in self.stored and len(self.stored) >= journal.MAX_STEPS:
+                raise NonRecoverableError(
+                    f"a node may have at most {journal.MAX_STEPS:,} steps; use a fan-out, or "
+                    "go on in a new run"
+                )
+            self.attempt.commit(change)
+            self._require_lease()
+            self.stored[name] = record
+            self._count += 1
+        return record
+
+    def _require_lease(self) -> None:
+        if self.attempt.lost or self.attempt.is_late:
+            raise Halt(Stopped("the attempt has lost its lease"))

@@ -1,0 +1,120 @@
+"""The main process's side of a node's message: deaths that the pool's process cannot report."""
+
+import logging
+from functools import cache, partial
+from typing import Any, Protocol
+
+from billiard.einfo import ExceptionWithTraceback
+from celery import Task
+from celery.exceptions import Terminated, TimeLimitExceeded
+from celery.utils.imports import symbol_by_name
+from celery.worker.request import Request
+
+from celery_tsumugi.engine import attempts, delivery
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import TsumugiError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Entry, Lost, Outcome, Stopped, TimedOut
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.scheduler.session import Rule, Session, no_patience
+from celery_tsumugi.worker import wire
+from celery_tsumugi.worker.executor import STATION, Station
+from celery_tsumugi.worker.runtime import Runtime
+
+logger = logging.getLogger("celery_tsumugi")
+
+
+class Host(Protocol):
+    """A running worker."""
+
+    runtime: Runtime
+    boot: str
+    # Whether tasks run in processes of their own.
+    forks: bool
+
+    def station(self, request: Request) -> Station: ...
+
+    def report(self, rule: Rule[None]) -> None: ...
+
+
+# By host name, since tests embed several workers in one process.
+hosts: dict[str, Host] = {}
+
+
+def watch(task: Task) -> None:
+    """Adds `NodeRequest` to the task's own request class."""
+    base = symbol_by_name(task.Request)
+    if not issubclass(base, NodeRequest):
+        task.Request = _combined(base)
+
+
+@cache
+def _combined(base: type) -> type:
+    return type(base.__name__, (NodeRequest, base), {})
+
+
+class NodeRequest(Request):  # type: ignore[misc]
+    entries: list[Entry] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if wire.is_node(self._kwargs):
+            self.entries = wire.entries(self._kwargs)
+            self._request_dict[STATION] = tuple(hosts[self.hostname].station(self))
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if self.entries and not soft:
+            self._report_death(TimedOut(Failure.of(TimeLimitExceeded(timeout))))
+        super().on_timeout(soft, timeout)
+
+    def on_failure(
+        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+    ) -> Any:
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        # With `return_ok`, the tracer has returned, so the outcome is stored.
+        if self.entries and not return_ok and not isinstance(error, Terminated | TimeLimitExceeded):
+            self._report_death(Lost(f"its worker process was lost ({Failure.of(error).summary})"))
+        return super().on_failure(exc_info, send_failed_event, return_ok)
+
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        if self.entries:
+            self._report_death(Lost(f"worker {self.hostname} gave up the task"))
+        super()._announce_cancelled(*args, **kwargs)
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        if self.entries and terminated:
+            self._report_death(Stopped("its Celery task was revoked and terminated"))
+        elif self.entries:
+            state = NodeState.FAILED if expired else NodeState.CANCELLED
+            failure = Failure("its message expired" if expired else "its Celery task was revoked")
+            rule = partial(delivery.refused, entries=self.entries, state=state, failure=failure)
+            hosts[self.hostname].report(rule)
+        super()._announce_revoked(reason, terminated, signum, expired)
+
+    def _report_death(self, outcome: Outcome) -> None:
+        host, entries = hosts[self.hostname], self.entries or []
+        # Under gevent, `worker_pid` names a greenlet.
+        pid = self.worker_pid if host.forks else None
+
+        def rule(draft: Draft) -> None:
+            for entry in entries:
+                ref = Ref("node", entry.run_id, entry.node_id)
+                attempts.report_death(draft, host.boot, entries[0].ticket, pid, ref, outcome)
+
+        self._show_real_arguments(host.runtime, entries[0])
+        host.report(rule)
+
+    def _show_real_arguments(self, runtime: Runtime, entry: Entry) -> None:
+        """For the hooks and signals that Celery is about to call in this process."""
+        cell = keys.payload(entry.run_id, entry.node_id)
+        try:
+            payload = Session(runtime.scheduler, no_patience).commit(lambda draft: draft.peek(cell))
+            arguments = decode_payload(payload or "[[],{},[]]")
+            signature = runtime.registry.signature(self.task.name)
+            self._args, self._kwargs = signature.rebuild(*arguments) if signature else arguments
+        except TsumugiError as error:
+            logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)

@@ -1,0 +1,66 @@
+"""What a process needs in order to start and to run nodes, made at first use."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+from celery_tsumugi import signals
+from celery_tsumugi.definition.code import RegistryCode
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import ConfigurationError
+from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.worker.backends import open_store
+from celery_tsumugi.worker.publisher import CeleryPublisher
+
+T = TypeVar("T")
+
+
+def announce(notice: Notice) -> None:
+    getattr(signals, notice.signal).send(sender=notice.flow, **notice.details)
+
+
+class Runtime(ABC):
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self.code = RegistryCode(registry)
+        self._scheduler: Scheduler | None = None
+        self._opening = threading.Lock()
+
+    @abstractmethod
+    def _open(self) -> Scheduler: ...
+
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            with self._opening:
+                self._scheduler = self._scheduler or self._open()
+        return self._scheduler
+
+    def read(self, rule: Callable[[Draft], T]) -> T:
+        return Session(self.scheduler).commit(rule)
+
+    def change(self, rule: Callable[[Draft], T]) -> T:
+        """For a caller who is waiting: long work is left to the workers."""
+        session = Session(self.scheduler)
+        value = session.commit(rule)
+        session.follow_up()
+        return value
+
+    def close(self) -> None:
+        if self._scheduler:
+            self._scheduler.store.close()
+
+
+class ClusterRuntime(Runtime):
+    """On the app's store and broker."""
+
+    def _open(self) -> Scheduler:
+        app, settings = self.registry.app, self.registry.settings
+        if app.conf.task_protocol != 2:
+            raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
+        publisher = CeleryPublisher(app, settings)
+        return Scheduler(open_store(app, settings), publisher, self.code, settings, announce)

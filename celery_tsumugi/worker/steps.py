@@ -1,0 +1,264 @@
+"""Remembered steps: the ``step`` of a workflow, and of ``context()``."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from datetime import datetime
+from functools import partial
+from typing import Any, ParamSpec, TypeVar, overload
+
+from celery_tsumugi.definition import jobs
+from celery_tsumugi.definition.registry import as_runnable, is_flow, is_task
+from celery_tsumugi.definition.runnable import Runnable, refusing
+from celery_tsumugi.engine import events
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.results import results_of
+from celery_tsumugi.errors import (
+    EventTimeoutError,
+    InvalidInputError,
+    NonRecoverableError,
+    StepFailedError,
+)
+from celery_tsumugi.model import hints
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Suspended
+from celery_tsumugi.model.names import Duration, check_seconds, check_time, digest, is_id
+from celery_tsumugi.model.records import NodeRecord, StepRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.values import decode, encode
+from celery_tsumugi.worker import caught
+from celery_tsumugi.worker.attempt import Attempt, Halt
+from celery_tsumugi.worker.replay import Replay, Scope, current_scope
+
+P = ParamSpec("P")
+R = TypeVar("R")
+J = TypeVar("J")
+
+_MAX_THREADS = 32
+
+
+class StepStalledError(StepFailedError, NonRecoverableError):
+    """The task behind a step may have had its effect, so only a resume runs it again."""
+
+
+def child_key(step_name: str) -> str:
+    return step_name if is_id(step_name) else f"step-{digest(step_name)[:16]}"
+
+
+def run_to_end(value: Any) -> Any:
+    return asyncio.run(value) if inspect.iscoroutine(value) else value
+
+
+class Step:
+    """Each call is known by its name, which must be unique within one pass of the function."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._replay = Replay(attempt)
+        self._clean_ups: list[tuple[str, Callable[[], object]]] = []
+
+    # fmt: off
+    @overload
+    def do(self, name: str, fn: Runnable[J, R], input: J | Mapping[str, Any] = ..., /) -> R: ...
+    @overload
+    def do(
+        self, name: str, fn: Callable[P, Coroutine[Any, Any, R]], /,
+        *args: P.args, **kwargs: P.kwargs,
+    ) -> R: ...
+    @overload
+    def do(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    # fmt: on
+    def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs ``fn`` once and remembers its result. A task or a flow runs as a child node."""
+        full, record = self._replay.enter(name)
+        if record and record.kind == "raised":
+            raise caught.thaw(record.value or "")
+        try:
+            if is_task(fn) or as_runnable(fn):
+                return self._delegate(full, record, fn, Args(*args, **kwargs))
+            if record is None or record.kind != "done":
+                record = self._call(full, partial(fn, *args, **kwargs))
+        except Exception as error:
+            self._replay.scope.raised.append((full, error))
+            raise
+        return hints.rebuild(decode(record.value), hints.return_hint(fn), f"step {full!r}'s result")
+
+    def parallel(self, steps: Mapping[str, Callable[[], R]]) -> dict[str, R]:
+        """Runs steps on threads. If one fails, the others finish and are stored first."""
+        self._replay.store_caught()
+        outer = self._replay.scope
+        scopes = {name: Scope(outer.name) for name in steps}
+
+        def run(name: str) -> R:
+            current_scope.set(scopes[name])
+            return self.do(name, steps[name])
+
+        with ThreadPoolExecutor(min(_MAX_THREADS, len(steps) or 1), "tsumugi-step") as pool:
+            futures = {name: pool.submit(copy_context().run, run, name) for name in steps}
+        outer.raised += [raised for scope in scopes.values() for raised in scope.raised]
+        halts = [h for f in futures.values() if isinstance(h := f.exception(), Halt)]
+        if halts:
+            raise _merged(halts)
+        return {name: future.result() for name, future in futures.items()}
+
+    def wait(self, name: str, duration: Duration) -> None:
+        """Sleeps without holding a worker."""
+        with refusing(InvalidInputError, f"step {name!r}"):
+            seconds = check_seconds(duration, "the duration", zero=True)
+        self._sleep(name, self._attempt.now + seconds)
+
+    def wait_until(self, name: str, when: datetime) -> None:
+        with refusing(InvalidInputError, f"step {name!r}"):
+            wake_at = check_time(when, "the time")
+        self._sleep(name, wake_at)
+
+    def wait_for_event(self, name: str, timeout: Duration | None = None) -> Any:
+        """Gives the value of ``run.send(name, value)``, which may have come earlier."""
+        with refusing(InvalidInputError, f"step {name!r}"):
+            seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
+        replay, attempt = self._replay, self._attempt
+        full, record = replay.enter(name)
+        if record is None or record.kind == "waiting":
+            replay.require_go_ahead()
+            value = attempt.commit(lambda draft, node: events.received(draft, node.run.id, name))
+            due = record.at if record else attempt.now + seconds
+            if value is not None:
+                record = replay.store(full, "done", value, also=partial(_note_event, name))
+            elif attempt.now >= due:
+                record = replay.store(full, "timed out")
+            else:
+                if record is None:
+                    replay.store(full, "waiting", at=due)
+                raise Halt(Suspended(None if due == math.inf else due, events=[name]))
+        if record.kind == "timed out":
+            raise EventTimeoutError(f"timed out waiting for the event {name!r}")
+        return decode(record.value)
+
+    def on_abort(
+        self, name: str, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Registers clean-up for a cancel or a deadline. Such steps run once, last first."""
+        if self._replay.scope.name:
+            raise NonRecoverableError(
+                f"on_abort({name!r}) is inside a step, where a replay would not find it; "
+                "call it from the workflow's own function"
+            )
+        full, record = self._replay.enter(name)
+        if record is None:
+            self._replay.store(full, "clean-up", also=_note_clean_up)
+        self._clean_ups.append((full, partial(fn, *args, **kwargs)))
+
+    def _clean_up(self) -> list[str]:
+        """Runs what the replay has found, and gives the errors."""
+        self._replay.searching = False
+        errors = []
+        for name, call in reversed(self._clean_ups):
+            if self._replay.stored[name].kind != "clean-up":
+                continue
+            try:
+                self._call(name, partial(_for_effect, call))
+            except Exception as error:
+                self._replay.store(name, "raised", caught.freeze(error))
+                errors.append(f"clean-up {name!r} failed: {Failure.of(error).text}")
+        return errors
+
+    def _call(self, name: str, call: Callable[[], object]) -> StepRecord:
+        self._replay.require_go_ahead()
+        outer = current_scope.set(Scope(name))
+        try:
+            value = run_to_end(call())
+        finally:
+            current_scope.reset(outer)
+        return self._replay.store(name, "done", self._encode(name, value))
+
+    def _encode(self, name: str, value: object) -> str:
+        limit = self._attempt.registry.settings.max_value_size
+        return encode(value, limit, f"the result of step {name!r}")
+
+    def _sleep(self, name: str, wake_at: float) -> None:
+        full, record = self._replay.enter(name)
+        if record and record.kind == "done":
+            return
+        self._replay.require_go_ahead()
+        wake_at = record.at if record else wake_at
+        if self._attempt.now >= wake_at:
+            self._replay.store(full, "done")
+            return
+        if record is None:
+            self._replay.store(full, "sleeping", at=wake_at)
+        raise Halt(Suspended(wake_at))
+
+    def _delegate(self, name: str, record: StepRecord | None, target: Any, given: Args[...]) -> Any:
+        attempt, registry, key = self._attempt, self._attempt.registry, child_key(name)
+        kind = Kind.SUBFLOW if is_flow(target) else Kind.TASK
+        rebuild = partial(registry.rebuild_result, registry.name_of(target), kind)
+        if record and record.kind == "done" and record.value:
+            return rebuild(decode(record.value))
+        child, result = attempt.commit(partial(_read_child, key)) or (None, None)
+        if child and child.state is NodeState.COMPLETED:
+            # A flow's result may be a huge fan-out, so it stays where it is.
+            copy = None if kind is Kind.SUBFLOW else self._encode(name, result)
+            if not (record and record.kind == "done"):
+                self._replay.store(name, "done", copy)
+            return rebuild(result)
+        self._replay.require_go_ahead()
+        if child and not child.finished:
+            raise Halt(Suspended(children=[key]))
+        if child:
+            epoch, started_in = child.started_by
+            message = f"step {name!r} failed: {child.error.text if child.error else child.state}"
+            if child.state is NodeState.STALLED and epoch == attempt.node.run.epoch:
+                raise StepStalledError(message)
+            if started_in == attempt.node.attempts:
+                raise StepFailedError(message)
+        value = _input_of(name, given) if as_runnable(target) else given
+        job = jobs.child_job(registry, key, target, value, {})
+        if record is None:
+            self._replay.store(name, "child")
+        raise Halt(Suspended(children=[key], starts=[job]))
+
+
+def _for_effect(call: Callable[[], object]) -> None:
+    run_to_end(call())
+
+
+def _input_of(name: str, given: Args[...]) -> object:
+    if given.kwargs or len(given.args) > 1:
+        raise InvalidInputError(
+            f"step {name!r}: a flow or a workflow takes one argument, its input"
+        )
+    return given.args[0] if given.args else None
+
+
+def _read_child(key: str, draft: Draft, node: NodeRecord) -> tuple[NodeRecord | None, Any]:
+    child_id = f"{node.id}:{key}"
+    child = draft.find(node.run, child_id)
+    return child, results_of(draft, [child])[0] if child else None
+
+
+def _note_event(name: str, node: NodeRecord) -> None:
+    node.events = (*dict.fromkeys((*node.events, name)),)
+
+
+def _note_clean_up(node: NodeRecord) -> None:
+    node.has_undo = True
+
+
+def _merged(halts: list[Halt]) -> Halt:
+    """Whatever ends the attempt outranks a suspension; suspensions end at the first wake."""
+    waits = [halt.outcome for halt in halts if isinstance(halt.outcome, Suspended)]
+    if len(waits) < len(halts):
+        return next(halt for halt in halts if not isinstance(halt.outcome, Suspended))
+    return Halt(
+        Suspended(
+            min((wait.until for wait in waits if wait.until is not None), default=None),
+            [name for wait in waits for name in wait.events],
+            [key for wait in waits for key in wait.children],
+            [job for wait in waits for job in wait.starts],
+        )
+    )

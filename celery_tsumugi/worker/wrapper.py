@@ -1,0 +1,132 @@
+"""Fits a Celery task to run as a node. Outside a run, every patch passes straight through.
+
+The claim goes around Celery's *tracer*, so that a dropped delivery fires no hook or signal, and
+all hooks see the real arguments. The outcome is taken around ``__call__``, inside the tracer, so
+that Celery and the run agree on it.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from celery import Task
+
+from celery_tsumugi.errors import NonRecoverableError
+from celery_tsumugi.worker import body, wire
+from celery_tsumugi.worker.attempt import Attempt, current_attempt
+from celery_tsumugi.worker.steps import run_to_end
+
+Tracer = Callable[..., Any]
+Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
+
+_FITTED = "_tsumugi_fitted"
+_DELIVER = "_tsumugi_deliver"
+_TRACER = "__trace__"
+
+
+def fit(task: Task) -> None:
+    """Idempotent. Tracers that Celery builds afterwards call the wrapper."""
+    cls = type(task)
+    if _FITTED not in vars(cls):
+        setattr(cls, _FITTED, True)
+        for name, patch in _PATCHES.items():
+            setattr(cls, name, _patched(cls, name, patch))
+    if inspect.iscoroutinefunction(run := vars(task).get("_orig_run")):
+        # `autoretry_for` must see what the coroutine raises.
+        task._orig_run = _awaiting(task, run)
+
+
+def intercept(task: Task, deliver: Deliver) -> None:
+    """Has ``deliver`` handle the node messages that reach this task."""
+    fit(task)
+    vars(task)[_DELIVER] = deliver
+    type(task).__trace__ = _TracerSlot()
+
+
+def plain_tracer(task: Task) -> Tracer | None:
+    tracer: Tracer | None = vars(task).get(_TRACER)
+    return tracer
+
+
+class _TracerSlot:
+    """Celery assigns ``task.__trace__`` at times of its own, such as after each reconnect."""
+
+    def __set__(self, task: Task, tracer: Tracer) -> None:
+        vars(task)[_TRACER] = tracer
+
+    def __get__(self, task: Task | None, owner: object = None) -> Tracer | None:
+        if task is None:
+            return None
+        tracer = plain_tracer(task)
+        return partial(_trace, task, tracer) if tracer and _DELIVER in vars(task) else tracer
+
+
+def _trace(
+    task: Task, tracer: Tracer, uuid: str, args: Any, kwargs: Any, request: Any = None
+) -> Any:
+    if wire.is_node(kwargs):
+        return vars(task)[_DELIVER](task, uuid, kwargs, request)
+    return tracer(uuid, args, kwargs, request)
+
+
+def _patched(cls: type, name: str, patch: Callable[..., Any]) -> Callable[..., Any]:
+    own = vars(cls).get(name)
+
+    def method(self: Task, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up late, because a worker patches `Task.__call__` too.
+        original = own.__get__(self, cls) if own else getattr(super(cls, self), name)
+        return patch(self, original, args, kwargs)
+
+    method.__name__ = name
+    return method
+
+
+def _attempt_of(task: Task) -> Attempt | None:
+    attempt = current_attempt.get()
+    if attempt and attempt.task is task and attempt.task_id == task.request.id:
+        return attempt
+    return None
+
+
+def _call(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
+    attempt = _attempt_of(task)
+    if attempt is None or attempt.entered:
+        return original(*args, **kwargs)
+    attempt.entered = True
+    return body.call(attempt, partial(original, *args, **kwargs))
+
+
+def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
+    """``retry()`` sends this signature before it raises. In a run, a timer does the sending."""
+    signature = original(*args, **kwargs)
+    if attempt := _attempt_of(task):
+        signature.apply_async = lambda: setattr(attempt, "retry", signature)
+    elif wire.is_node(signature.kwargs):
+        # From the main process, for `retry_on_worker_lost`; the death report covers it.
+        signature.apply_async = lambda: None
+    return signature
+
+
+def _replace(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
+    if _attempt_of(task):
+        raise NonRecoverableError(
+            "replace() cannot be used in a run: use context().spawn(...) or a subflow"
+        )
+    return original(*args, **kwargs)
+
+
+def _awaiting(task: Task, run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        coroutine = run(*args, **kwargs)
+        return run_to_end(coroutine) if _attempt_of(task) else coroutine
+
+    return wrapper
+
+
+_PATCHES = {
+    "__call__": _call,
+    "signature_from_request": _signature_from_request,
+    "replace": _replace,
+}
