@@ -1,0 +1,125 @@
+"""Tasks to break things under."""
+
+import os
+import signal
+import sys
+import time
+
+from celery_tsumugi import Args, Step, Tsumugi, context
+from tests.apps.kit import Kit
+
+kit = Kit()
+app = kit.app
+tsumugi = Tsumugi(app)
+
+
+def _work(gate):
+    kit.record(context().run_id, context().node_id, os.getpid())
+    kit.pass_gate(gate)
+    return context().attempt
+
+
+safe = tsumugi.performer(app.task(name="safe")(_work))
+late_acked = app.task(name="late_acked", acks_late=True)(_work)
+payment = app.task(name="payment")(_work)
+
+
+@tsumugi.performer
+def outlived_by_its_rerun(gate):
+    """The first attempt waits; any later one ends at once."""
+    attempt = context().attempt
+    kit.record(context().run_id, "began", attempt)
+    if attempt == 1:
+        kit.pass_gate(gate)
+    context().step.do("effect", kit.record, context().run_id, "effect", attempt)
+    return attempt
+
+
+@tsumugi.performer(max_stalls=2)
+def killer():
+    kit.record(context().run_id)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.task
+def quitter():
+    sys.exit(3)
+
+
+@tsumugi.performer
+def quick(number=0):
+    kit.record(context().run_id, context().node_id)
+    time.sleep(0.01)
+    return number
+
+
+@app.task(name="anything")
+def anything(*args, **kwargs):
+    kit.record("anything", "ran")
+
+
+@tsumugi.performer
+def noop(number=0):
+    return number
+
+
+@tsumugi.performer(timeout=0.4)
+def dawdles(seconds, beat=False):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        time.sleep(0.02)
+        if beat:
+            context().heartbeat()
+    return "finished"
+
+
+@app.task(expires=0.2)
+def perishable():
+    pass
+
+
+@app.task(bind=True)
+def revocable(self, gate):
+    kit.record(context().run_id, self.request.id)
+    kit.pass_gate(gate)
+
+
+@tsumugi.flow
+def chord(f):
+    each = f.fan_out("each", quick, over=lambda i, d: range(10), collect=True, max_failures=0)
+    return f.node(
+        "sum", quick, after=[each], input=lambda i, d: Args(sum(d[each].results.values()))
+    )
+
+
+@tsumugi.flow
+def wide(f):
+    f.fan_out("each", noop, over=lambda i, d: range(i))
+
+
+@tsumugi.flow
+def gated_pair(f):
+    first = f.node("first", payment, input=lambda i, d: Args(i))
+    return f.node("second", quick, after=[first], input=lambda i, d: Args(d[first]))
+
+
+@tsumugi.workflow
+def journey(i, step: Step):
+    run_id = context().run_id
+    step.do("one", kit.record, run_id, "one")
+    kit.record(run_id, "between")
+    kit.pass_gate(i["gate"])
+    step.do("two", kit.record, run_id, "two")
+    step.wait("sleep", i["sleep"])
+    step.do("three", kit.record, run_id, "three")
+
+
+@tsumugi.workflow
+def sleeper(seconds, step: Step):
+    step.wait("sleep", seconds)
+    kit.record(context().run_id, "awake")
+
+
+@app.task
+def plain_nap():
+    time.sleep(0.02)
