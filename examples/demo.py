@@ -23,7 +23,7 @@ from rich.table import Table
 from celery_tsumugi import Args, FlowBuilder, Node, NodeState, Run, RunState, Tsumugi, context
 from examples.local import Worker, local_worker
 
-MAX_FILES = 300
+MAX_FILES = 120
 MAX_READ = 2**20
 IGNORED = {"__pycache__", "node_modules", "site-packages"}
 
@@ -82,8 +82,8 @@ def analyse(folder: Path, name: str) -> Facts:
 @app.task
 def find_longest(files: list[Facts]) -> list[str]:
     top = sorted(files, key=lambda file: file.longest_function, reverse=True)[:3]
-    rows = [f"  {f.longest_function[0]:,} lines: {f.longest_function[1]} in {f.name}" for f in top]
-    return ["Longest functions:", *rows]
+    rows = [f"  {f.longest_function[0]:>5} {f.longest_function[1]} in {f.name}" for f in top]
+    return ["Longest functions, in lines:", *rows]
 
 
 @app.task
@@ -96,7 +96,7 @@ def list_problems(errors: dict[str, str]) -> list[str]:
 def write_report(files: list[Facts], sections: list[str]) -> list[str]:
     size, lines = sum(file.size for file in files), sum(file.lines for file in files)
     functions = sum(file.functions for file in files)
-    totals = f"{len(files):,} files, {size:,} bytes, {lines:,} lines, {functions:,} functions"
+    totals = f"Files: {len(files):,}; bytes: {size:,}; lines: {lines:,}; functions: {functions:,}"
     return [totals, *sections]
 
 
@@ -165,7 +165,7 @@ def print_outcome(run: Run[list[str]], console: Console) -> RunState:
     for node in run.children():
         note = (node.error or "").partition("\n")[0] or " ".join(node.logs)
         if node.children:
-            note = f"{node.children} children, {node.failed_children} failed"
+            note = f"{node.failed_children} of {node.children} failed"
         table.add_row(node.id, node.state, printable(note), style=colours.get(node.state, "dim"))
     console.print("", table, "")
     status = run.status()

@@ -37,8 +37,8 @@ def test_the_demo_copes_with_odd_files(tmp_path):
         ["list", "analyse", "longest", "problems", "report"], "COMPLETED"
     )
     assert "5/5" in output
-    assert "4 files, 43 bytes, 3 lines, 2 functions" in output
-    assert r"2 lines: small in [bold]good \x1b.py" in output
+    assert "Files: 4; bytes: 43; lines: 3; functions: 2" in output
+    assert r"2 small in [bold]good \x1b.py" in output
     assert r"other in caf\udce9.py" in output
     assert "broken.py: SyntaxError" in output
     assert "is COMPLETED, with failed children: 1" in output
@@ -53,7 +53,7 @@ def test_the_demo_skips_both_branches_for_an_empty_folder(tmp_path):
         "problems": "SKIPPED",
         "report": "COMPLETED",
     }
-    assert "0 files, 0 bytes" in output
+    assert "Files: 0; bytes: 0" in output
 
 
 def test_the_demo_refuses_a_missing_folder(tmp_path):

@@ -51,7 +51,7 @@ def test_the_readme_runs_from_a_git_url(head, tmp_path):
 def test_make_demo_runs_from_a_fresh_clone(clone):
     make = servers.program("make", "make")
     output = output_of(make, "demo", f"PYTHON={sys.executable}", cwd=clone, timeout=500)
-    assert "Longest functions:" in output
+    assert "Longest functions" in output
     assert " is COMPLETED" in output
     assert output.endswith("The worker has stopped.\n")
     assert output_of("git", "status", "--porcelain", cwd=clone) == ""
