@@ -1,0 +1,68 @@
+"""The graph in the languages of Mermaid and Graphviz, which lay it out themselves."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from urllib.parse import quote
+
+from celery_tsumugi.api.status import NodeStatus
+from celery_tsumugi.graphs.labels import COLOURS, labels
+from celery_tsumugi.model.shape import Kind, NodeShape
+
+_BRACKETS = {
+    Kind.TASK: ("(", ")"),
+    Kind.FAN_OUT: ("[[", "]]"),
+    Kind.SUBFLOW: ("[", "]"),
+    Kind.EVENT: ("([", "])"),
+}
+
+
+def to_mermaid(
+    nodes: Sequence[NodeShape],
+    statuses: Iterable[NodeStatus] = (),
+    links: Mapping[str, str] | None = None,
+) -> str:
+    shown = labels(nodes, statuses)
+    # Numbered, because an id such as "end" is a keyword there.
+    names = {node.id: f"n{index}" for index, node in enumerate(nodes)}
+    lines = []
+    for node in nodes:
+        label, name, (left, right) = shown[node.id], names[node.id], _BRACKETS[node.kind]
+        text = "<br>".join(map(_mermaid_text, label.lines))
+        lines.append(f'{name}{left}"{text}"{right}:::{label.tone}')
+        arrow = "-->" if node.trigger == "success" else "-.->"
+        lines += [f"{names[source]} {arrow} {name}" for source in node.after]
+        if links and node.id in links:
+            lines.append(f'click {name} href "{quote(links[node.id], safe="%/:?=&#")}"')
+    for tone in sorted({label.tone for label in shown.values()}):
+        line, fill = COLOURS[tone]
+        lines.append(f"classDef {tone} fill:{fill},stroke:{line},color:#1f2937")
+    return "\n    ".join(["flowchart LR", *lines]) + "\n"
+
+
+def to_dot(
+    nodes: Sequence[NodeShape],
+    statuses: Iterable[NodeStatus] = (),
+    links: Mapping[str, str] | None = None,
+) -> str:
+    shown = labels(nodes, statuses)
+    lines = ["rankdir=LR", 'node [shape=box, style="rounded,filled", fontname="Helvetica"]']
+    for node in nodes:
+        line, fill = COLOURS[shown[node.id].tone]
+        attributes = {"label": "\n".join(shown[node.id].lines), "color": line, "fillcolor": fill}
+        if node.kind is Kind.FAN_OUT:
+            attributes["peripheries"] = "2"
+        if links and node.id in links:
+            attributes["URL"] = links[node.id]
+        listed = ", ".join(f"{key}={_dot_text(value)}" for key, value in attributes.items())
+        name, style = _dot_text(node.id), "" if node.trigger == "success" else " [style=dashed]"
+        lines.append(f"{name} [{listed}]")
+        lines += [f"{_dot_text(source)} -> {name}{style}" for source in node.after]
+    return "\n    ".join(["digraph {", *lines]) + "\n}\n"
+
+
+def _mermaid_text(text: str) -> str:
+    return re.sub(r'["#<>&`\n]', lambda found: f"#{ord(found[0])};", text)
+
+
+def _dot_text(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

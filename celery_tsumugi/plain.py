@@ -1,0 +1,67 @@
+"""Statuses and values as data that is fit to show: JSON's types only, with secrets masked."""
+
+import base64
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_jsonable_python
+
+from celery_tsumugi.api.status import LogLine
+from celery_tsumugi.model.failure import mask_passwords
+
+__all__ = ["MASK", "plain", "plain_text"]
+
+MASK = "**********"
+# Python refuses to print very long decimal numbers.
+_MAX_BITS = 2000
+
+
+def plain(value: Any) -> Any:
+    """Loses types on purpose: times become ISO 8601, durations seconds, and bytes base64."""
+    match value:
+        case SecretStr() | SecretBytes() | Secret():
+            return MASK
+        case Enum():
+            return plain(value.value)
+        case LogLine():
+            return {"at": plain(value.at), "attempt": value.attempt, "text": plain_text(value)}
+        case str():
+            return plain_text(value)
+        case None | int():
+            return hex(value) if value and value.bit_length() > _MAX_BITS else value
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case timedelta():
+            return value.total_seconds()
+        case bytes() | bytearray():
+            return base64.b64encode(value).decode()
+        case Mapping():
+            return {_key(key): plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return list(map(plain, value))
+        case set() | frozenset():
+            return sorted(map(plain, value), key=json.dumps)
+        case RootModel():
+            return plain(value.root)
+        case BaseModel():
+            hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
+            return {name: MASK if name in hidden else plain(item) for name, item in value}
+    if dataclasses.is_dataclass(value):
+        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return plain(to_jsonable_python(value, fallback=str))
+
+
+def plain_text(text: str) -> str:
+    """With no URL passwords, and no lone surrogates, which UTF-8 cannot carry."""
+    return mask_passwords(text).encode(errors="backslashreplace").decode()
+
+
+def _key(key: object) -> str:
+    shown = plain(key)
+    return shown if isinstance(shown, str) else json.dumps(shown)
