@@ -5,6 +5,8 @@ from datetime import tzinfo
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from pydantic import PydanticUserError, TypeAdapter
+
 from celery_tsumugi.api import overview, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
@@ -27,6 +29,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Startable(Runnable[I, R_co]):
     runtime: Callable[[], Runtime]
+
+    def input_schema(self) -> dict[str, Any]:
+        """The input's JSON Schema. It is empty for a type that JSON cannot describe."""
+        try:
+            return TypeAdapter(self.input_type).json_schema()
+        except PydanticUserError:
+            return {}
 
     def upsert_schedule(
         self,

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from celery_tsumugi.api.readers import Detail, run_status
-from celery_tsumugi.api.status import LimitStatus, RunStatus, ScheduleStatus, WorkerStatus
+from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, ScheduleStatus, WorkerStatus
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine import limits, workers
 from celery_tsumugi.engine.draft import PAGE, Draft, each
@@ -29,10 +29,11 @@ def runs(
     state: RunState | None,
     group: str | None,
     before: str | None,
-    page_size: int,
+    limit: int,
     detail: Detail,
-) -> Iterator[RunStatus]:
-    """Newest first."""
+    budget: float,
+) -> RunPage:
+    """Newest first. A group's runs are sifted for the other filters, about ``budget`` at most."""
     index = keys.index(flow, state) if group is None else keys.group_index(group)
     below = math.inf
     if before is not None:
@@ -40,8 +41,10 @@ def runs(
         if below is None:
             raise RunNotFoundError(f"no run {before!r} to list the runs before; it may be deleted")
 
+    size = min(limit + 1, PAGE)
+
     def page(draft: Draft) -> tuple[list[tuple[str, float]], list[RunStatus]]:
-        members = draft.peek(Range(index, min(page_size, PAGE), until=below - 1, descending=True))
+        members = draft.peek(Range(index, size, until=below - 1, descending=True))
         draft.need(keys.run(run_id) for run_id, _ in members)
         # Unguarded, since some run of the page is nearly always changing.
         texts = {run_id: draft.peek(keys.run(run_id)) for run_id, _ in members}
@@ -50,12 +53,17 @@ def runs(
         live = (run for run in wanted if not run.deleting)
         return members, each(live, partial(run_status, draft, runtime.registry, detail=detail))
 
+    found: list[RunStatus] = []
     while True:
         members, statuses = runtime.read(page)
-        yield from statuses
-        if len(members) < min(page_size, PAGE):
-            return
-        below = members[-1][1]
+        found += statuses
+        if len(found) > limit:
+            return RunPage(found[:limit], found[limit - 1].id)
+        if len(members) < size:
+            return RunPage(found, None)
+        last, below = members[-1]
+        if (budget := budget - size) <= 0:
+            return RunPage(found, last)
 
 
 def schedules(draft: Draft, flow: str) -> list[ScheduleStatus]:

@@ -35,6 +35,13 @@ class RunStatus:
 
 
 @dataclass(frozen=True)
+class RunPage:
+    runs: list[RunStatus]
+    # The `before` of the next page, or None at the end. A short page need not be the last.
+    next: str | None
+
+
+@dataclass(frozen=True)
 class AttemptStatus:
     number: int
     # "running", "completed", "failed", "retried", "timed out", "lost" or "cancelled".

@@ -1,9 +1,9 @@
 """`Tsumugi`, which a Celery app gets all the rest from."""
 
 import inspect
+import math
 from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property, partial
-from itertools import islice
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -14,7 +14,7 @@ from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.run import MAX_PAGE, Run
 from celery_tsumugi.api.starting import NodeStart
-from celery_tsumugi.api.status import LimitStatus, RunStatus, WorkerStatus
+from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, WorkerStatus
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry, is_flow, is_task
@@ -34,6 +34,7 @@ from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.worker import bootstep
+from celery_tsumugi.worker.backends import open_store
 from celery_tsumugi.worker.local import LocalRuntime
 from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.worker.steps import Step
@@ -105,6 +106,12 @@ class Tsumugi:
     def performers(self) -> list[str]:
         """The names of the tasks that this process has made performers."""
         return sorted(self._registry.performers)
+
+    def check(self) -> None:
+        """Raises `ConfigurationError` now, not at first use. It touches no network."""
+        settings = Settings.read(self.app.conf)
+        if not self.app.conf.task_always_eager:
+            open_store(self.app, settings).close()
 
     def close(self) -> None:
         """Releases the store's connections. A later call opens new ones."""
@@ -220,6 +227,31 @@ class Tsumugi:
         detail: Detail = "own",
     ) -> list[RunStatus]:
         """A page of runs, newest first. For the next, pass the last one's id as ``before``."""
+        return self._runs(flow, state, group, limit, before, detail, math.inf).runs
+
+    def page_of_runs(
+        self,
+        *,
+        flow: str | Runnable[Any, Any] | None = None,
+        state: RunState | str | None = None,
+        group: str | int | None = None,
+        limit: int = 50,
+        before: str | None = None,
+        detail: Detail = "own",
+    ) -> RunPage:
+        """As `runs`, but it reads a bounded amount even where few of a group's runs match."""
+        return self._runs(flow, state, group, limit, before, detail, MAX_PAGE)
+
+    def _runs(
+        self,
+        flow: str | Runnable[Any, Any] | None,
+        state: RunState | str | None,
+        group: str | int | None,
+        limit: int,
+        before: str | None,
+        detail: Detail,
+        budget: float,
+    ) -> RunPage:
         with refusing(InvalidInputError):
             check_count(limit, "limit", most=MAX_PAGE)
             name = None if flow is None else check_text(self._registry.name_of(flow), "flow")
@@ -230,8 +262,7 @@ class Tsumugi:
                 )
         wanted = None if state is None else RunState(state)
         before = None if before is None else _check_run_id(before)
-        found = overview.runs(self._runtime(), name, wanted, group, before, limit, detail)
-        return list(islice(found, limit))
+        return overview.runs(self._runtime(), name, wanted, group, before, limit, detail, budget)
 
     # Operating.
 
