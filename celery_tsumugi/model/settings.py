@@ -15,6 +15,8 @@ from celery_tsumugi.model.names import (
 )
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions, check_options
 
+_DJANGO_APP = ("TSUMUGI_APP", "TSUMUGI_API_TOKENS")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -50,7 +52,7 @@ def _refuse_unknown(conf: Mapping[str, Any]) -> None:
     known = [f"tsumugi_{name}" for name in _CHECKS]
     for key in map(str, conf):
         # Django's settings hold other TSUMUGI_* names, without the prefix, that are not ours.
-        if key.isupper() and not key.lower().startswith(prefix):
+        if key in _DJANGO_APP or (key.isupper() and not key.lower().startswith(prefix)):
             continue
         name = key.lower().removeprefix(prefix)
         if name.startswith("tsumugi_") and (name not in known or conf.get(name, key) is key):

@@ -1,55 +1,116 @@
 """The SQL stores behind django-celery-results' ``django-db`` backend.
 
 They use the settings of Django's connection, but connections of their own: a run's state must not
-wait for the caller's transaction, nor be rolled back with it.
+wait for the caller's transaction, nor be rolled back with it. Under Django's test runner, runs go
+to the test database and end with their test, like any other rows.
 """
 
 import sqlite3
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from django.db import connections, router, transaction
-from django_celery_results.models import TaskResult
+from django.apps import apps
+from django.db import DEFAULT_DB_ALIAS, OperationalError, connections, router, transaction
+from django.db.models.signals import post_migrate
 from sqlalchemy import NullPool, create_engine
 
 from celery_tsumugi.errors import ConfigurationError
+from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.store import Store
 from celery_tsumugi.store.postgres import PostgresStore
 from celery_tsumugi.store.sqlite import SQLiteStore
 from celery_tsumugi.worker.sql_engines import POSTGRES_POOL, POSTGRES_TIMEOUTS
 
+_TABLES = {"tsumugi_cells", "tsumugi_members"}
+
 
 def open_django_store(prefix: str) -> Store:
-    alias = router.db_for_write(TaskResult)
-    vendor = connections[alias].vendor
-    if vendor == "sqlite":
-        return _DjangoSQLiteStore(alias, prefix)
-    if vendor != "postgresql":
+    if not apps.models_ready:
+        raise ConfigurationError("the django-db store needs Django: call django.setup() first")
+    alias = DEFAULT_DB_ALIAS
+    if apps.is_installed("django_celery_results"):
+        alias = router.db_for_write(apps.get_model("django_celery_results", "TaskResult"))
+    if (vendor := connections[alias].vendor) not in ("sqlite", "postgresql"):
         raise ConfigurationError(
             f"runs cannot be kept in Django's {vendor} database. Use SQLite or PostgreSQL, "
             "or set tsumugi_store_url (CELERY_TSUMUGI_STORE_URL)."
         )
-    database = connections[alias].Database
-    # Idle connections would keep Django's test runner from dropping its database.
-    testing = hasattr(sys.modules.get("django.core.mail"), "outbox")
-    pool: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "poolclass": NullPool}
-    engine = create_engine(
-        f"postgresql+{database.__name__}://",
-        creator=lambda: _connect_postgres(alias),
-        **(pool if testing else POSTGRES_POOL),
-    )
-    return PostgresStore(engine, prefix)
+    kind = _DjangoSQLiteStore if vendor == "sqlite" else _DjangoPostgresStore
+    return _DjangoStore(alias, lambda: kind(alias, prefix))
 
 
-def _connect_postgres(alias: str) -> Any:
-    django_connection = connections[alias]
-    parameters = POSTGRES_TIMEOUTS | django_connection.get_connection_params()
-    # Django's adapters and cursors serve its ORM.
-    parameters.pop("context", None)
-    parameters.pop("cursor_factory", None)
-    return django_connection.Database.connect(**parameters)
+def _is_testing() -> bool:
+    return hasattr(sys.modules.get("django.core.mail"), "outbox")
+
+
+class _DjangoStore:
+    """Follows the alias, which the test runner points at another database once apps are loaded."""
+
+    def __init__(self, alias: str, open_store: Callable[[], Store]) -> None:
+        self._alias = alias
+        self._open = open_store
+        self._store, self._opened_for = open_store(), self._database()
+        post_migrate.connect(self._on_flush)
+
+    def transact(self, transaction: Transaction) -> Reply:
+        return self._current().transact(transaction)
+
+    def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
+        return self._current().listen(channel)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _database(self) -> tuple[str, bool]:
+        return str(connections[self._alias].settings_dict["NAME"]), _is_testing()
+
+    def _current(self) -> Store:
+        if (database := self._database()) != self._opened_for:
+            self._store.close()
+            self._store, self._opened_for = self._open(), database
+        return self._store
+
+    def _on_flush(self, using: str, **details: Any) -> None:
+        """A TransactionTestCase ends with a flush, which knows only the tables of models."""
+        # A flush sends the same signal as a migration, but with no plan.
+        if _is_testing() and using == self._alias and "plan" not in details:
+            connection = connections[using]
+            with connection.cursor() as cursor:
+                for table in _TABLES.intersection(connection.introspection.table_names(cursor)):
+                    cursor.execute(f"DELETE FROM {table}")
+
+
+class _DjangoPostgresStore(PostgresStore):
+    def __init__(self, alias: str, prefix: str) -> None:
+        self._alias = alias
+        # Idle connections would keep Django's test runner from dropping its database.
+        unpooled: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "poolclass": NullPool}
+        engine = create_engine(
+            f"postgresql+{self._django.Database.__name__}://",
+            creator=self._connect_like_django,
+            **(unpooled if _is_testing() else POSTGRES_POOL),
+        )
+        super().__init__(engine, prefix)
+
+    @property
+    def _django(self) -> Any:
+        return connections[self._alias]
+
+    def _connect_like_django(self) -> Any:
+        parameters = POSTGRES_TIMEOUTS | self._django.get_connection_params()
+        # Django's adapters and cursors serve its ORM.
+        parameters.pop("context", None)
+        parameters.pop("cursor_factory", None)
+        return self._django.Database.connect(**parameters)
+
+    def _execute(self, statement: str, parameters: tuple[str] | None) -> str:
+        if not any(block._from_testcase for block in self._django.atomic_blocks):
+            return super()._execute(statement, parameters)
+        with transaction.atomic(self._alias), self._django.connection.cursor() as cursor:
+            cursor.execute(statement, parameters)
+            return str(cursor.fetchone()[0]) if parameters else ""
 
 
 class _DjangoSQLiteStore(SQLiteStore):
@@ -67,10 +128,16 @@ class _DjangoSQLiteStore(SQLiteStore):
 
     @contextmanager
     def _isolated(self, writes: bool) -> Iterator[sqlite3.Connection]:
-        django_connection = connections[self._alias]
-        if django_connection.in_atomic_block or django_connection.is_in_memory_db():
-            with transaction.atomic(self._alias):
-                yield django_connection.connection
-        else:
+        django_connection: Any = connections[self._alias]
+        if not (django_connection.in_atomic_block or django_connection.is_in_memory_db()):
             with super()._isolated(writes) as connection:
                 yield connection
+            # An open connection would leave its journal behind when the test database is deleted.
+            if _is_testing():
+                self.close()
+            return
+        try:
+            with transaction.atomic(self._alias):
+                yield django_connection.connection
+        except OperationalError as error:
+            raise sqlite3.OperationalError(str(error)) from error
