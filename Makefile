@@ -1,11 +1,17 @@
 PYTHON ?= python3
+PORT ?= 8000
 
-.PHONY: demo test
+.PHONY: admin-demo demo test
 
 # Each target has a virtualenv of its own, made again when the metadata changes.
 .venv-demo/ready: setup.cfg
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv-admin-demo/ready: setup.cfg
+	$(PYTHON) -m venv .venv-admin-demo
+	.venv-admin-demo/bin/pip install --quiet --editable '.[django]' django-celery-results
 	touch $@
 
 .venv-test/ready:
@@ -15,6 +21,9 @@ PYTHON ?= python3
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m examples.demo $(FOLDER)
+
+admin-demo: .venv-admin-demo/ready
+	.venv-admin-demo/bin/python examples/django_shop/manage.py demo --port $(PORT)
 
 test: .venv-test/ready
 	.venv-test/bin/tox -e lint,py

@@ -1,0 +1,1 @@
+"""Django admin pages and a REST API for celery-tsumugi."""

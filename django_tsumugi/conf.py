@@ -1,0 +1,38 @@
+"""The two Django settings of this app."""
+
+from pkgutil import resolve_name
+
+from celery import current_app
+from django.conf import settings
+
+from celery_tsumugi import ConfigurationError, Tsumugi
+
+
+def get_tsumugi() -> Tsumugi:
+    """The one that ``TSUMUGI_APP`` names, or else that of the current Celery app."""
+    name = getattr(settings, "TSUMUGI_APP", None)
+    try:
+        named = resolve_name(name) if isinstance(name, str) else name
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigurationError(f"TSUMUGI_APP = {name!r} cannot be imported: {error}") from error
+    if name is None:
+        named = current_app
+    found = getattr(named, "tsumugi", named)
+    if isinstance(found, Tsumugi):
+        return found
+    if name is not None:
+        raise ConfigurationError(f"TSUMUGI_APP = {name!r} is no Tsumugi, nor a Celery app with one")
+    raise ConfigurationError(
+        "the current Celery app has no Tsumugi. Call Tsumugi(app) in the module that makes the "
+        "app and import that in the project's __init__.py, or set TSUMUGI_APP to its dotted path."
+    )
+
+
+def api_tokens() -> list[str]:
+    tokens = getattr(settings, "TSUMUGI_API_TOKENS", None) or ()
+    # A bare string would make a token of each of its characters.
+    if not isinstance(tokens, list | tuple | set | frozenset) or not all(
+        isinstance(token, str) and token for token in tokens
+    ):
+        raise ConfigurationError("TSUMUGI_API_TOKENS must be a list of non-empty strings")
+    return list(tokens)

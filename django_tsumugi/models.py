@@ -1,0 +1,40 @@
+"""Models with no tables. They give the admin its menu entries, permissions and log types."""
+
+from typing import Any
+
+from django.db import models
+
+
+class NoRows(models.Manager[Any]):
+    """So that ``dumpdata`` and the like do not look for a table."""
+
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return super().get_queryset().none()
+
+
+class Tableless(models.Model):
+    id = models.TextField(primary_key=True)
+    objects = NoRows()
+
+    class Meta:
+        abstract = True
+        managed = False
+        base_manager_name = "objects"
+        default_permissions: tuple[str, ...] = ()
+
+
+class Run(Tableless):
+    class Meta(Tableless.Meta):
+        default_permissions = ("view", "add", "change")
+
+
+class Flow(Tableless):
+    pass
+
+
+class Schedule(Tableless):
+    pass
+
+
+class Limit(Tableless):
+    pass

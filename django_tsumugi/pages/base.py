@@ -1,0 +1,64 @@
+"""What every page goes through: the permission, the admin's frame, and errors as pages."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib.admin import AdminSite
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.template.loader import render_to_string
+from django.urls import reverse
+from django.views.decorators.debug import sensitive_post_parameters
+
+from celery_tsumugi import StoreUnavailableError, TsumugiError
+from django_tsumugi.web import UNAVAILABLE, Verb, may, outside_transactions, status_of
+
+
+class Page:
+    def __init__(self, template: str, title: str, *, code: int = 200, **context: Any) -> None:
+        self.template = f"django_tsumugi/{template}.html"
+        self.code = code
+        self.context = {"title": title, **context}
+
+
+View = Callable[..., Page | HttpResponse]
+
+
+def link(request: HttpRequest, name: str, *args: str) -> str:
+    """Within the admin site that serves the request."""
+    return reverse(f"admin:django_tsumugi_{name}", args=args, current_app=request.current_app)
+
+
+def as_admin_view(site: AdminSite, opts: Any, verb: Verb, view: View) -> Callable[..., Any]:
+    @sensitive_post_parameters()
+    def serve(request: HttpRequest, **parameters: str) -> HttpResponse:
+        if not may(request, verb):
+            raise PermissionDenied
+        request.current_app = site.name
+        try:
+            page = view(request, **parameters)
+        except TsumugiError as error:
+            page = _problem(error)
+        if not isinstance(page, Page):
+            return page
+        context = {
+            **site.each_context(request),
+            "opts": opts,
+            "subtitle": None,
+            "section_url": link(request, f"{opts.model_name}_changelist"),
+            "may_add": may(request, "add"),
+            "may_change": may(request, "change"),
+            **page.context,
+        }
+        html = render_to_string(page.template, context, request)
+        # Stored text may hold lone surrogates.
+        return HttpResponse(html.encode(errors="backslashreplace"), status=page.code)
+
+    return outside_transactions(site.admin_view(serve))
+
+
+def _problem(error: TsumugiError) -> Page:
+    code, outage = status_of(error), isinstance(error, StoreUnavailableError)
+    titles = {404: "Not found", UNAVAILABLE: "Tsumugi is not set up correctly"}
+    title = "The store is unavailable" if outage else titles.get(code, "That cannot be done")
+    return Page("problem", title, code=code, problem=str(error), outage=outage)

@@ -1,0 +1,115 @@
+"""One run, and one node. Neither reads more than a page of nodes."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from django.contrib.admin.models import LogEntry
+from django.contrib.admin.utils import unquote
+from django.contrib.contenttypes.models import ContentType
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.safestring import mark_safe
+
+from celery_tsumugi import NodeStatus, Run, RunState, RunStatus
+from celery_tsumugi.graphs import to_svg
+from django_tsumugi import models
+from django_tsumugi.conf import get_tsumugi
+from django_tsumugi.pages.base import Page, link
+
+MAX_DRAWN = 500
+CHILDREN = 50
+STEPS = 200
+_LIVE = (RunState.SCHEDULED, RunState.RUNNING)
+_THINNEST_BAR = 0.6
+
+
+class Row(NamedTuple):
+    node: NodeStatus
+    # Of its bar, as percentages. Empty if it has not started.
+    start: str = ""
+    width: str = ""
+
+
+def run(request: HttpRequest, run_id: str) -> Page:
+    run = get_tsumugi().run(run_id)
+    # Before the nodes, so that a page that stops updating shows their last states.
+    status = run.status(detail="own")
+    nodes, more = _children(run, None, request.GET.get("after"), MAX_DRAWN)
+    graph = None
+    if len(run.graph) <= MAX_DRAWN:
+        links = {node.id: link(request, "run_node", run.id, node.id) for node in run.graph}
+        graph = mark_safe(to_svg(run.graph, nodes, links, title=f"Graph of {run.id}"))
+    entries = LogEntry.objects.filter(
+        content_type=ContentType.objects.get_for_model(models.Run), object_id=run.id
+    )
+    return Page(
+        "run",
+        run.id,
+        **_about(status),
+        graph=graph,
+        declared=len(run.graph),
+        flow_is_known=run.flow in get_tsumugi().flows,
+        rows=_timeline(nodes),
+        more=more,
+        entries=entries.select_related("user")[:20],
+    )
+
+
+def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
+    run = get_tsumugi().run(run_id)
+    status = run.status(detail="none")
+    node = run.node(node_id, detail="own")
+    # Among many children, the failed ones are what the operator has come for.
+    failed = bool(node.failed_children) and request.GET.get("show") != "all"
+    children, more = _children(run, node.id, request.GET.get("after"), CHILDREN, failed)
+    return Page(
+        "node",
+        node.id,
+        **_about(status),
+        node=node,
+        steps=node.steps[-STEPS:],
+        error_is_of_attempt=bool(node.history) and node.history[-1].error == node.error,
+        only_failed=failed,
+        rows=_timeline(children),
+        more=more,
+    )
+
+
+def from_log_entry(request: HttpRequest, object_id: str) -> HttpResponse:
+    """The admin's "Recent actions" lead here, with the id quoted in the admin's own way."""
+    return HttpResponseRedirect(link(request, "run_detail", unquote(object_id)))
+
+
+def _about(status: RunStatus) -> dict[str, Any]:
+    is_root = status.parent_id is None
+    return {
+        "run": status,
+        "live": status.state in _LIVE,
+        "resumable": is_root and status.state is RunState.FAILED,
+        "redoable": is_root and status.state in (RunState.FAILED, RunState.COMPLETED),
+    }
+
+
+def _children(
+    run: Run[Any], parent: str | None, after: str | None, limit: int, failed: bool = False
+) -> tuple[list[NodeStatus], str | None]:
+    """A page, and the ``after`` of the next one."""
+    nodes = run.children(parent, failed=failed, after=after or None, limit=limit + 1, detail="none")
+    return nodes[:limit], nodes[limit - 1].id if nodes[limit:] else None
+
+
+def _timeline(nodes: Sequence[NodeStatus]) -> list[Row]:
+    now = datetime.now(UTC)
+    spans = {
+        node.id: (node.started_at.timestamp(), (node.finished_at or now).timestamp())
+        for node in nodes
+        if node.started_at
+    }
+    moments = [moment for span in spans.values() for moment in span] or [0]
+    first = min(moments)
+    scale = (100 - _THINNEST_BAR) / (max(moments) - first or 1)
+    bars = {
+        node_id: ((start - first) * scale, max(0, end - start) * scale + _THINNEST_BAR)
+        for node_id, (start, end) in spans.items()
+    }
+    return [Row(node, *(f"{part:.2f}%" for part in bars.get(node.id, ()))) for node in nodes]

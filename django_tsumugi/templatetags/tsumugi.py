@@ -1,0 +1,121 @@
+"""How the pages show states, times and values. Stored text always goes through a mask."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from django import template
+from django.utils import timezone
+from django.utils.html import format_html, format_html_join
+
+from celery_tsumugi import NodeState, NodeStatus, RunStatus
+from celery_tsumugi.plain import plain, plain_text
+
+register = template.Library()
+
+_MAX_VALUE = 20_000
+_MAX_SUMMARY = 300
+_FINISHED = (
+    NodeState.COMPLETED,
+    NodeState.SKIPPED,
+    NodeState.FAILED,
+    NodeState.STALLED,
+    NodeState.CANCELLED,
+)
+
+
+@register.filter
+def masked(text: str | None) -> str:
+    return plain_text(text or "")
+
+
+@register.filter
+def summary(error: str | None) -> str:
+    """An error without its traceback."""
+    text = masked(error).partition("\n")[0]
+    return text if len(text) <= _MAX_SUMMARY else f"{text[:_MAX_SUMMARY]}…"
+
+
+@register.filter
+def traceback(error: str | None) -> str:
+    """What `summary` leaves out."""
+    text = masked(error)
+    return text.removeprefix(summary(error)).strip("\n")
+
+
+@register.filter
+def pretty(value: object) -> str:
+    text = json.dumps(plain(value), indent=2, ensure_ascii=False)
+    if len(text) > _MAX_VALUE:
+        return f"{text[:_MAX_VALUE]}\n… and {len(text) - _MAX_VALUE:,} more characters"
+    return text
+
+
+@register.filter
+def number(count: int) -> str:
+    return f"{count:,}"
+
+
+@register.filter
+def moment(at: datetime | None) -> str:
+    if at is None:
+        return "-"
+    local = timezone.localtime(at)
+    return format_html(
+        '<time datetime="{}" title="{}">{}</time>',
+        at.isoformat(),
+        local.tzname(),
+        f"{local:%Y-%m-%d %H:%M:%S}",
+    )
+
+
+@register.filter
+def duration(status: Any) -> str:
+    """Of a run, a node or an attempt; so far, if it has not finished."""
+    if status.started_at is None:
+        return "-"
+    seconds = max(
+        0, ((status.finished_at or datetime.now(UTC)) - status.started_at).total_seconds()
+    )
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
+
+
+@register.filter
+def tone(status: RunStatus | NodeStatus) -> str:
+    partial = status.state == "COMPLETED" and status.failed_children
+    return "partial" if partial else status.state.lower()
+
+
+@register.filter
+def badge(status: RunStatus | NodeStatus) -> str:
+    return format_html('<span class="badge tone-{}">{}</span>', tone(status), status.state.value)
+
+
+@register.filter
+def progress(run: RunStatus) -> str:
+    """A bar with a stretch for each state, and how many nodes have finished."""
+    total = sum(run.counts.values())
+    states = [s for s in dict.fromkeys((*_FINISHED, *reversed(NodeState))) if run.counts.get(s)]
+    stretches, start = [], 0.0
+    for state in states:
+        share = 100 * run.counts[state] / total
+        stretches.append((state.lower(), f"{start:.2f}", f"{share:.2f}"))
+        start += share
+    return format_html(
+        '<span class="progress" title="{}"><svg aria-hidden="true">{}</svg> {}/{}</span>',
+        ", ".join(f"{run.counts[state]:,} {state.lower()}" for state in states),
+        format_html_join(
+            "", '<rect class="tone-{}" x="{}%" width="{}%" height="100%"/>', stretches
+        ),
+        number(sum(run.counts.get(state, 0) for state in _FINISHED)),
+        number(total),
+    )

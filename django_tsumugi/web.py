@@ -1,0 +1,60 @@
+"""What the pages and the REST API share: who may do what, and how errors map to HTTP."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from django.conf import settings
+from django.db import transaction
+from django.http import HttpRequest
+
+from celery_tsumugi import (
+    Flow,
+    FlowNotFoundError,
+    InvalidInputError,
+    InvalidStateError,
+    NotFoundError,
+    RunAlreadyExistsError,
+    TsumugiError,
+    ValueTooLargeError,
+    Workflow,
+)
+from django_tsumugi.conf import get_tsumugi
+
+Verb = Literal["view", "add", "change"]
+V = TypeVar("V", bound=Callable[..., Any])
+
+UNAVAILABLE = 503
+_STATUSES: list[tuple[type[TsumugiError], int]] = [
+    (NotFoundError, 404),
+    (InvalidStateError, 409),
+    (RunAlreadyExistsError, 409),
+    (ValueTooLargeError, 413),
+    (InvalidInputError, 422),
+]
+
+
+def may(request: HttpRequest, verb: Verb) -> bool:
+    """As elsewhere in the admin, who may change may also view."""
+    verbs = ("view", "change") if verb == "view" else (verb,)
+    user: Any = request.user
+    return any(user.has_perm(f"django_tsumugi.{each}_run") for each in verbs)
+
+
+def status_of(error: TsumugiError) -> int:
+    """The rest are not the caller's fault: an outage, or a wrong set-up."""
+    return next((status for kind, status in _STATUSES if isinstance(error, kind)), UNAVAILABLE)
+
+
+def declared(name: str) -> Flow[Any, Any] | Workflow[Any, Any]:
+    """The only way from a name to something to start, since `Tsumugi.start` takes tasks too."""
+    try:
+        return get_tsumugi().flows[name]
+    except KeyError:
+        raise FlowNotFoundError(f"no flow or workflow {name!r}") from None
+
+
+def outside_transactions(view: V) -> V:
+    """With ATOMIC_REQUESTS, a store in Django's SQLite would keep workers waiting for the view."""
+    for alias in settings.DATABASES:
+        view = transaction.non_atomic_requests(alias)(view)
+    return view

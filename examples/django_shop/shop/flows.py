@@ -1,0 +1,51 @@
+"""Web processes and workers both import this, because `shop` is an installed app."""
+
+from datetime import timedelta
+
+from config.celery import tsumugi
+from pydantic import BaseModel, Field, SecretStr
+
+from celery_tsumugi import Args, FlowBuilder, Step
+from shop.tasks import charge_card, notify, print_label, reserve_stock
+
+
+class Order(BaseModel):
+    customer: str
+    parcels: int = Field(3, ge=1, le=1000)
+    card: SecretStr = SecretStr("4242 4242 4242 4242")
+    flaky_gateway: bool = Field(False, description="Makes the charge fail until you resume it.")
+
+
+@tsumugi.flow
+def checkout(f: FlowBuilder[Order]):
+    stock = f.node("reserve", reserve_stock, input=lambda i, d: Args(i.parcels))
+    charge = f.node(
+        "charge", charge_card, after=[stock], input=lambda i, d: Args(i.card, i.flaky_gateway)
+    )
+    labels = f.fan_out("labels", print_label, after=[stock], over=lambda i, d: d[stock])
+    f.node(
+        "alert",
+        notify,
+        after=[charge],
+        trigger="failure",
+        input=lambda i, d: Args(f"Could not charge {i.customer}"),
+    )
+    return f.node(
+        "ship",
+        notify,
+        after=[charge, labels],
+        input=lambda i, d: Args(f"{d[labels].succeeded} parcels are on their way to {i.customer}"),
+    )
+
+
+@tsumugi.flow
+def wholesale(f: FlowBuilder[Order]):
+    approval = f.wait_for_event("approval", timeout=timedelta(days=1))
+    return f.subflow("order", checkout, after=[approval], input=lambda i, d: i)
+
+
+@tsumugi.workflow
+def follow_up(customer: str, step: Step) -> str:
+    step.do("thank", str.format, "Thank you, {}", customer)
+    step.wait("let it arrive", timedelta(minutes=2))
+    return step.do("ask", str.format, "How was it, {}?", customer)

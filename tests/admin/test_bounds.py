@@ -1,0 +1,108 @@
+"""Pages read a bounded amount, however much the store holds."""
+
+from types import SimpleNamespace
+
+import pytest
+from django.test import Client
+
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.transaction import Cell, Member
+from tests.admin.shop import RUNS, TOKEN, next_page, text_of
+
+MANY = 100_000
+
+
+@pytest.fixture
+def cost(shop, operator, monkeypatch):
+    """Opens a page, and gives it with the number of cells and members that the store returned."""
+    store, tally = shop.rig.store.inner, SimpleNamespace(items=0)
+    read = store.read
+
+    def counted(question):
+        answer = read(question)
+        tally.items += len(answer) if isinstance(answer, list) else 1
+        return answer
+
+    monkeypatch.setattr(store, "read", counted)
+
+    def measure(path):
+        tally.items = 0
+        client = operator if path.startswith(RUNS) else Client()
+        page = client.get(path, headers={"Authorization": f"Bearer {TOKEN}"})
+        assert page.status_code == 200
+        return page, tally.items
+
+    return measure
+
+
+def test_the_list_of_100_000_runs(shop, cost):
+    # Copies of one real run, since starting them all would take a minute.
+    store, model = shop.rig.store.inner, shop.remind.start(id=0, group="g")
+    record = store.cells[keys.run(model.id).key]
+    indexes = [keys.index(f, s) for f in (None, "remind") for s in (None, "RUNNING")]
+    for number in range(1, MANY):
+        store.cells[keys.run(f"remind:{number}").key] = record
+        for index in *indexes, keys.group_index("g"):
+            store.place(Member(index, f"remind:{number}"), number + 1)
+
+    for query in "", "?flow=remind&state=RUNNING", "?group=g", "?before=remind:50000":
+        page, items = cost(RUNS + query)
+        assert page.text.count('name="run"') == 50
+        assert items < 1000, query
+    assert "remind:77777" in text_of(cost(f"{RUNS}?q=77777")[0])
+    assert cost(f"{RUNS}?q=77777")[1] < 50
+    assert cost("/api/runs")[1] < 1000
+
+    # No index serves this pair, so the page sifts for a while and then offers to go on.
+    page, items = cost(f"{RUNS}?group=g&state=FAILED")
+    assert "older ones may match" in text_of(page)
+    assert items < 2500
+    assert next_page(cost(next_page(page))[0]) != next_page(page)
+    assert cost("/api/runs?group=g&state=FAILED")[1] < 2500
+
+
+def test_a_sifted_list_misses_no_run(shop):
+    wanted = [shop.approved.start(group="g").id]
+    for _ in range(1100):
+        shop.remind.start(group="g")
+    wanted.insert(0, shop.approved.start(group="g").id)
+    first = shop.tsumugi.page_of_runs(group="g", flow="approved")
+    second = shop.tsumugi.page_of_runs(group="g", flow="approved", before=first.next)
+    assert [[run.id for run in page.runs] for page in (first, second)] == [wanted[:1], wanted[1:]]
+    assert second.next is None
+    assert [run.id for run in shop.tsumugi.runs(group="g", flow="approved")] == wanted
+
+
+def test_the_page_of_a_run_with_100_000_nodes(shop, cost):
+    @shop.rig.flow
+    def big(f):
+        return f.fan_out("each", shop.rig.echo, over=lambda i, d: range(i), collect=True)
+
+    store, run = shop.rig.store.inner, big.start(MANY)
+    shop.rig.advance()
+    # The engine makes children as their turn comes. These stand for the ones still to come.
+    children, record = keys.children(run.id, "each"), store.text(keys.node(run.id, "each:0"))
+    for number in range(store.size(children, MANY), MANY):
+        store.put(Cell(*keys.node(run.id, f"each:{number}")), record)
+        store.place(Member(children, f"each:{number}"), number)
+
+    page, items = cost(f"{RUNS}{run.id}/")
+    assert "100,000 children" in text_of(page)
+    assert items < 50
+    page, items = cost(f"{RUNS}{run.id}/node/each/?after=each:99000")
+    assert "each:99050" in text_of(page)
+    assert items < 200
+    assert cost(f"/api/runs/{run.id}/nodes?parent=each")[1] < 1000
+
+
+def test_a_graph_too_large_to_draw_is_listed_in_pages(shop, cost):
+    @shop.rig.flow
+    def long(f):
+        node = f.node("n0", shop.rig.echo)
+        for number in range(1, 2000):
+            node = f.node(f"n{number}", shop.rig.echo, after=[node])
+
+    page, items = cost(f"{RUNS}{long.start().id}/")
+    assert "too large to draw" in text_of(page)
+    assert items < 600
+    assert " n500 PENDING" in text_of(cost(next_page(page))[0])

@@ -1,0 +1,191 @@
+import re
+
+import pytest
+from celery import Celery
+from django.test import override_settings
+
+from celery_tsumugi import Tsumugi
+from tests.admin.shop import RUNS, links_of, next_page, text_of
+from tests.support.servers import free_port
+
+ADMIN = "/admin/django_tsumugi/"
+
+
+def listed(response):
+    return re.findall(r'name="run" value="([^"]*)"', response.text)
+
+
+def test_the_list_tells_how_each_run_stands(shop, operator):
+    shop.failed(parcels=20)
+    text = text_of(operator.get(RUNS))
+    assert "checkout:failed charge: ConnectionError: no answer for Ann FAILED 23/23 2 " in text
+    assert " 1.0 s" in text
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ({"flow": "", "state": "", "group": ""}, ["checkout:b", "remind:a", "checkout:a"]),
+        ({"flow": "checkout"}, ["checkout:b", "checkout:a"]),
+        ({"state": "FAILED"}, ["checkout:a"]),
+        ({"group": "x&y"}, ["checkout:b", "remind:a"]),
+        ({"group": "x&y", "flow": "remind"}, ["remind:a"]),
+        ({"q": " checkout:a "}, ["checkout:a"]),
+        ({"q": "a"}, ["checkout:a", "remind:a"]),
+        ({"q": "no\0such"}, []),
+    ],
+)
+def test_filters_and_search(shop, operator, query, expected):
+    shop.failed("a")
+    shop.remind.start(id="a", group="x&y")
+    shop.checkout.start({"customer": "Bo"}, id="b", group="x&y")
+    assert listed(operator.get(RUNS, query)) == expected
+
+
+def test_paging_keeps_the_filter(shop, operator):
+    ids = [shop.remind.start(id=n).id for n in range(100) if shop.approved.start()][::-1]
+    first = operator.get(RUNS, {"flow": "remind"})
+    second = operator.get(next_page(first))
+    assert (listed(first), listed(second), next_page(second)) == (ids[:50], ids[50:], None)
+
+
+def test_a_run_shows_where_and_why_it_failed(shop, operator):
+    page = operator.get(f"{RUNS}{shop.failed(parcels=20).id}/")
+    text = text_of(page)
+    assert "Failed at charge : ConnectionError: no answer for Ann" in text
+    assert "COMPLETED · 18/20 · 2 failed" in text
+    assert "labels:3" not in page.text
+    tones = re.findall(r'class="node tone-(\w+)" data-node="(\w+)"', page.text)
+    assert tones == [("partial", "labels"), ("failed", "charge"), ("skipped", "ship")]
+    assert 'class="tone-failed" x="0.00%" width="100.00%"' in page.text
+
+
+def test_a_fan_out_opens_on_its_failed_children_and_pages_through_all(shop, operator):
+    url = f"{RUNS}{shop.failed(parcels=60).id}/node/labels/"
+
+    def children(page):
+        return [int(number) for number in re.findall(r">labels:(\d+)</a>", page.text)]
+
+    failed = operator.get(url)
+    assert children(failed) == [9, 19, 29, 39, 49, 59]
+    assert "ValueError: no carrier for 19" in text_of(failed)
+    first = operator.get(url, {"show": "all"})
+    assert children(first) + children(operator.get(next_page(first))) == list(range(60))
+
+
+def test_a_node_shows_each_attempt_with_its_traceback_logs_and_progress(shop, operator):
+    run = shop.failed()
+    shop.broken = False
+    run.resume()
+    shop.settle()
+    text = text_of(operator.get(f"{RUNS}{run.id}/node/charge/"))
+    attempts = [("3", "completed"), ("2", "failed"), ("1", "failed")]
+    assert re.findall(r"Attempt (\d): (\w+)", text) == attempts
+    assert text.count("raise ConnectionError(") == 2
+    assert text.count("charging Ann") == 3
+    assert 'Payload { "customer": "Ann", "card": "**********" }' in text
+    assert 'Result "receipt for Ann"' in text
+    assert 'Progress { "stage": "authorising" }' in text
+
+
+def test_a_node_tells_why_it_was_skipped_or_what_it_waits_for(shop, operator):
+    run = shop.failed()
+    reason = run.node("ship").error
+    assert f"Skipped: {reason}" in text_of(operator.get(f"{RUNS}{run.id}/node/ship/"))
+    run = shop.remind.start("Bo")
+    shop.settle()
+    text = text_of(operator.get(f"{RUNS}{run.id}/node/main/"))
+    assert "Waits for the event 'reply/1'" in text
+    assert re.search(r'look up done [\d: -]+ "Bo" reply/1 waiting', text)
+
+
+def test_parent_and_child_runs_link_to_each_other(shop, operator):
+    parent = shop.waiting()
+    parent.send("approval", {"customer": "Bo"})
+    shop.settle()
+    parent_url, child_url = f"{RUNS}{parent.id}/", f"{RUNS}{parent.node('order').child_run_id}/"
+    assert child_url in links_of(operator.get(parent_url))
+    assert child_url in links_of(operator.get(f"{parent_url}node/order/"))
+    from_child = links_of(operator.get(child_url))
+    assert parent_url in from_child
+    assert f"{child_url}resume/" not in from_child
+
+
+def test_a_run_of_a_task_opens_whatever_its_name(shop, operator):
+    run = shop.rig.start("jobs/send mail?", 1)
+    url = next(link for link in links_of(operator.get(RUNS)) if "jobs" in link)
+    assert run.id in text_of(operator.get(url))
+    assert "jobs/send mail?" in text_of(operator.get(f"{url}node/main/"))
+
+
+def test_flows_schedules_and_limits(shop, operator):
+    assert "checkout Flow 3 All · Failed Start remind Workflow 1" in text_of(
+        operator.get(f"{ADMIN}flow/")
+    )
+    assert operator.get(f"{ADMIN}flow/checkout/").text.count('class="edge"') == 2
+    shop.remind.upsert_schedule("hourly", cron="0 * * * *")
+    shop.rig.pass_time(3601)
+    text = text_of(operator.get(f"{ADMIN}schedule/"))
+    assert "hourly remind 0 * * * * UTC 2026-01-01 02:00:00 2026-01-01 01:00:00 0" in text
+    runs = [shop.checkout.start({"customer": "Bo"}) for _ in range(4)]
+    for run in runs[:3]:
+        shop.rig.claim("charge", run)
+    if "charge" in shop.rig.queued:
+        shop.rig.claim("charge")
+    assert "concurrency of charge 3 of 3 1" in text_of(operator.get(f"{ADMIN}limit/"))
+
+
+def test_stored_text_is_escaped_and_secrets_are_masked(shop, operator):
+    text = "<script>alert(1)</script> redis://me:hunter2@db/0 \ud800"
+    run = shop.checkout.start({"customer": text[:-1], "card": "hunter3"}, group=text)
+    other = shop.remind.start({text: text})
+    shop.settle()
+    paths = ["", f"{run.id}/", f"{run.id}/node/charge/", f"{other.id}/node/main/"]
+    for page in (operator.get(RUNS + path) for path in paths):
+        assert "<script>alert(1)</script> redis://me:***@db/0" in text_of(page)
+        assert "<script>alert" not in page.text
+        assert "hunter" not in page.text
+    page = operator.get(RUNS, {"q": '"><img>', "flow": "<img>", "group": '"><img>'})
+    assert "<img>" not in page.text
+
+
+def test_a_huge_value_is_cut(shop, operator):
+    page = operator.get(f"{RUNS}{shop.remind.start('x' * 1_000_000).id}/")
+    assert "980,002 more characters" in page.text
+    assert len(page.text) < 50_000
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "said"),
+    [
+        ("run/checkout:gone/", 404, "No run 'checkout:gone'"),
+        ("run/checkout:gone/cancel/", 404, "No run 'checkout:gone'"),
+        ("run/checkout:failed/node/chrage/", 404, "did you mean 'charge'"),
+        ("run/checkout:failed/?after=x", 404, "no declared node 'x'"),
+        ("run/?before=checkout:gone", 404, "it may be deleted"),
+        ("run/?state=failed", 422, "did you mean"),
+        ("run/add/echo/", 404, "No flow or workflow 'echo'"),
+        ("schedule/remind/gone/run/", 404, "no schedule 'gone'"),
+    ],
+)
+def test_what_is_unknown_is_said(shop, operator, path, status, said):
+    shop.failed()
+    assert said in text_of(operator.get(ADMIN + path), status)
+
+
+def test_a_store_that_is_down_gives_a_clear_page(operator):
+    backend = f"db+postgresql+psycopg://me:hunter2@127.0.0.1:{free_port()}/shop"
+    tsumugi = Tsumugi(Celery(backend=backend, set_as_current=False))
+    tsumugi.define_workflow("remind")
+    with override_settings(TSUMUGI_APP=tsumugi):
+        pages = [operator.get(ADMIN + path) for path in ("run/", "run/a:b/", "schedule/", "limit/")]
+        for page in *pages, operator.post(f"{RUNS}add/remind/"):
+            assert "The store is unavailable" in text_of(page, 503)
+            assert "hunter2" not in page.text
+        assert operator.get("/api/runs").status_code == 503
+        assert operator.get("/admin/").status_code == 200
+
+
+def test_a_wrong_set_up_gives_a_clear_page(operator):
+    with override_settings(TSUMUGI_APP=Tsumugi(Celery(set_as_current=False))):
+        assert "has no result backend" in text_of(operator.get(RUNS), 503)

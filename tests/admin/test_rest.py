@@ -1,0 +1,192 @@
+import dataclasses
+import json
+
+import pytest
+import schemathesis
+from django.core.handlers.wsgi import WSGIHandler
+from django.core.signals import request_finished, request_started
+from django.db import close_old_connections
+from django.test import Client
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
+
+import celery_tsumugi
+from django_tsumugi.rest import schemas
+from tests.admin.shop import TOKEN
+
+HEADERS = {"Authorization": f"Bearer {TOKEN}"}
+
+
+@pytest.fixture
+def api(shop):
+    client = Client(headers=HEADERS)
+
+    def call(method, path, body="", status=200):
+        text = body if isinstance(body, str) else json.dumps(body)
+        reply = client.generic(method, f"/api/{path}", text, "application/json")
+        assert reply.status_code == status, reply.content
+        return reply.json()
+
+    return call
+
+
+def test_a_run_is_started_read_and_resumed(shop, api):
+    order = {"customer": "amqp://me:hunter2@mq", "card": "hunter3", "parcels": 20}
+    start = {"flow": "checkout", "input": order, "id": 7, "group": "west"}
+    assert api("POST", "runs", start, 201) == {
+        "id": "checkout:7",
+        "state": "RUNNING",
+        "created": True,
+    }
+    assert api("POST", "runs", start)["created"] is False
+    shop.settle()
+    run, nodes = api("GET", "runs/checkout:7"), api("GET", "runs/checkout:7/nodes")
+    assert (run["state"], run["error_node"], run["group"]) == ("FAILED", "charge", "west")
+    assert run["counts"] == {"COMPLETED": 19, "FAILED": 3, "SKIPPED": 1}
+    charge = nodes["nodes"][1]
+    assert charge["payload"] == {"customer": "amqp://me:***@mq", "card": "**********"}
+    assert charge["logs"][1]["attempt"] == 2
+    assert "hunter" not in json.dumps([run, nodes, api("GET", "runs")])
+    shop.broken = False
+    assert api("POST", "runs/checkout:7/resume")["resumes"] == 1
+    shop.settle()
+    assert api("GET", "runs/checkout:7")["result"] == "receipt for amqp://me:***@mq"
+    assert api("POST", "runs/checkout:7/resume", {"from_node": "ship"})["state"] == "RUNNING"
+
+
+def test_runs_and_nodes_come_in_pages(shop, api):
+    shop.failed("a", parcels=30), shop.waiting(), shop.failed("b")
+
+    def ids(path, key):
+        page = api("GET", path)
+        return [each["id"] for each in page[key]], page["next"]
+
+    assert ids("runs?state=FAILED&limit=1", "runs") == (["checkout:b"], "checkout:b")
+    assert ids("runs?flow=checkout&limit=1&before=checkout:b", "runs") == (["checkout:a"], None)
+    path = "runs/checkout:a/nodes?parent=labels&failed=true&limit=2"
+    assert ids(path, "nodes") == (["labels:9", "labels:19"], "labels:19")
+    assert ids(f"{path}&after=labels:19", "nodes") == (["labels:29"], None)
+
+
+def test_events_and_cancel(shop, api):
+    run, other = shop.remind.start(), shop.waiting()
+    api("POST", f"runs/{run.id}/events/reply/1", {"value": {"ok": True}})
+    api("POST", f"runs/{run.id}/events/reply/1", {"value": 2}, 409)
+    api("POST", f"runs/{other.id}/cancel", {"grace": 0})
+    shop.settle()
+    assert (run.wait(0), other.status().state) == ({"ok": True}, "CANCELLED")
+
+
+def test_flows_and_schedules(shop, api):
+    flows = {flow["name"]: flow for flow in api("GET", "flows")}
+    assert flows["remind"]["kind"] == "workflow"
+    assert flows["checkout"]["input_schema"]["required"] == ["customer"]
+    assert flows["checkout"]["nodes"][2]["after"] == ["charge", "labels"]
+    shop.checkout.upsert_schedule(
+        "daily", cron="@daily", input={"customer": "A", "card": "hunter2"}
+    )
+    [schedule] = api("GET", "schedules")
+    assert schedule["next_run_at"] == "2026-01-02T00:00:00Z"
+    assert "hunter2" not in json.dumps([schedule, flows]).replace("default-card", "hunter2")
+    assert api("GET", "schedules?flow=remind") == []
+    started = api("POST", "schedules/checkout/daily/run", status=201)
+    assert shop.tsumugi.run(started["id"]).status().input.customer == "A"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status"),
+    [
+        ("GET", "runs/checkout:gone", "", 404),
+        ("GET", "runs/checkout:failed/nodes?parent=gone", "", 404),
+        ("GET", "schedules?flow=gone", "", 404),
+        ("POST", "schedules/remind/gone/run", "", 404),
+        ("POST", "runs", {"flow": "echo", "input": {"value": 1}}, 404),
+        ("POST", "runs/checkout:failed/resume", {"from_node": "gone"}, 404),
+        ("POST", "runs", {"flow": "approved", "id": "waiting", "if_exists": "raise"}, 409),
+        ("POST", "runs/checkout:failed/cancel", "", 409),
+        ("POST", "runs/checkout:failed/events/x", "", 409),
+        ("POST", "runs/approved:waiting/resume", "", 409),
+        ("POST", "runs", {"flow": "remind", "input": "x" * 2000}, 413),
+        ("POST", "runs/approved:waiting/events/x", {"value": "x" * 2000}, 413),
+        pytest.param("POST", "runs", " " * 3_000_000, 413, id="huge body"),
+        pytest.param("POST", "runs", "[" * 100_000, 422, id="deep body"),
+        ("POST", "runs", "{", 422),
+        ("POST", "runs", "", 422),
+        ("POST", "runs", {"flow": "remind", "queue": "other"}, 422),
+        ("POST", "runs", {"flow": "remind", "id": "a b"}, 422),
+        ("POST", "runs", '{"flow": "remind", "delay": NaN}', 422),
+        ("GET", "runs?state=DONE", "", 422),
+        ("GET", "runs?limit=0", "", 422),
+    ],
+)
+def test_refusals(shop, api, method, path, body, status):
+    shop.rig.runtime.registry.settings = dataclasses.replace(
+        shop.tsumugi.settings, max_value_size=1000
+    )
+    shop.failed(), shop.waiting()
+    assert api(method, path, body, status)["detail"]
+    assert len(shop.tsumugi.runs()) == 2
+
+
+def test_problems_name_their_fields(api):
+    def fields(body):
+        return [problem["field"] for problem in api("POST", "runs", body, 422)["problems"]]
+
+    order = {"address": {}}
+    assert fields({"flow": "checkout", "input": order}) == ["input.customer", "input.address.city"]
+    assert fields({"flow": "checkout", "delay": "soon"}) == ["delay"]
+
+
+@pytest.mark.parametrize("name", ["Run", "Node", "Attempt", "Step", "Schedule"])
+def test_the_document_describes_every_field_of_a_status(name):
+    fields = dataclasses.fields(getattr(celery_tsumugi, f"{name}Status"))
+    assert set(getattr(schemas, name).model_fields) == {field.name for field in fields}
+
+
+@pytest.fixture
+def wsgi(shop):
+    """As Django's test client does, it leaves the test's transaction open."""
+    for signal in request_started, request_finished:
+        signal.disconnect(close_old_connections)
+    yield WSGIHandler()
+    for signal in request_started, request_finished:
+        signal.connect(close_old_connections)
+
+
+def test_schemathesis_finds_no_server_error(shop, wsgi):
+    shop.failed(), shop.waiting()
+    shop.remind.upsert_schedule("daily", cron="@daily")
+    schema = schemathesis.openapi.from_wsgi("/api/openapi.json", wsgi, headers=HEADERS)
+    # Random names would never get past a 404.
+    known = {
+        "run_id": ["checkout:failed", "approved:waiting"],
+        "flow": ["remind", "checkout"],
+        "schedule_id": ["daily"],
+    }
+    checks = [not_a_server_error, status_code_conformance, response_schema_conformance]
+    succeeded = set()
+
+    @settings(
+        max_examples=40,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(data=st.data())
+    def fuzz(operation, mode, data):
+        case = data.draw(operation.as_strategy(generation_mode=mode))
+        for part in case.path_parameters, case.body:
+            for name in sorted(known.keys() & part.keys()) if isinstance(part, dict) else ():
+                part[name] = data.draw(st.sampled_from([*known[name], part[name]]))
+        if case.call_and_validate(headers=HEADERS, checks=checks).status_code < 300:
+            succeeded.add(operation.label)
+
+    operations = [result.ok() for result in schema.get_all_operations()]
+    for operation in operations:
+        fuzz(operation, schemathesis.GenerationMode.POSITIVE)
+        if operation.body or operation.path.endswith(("runs", "nodes")):
+            fuzz(operation, schemathesis.GenerationMode.NEGATIVE)
+    assert len(operations) == len(succeeded) == 10
