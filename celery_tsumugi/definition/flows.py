@@ -9,10 +9,16 @@ from typing import Any, Unpack
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.definition.runnable import (
+    I,
+    R_co,
+    Runnable,
+    RunOptions,
+    refuse_unknown,
+    refusing,
+)
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model import hints
-from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.shape import Shape
 
 
@@ -24,9 +30,7 @@ class FlowDefinition(Runnable[I, R_co]):
         name: str,
         **options: Unpack[RunOptions],
     ) -> None:
-        for option in options.keys() - RunOptions.__annotations__.keys():
-            hint = suggestion(option, RunOptions.__annotations__)
-            raise FlowDefinitionError(f"flow {name!r}: unknown option {option!r}{hint}")
+        refuse_unknown(f"flow {name!r}", options, RunOptions.__annotations__)
         super().__init__(registry, name, **options)
         self._registry = registry
         self.builder: FlowBuilder[I] = FlowBuilder(registry, name)

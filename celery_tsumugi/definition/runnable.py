@@ -1,13 +1,20 @@
 """What flows and workflows share: a name, an input type, and the settings of their runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
 from celery_tsumugi.model import hints
-from celery_tsumugi.model.names import Duration, check_count, check_name, check_seconds, check_text
+from celery_tsumugi.model.names import (
+    Duration,
+    check_count,
+    check_name,
+    check_seconds,
+    check_text,
+    suggestion,
+)
 from celery_tsumugi.model.shape import Shape
 
 I = TypeVar("I")  # noqa: E741
@@ -30,6 +37,12 @@ def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[Non
         raise
     except ValueError as problem:
         raise error(f"{place}: {problem}" if place else str(problem)) from None
+
+
+def refuse_unknown(place: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise FlowDefinitionError(f"{place}: unknown option {name!r}{suggestion(name, known)}")
 
 
 class Runnable(ABC, Generic[I, R_co]):

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.definition.runnable import (
+    I,
+    R_co,
+    Runnable,
+    RunOptions,
+    refuse_unknown,
+    refusing,
+)
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model import hints
 from celery_tsumugi.model.options import NodeOptions, check_options
@@ -21,6 +28,7 @@ class WorkflowDefinition(Runnable[I, R_co]):
         """A type that is None is taken from the function's annotations."""
         for_runs = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
         super().__init__(owner, name, **for_runs)
+        refuse_unknown(f"workflow {name!r}", options, WorkflowOptions.__annotations__)
         with refusing(FlowDefinitionError, f"workflow {name!r}"):
             self.options = check_options(options)
         self._input, self._returns = input, returns
@@ -30,6 +38,10 @@ class WorkflowDefinition(Runnable[I, R_co]):
         if self.function is not None:
             raise FlowDefinitionError(
                 f"workflow {self.name!r} already has a handler, {self.function.__qualname__}"
+            )
+        if self.name in self.owner.app._tasks:
+            raise FlowDefinitionError(
+                f"workflow {self.name!r} has the name of a Celery task; give it another name=..."
             )
         try:
             inspect.signature(function).bind("input", "step")

@@ -2,13 +2,14 @@
 
 import dataclasses
 import inspect
+import sys
 import typing
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache, partial
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from celery_tsumugi.errors import InvalidInputError
 
@@ -16,7 +17,8 @@ from celery_tsumugi.errors import InvalidInputError
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The annotations that resolve; a name imported only for type checkers spoils no other."""
     function = inspect.unwrap(function)
-    names = dict(getattr(function, "__globals__", {}))
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
     hints = {}
     for name, hint in getattr(function, "__annotations__", {}).items():
         holder = type("Holder", (), {"__annotations__": {name: hint}})
@@ -77,24 +79,37 @@ def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
             _adapters.clear()
         # Inside a tuple, because pydantic takes no config for a bare class.
         config = ConfigDict(arbitrary_types_allowed=True)
-        entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
+        try:
+            entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
+        except PydanticUserError as error:
+            raise InvalidInputError(f"pydantic cannot check {hint!r}: {error.message}") from error
     return entry[1]
 
 
-def _has_class(hint: Any, depth: int = 0) -> bool:
-    if isinstance(hint, type):
-        return _is_rebuilt(hint)
-    if depth > 10:
-        return False
-    inner = (typing.get_origin(hint), getattr(hint, "__value__", None), *typing.get_args(hint))
-    return any(isinstance(p, Enum) or _has_class(p, depth + 1) for p in inner if p is not None)
+def _has_class(hint: Any) -> bool:
+    return _known_to_have_class(hint) if isinstance(hint, type) else _search(hint, [])
 
 
 @lru_cache(maxsize=1024)
-def _is_rebuilt(kind: type) -> bool:
-    if issubclass(kind, BaseModel | Enum) or dataclasses.is_dataclass(kind):
-        return True
-    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+def _known_to_have_class(kind: type) -> bool:
+    return _search(kind, [])
+
+
+def _search(hint: Any, seen: list[Any]) -> bool:
+    """Hints may contain themselves."""
+    if hint is None or any(hint is other for other in seen):
+        return False
+    seen.append(hint)
+    if not isinstance(hint, type):
+        inner = [typing.get_origin(hint), getattr(hint, "__value__", None), *typing.get_args(hint)]
+    elif issubclass(hint, dict) and hasattr(hint, "__required_keys__"):
+        inner = list(hints_of(hint).values())
+    else:
+        is_named_tuple = issubclass(hint, tuple) and hasattr(hint, "_fields")
+        return (
+            issubclass(hint, BaseModel | Enum) or dataclasses.is_dataclass(hint) or is_named_tuple
+        )
+    return any(isinstance(part, Enum) or _search(part, seen) for part in inner)
 
 
 def _refusal(error: ValidationError, what: str) -> InvalidInputError:

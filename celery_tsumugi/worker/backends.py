@@ -1,5 +1,6 @@
 """Finds the store behind a Celery result backend."""
 
+import re
 from typing import Any
 
 from celery import Celery
@@ -25,7 +26,7 @@ def open_store(app: Celery, settings: Settings) -> Store:
     source = settings.store_url or app.backend_cls or app.conf.result_backend
     if not source or source == "disabled":
         raise ConfigurationError(f"the app has no result backend to keep runs in. {_CURE}")
-    kind = source.partition("://")[0].partition("+")[0] if isinstance(source, str) else source
+    kind = re.split("[:+]", source)[0] if isinstance(source, str) else source
     if kind == "django-db":
         from celery_tsumugi.worker.django_db import open_django_store
 
@@ -33,7 +34,7 @@ def open_store(app: Celery, settings: Settings) -> Store:
     refusal = ConfigurationError(f"runs cannot be kept in the backend {kind!r}. {_CURE}")
     try:
         backend_class, url = by_url(source, app.loader)
-    except (ImportError, ImproperlyConfigured):
+    except (ImportError, AttributeError, ImproperlyConfigured):
         raise refusal from None
     ancestry = {cls.__module__ for cls in backend_class.__mro__}
     try:
