@@ -1,0 +1,84 @@
+"""The soak's load. Every body logs ``(run, node, attempt, what)`` outside the store."""
+
+import time
+
+from celery_tsumugi import Args, Backoff, Step, Tsumugi, context
+from tests.apps.kit import Kit
+
+kit = Kit()
+app = kit.app
+tsumugi = Tsumugi(app)
+
+CAP = 2
+
+
+def log(what):
+    node = context()
+    kit.record(node.run_id, node.node_id, node.attempt, what)
+
+
+def _work(value):
+    log("begin")
+    time.sleep(0.005)
+    log("end")
+    return value
+
+
+work = tsumugi.performer(app.task(name="work")(_work))
+capped = tsumugi.performer(concurrency=CAP)(app.task(name="capped")(_work))
+payment = app.task(name="payment")(_work)
+
+
+@tsumugi.performer(max_attempts=2, backoff=Backoff.fixed(0.1))
+def flaky(value):
+    if context().attempt == 1:
+        raise ConnectionError
+    return _work(value)
+
+
+@tsumugi.performer
+def branch(depth):
+    for side in "lr" if depth else "":
+        context().spawn(side, branch, Args(depth - 1))
+    return _work(depth)
+
+
+@tsumugi.flow
+def chord(f):
+    each = f.fan_out("each", work, over=lambda i, d: [i] * 6, collect=True, max_failures=0, batch=3)
+    total = f.node(
+        "sum", work, after=[each], input=lambda i, d: Args(sum(d[each].results.values()))
+    )
+    return f.node("mean", work, after=[total], input=lambda i, d: Args(d[total] // 6), inline=True)
+
+
+@tsumugi.flow
+def checkout(f):
+    order = f.node("order", work, input=lambda i, d: Args(i))
+    pay = f.node("pay", payment, after=[order], input=lambda i, d: Args(d[order]))
+    pack = f.node("pack", flaky, after=[order], input=lambda i, d: Args(d[order]), priority=3)
+    ship = f.node("ship", work, after=[pay, pack], input=lambda i, d: Args(d[pay]))
+    f.node("unlock", work, after=[ship], trigger="finally", input=lambda i, d: Args(0))
+    return ship
+
+
+@tsumugi.flow
+def nest(f):
+    tree = f.node("tree", branch, input=lambda i, d: Args(1))
+    few = f.fan_out("few", capped, over=lambda i, d: range(3), max_parallel=2, max_failures=0)
+    return f.subflow("sub", chord, after=[tree, few], input=lambda i, d: i)
+
+
+@tsumugi.workflow(group=lambda number: number % 7)
+def journey(number: int, step: Step):
+    step.do("0", log, "step 0")
+    step.wait("nap", 0.05)
+    step.do("1", log, "step 1")
+    value = step.do("child", work, step.wait_for_event("go"))
+    step.do("2", log, "step 2")
+    return value
+
+
+@tsumugi.workflow
+def tick(_, step: Step):
+    log(f"due {context().scheduled_for}")

@@ -1,0 +1,75 @@
+"""Two versions of the code, side by side."""
+
+from celery_tsumugi import Args
+from tests.support.cluster import states
+
+
+def define(rig, label, *node_ids):
+    @rig.flow
+    def flow(f):
+        after = []
+        for node_id in node_ids:
+            after = [f.node(node_id, rig.echo, after=after, input=lambda i, d: Args(label))]
+
+    return flow
+
+
+def test_a_run_keeps_its_shape_and_uses_todays_callbacks(rig):
+    run = define(rig, "old", "a", "b").start()
+    new = rig.twin()
+    define(new, "new", "a", "added", "b")
+    new.drain()
+    assert (states(run), new.calls) == ({"a": "COMPLETED", "b": "COMPLETED"}, ["old", "new"])
+
+
+def test_a_node_that_no_live_worker_has_any_more_fails_when_it_is_reached(rig):
+    run = define(rig, "old", "a", "removed").start()
+    rig.pulse()
+    new = rig.twin()
+    define(new, "new", "a")
+    new.pass_time(29)
+    assert "a worker whose code has node 'removed'" in run.node("removed").waiting_for
+    new.pass_time(100)
+    assert states(run) == {"a": "COMPLETED", "removed": "FAILED"}
+    assert "no live worker's code has node 'removed'" in run.status().error
+
+
+def test_an_older_worker_hands_a_new_node_to_a_newer_one(rig):
+    define(rig, "old", "a")
+    new = rig.twin()
+    run = define(new, "new", "a", "added").start()
+    new.pulse()
+    rig.drain()
+    # The older one has had the scheduler's message too, so only the inbox is left.
+    new.fire_timers()
+    assert (rig.queued, run.node("added").attempts) == (["added"], 0)
+
+
+def test_an_older_worker_waits_for_code_that_is_yet_to_be_deployed(rig):
+    define(rig, "old", "a")
+    new = rig.twin()
+    run = define(new, "new", "a", "added").start()
+    rig.pass_time(600)
+    assert states(run)["added"] == "PENDING"
+    new.pass_time(30)
+    assert run.status().state == "COMPLETED"
+
+
+def test_workers_of_remote_tasks_alone_fail_nothing(memory_rig):
+    run = define(memory_rig, "", "a", "b").start()
+    memory_rig.pulse()
+    remote = memory_rig.twin()
+    remote.queues = ["remote"]
+    remote.pass_time(7200)
+    assert states(run) == {"a": "COMPLETED", "b": "PENDING"}
+
+
+def test_a_task_that_the_queues_workers_lack_fails_its_node_in_the_end(memory_rig):
+    @memory_rig.flow
+    def flow(f):
+        f.node("a", "misspelt.task")
+
+    run = flow.start()
+    memory_rig.take_message()
+    memory_rig.pass_time(600, work=False)
+    assert "no live worker's code has task 'misspelt.task'" in run.status().error

@@ -1,0 +1,135 @@
+"""Settings, and finding the store."""
+
+import subprocess
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from celery import Celery
+
+from celery_tsumugi import Args, ConfigurationError, StoreUnavailableError, Tsumugi
+from tests.support.cluster import unique
+from tests.support.servers import Redis, eventually, free_port, program
+
+
+def make(backend=None, **settings):
+    app = Celery(broker="memory://", backend=backend, set_as_current=False)
+    tsumugi = Tsumugi(app)
+    # Settings are read late, so they may follow.
+    app.conf.update(settings)
+    return tsumugi
+
+
+def start(tsumugi):
+    return tsumugi.start("remote", Args(), delay=3600)
+
+
+def test_defaults():
+    settings = make(task_default_queue="main").settings
+    assert (settings.lease, settings.keep_finished, settings.keep_failed) == (30, 86400, 7 * 86400)
+    assert (settings.max_nodes, settings.max_depth, settings.max_value_size) == (
+        10**6,
+        3,
+        8 * 2**20,
+    )
+    assert (settings.scheduler_queue, settings.namespace) == ("main", "default")
+
+
+def test_settings_under_a_prefix():
+    source = SimpleNamespace(CELERY_TSUMUGI_LEASE=timedelta(seconds=2), TSUMUGI_APP="other")
+    tsumugi = Tsumugi(Celery(set_as_current=False))
+    tsumugi.app.config_from_object(source, namespace="CELERY")
+    assert tsumugi.settings.lease == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tsumugi_leese": 5}, "did you mean 'tsumugi_lease'"),
+        ({"tsumugi_lease": 0}, "tsumugi_lease must be positive"),
+        ({"tsumugi_max_nodes": "many"}, "whole number"),
+        ({"tsumugi_namespace": "a}b"}, "ASCII"),
+        ({"tsumugi_defaults": {"retries": 1}}, "tsumugi_defaults: unknown option 'retries'"),
+        ({"task_protocol": 1}, "task_protocol"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(ConfigurationError, match=message):
+        start(make("redis://127.0.0.1:1", **settings))
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        None,
+        "rpc://",
+        "cache+memory://",
+        "mongodb://user:hunter2@127.0.0.1:1/db",
+        "db+mysql://user:hunter2@127.0.0.1:1/db",
+        "db+sqlite://",
+        "db+:hunter2",
+        "nonsense://user:hunter2@127.0.0.1:1",
+        "user:hunter2@127.0.0.1:1",
+        "redis://:hunter2@127.0.0.1:1/not-a-number",
+    ],
+)
+def test_an_unsupported_backend_names_the_cure_and_no_password(backend):
+    with pytest.raises(ConfigurationError, match="tsumugi_store_url") as refused:
+        start(make(backend))
+    assert "hunter2" not in str(refused.value)
+
+
+@pytest.mark.parametrize("scheme", ["redis://:hunter2@", "db+postgresql://user:hunter2@"])
+def test_a_store_that_is_down_raises_without_the_password(scheme):
+    with pytest.raises(StoreUnavailableError) as refused:
+        start(make(f"{scheme}127.0.0.1:{free_port()}/0"))
+    assert "hunter2" not in str(refused.value)
+
+
+def test_the_store_url_stands_in_and_namespaces_separate_apps(tmp_path):
+    url = f"db+sqlite:///{tmp_path}/runs.sqlite"
+    first, same, other = (make("rpc://", tsumugi_store_url=url, tsumugi_namespace=n) for n in "aab")
+    run = start(first)
+    assert ([status.id for status in same.runs()], other.runs()) == ([run.id], [])
+
+
+def test_the_engine_callback_is_honoured(tmp_path):
+    engines = []
+    start(make(f"db+sqlite:///{tmp_path}/runs.sqlite", database_engine_callback=engines.append))
+    assert [engine.name for engine in engines] == ["sqlite"]
+
+
+def test_redis_keys_carry_the_global_prefix_and_a_hash_tag(redis_server):
+    name = unique()
+    options = {"result_backend_transport_options": {"global_keyprefix": "shop"}}
+    tsumugi = make(redis_server.url, tsumugi_namespace=name, **options)
+    start(tsumugi)
+    prefixes = {key.partition("}")[0] for key in redis_server.client.scan_iter(f"*{name}*")}
+    assert prefixes == {f"shop_tsumugi:{{{name}"}
+
+
+def test_a_redis_that_may_evict_is_refused_and_close_releases_connections():
+    with Redis("--maxmemory-policy", "allkeys-lru") as server:
+        tsumugi = make(server.url)
+        with pytest.raises(ConfigurationError, match=r"allkeys-lru.*noeviction"):
+            start(tsumugi)
+        server.client.config_set("maxmemory-policy", "volatile-lru")
+        start(tsumugi)
+        assert len(server.client.client_list()) == 2
+        tsumugi.close()
+        eventually(lambda: len(server.client.client_list()) == 1)
+
+
+def test_redis_over_tls(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    subprocess.run(
+        [program("openssl", "openssl"), *request, *subject], check=True, capture_output=True
+    )
+    files = ["--tls-cert-file", certificate, "--tls-key-file", key]
+    with Redis("--tls-port", port, "--tls-auth-clients", "no", *files):
+        tsumugi = make(
+            f"rediss://127.0.0.1:{port}/0?ssl_cert_reqs=required&ssl_ca_certs={certificate}"
+        )
+        assert start(tsumugi).status().state == "SCHEDULED"

@@ -1,0 +1,168 @@
+"""The helpers that users test with."""
+
+from datetime import timedelta
+
+import pytest
+from pydantic import BaseModel
+
+from celery_tsumugi import (
+    Args,
+    Backoff,
+    FlowBuilder,
+    InvalidInputError,
+    InvalidStateError,
+    NodeNotFoundError,
+    NotInRunError,
+    RunFailedError,
+    context,
+)
+from celery_tsumugi.testing import fake_context, run_locally, simulate_flow
+
+
+@pytest.fixture
+def rig(memory_rig):
+    yield memory_rig
+    assert memory_rig.store.calls == []
+
+
+class Greeting(BaseModel):
+    prefix: str
+
+
+@pytest.fixture
+def greetings(rig):
+    @rig.task
+    def greet(name):
+        rig.calls.append(name)
+
+    @rig.flow(deadline=600)
+    def greetings(f: FlowBuilder[Greeting]):
+        names = f.node(
+            "list", rig.echo, input=lambda i, d: Args([i.prefix]), max_attempts=9, delay=999
+        )
+        each = f.fan_out("greet", greet, after=[names], over=lambda i, d: d[names])
+        return f.node(
+            "report",
+            rig.echo,
+            after=[each],
+            input=lambda i, d: Args((d[each].total, d[each].failed)),
+        )
+
+    return greetings
+
+
+def test_simulate_flow_runs_no_task(rig, greetings):
+    results = {"list": ["a", "b"], "report": lambda payload: payload["value"]}
+    simulation = simulate_flow(greetings, {"prefix": "hi"}, results=results, fails=["greet:1"])
+    assert [node.id for node in simulation.nodes] == [
+        "list",
+        "greet:0",
+        "greet:1",
+        "greet",
+        "report",
+    ]
+    assert (simulation.state, simulation.result, rig.calls) == ("COMPLETED", (2, 1), [])
+    assert simulation.nodes[1].payload == {"name": "a"}
+
+
+def test_simulate_flow_with_failures_one_function_and_mistakes(greetings):
+    failed = simulate_flow(greetings, {"prefix": ""}, fails=["list"])
+    assert [(n.state, n.attempts) for n in failed.nodes] == [
+        ("FAILED", 1),
+        ("SKIPPED", 0),
+        ("SKIPPED", 0),
+    ]
+    assert simulate_flow(greetings, {"prefix": ""}, results=lambda node: [node.id]).result == [
+        "report"
+    ]
+    with pytest.raises(NodeNotFoundError, match="did you mean 'list'"):
+        simulate_flow(greetings, {"prefix": ""}, fails=["lsit"])
+    with pytest.raises(InvalidInputError):
+        simulate_flow(greetings, {})
+
+
+def test_subflows_and_events_are_opaque_and_waves_order_the_nodes(rig, greetings):
+    @rig.flow
+    def outer(f):
+        sub = f.subflow("sub", greetings, input=lambda i, d: {"prefix": "x"})
+        event = f.wait_for_event("event", after=[sub])
+        f.fan_out("many", greetings, over=lambda i, d: [{"prefix": "y"}])
+        return f.node(
+            "last", "remote", after=[sub, event], input=lambda i, d: {"both": d[sub] + d[event]}
+        )
+
+    nodes = simulate_flow(outer, results={"sub": 1, "event": 2}).nodes
+    assert [node.id for node in nodes] == ["sub", "many:0", "many", "event", "last"]
+    assert nodes[-1].payload == {"both": 3}
+
+
+def test_run_locally_skips_sleeps_and_backoff(rig, greetings):
+    @rig.workflow(max_attempts=2, backoff=Backoff.fixed(3600))
+    def slow(i, step):
+        step.wait("settle", timedelta(days=3))
+        if context().attempt == 1:
+            raise ConnectionError
+        return step.wait_for_event("answer", timeout=5)
+
+    @rig.flow
+    def outer(f):
+        return f.subflow("sub", slow)
+
+    assert run_locally(outer, events={"answer": 42}).wait() == 42
+    with pytest.raises(RunFailedError, match="EventTimeoutError"):
+        run_locally(slow).wait()
+
+
+def test_run_locally_runs_real_tasks_and_can_resume(rig):
+    @rig.task(bind=True)
+    def retrying(self):
+        if not self.request.retries:
+            raise self.retry(countdown=999)
+        context().spawn("kid", rig.boom)
+
+    @rig.flow
+    def flow(f):
+        f.node("a", retrying)
+        f.node("remote", "not.here")
+
+    run = run_locally(flow)
+    assert "not registered in this process" in run.node("remote").error
+    run.resume()
+    assert (run.status().state, rig.calls) == ("FAILED", ["boom", "boom"])
+
+
+def test_run_locally_says_which_event_is_missing(rig):
+    flow = rig.flow(name="f")(lambda f: f.wait_for_event("approval"))
+    with pytest.raises(InvalidStateError, match=r"the event 'approval'.*events="):
+        run_locally(flow)
+
+
+def test_with_task_always_eager_start_runs_here(rig):
+    rig.app.conf.update(task_always_eager=True, task_eager_propagates=True)
+
+    @rig.workflow
+    def flow(i, step):
+        step.wait("nap", timedelta(days=30))
+        return step.do("task", rig.echo, step.wait_for_event("go"))
+
+    failed, waiting = rig.start(rig.boom), flow.start()
+    waiting.send("go", 1)
+    assert (rig.tsumugi.run(waiting.id).wait(0), failed.status().state) == (1, "FAILED")
+
+
+def test_fake_context(rig):
+    @rig.task
+    def crawl(url):
+        node = context()
+        node.log(f"attempt {node.attempt}")
+        node.heartbeat(0.5)
+        for _ in range(2):
+            node.spawn("next", crawl, Args(url + "/next"), max_attempts=2)
+        return node.step.do("length", len, url), node.cancel_requested
+
+    with fake_context(attempt=2, cancel_requested=True) as fake:
+        assert crawl("/a") == (2, True)
+    assert (fake.logs, fake.progress) == (["attempt 2"], 0.5)
+    assert fake.spawned == [("next", crawl, Args("/a/next"), {"max_attempts": 2})]
+    with pytest.raises(NotInRunError):
+        crawl("/a")

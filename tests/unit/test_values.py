@@ -1,0 +1,128 @@
+import enum
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from ipaddress import IPv4Address
+from typing import Annotated, Any, NamedTuple, Optional
+
+import pytest
+from pydantic import AnyUrl, BaseModel, ConfigDict, Field, RootModel, SecretStr, computed_field
+from typing_extensions import TypedDict
+
+from celery_tsumugi import UnstorableValueError, ValueTooLargeError
+from celery_tsumugi.model.hints import hints_of, rebuild
+from celery_tsumugi.model.values import decode, encode
+from tests.support.values import SAMPLES
+
+
+def round_trip(value, hint=Any):
+    text = encode(value, 10**6, "it")
+    assert "\x00" not in text.encode().decode()
+    return rebuild(decode(text), hint, "it")
+
+
+@pytest.mark.parametrize("value", SAMPLES, ids=ascii)
+def test_a_value_keeps_its_type(value):
+    assert repr(round_trip({"in": [value]})) == repr({"in": [value]})
+
+
+def test_an_integer_too_long_to_print():
+    assert round_trip(-(10**5000)) == -(10**5000)
+
+
+class Colour(enum.Enum):
+    RED = (255, 0, 0)
+
+
+class Level(enum.IntEnum):
+    HIGH = 2
+
+
+@dataclass(frozen=True)
+class Pixel:
+    colour: Colour
+    when: date
+
+
+class Pair(NamedTuple):
+    left: Level
+    right: str
+
+
+class Basket(TypedDict):
+    pixel: Pixel
+
+
+class Account(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    user_name: str = Field(alias="userName")
+    password: SecretStr
+    site: AnyUrl
+    address: IPv4Address
+    balance: Decimal
+    level: Level
+    internal: bytes = Field(exclude=True)
+
+    @computed_field
+    def shouted(self) -> str:
+        return self.user_name.upper()
+
+
+PIXEL = Pixel(Colour.RED, date(2026, 1, 1))
+ACCOUNT = Account(
+    userName="ada",
+    password=SecretStr("s3cret"),
+    site=AnyUrl("https://example.com/"),
+    address=IPv4Address("127.0.0.1"),
+    balance=Decimal("0.10"),
+    level=Level.HIGH,
+    internal=b"\xff",
+)
+
+
+@pytest.mark.parametrize(
+    ("value", "hint"),
+    [
+        (ACCOUNT, Account),
+        (PIXEL, Optional[Pixel]),  # noqa: UP045
+        ({Level.HIGH: [PIXEL]}, dict[Level, list[Pixel]]),
+        (Pair(Level.HIGH, "x"), Pair),
+        ({"pixel": PIXEL}, Basket),
+        (RootModel[list[int]]([1]), RootModel[list[int]]),
+        (Colour.RED, Annotated[Colour, "a note"]),
+    ],
+)
+def test_classes_are_rebuilt_from_the_annotation(value, hint):
+    rebuilt = round_trip(value, hint)
+    assert (rebuilt, repr(rebuilt)) == (value, repr(value))
+
+
+def test_no_class_name_is_stored():
+    assert "Pixel" not in encode(PIXEL, 999, "it")
+    assert round_trip(PIXEL) == {"colour": (255, 0, 0), "when": date(2026, 1, 1)}
+
+
+def test_a_loose_annotation_is_not_enforced():
+    assert round_trip("7", int) == "7"
+    assert round_trip(None, Pixel) is None
+
+
+def test_an_annotation_that_does_not_resolve_spoils_no_other():
+    def task(a: "OnlyForTypeCheckers", b: "Pixel") -> "list[Pixel]": ...  # noqa: F821
+
+    assert hints_of(task) == {"b": Pixel, "return": list[Pixel]}
+
+
+def test_what_cannot_be_stored_is_named():
+    loop = []
+    loop.append(loop)
+    for value, message in ({"a": [range(3)]}, "type range"), (loop, "itself"), ({PIXEL}, "Pixel"):
+        with pytest.raises(UnstorableValueError, match=message):
+            encode(value, 999, "it")
+
+
+def test_the_limit_counts_bytes():
+    assert encode("é" * 4, 10, "it")
+    with pytest.raises(ValueTooLargeError, match="12 bytes"):
+        encode("é" * 5, 10, "it")
