@@ -57,7 +57,8 @@ def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs)
         _skip(draft, node, Skip("its `when` condition is false"))
     elif node.kept:
         resume.reopen(draft, node)
-        resume.start_over(draft, node, new_keys=False)
+        if shape.trigger == "failure":
+            resume.start_over(draft, node, new_keys=False)
         draft.wake(node.ref)
     elif node.produced:
         children.revive(draft, node)

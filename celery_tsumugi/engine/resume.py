@@ -43,7 +43,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_node: str | None = None) -> No
         elif node_id in redone or (completed and shape.trigger == "finally"):
             reopen(draft, node)
             start_over(draft, node, new_keys=node_id in redone)
-        elif completed and shape.trigger == "failure" and not node.failed_children:
+        elif completed:
             moves.move(draft, node, NodeState.PENDING)
             node.kept = True
         else:
@@ -88,7 +88,9 @@ def start_over(draft: Draft, node: NodeRecord, *, new_keys: bool) -> None:
     node.generation = draft.nonce
     if new_keys:
         node.salt = draft.nonce
-    for name in (node.id,) if node.kind is Kind.EVENT and new_keys else node.events:
+    # A value that was sent early, and that nothing has used, is kept.
+    used_up = node.kind is Kind.EVENT and node.produced and new_keys
+    for name in (node.id,) if used_up else node.events:
         draft.put(keys.event(node.run.id, name), None)
     draft.put(keys.result(node.run.id, node.id), None)
     node.produced = node.has_undo = False

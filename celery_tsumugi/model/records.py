@@ -219,7 +219,7 @@ class NodeRecord(Record):
     # Resumes. A new generation forgets the steps; a new salt changes the idempotency keys.
     generation: str = stored("ge", "")
     salt: str = stored("sl", "")
-    # A completed failure handler that runs again only if its trigger holds again.
+    # A completed handler, or fan-out with failed children. It stays so unless it is wanted again.
     kept: bool = stored("kp", False)
     # The node in its tree whose children are being deleted.
     discarding: str | None = stored("di", None)

@@ -34,7 +34,7 @@ _SENT_ON = frozenset({_N.SCHEDULED, _N.QUEUED, _N.WAITING})
 _STOPPED = frozenset({_N.FAILED, _N.CANCELLED})
 
 NODE_MOVES: dict[NodeState, frozenset[NodeState]] = {
-    # COMPLETED: a failure handler that a resume reopened, and that is not needed again.
+    # COMPLETED: a node that a resume looked at again, and that is not needed again.
     _N.PENDING: _SENT_ON | _STOPPED | {_N.SKIPPED, _N.COMPLETED},
     _N.SCHEDULED: _SENT_ON | _STOPPED,
     _N.QUEUED: _SENT_ON | _STOPPED | {_N.RUNNING},
