@@ -1,10 +1,12 @@
 """The claim, without which no body starts."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from celery_tsumugi.engine import attempts, dispatch, lanes, limits, moves, runs
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Entry
 from celery_tsumugi.model.keys import Ref
@@ -55,9 +57,11 @@ def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
         return None
     for name, _ in draft.peek(Range(urgent, 1)):
         _, run_id, node_id = Ref.parse(name)
-        head = draft.locate(run_id, node_id)
-        if head and head.urgent and _priority(draft, head) > _priority(draft, node):
-            return head
+        # A head that cannot be read here must not hold up the other runs' nodes.
+        with suppress(StoreFormatError, LookupError, TypeError, ValueError):
+            head = draft.locate(run_id, node_id)
+            if head and head.urgent and _priority(draft, head) > _priority(draft, node):
+                return head
     return None
 
 

@@ -30,6 +30,10 @@ def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
     return value
 
 
+def tend(draft: Draft, ref: Ref) -> None:
+    _TEND[ref.kind](draft, ref)
+
+
 def work_off(draft: Draft) -> None:
     agenda = draft.agenda
     for _ in range(_TENDS_PER_COMMIT):
@@ -37,11 +41,16 @@ def work_off(draft: Draft) -> None:
             return
         ref = next(iter(agenda))
         del agenda[ref]
+        if ref in draft.set_aside:
+            draft.later(ref)
+            continue
+        draft.tending = ref
         try:
-            _TEND[ref.kind](draft, ref)
+            tend(draft, ref)
         except Missing as missing:
             _gather(draft, missing)
             raise
+        draft.tending = None
     for ref in agenda:
         draft.later(ref)
     agenda.clear()
@@ -54,7 +63,7 @@ def _gather(draft: Draft, missing: Missing) -> None:
     """
     for ref in list(draft.agenda)[:_TENDS_PER_COMMIT]:
         try:
-            with suppress(LookupError, ValueError):
-                _TEND[ref.kind](draft, ref)
+            with suppress(Exception):
+                tend(draft, ref)
         except Missing as more:
             missing.questions += more.questions

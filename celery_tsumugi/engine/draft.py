@@ -1,6 +1,6 @@
 """One commit in the making: what it has read becomes its guards, what it changes its writes."""
 
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Container, Iterable, MutableMapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
@@ -104,7 +104,9 @@ class Expansion(NamedTuple):
 
 
 class Draft:
-    def __init__(self, world: World, known: Slice, now: float, nonce: str) -> None:
+    def __init__(
+        self, world: World, known: Slice, now: float, nonce: str, set_aside: Container[Ref] = ()
+    ) -> None:
         self.world = world
         self.settings = world.settings
         self.code = world.code
@@ -115,6 +117,9 @@ class Draft:
         self.transaction = Transaction()
         self.timers: dict[Ref, float | Soon | None] = {}
         self.agenda: dict[Ref, None] = {}
+        # What raised when it was woken gets a commit of its own, so that it holds up no other.
+        self.set_aside = set_aside
+        self.tending: Ref | None = None
         self.alarms: dict[Cell, Ref] = {}
         # Effects, for after the commit.
         self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}

@@ -8,7 +8,7 @@ from itertools import chain, repeat
 from typing import Any, TypeVar
 
 from celery_tsumugi.engine import delivery, dispatch
-from celery_tsumugi.engine.decide import decide
+from celery_tsumugi.engine.decide import decide, tend
 from celery_tsumugi.engine.draft import Backlog, Draft, Missing, Question, Sight, Slice, Soon, World
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
@@ -67,10 +67,11 @@ class Session:
         """Runs the rule, as often as it takes, until its guards hold."""
         nonce = self.scheduler.nonce()
         pauses: Iterator[float] | None = None
+        doubts: list[tuple[Draft, T]] = []
         self._fresh = ()
         while True:
             try:
-                draft, value = self._commit(rule, nonce)
+                draft, value = self._commit(rule, nonce, doubts)
                 break
             except StoreUnavailableError as error:
                 first = pauses is None
@@ -112,38 +113,79 @@ class Session:
 
     def work_on(self, work: FollowUp) -> None:
         if isinstance(work, Ref):
-            self.commit(lambda draft: draft.wake(work))
+            self.commit(partial(tend, ref=work))
         elif self.commit(work.next_rule()):
             self.follow_ups.append(work)
 
-    def _commit(self, rule: Rule[T], nonce: str) -> tuple[Draft, T]:
+    def _commit(self, rule: Rule[T], nonce: str, doubts: list[tuple[Draft, T]]) -> tuple[Draft, T]:
+        """``doubts`` holds the tries that got no reply. They may yet arrive."""
+        while not (doubts and (landed := self._find_landed(doubts, nonce))):
+            if decided := self._try(rule, nonce, doubts):
+                return decided
+        return landed
+
+    def _try(
+        self, rule: Rule[T], nonce: str, doubts: list[tuple[Draft, T]]
+    ) -> tuple[Draft, T] | None:
+        """None if the rule was wrong about the store."""
+        # Taken before the reads, so that what they show is never older than the draft's time.
         now = self.scheduler.now()
+        set_aside: set[Ref] = set()
         while True:
-            draft = Draft(self.world, self.known, now, nonce)
+            draft = Draft(self.world, self.known, now, nonce, set_aside)
             try:
                 value = decide(draft, rule)
+                break
             except Missing as missing:
                 self._load(missing.questions)
-                continue
             except Exception:
                 # The error is only true if what the rule saw is.
-                check = Transaction(draft.transaction.guards)
-                if self._is_settled(check) or (reply := self.scheduler.transact(check)).committed:
+                if not self._holds(Transaction(draft.transaction.guards)):
+                    return None
+                if draft.tending is None:
                     raise
-                self._refresh(check.guards, reply)
-            else:
-                transaction = draft.seal()
-                if self._is_settled(transaction):
-                    return draft, value
-                reply = self.scheduler.transact(transaction)
-                if reply.committed:
-                    self._remember(draft, reply)
-                    return draft, value
-                self._refresh(transaction.guards, reply)
-                if any(isinstance(found, str) and nonce in found for found in reply.values):
-                    # An earlier try got through, and only its reply was lost.
-                    return draft, value
-            now = self.scheduler.now()
+                logger.exception("Could not tend %s; going on without it.", draft.tending.name)
+                set_aside.add(draft.tending)
+        transaction = draft.seal()
+        if self._is_settled(transaction):
+            return draft, value
+        try:
+            reply = self.scheduler.transact(transaction)
+        except StoreUnavailableError:
+            doubts.append((draft, value))
+            raise
+        if not reply.committed:
+            self._refresh(transaction.guards, reply)
+            return None
+        self._remember(draft, reply)
+        return draft, value
+
+    def _holds(self, check: Transaction) -> bool:
+        if self._is_settled(check) or (reply := self.scheduler.transact(check)).committed:
+            return True
+        self._refresh(check.guards, reply)
+        return False
+
+    def _find_landed(self, doubts: list[tuple[Draft, T]], nonce: str) -> tuple[Draft, T] | None:
+        """Deciding anew would not tell what was stored, since time has passed.
+
+        A try that wrote its nonce nowhere is simply repeated: the rule then finds its work done.
+        """
+        written = [
+            {cell: text for cell, text in draft.transaction.cells.items() if nonce in (text or "")}
+            for draft, _ in doubts
+        ]
+        marked = list(dict.fromkeys(chain.from_iterable(written)))
+        if not marked:
+            return None
+        reads = [*marked, *(read for draft, _ in doubts for read in draft.transaction.reads)]
+        reply = self.scheduler.transact(Transaction(reads=reads))
+        found: Slice = dict(zip(reads, reply.values, strict=True))
+        if not any(nonce in (found[cell] or "") for cell in marked):
+            return None
+        self.known = found
+        matches = [sum(found[cell] == text for cell, text in cells.items()) for cells in written]
+        return doubts[max(reversed(range(len(doubts))), key=matches.__getitem__)]
 
     def _is_settled(self, transaction: Transaction) -> bool:
         if transaction.writes or transaction.reads:
