@@ -1,0 +1,272 @@
+"""A faulty store, a faulty broker, and workers made of the real delivery, keeper and renewer."""
+
+import math
+from collections import defaultdict
+from functools import partial
+
+from greenlet import getcurrent
+
+from celery_tsumugi.engine import attempts
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.jobs import Lost, Message
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.ports import Unsent
+from celery_tsumugi.store.memory import MemoryStore
+from celery_tsumugi.worker import body, wire
+from celery_tsumugi.worker.advance import Advance
+from celery_tsumugi.worker.attempt import current_attempt
+from celery_tsumugi.worker.executor import STATION, Delivery, Station
+from celery_tsumugi.worker.keeper import Keeper
+from celery_tsumugi.worker.renewer import Renewer
+from celery_tsumugi.worker.runtime import Runtime
+from tests.simulator.plans import LEASE
+from tests.simulator.world import Host
+
+_FIRST_TIMER = Range(keys.TIMERS, 1)
+
+
+class FaultyStore:
+    def __init__(self, world):
+        self.world = world
+        self.memory = MemoryStore(world.clock)
+        self.down_until = 0.0
+        self.observers = []
+
+    def transact(self, transaction):
+        world = self.world
+        world.hazard()
+        if world.now < self.down_until or world.strikes("lost_call"):
+            raise StoreUnavailableError("the request was lost")
+        if world.strikes("late_call"):
+            world.spawn(Host(), partial(self._apply, transaction), world.random.random() / 8)
+            raise StoreUnavailableError("the request timed out, and is still on its way")
+        reply = self._apply(transaction)
+        world.hazard()
+        if world.now < self.down_until or world.strikes("lost_call"):
+            raise StoreUnavailableError("the reply was lost")
+        return reply
+
+    def _apply(self, transaction):
+        reply = self.memory.apply(transaction, self.world.now)
+        self.world.tally["store calls"] += 1
+        if reply.committed and transaction.writes:
+            for observe in self.observers:
+                observe(transaction)
+        return reply
+
+    @property
+    def next_timer(self):
+        return next((at for _, at in self.memory.range(_FIRST_TIMER)), math.inf)
+
+
+class FaultyBroker:
+    def __init__(self, world):
+        self.world = world
+        self.queues = defaultdict(list)
+        self.consumers = []
+        self.down_until = 0.0
+
+    def send(self, messages):
+        if all(self._publish(message.queue, message) for message in messages):
+            return []
+        return [Unsent(message, None) for message in messages]
+
+    def advance(self, refs):
+        self._publish("celery", {"timers": [ref.name for ref in refs]})
+
+    def mark(self, queue, sent_at):
+        self._publish(queue, {"marker": (queue, sent_at)})
+
+    def backlog(self, queue):
+        self.world.hazard()
+        return None if self.world.now < self.down_until else len(self.queues[queue])
+
+    def _publish(self, queue, message):
+        world = self.world
+        world.hazard()
+        if world.now < self.down_until:
+            return False
+        if not world.strikes("drop"):
+            self.put(queue, message)
+        if world.strikes("double"):
+            self.put_later(queue, message)
+        world.hazard()
+        return True
+
+    def put(self, queue, message):
+        waiting, rng = self.queues[queue], self.world.random
+        jumps = waiting and self.world.strikes("reorder")
+        waiting.insert(rng.randrange(len(waiting)) if jumps else len(waiting), message)
+        for actor in self.consumers:
+            self.world.rouse(actor, self.world.now + rng.random() / 500)
+
+    def put_later(self, queue, message):
+        delay = self.world.random.choice([0, 0.01, 1, 2 * LEASE])
+        self.world.spawn(Host(), partial(self.put, queue, message), delay)
+
+    def take(self, queues):
+        while True:
+            outage = self.down_until - self.world.now
+            ready = [queue for queue in queues if self.queues[queue]]
+            if ready and outage <= 0:
+                queue = self.world.random.choice(ready)
+                return queue, self.queues[queue].pop(0)
+            self.world.rest(outage + 0.001 if outage > 0 else 1e6)
+
+
+class Cluster:
+    def __init__(self, world, program):
+        self.world, self.program = world, program
+        self.store, self.broker = FaultyStore(world), FaultyBroker(world)
+        self.workers = []
+        # When a node last changed its state, or had the bad luck to meet the wrong worker.
+        self.moved_at = world.now
+        self.store.observers.append(self._rouse_keepers)
+
+    def runtime(self, knows_flows=True):
+        return Process(self.program.full if knows_flows else self.program.bare, self)
+
+    def _rouse_keepers(self, transaction):
+        """Saves their polling, which would be most of the work."""
+        next_timer = self.store.next_timer
+        for worker in self.workers:
+            due = self.world.now if worker.has_mail else next_timer
+            self.world.rouse(worker.keeping, due + worker.poll_delay)
+
+
+class Process(Runtime):
+    def __init__(self, registry, cluster):
+        super().__init__(registry)
+        self.cluster = cluster
+
+    def _open(self):
+        cluster, world = self.cluster, self.cluster.world
+        parts = cluster.store, cluster.broker, self.code, self.registry.settings
+        announce = cluster.program.monitor.noticed
+        return Scheduler(*parts, announce, world.clock, world.sleep, world.nonce)
+
+
+class Worker(Host):
+    """Like a prefork worker: a main process with two threads, and a pool."""
+
+    def __init__(self, cluster, knows_flows, queues, slots):
+        self.cluster, self.world = cluster, cluster.world
+        self.knows_flows, self.queues, self.slots = knows_flows, queues, slots
+        self.boot = self.world.nonce()
+        self.poll_delay = self.world.random.random() / 10
+        self.capacity = self.world.random.randint(0, 1)
+        self.held = {}
+        self.reports = 0
+        runtime = cluster.runtime(knows_flows)
+        self.renewer = Renewer(runtime, self.boot, self._pulse)
+        self.keeper = Keeper(runtime.scheduler, self.boot, self.boot, lambda: self.renewer.sight)
+        self.keeping = self.world.spawn(self, self._keep, 0.01)
+        self.actors = [self.keeping, self.world.spawn(self, self._renew)]
+        for _ in range(slots):
+            self._fork()
+        cluster.workers.append(self)
+
+    @property
+    def has_mail(self):
+        return self.reports or self.cluster.store.memory.exists(keys.inbox(self.boot))
+
+    def crash(self, actor):
+        if actor in self.held and self.world.random.random() < 0.5:
+            self._report_death(actor)
+            self._bury(actor)
+            self._fork()
+            return
+        for each in list(self.actors):
+            self._bury(each)
+        self.cluster.workers.remove(self)
+        reboot = partial(Worker, self.cluster, self.knows_flows, self.queues, self.slots)
+        self.world.spawn(Host(), reboot, self.world.random.choice([0.1, 3, 1.5 * LEASE]))
+
+    def _bury(self, actor):
+        actor.alive = False
+        self.actors.remove(actor)
+        if actor in self.cluster.broker.consumers:
+            self.cluster.broker.consumers.remove(actor)
+        # With `acks_late`, the message comes back.
+        if (held := self.held.pop(actor, None)) and self.world.random.random() < 0.5:
+            self.cluster.broker.put_later(*held)
+
+    def _fork(self):
+        self.actors.append(self.world.spawn(self, self._consume, 0.02))
+        self.cluster.broker.consumers.append(self.actors[-1])
+
+    def _report_death(self, actor):
+        entries = getattr(self.held[actor][1], "entries", ())
+
+        def rule(draft):
+            for entry in entries:
+                ref, lost = Ref("node", entry.run_id, entry.node_id), Lost("its process was lost")
+                attempts.report_death(draft, self.boot, entries[0].ticket, actor.pid, ref, lost)
+
+        self.keeper.report(rule)
+        self.reports += 1
+        self.world.rouse(self.keeping, self.world.now)
+
+    def _pulse(self):
+        messages = [message for _, message in self.held.values() if isinstance(message, Message)]
+        tickets = sorted({entry.ticket for message in messages for entry in message.entries})
+        return Pulse(capacity=self.capacity, queues=self.queues, tickets=tickets)
+
+    def _renew(self):
+        while True:
+            self.renewer.renew()
+            self.world.sleep(0.5 if self.renewer._failing else LEASE / 4)
+
+    def _keep(self):
+        world, store = self.world, self.cluster.store
+        while True:
+            if not (self.has_mail or self.keeper._timers.work or store.next_timer <= world.now):
+                world.rest(min(store.next_timer - world.now, 1e6) + self.poll_delay)
+                continue
+            try:
+                self.keeper._turn()
+            except StoreUnavailableError:
+                world.sleep(0.5)
+            self.reports = len(self.keeper._reports)
+
+    def _consume(self):
+        runtime, actor = self.cluster.runtime(self.knows_flows), getcurrent()
+        while True:
+            _, message = self.held[actor] = self.cluster.broker.take(self.queues)
+            if isinstance(message, Message):
+                self._deliver(runtime, message)
+            else:
+                try:
+                    Advance(runtime).run(**message)
+                except StoreUnavailableError:
+                    self.world.tally["failed advances"] += 1
+            del self.held[actor]
+
+    def _deliver(self, runtime, message):
+        # Celery throws away a message whose task it does not know.
+        if task := runtime.registry.task(message.task):
+            station = Station(self.boot, 0, self.queues, self.world.random.random() < 0.1)
+            request = {"task": message.task, "hostname": self.boot, STATION: station}
+            Delivery(runtime, _tracer_of, task, "id", wire.envelope(message.entries), request).run()
+        else:
+            self.world.tally["messages for unknown tasks"] += 1
+            self.cluster.moved_at = self.world.now
+
+
+def _tracer_of(task):
+    """Celery's own would take most of the time."""
+
+    def trace(task_id, args, kwargs, request):
+        attempt = current_attempt.get()
+        try:
+            body.call(attempt, partial(task.run, *args, **kwargs))
+        except Exception:
+            if attempt.outcome is None:
+                raise
+        return True
+
+    return trace

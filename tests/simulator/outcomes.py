@@ -1,0 +1,152 @@
+"""What the contract allows when a body starts and when a run ends, whatever the faults."""
+
+from celery_tsumugi.model import keys
+from tests.simulator import model
+from tests.simulator.plans import AT_MOST_ONCE, TASKS
+
+STEP_OVER = ("done", "raised", "timed out")
+
+
+def check_start(monitor, view, node, name):
+    run, check = view.record, monitor.check
+    spec = _spec(monitor, view, node.id.partition(":")[0])
+    is_finally = spec is not None and spec.trigger == "finally"
+    check(not run.abort or is_finally or node.undoing, "claimed after an abort:", name)
+    if spec is None:
+        return
+    after = [view.nodes[node_id] for node_id in spec.after]
+    check(all(other.finished for other in after), "claimed before its dependencies:", name)
+    check(_is_wanted(monitor, view, spec), "claimed against its trigger or `when`:", name)
+    if node.declared and node.task in TASKS:
+        given, actual = monitor.payload(node)[1], [value(monitor, other) for other in after]
+        check(given == actual, name, "was given", given, "in place of", actual)
+
+
+def value(monitor, node):
+    """What successors should see."""
+    if node.state != "COMPLETED":
+        return None
+    if node.child_run:
+        child = monitor.runs[node.child_run]
+        return value(monitor, child.nodes[child.record.shape.result])
+    if node.kind != "fan_out":
+        return monitor.result(node)
+    children = {n.id.rpartition(":")[2]: n for n in monitor.runs[node.run.id].children(node)}
+    failed = [key for key, child in children.items() if child.state in model.FAILED]
+    results = [[key, value(monitor, child)] for key, child in children.items() if key not in failed]
+    collected = [results, failed] if node.declared.collect else [[], []]
+    return [len(children), len(results), len(failed), *collected]
+
+
+def check_end(monitor, view):
+    run, check = view.record, monitor.check
+    for node in view.nodes.values():
+        name = f"{run.id} {node.id} is {node.state} ({node.error and node.error.summary}):"
+        check(node.finished, name, "unfinished in a finished run")
+        if spec := _spec(monitor, view, node.id):
+            _check_decision(monitor, view, node, spec, name)
+        if node.finished and node.state != "SKIPPED":
+            _check_work(monitor, view, node, name)
+    failed = any(view.nodes[node_id].state in model.FAILED for node_id in run.shape.by_id)
+    wanted = run.abort.state if run.abort else "FAILED" if failed else "COMPLETED"
+    check(run.state == wanted, run.id, "is", run.state, "and should be", wanted)
+    check(run.state != "FAILED" or run.error, run.id, "failed with no error")
+    lost = sum(bool(n.fan_out) and n.state in model.FAILED for n in view.nodes.values())
+    counted = int(monitor.memory.text(keys.run(run.id, "failed children")) or 0)
+    check(lost == counted, run.id, "has", lost, "failed children and counts", counted)
+    total = int(monitor.memory.text(keys.run(run.id, "total")))
+    check(total == len(view.nodes), run.id, "has", len(view.nodes), "nodes and counts", total)
+
+
+def _spec(monitor, view, node_id):
+    flow = monitor.plan.flows.get(view.record.flow)
+    return next((spec for spec in flow.nodes if spec.id == node_id), None) if flow else None
+
+
+def _is_wanted(monitor, view, spec):
+    after = [view.nodes[node_id] for node_id in spec.after]
+    after = [model.Node(node.state.value, node.tainted) for node in after]
+    return model.fires(spec.trigger, after) and (
+        not spec.conditional
+        or monitor.plan.admits(f"{view.path}/{spec.id}", [node.state for node in after])
+    )
+
+
+def _is_aborted(node):
+    return _is_stopped(node) or _is_oversized(node)
+
+
+def _is_stopped(node):
+    reasons = "the run was cancelled", "run deadline exceeded"
+    return node.error is not None and node.error.message in reasons
+
+
+def _is_oversized(node):
+    return node.error is not None and "tsumugi_max_nodes" in node.error.message
+
+
+def _check_decision(monitor, view, node, spec, name):
+    run, wanted = view.record, _is_wanted(monitor, view, spec)
+    if node.state == "SKIPPED":
+        monitor.check(not wanted, name, "it should have run")
+    elif not run.abort and not (run.epoch and node.state == "COMPLETED"):
+        monitor.check(wanted, name, "it should have been skipped")
+    if not run.abort:
+        monitor.check(not _is_stopped(node), name, "with no abort")
+    elif spec.trigger == "finally" and run.started_at and not run.epoch:
+        monitor.check(not _is_stopped(node), name, "`finally` must run")
+
+
+def _check_work(monitor, view, node, name):
+    check, children = monitor.check, view.children(node)
+    failed = [child for child in children if child.state in model.FAILED and not child.awaited]
+    most = node.declared.max_failures if node.kind == "fan_out" else 0
+    too_many = most is not None and len(failed) > most
+    child_run = node.child_run and monitor.runs[node.child_run].record
+    check(not child_run or child_run.finished, name, "its subflow goes on")
+    if node.state == "COMPLETED":
+        check(node.produced and not too_many, name, "it has not succeeded")
+        check(not child_run or child_run.state == "COMPLETED", name, "its subflow is not")
+        found = [child.id.rpartition(":")[2] for child in children if not child.awaited]
+        check(found == _planned_children(monitor, view, node), name, "its children are", found)
+    elif _is_aborted(node):
+        _check_clean_ups(monitor, view, node, name)
+    elif child_run:
+        check(child_run.state == node.state, name, "its subflow is", child_run.state)
+    elif not too_many:
+        check(_has_cause(monitor, view, node), name, "nothing accounts for that")
+
+
+def _planned_children(monitor, view, node):
+    if node.kind == "fan_out":
+        spec = _spec(monitor, view, node.id)
+        return [monitor.plan.key(spec, n) for n in monitor.plan.items(f"{view.path}/{node.id}")]
+    is_task = node.kind == "task" and node.task in TASKS
+    return list(monitor.plan.spawns(monitor.payload(node)[0])) if is_task else []
+
+
+def _check_clean_ups(monitor, view, node, name):
+    """Only a lost or a timed-out worker, time and again, excuses one."""
+    history = monitor.memory.text(keys.history(view.record.id, node.id)) or ""
+    if view.record.abort and not view.record.epoch and not node.produced:
+        steps = view.steps[node.id, node.generation]
+        left = [step for step, (kind, _) in steps.items() if kind == "clean-up"]
+        excused = '"lost"' in history or '"timed out"' in history or not node.abort
+        monitor.check(not left or excused, name, "these clean-ups did not run:", left)
+
+
+def _has_cause(monitor, view, node):
+    executions, error = view.executions[node.id], node.error
+    if node.state == "STALLED":
+        source = node.declared or node.fan_out
+        options = {**(source.options if source else {}), **(node.options or {})}
+        reruns = 0 if node.task in AT_MOST_ONCE else options.get("max_stalls", 3)
+        return monitor.world.tally["seeds with faults"] and len(executions) > reruns
+    if node.state == "CANCELLED":
+        return False
+    if error.type in ("AttemptTimeoutError", "EventTimeoutError"):
+        return True
+    if error.message in ("input", "over"):
+        return monitor.plan.has_bad_callback(f"{view.path}/{node.id}")
+    planned = error.type in ("PlannedError", "StepFailedError", "StepStalledError")
+    return planned and executions[-1].raised and len(executions) >= TASKS.get(node.task, 1)

@@ -1,0 +1,94 @@
+"""Puts the worker's code on simulated time, and shrinks the engine's pieces."""
+
+import logging
+import sys
+import traceback
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import pytest
+from greenlet import GreenletExit, getcurrent
+
+from celery_tsumugi.engine import children, decide, draft, lanes, retention
+from celery_tsumugi.model import failure
+from celery_tsumugi.scheduler import session, timers
+from celery_tsumugi.store import memory
+from celery_tsumugi.worker import attempt, body, executor, keeper, renewer, steps
+
+# So that small runs take the paths of huge ones.
+_SMALL = [
+    (children, "MIN_WINDOW", [2, 4]),
+    (lanes, "_PAGE", [1, 2]),
+    (decide, "_TENDS_PER_COMMIT", [2, 5, 12]),
+    (retention, "_SETS_PER_COMMIT", [2]),
+    (retention, "_CHILD_RUNS_PER_COMMIT", [2]),
+    (session, "_FOLLOW_UPS_HERE", [1, 3]),
+    (session, "_CELLS_KEPT", [8]),
+    (session, "_READS_PER_CALL", [3]),
+    (timers, "_BATCH", [3]),
+    (memory, "CLEAR_LIMIT", [25]),
+]
+_PAGED = [
+    module
+    for name, module in list(sys.modules.items())
+    if name.startswith("celery_tsumugi.") and getattr(module, "PAGE", None) == draft.PAGE
+]
+
+
+class _InTurn:
+    """Stands in for the threads of ``step.parallel``."""
+
+    def __init__(self, *_):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def submit(self, function, *args):
+        future = Future()
+        try:
+            future.set_result(function(*args))
+        except GreenletExit:
+            raise
+        except BaseException as error:
+            future.set_exception(error)
+        return future
+
+
+class _Errors(logging.Handler):
+    """An error that the product logs and survives is still a bug."""
+
+    def __init__(self, world):
+        super().__init__(logging.ERROR)
+        self.world = world
+
+    def emit(self, record):
+        trace = "".join(traceback.format_exception(*record.exc_info)) if record.exc_info else ""
+        self.world.fail(f"{record.getMessage()}\n{trace}")
+
+
+@contextmanager
+def stubbed(world):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in attempt, executor, keeper, renewer:
+            patch.setattr(module, "time", SimpleNamespace(monotonic=world.clock), raising=False)
+        patch.setattr(executor, "os", SimpleNamespace(getpid=lambda: getcurrent().pid))
+        patch.setattr(body, "interrupting", lambda attempt: nullcontext())
+        patch.setattr(steps, "ThreadPoolExecutor", _InTurn)
+        # Tracebacks are slow to make, and would tie a seed's history to this checkout.
+        patch.setattr(failure, "format_exception", lambda error: [])
+        for name in "celery_tsumugi", "celery":
+            patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
+            patch.setattr(logging.getLogger(name), "propagate", False)
+        if world.random.random() < 0.7:
+            page = world.random.randint(2, 3)
+            for module in _PAGED:
+                patch.setattr(module, "PAGE", page)
+            for module, name, values in _SMALL:
+                if world.random.random() < 0.6:
+                    patch.setattr(module, name, world.random.choice(values))
+        yield

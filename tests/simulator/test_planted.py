@@ -1,0 +1,100 @@
+"""The checks can fail: each of these bugs, once planted, is found."""
+
+import pytest
+
+from celery_tsumugi.engine import attempts, dispatch, journal, lanes, limits, resume, triggers
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.transaction import Next
+from tests.simulator import test_model
+from tests.simulator.scenario import simulate
+from tests.simulator.world import Violation
+
+
+def after(patch, owner, name, sabotage):
+    original = getattr(owner, name)
+
+    def planted(*args, **kwargs):
+        value = original(*args, **kwargs)
+        sabotage(value, *args)
+        return value
+
+    patch.setattr(owner, name, planted)
+
+
+def no_token_check(patch):
+    def held(draft, run_id, node_id, token):
+        node = draft.locate(run_id, node_id)
+        return node if node and node.state == "RUNNING" else None
+
+    patch.setattr(attempts, "held", held)
+
+
+def no_timer_for_a_message(patch):
+    after(patch, dispatch, "send", lambda _, draft, node: draft.set_timer(node.ref))
+
+
+def no_check_of_a_cap(patch):
+    patch.setattr(lanes, "_is_free", lambda draft, lane: True)
+    patch.setattr(Draft, "has_room", lambda draft, key, limit: True)
+
+
+def last_in_first_out(patch):
+    def jump(_, draft, ref, lane, priority):
+        band = -int(draft.now * 100 % 100_000) * 2**32
+        draft.insert(keys.lane(lane.name, "waiting"), ref.name, Next(band))
+
+    after(patch, lanes, "park", jump)
+
+
+def everything_may_be_repeated(patch):
+    after(
+        patch, limits, "options_of", lambda found, *_: setattr(found, "guarantee", "at-least-once")
+    )
+
+
+def steps_are_forgotten(patch):
+    patch.setattr(journal, "steps_page", lambda draft, node, first: [])
+
+
+def a_set_is_not_swept(patch):
+    def disown(_, draft, key, *rest):
+        if key.startswith("owned:"):
+            draft.remove(key, rest[0])
+
+    after(patch, Draft, "insert", disown)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (no_token_check, "a stale result|a finished step|nothing accounts"),
+        (no_timer_for_a_message, "runs hang"),
+        (no_check_of_a_cap, "is exceeded"),
+        (last_in_first_out, "a group was reordered"),
+        (everything_may_be_repeated, "at-most-once"),
+        (steps_are_forgotten, "a finished step"),
+        (a_set_is_not_swept, "these leak"),
+    ],
+)
+def test_the_simulator_finds(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=symptom):
+        for seed in range(500):
+            simulate(seed)
+
+
+def test_the_model_finds_a_wrong_trigger(monkeypatch):
+    monkeypatch.setitem(triggers.TRIGGERS, "none_failed", triggers.TRIGGERS["success"])
+    with pytest.raises(AssertionError, match=r"resumes left|should have run"):
+        for seed in range(500):
+            test_model.check(seed)
+
+
+def test_the_model_finds_a_resume_that_redoes_too_much(monkeypatch):
+    after(
+        monkeypatch, resume, "reopen", lambda _, d, node: resume.start_over(d, node, new_keys=False)
+    )
+    with pytest.raises(AssertionError, match="resumes left"):
+        for seed in range(500):
+            test_model.check(seed)

@@ -1,0 +1,146 @@
+"""Bugs that the simulator, the model or a reading of the engine has found."""
+
+import pytest
+
+from celery_tsumugi import Args
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model import keys
+
+
+@pytest.fixture
+def rig(memory_rig):
+    memory_rig.runtime.scheduler.sleep = lambda seconds: None
+    return memory_rig
+
+
+def lose_next_reply(rig, meanwhile=lambda: None):
+    """That of the next commit that writes."""
+    transact = rig.store.transact
+
+    def losing(transaction):
+        reply = transact(transaction)
+        if reply.committed and transaction.writes:
+            del rig.store.transact
+            meanwhile()
+            raise StoreUnavailableError("the reply was lost")
+        return reply
+
+    rig.store.transact = losing
+
+
+def spoil(rig, run, node_id="main"):
+    rig.store.inner.put(keys.node(run.id, node_id), '{"s":"NO SUCH STATE"}')
+
+
+def test_a_lost_reply_gives_the_claim_that_was_stored(rig):
+    run = rig.start(rig.echo, "x", deadline=5)
+    lose_next_reply(rig, lambda: setattr(rig.clock, "now", rig.clock.now + 6))
+    claimed = rig.claim()
+    assert run.node("main").state == "RUNNING"
+    assert claimed is not None
+
+
+def test_a_lost_reply_does_not_lose_the_payload(rig):
+    run = rig.start(rig.echo, "x")
+    transact = rig.store.transact
+
+    def sweep_before_a_bare_read_of_it(transaction):
+        if transaction.reads == [keys.payload(run.id, "main")]:
+            rig.store.inner.clear(keys.nodes(run.id))
+        return transact(transaction)
+
+    lose_next_reply(rig, lambda: setattr(rig.store, "transact", sweep_before_a_bare_read_of_it))
+    rig.deliver()
+    assert run.status().result == "x"
+
+
+def test_children_are_sent_after_a_lost_reply(rig):
+    rig.start(rig.echo)
+    claimed = rig.claim()
+    lose_next_reply(rig)
+    claimed.succeed(spawn=[("child", rig.echo, Args(1))])
+    rig.advance()
+    assert rig.queued == ["main:child"]
+
+    @rig.flow
+    def wide(f):
+        f.fan_out("each", rig.echo, over=lambda i, d: lose_next_reply(rig) or [1, 2])
+
+    wide.start()
+    rig.advance()
+    assert rig.queued == ["main:child", "each:0", "each:1"]
+
+
+def test_a_bad_record_does_not_block_its_lane(rig):
+    @rig.performer(concurrency=1)
+    def capped(value):
+        return value
+
+    rig.keeper_errors = []
+    first, bad, last = (rig.start(capped, number) for number in range(3))
+    spoil(rig, bad)
+    rig.pass_time(100)
+    assert first.status().state == last.status().state == "COMPLETED"
+
+
+def test_a_bad_urgent_record_does_not_block_other_claims(rig):
+    spoil(rig, rig.start(rig.echo, "urgent", priority=5))
+    run = rig.start(rig.echo, "plain")
+    rig.deliver(run=run)
+    assert run.status().state == "COMPLETED"
+
+
+def test_a_bad_successor_does_not_cost_a_result(rig):
+    @rig.flow
+    def chain(f):
+        f.node("b", rig.echo, after=[f.node("a", rig.echo)])
+
+    run = chain.start()
+    spoil(rig, run, "b")
+    rig.claim("a").succeed("kept")
+    assert run.node("a").result == "kept"
+
+
+@pytest.fixture
+def alerting(rig):
+    """A failed run whose handler, a fan-out, has completed with one failed child of two."""
+
+    @rig.flow
+    def alerting(f):
+        work = f.node("work", rig.echo)
+        f.fan_out("alert", rig.echo, over=lambda i, d: ["a", "b"], after=[work], trigger="failure")
+        f.node("other", rig.boom)
+
+    run = alerting.start()
+    rig.claim("work").fail()
+    rig.claim("alert:0").fail()
+    rig.drain()
+    assert run.node("alert").state == "COMPLETED"
+    rig.calls.clear()
+    return run
+
+
+def test_a_completed_fan_out_is_not_skipped_by_a_resume(rig, alerting):
+    alerting.resume()
+    rig.drain()
+    assert alerting.node("alert").state == "COMPLETED"
+
+
+def test_a_handler_with_failed_children_runs_again_in_full(rig, alerting):
+    alerting.resume()
+    rig.claim("work").fail()
+    rig.drain()
+    assert sorted(rig.calls) == ["a", "b", "boom"]
+
+
+def test_resuming_from_a_node_keeps_an_event_that_nothing_has_used(rig):
+    @rig.flow
+    def approval(f):
+        return f.wait_for_event("approved", after=[f.node("prepare", rig.echo)])
+
+    run = approval.start()
+    run.send("approved", "early")
+    rig.claim("prepare").fail()
+    run.resume("prepare")
+    rig.drain()
+    assert run.status().result == "early"
