@@ -145,7 +145,7 @@ def printable(text: object) -> str:
 
 def follow(run: Run[list[str]], worker: Worker, console: Console) -> None:
     columns = "analyse", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console) as progress:
+    with Progress(*columns, console=console, auto_refresh=False) as progress:
         bar = progress.add_task("analyse", total=None)
         while True:
             finished = run.status(detail="none").finished_at
@@ -153,6 +153,7 @@ def follow(run: Run[list[str]], worker: Worker, console: Console) -> None:
             if node.children or finished:
                 done = node.children - node.open_children
                 progress.update(bar, total=node.children, completed=done)
+            progress.refresh()
             if finished:
                 return
             worker.check()

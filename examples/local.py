@@ -20,6 +20,7 @@ class Worker:
 
     def __init__(self, module: str, log: Path) -> None:
         self._log = log
+        self._interruption: BaseException | None = None
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "celery", "-A", module, "worker", "--concurrency", "2"],
@@ -30,8 +31,19 @@ class Worker:
                 # A process group of its own: Ctrl-C goes to the example, which then calls `stop`.
                 start_new_session=True,
             )
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            signal.signal(number, self._interrupt)
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        is_ctrl_c = number == signal.SIGINT
+        self._interruption = KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + number)
+        raise self._interruption
 
     def check(self) -> None:
+        """For loops that wait on the worker."""
+        # Python drops an exception that lands in a finalizer or a weak reference's callback.
+        if self._interruption:
+            raise self._interruption
         if self.process.poll() is not None:
             sys.exit(f"The worker has stopped:\n{self._log.read_text(errors='replace')}")
 
@@ -45,9 +57,6 @@ class Worker:
 @contextmanager
 def local_worker(tsumugi: Tsumugi) -> Iterator[Worker]:
     """Points the app at a temporary folder, and runs a worker for it until the block ends."""
-    for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
-
     with tempfile.TemporaryDirectory(prefix="tsumugi-example-") as folder, closing(tsumugi):
         # Celery reads these here and in the worker. Any that name a real broker must go.
         for name in [name for name in os.environ if name.startswith("CELERY_")]:

@@ -72,12 +72,7 @@ def live_processes():
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, number, status):
-    # A suite that was started in the background passes on an ignored SIGINT.
-    script = (
-        "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "runpy.run_module('examples.demo', run_name='__main__', alter_sys=True)"
-    )
-    with started([sys.executable, "-c", script], TMPDIR=str(tmp_path)) as demo:
+    with started([sys.executable, "-m", "examples.demo"], TMPDIR=str(tmp_path)) as demo:
         assert demo.stdout.readline().startswith("Starting")
         assert demo.stdout.readline().startswith("Surveying")
         [worker] = [pid for pid, parent, _ in live_processes() if parent == demo.pid]
@@ -87,7 +82,7 @@ def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, number, status):
         output, _ = demo.communicate(timeout=60)
 
     assert demo.returncode == status, output
-    assert "Traceback" not in output
+    assert ("Interrupted." in output) == (number == signal.SIGINT)
     eventually(lambda: all(group != worker for _, _, group in live_processes()))
     assert list(tmp_path.glob("tsumugi-*")) == []
 
