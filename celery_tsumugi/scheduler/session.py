@@ -62,6 +62,8 @@ class Session:
         self._patience = patience
         # What the store said in its latest answer.
         self._fresh: Iterable[Question] = ()
+        # Apart from `known`, which any refusal resets: by then the run may be gone.
+        self._fetched: Slice = {}
 
     def commit(self, rule: Rule[T], patience: Patience | None = None) -> T:
         """Runs the rule, as often as it takes, until its guards hold."""
@@ -85,9 +87,9 @@ class Session:
         return value
 
     def view(self, rule: Rule[T]) -> T:
-        """Reads what the last commit brought along, with no round trip if that is enough."""
+        """Reads what the last claim brought along, with no round trip if that is enough."""
         try:
-            return rule(Draft(self.world, self.known, 0, ""))
+            return rule(Draft(self.world, self._fetched, 0, ""))
         except Missing:
             return self.commit(rule)
 
@@ -183,9 +185,11 @@ class Session:
         found: Slice = dict(zip(reads, reply.values, strict=True))
         if not any(nonce in (found[cell] or "") for cell in marked):
             return None
-        self.known = found
         matches = [sum(found[cell] == text for cell, text in cells.items()) for cells in written]
-        return doubts[max(reversed(range(len(doubts))), key=matches.__getitem__)]
+        draft, value = doubts[max(reversed(range(len(doubts))), key=matches.__getitem__)]
+        self.known = found
+        self._fetched = {read: found[read] for read in draft.transaction.reads} or self._fetched
+        return draft, value
 
     def _is_settled(self, transaction: Transaction) -> bool:
         if transaction.writes or transaction.reads:
@@ -224,7 +228,9 @@ class Session:
             self.known[cell] = str(total)
             if total <= 0 and (alarm := draft.alarms.get(cell)):
                 draft.later(alarm)
-        self.known.update(zip(transaction.reads, reply.values, strict=True))
+        if transaction.reads:
+            self._fetched = dict(zip(transaction.reads, reply.values, strict=True))
+            self.known.update(self._fetched)
 
     def _carry_out(self, draft: Draft) -> None:
         scheduler = self.scheduler

@@ -3,8 +3,12 @@
 import pytest
 
 from celery_tsumugi import Args
+from celery_tsumugi.engine import claims
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Holder
+from celery_tsumugi.scheduler.session import Session
 
 
 @pytest.fixture
@@ -144,3 +148,17 @@ def test_resuming_from_a_node_keeps_an_event_that_nothing_has_used(rig):
     run.resume("prepare")
     rig.drain()
     assert run.status().result == "early"
+
+
+def test_a_claim_keeps_its_payload_through_other_commits(rig):
+    run = rig.start(rig.echo, "x")
+    session = Session(rig.runtime.scheduler)
+    entry = rig.take_message().entries[0]
+    claimant = claims.Claimant(Holder("boot", entry.ticket, 1), "host")
+    session.commit(lambda draft: claims.claim(draft, entry, claimant))
+    # The worker freezes, and the run is given up and swept.
+    run.cancel(grace=0)
+    rig.store.inner.clear(keys.nodes(run.id))
+    session.work_on(Ref("run", run.id))
+    payload = session.view(lambda draft: draft.peek(keys.payload(run.id, "main")))
+    assert payload is not None
