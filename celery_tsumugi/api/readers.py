@@ -25,6 +25,10 @@ from celery_tsumugi.model.values import decode
 # "none": no inputs, payloads, results, history, logs or steps.
 Detail = Literal["all", "own", "none"]
 
+# Users' times may lie at the very ends of the calendar, where a change of zone overflows.
+_EARLIEST = datetime(1, 1, 2, tzinfo=UTC).timestamp()
+_LATEST = datetime(9999, 12, 30, tzinfo=UTC).timestamp()
+
 
 def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: bool = True) -> Any:
     if run.shape.result is None:
@@ -230,7 +234,7 @@ def _node_waits_for(node: NodeRecord) -> str | None:
 
 
 def _time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
+    return datetime.fromtimestamp(min(max(seconds, _EARLIEST), _LATEST), UTC)
 
 
 def _clock(seconds: float | None) -> str:
