@@ -33,6 +33,8 @@ def to_svg(
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" class="tsumugi-graph" width="{width}" '
         f'height="{height}" viewBox="{-_MARGIN} {-_MARGIN} {width} {height}" role="group" '
+        # A page may shrink it to fit, but only so far that it can still be read.
+        f'style="min-width: {width * 3 // 4}px" '
         f'aria-label="{escape(title)}" font-family="system-ui, Helvetica, Arial, sans-serif">',
         f'<rect class="paper" x="{-_MARGIN}" y="{-_MARGIN}" width="{width}" height="{height}" '
         'fill="#fff"/>',
@@ -55,7 +57,7 @@ class _Canvas:
         ]
         widest = max(self.widths)
         # Many edges between two layers need room to fan out.
-        gap = min(40 + 2 * layout.breadth, 120)
+        gap = min(36 + 6 * layout.breadth, 160)
         length = sum(self.widths) + gap * (len(self.widths) - 1)
         self.down = length > max(_PAGE_WIDTH, layout.breadth * (widest + 20))
         if self.down:

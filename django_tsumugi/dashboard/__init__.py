@@ -1,12 +1,13 @@
 """The admin pages with no Django project: on loopback, for whoever has the printed address."""
 
+import os
 import secrets
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import django
-from django.conf import settings
+from django.conf import ENVIRONMENT_VARIABLE, settings
 from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.core.management import call_command
@@ -24,13 +25,12 @@ class _QuietHandler(WSGIRequestHandler):
 
 def serve(tsumugi: Tsumugi, port: int, announce: Callable[[str], object]) -> None:
     """Serves until interrupted. ``announce`` gets the address to open; port 0 takes a free one."""
-    # A Django project's Celery app sets Django up when its settings are first read.
-    tsumugi.check()
-    if settings.configured:
+    if settings.configured or os.environ.get(ENVIRONMENT_VARIABLE):
         raise ConfigurationError(
             "this app belongs to a Django project; add 'django_tsumugi' to its INSTALLED_APPS "
             "and use its own admin"
         )
+    tsumugi.check()
     with (
         TemporaryDirectory(prefix="tsumugi-dashboard-") as folder,
         ThreadedWSGIServer((_HOST, port), _QuietHandler) as server,

@@ -67,6 +67,7 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
         node.id,
         **_about(status),
         node=node,
+        after=next((shape.after for shape in run.graph if shape.id == node.id), ()),
         steps=node.steps[-STEPS:],
         error_is_of_attempt=bool(node.history) and node.history[-1].error == node.error,
         only_failed=failed,

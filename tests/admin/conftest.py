@@ -29,7 +29,7 @@ def site(tmp_path_factory):
         **{name: example[name] for name in ("MIDDLEWARE", "TEMPLATES", "SECRET_KEY", "STATIC_URL")},
         INSTALLED_APPS=[name for name in example["INSTALLED_APPS"] if name != "shop"],
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": database}},
-        ROOT_URLCONF="tests.admin.site",
+        ROOT_URLCONF="tests.admin.urls",
         ALLOWED_HOSTS=["testserver", "localhost"],
         TIME_ZONE="UTC",
         LOGGING_CONFIG=None,

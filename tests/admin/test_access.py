@@ -1,5 +1,5 @@
 import pytest
-from django.test import Client, override_settings
+from django.test import Client, modify_settings, override_settings
 from django.urls import get_resolver, resolve
 
 from tests.admin.shop import RUNS, TOKEN, links_of
@@ -129,6 +129,14 @@ def test_missing_or_malformed_tokens_open_nothing(shop, tokens, sent):
     with override_settings(TSUMUGI_API_TOKENS=tokens):
         reply = Client().get("/api/runs", headers={"Authorization": f"Bearer {sent}"})
     assert reply.status_code == 401
+
+
+def test_a_token_gets_past_the_login_required_middleware(shop):
+    middleware = "django.contrib.auth.middleware.LoginRequiredMiddleware"
+    with modify_settings(MIDDLEWARE={"append": middleware}):
+        client = Client(headers={"Authorization": f"Bearer {TOKEN}"})
+        assert client.get("/api/runs").status_code == 200
+        assert Client().get("/api/runs").status_code == 401
 
 
 def test_a_session_needs_the_csrf_token(client_of, writes):

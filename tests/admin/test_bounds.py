@@ -6,7 +6,7 @@ import pytest
 from django.test import Client
 
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.transaction import Cell, Member
+from celery_tsumugi.model.transaction import Member
 from tests.admin.shop import RUNS, TOKEN, next_page, text_of
 
 MANY = 100_000
@@ -30,6 +30,7 @@ def cost(shop, operator, monkeypatch):
         client = operator if path.startswith(RUNS) else Client()
         page = client.get(path, headers={"Authorization": f"Bearer {TOKEN}"})
         assert page.status_code == 200
+        print(f"{tally.items} items for {path}")
         return page, tally.items
 
     return measure
@@ -78,13 +79,8 @@ def test_the_page_of_a_run_with_100_000_nodes(shop, cost):
     def big(f):
         return f.fan_out("each", shop.rig.echo, over=lambda i, d: range(i), collect=True)
 
-    store, run = shop.rig.store.inner, big.start(MANY)
+    run = big.start(MANY)
     shop.rig.advance()
-    # The engine makes children as their turn comes. These stand for the ones still to come.
-    children, record = keys.children(run.id, "each"), store.text(keys.node(run.id, "each:0"))
-    for number in range(store.size(children, MANY), MANY):
-        store.put(Cell(*keys.node(run.id, f"each:{number}")), record)
-        store.place(Member(children, f"each:{number}"), number)
 
     page, items = cost(f"{RUNS}{run.id}/")
     assert "100,000 children" in text_of(page)

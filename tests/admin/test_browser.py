@@ -121,6 +121,16 @@ def test_bulk_cancel(page):
     expect(page.locator(".messagelist")).to_contain_text("Cancelled 1 of 1")
 
 
+def test_a_graph_larger_than_its_frame_can_be_shown_whole(page):
+    page.goto("flow/checkout/")
+    expect(page.get_by_label("Show all")).to_be_hidden()
+    page.set_viewport_size({"width": 320, "height": 800})
+    page.reload()
+    expect(node(page, "ship")).not_to_be_in_viewport(ratio=1)
+    page.get_by_label("Show all").check()
+    expect(node(page, "ship")).to_be_in_viewport(ratio=0.99)
+
+
 def test_the_graph_follows_the_admins_theme(page):
     page.goto("flow/checkout/")
     box = node(page, "charge").locator("rect")

@@ -45,6 +45,5 @@ def test_the_pages_open_only_behind_the_printed_token(tmp_path):
 
 
 def test_a_django_project_is_sent_to_its_own_admin(shop):
-    shop.tsumugi.app.conf.task_always_eager = True
     with pytest.raises(ConfigurationError, match="its own admin"):
         serve(shop.tsumugi, 0, print)

@@ -92,6 +92,8 @@ def test_a_node_tells_why_it_was_skipped_or_what_it_waits_for(shop, operator):
     run = shop.failed()
     reason = run.node("ship").error
     assert f"Skipped: {reason}" in text_of(operator.get(f"{RUNS}{run.id}/node/ship/"))
+    pending = operator.get(f"{RUNS}{shop.waiting().id}/node/order/")
+    assert "Waits for approval" in text_of(pending)
     run = shop.remind.start("Bo")
     shop.settle()
     text = text_of(operator.get(f"{RUNS}{run.id}/node/main/"))
@@ -130,6 +132,7 @@ def test_flows_schedules_and_limits(shop, operator):
     runs = [shop.checkout.start({"customer": "Bo"}) for _ in range(4)]
     for run in runs[:3]:
         shop.rig.claim("charge", run)
+    # The fourth is parked when it is sent, or else when it is claimed.
     if "charge" in shop.rig.queued:
         shop.rig.claim("charge")
     assert "concurrency of charge 3 of 3 1" in text_of(operator.get(f"{ADMIN}limit/"))

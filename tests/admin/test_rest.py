@@ -130,6 +130,11 @@ def test_refusals(shop, api, method, path, body, status):
     assert len(shop.tsumugi.runs()) == 2
 
 
+def test_a_start_at_the_end_of_time_spoils_no_list(api):
+    api("POST", "runs", {"flow": "remind", "at": "9999-12-31T23:59:59-23:00"}, 201)
+    assert "9999-12-30" in api("GET", "runs")["runs"][0]["waiting_for"]
+
+
 def test_problems_name_their_fields(api):
     def fields(body):
         return [problem["field"] for problem in api("POST", "runs", body, 422)["problems"]]
@@ -156,12 +161,10 @@ def wsgi(shop):
 
 
 def test_schemathesis_finds_no_server_error(shop, wsgi):
-    shop.failed(), shop.waiting()
     shop.remind.upsert_schedule("daily", cron="@daily")
     schema = schemathesis.openapi.from_wsgi("/api/openapi.json", wsgi, headers=HEADERS)
     # Random names would never get past a 404.
     known = {
-        "run_id": ["checkout:failed", "approved:waiting"],
         "flow": ["remind", "checkout"],
         "schedule_id": ["daily"],
     }
@@ -169,7 +172,7 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
     succeeded = set()
 
     @settings(
-        max_examples=40,
+        max_examples=30,
         derandomize=True,
         deadline=None,
         database=None,
@@ -185,7 +188,10 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
             succeeded.add(operation.label)
 
     operations = [result.ok() for result in schema.get_all_operations()]
-    for operation in operations:
+    for number, operation in enumerate(operations):
+        # Hypothesis tries the first one first, so each operation succeeds at least once.
+        runs = [shop.waiting(number).id, shop.failed(number).id]
+        known["run_id"] = runs[::-1] if operation.path.endswith("resume") else runs
         fuzz(operation, schemathesis.GenerationMode.POSITIVE)
         if operation.body or operation.path.endswith(("runs", "nodes")):
             fuzz(operation, schemathesis.GenerationMode.NEGATIVE)

@@ -91,6 +91,15 @@ def test_by_default_it_is_the_current_apps(monkeypatch):
     assert Tsumugi(app) is get_tsumugi()
 
 
+def test_atomic_requests_hold_no_transaction_over_the_store(shop, operator, monkeypatch):
+    connection, store, depths = connections["default"], shop.rig.store.inner, set()
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    monkeypatch.setattr(store, "range", lambda _: depths.add(len(connection.atomic_blocks)) or [])
+    for path in "/admin/django_tsumugi/run/", "/api/runs":
+        assert operator.get(path).status_code == 200
+    assert depths == {len(connection.atomic_blocks)}
+
+
 def test_the_models_give_three_permissions_and_trouble_no_command():
     from django.contrib.auth.models import Permission
 

@@ -49,6 +49,8 @@
   function showTrouble(graph) {
     const first = (selector) => graph.querySelector(selector);
     const node = first(".tone-failed, .tone-stalled") ?? first(".tone-running, .tone-waiting") ?? first(".node");
+    const overflows = graph.scrollWidth > graph.clientWidth || graph.scrollHeight > graph.clientHeight;
+    graph.parentElement.querySelector(".fit").hidden = !overflows;
     const frame = graph.getBoundingClientRect();
     const box = node.getBoundingClientRect();
     if (box.right > frame.right) graph.scrollLeft = box.left - frame.left - (frame.width - box.width) / 2;

@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from config.celery import tsumugi
 from pydantic import BaseModel, Field, SecretStr
 
 from celery_tsumugi import Args, FlowBuilder, Step
+from config.celery import tsumugi
 from shop.tasks import charge_card, notify, print_label, reserve_stock
 
 

@@ -2,10 +2,10 @@
 
 import time
 
-from config.celery import tsumugi
 from pydantic import SecretStr
 
 from celery_tsumugi import Backoff, context
+from config.celery import tsumugi
 
 
 @tsumugi.performer

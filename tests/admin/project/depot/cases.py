@@ -1,8 +1,8 @@
 """For Django's test runner. Each test finds the store empty, whichever ran before it."""
 
-from config import tsumugi
 from django.test import TestCase, TransactionTestCase
 
+from config import tsumugi
 from depot.flows import renames
 
 

@@ -1,8 +1,8 @@
-from config import tsumugi
 from django.contrib.auth.models import Group
 from django.db import transaction
 
 from celery_tsumugi import context
+from config import tsumugi
 
 
 @tsumugi.performer
