@@ -70,8 +70,8 @@ def live_processes():
     return [tuple(map(int, row[:3])) for row in rows if not row[3].startswith("Z")]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, number, status):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, number):
     with started([sys.executable, "-m", "examples.demo"], TMPDIR=str(tmp_path)) as demo:
         assert demo.stdout.readline().startswith("Starting")
         assert demo.stdout.readline().startswith("Surveying")
@@ -81,7 +81,8 @@ def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, number, status):
         os.killpg(demo.pid, number)
         output, _ = demo.communicate(timeout=60)
 
-    assert demo.returncode == status, output
+    # A shell shows these alike. Python ends by the signal if the interrupt came in an `exec`.
+    assert demo.returncode in (128 + number, -number), output
     assert ("Interrupted." in output) == (number == signal.SIGINT)
     eventually(lambda: all(group != worker for _, _, group in live_processes()))
     assert list(tmp_path.glob("tsumugi-*")) == []
