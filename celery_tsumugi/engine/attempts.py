@@ -123,6 +123,8 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
 def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
     options = limits.options_of(draft, node)
     repeatable = options.guarantee == "at-least-once"
+    if not repeatable and isinstance(outcome, Lost | TimedOut | Stopped):
+        sleeps.forbid_restart(draft, node.run, node.id)
     if isinstance(outcome, Lost) and repeatable and node.stalls < options.max_stalls:
         node.stalls += 1
         moves.schedule(draft, node, draft.now)

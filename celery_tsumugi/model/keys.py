@@ -124,6 +124,11 @@ def seats(run_id: str, node_id: str) -> Cell:
     return node(run_id, node_id, "seats")
 
 
+def unrepeatable(run_id: str, node_id: str) -> Cell:
+    """The epoch in which an at-most-once attempt at or below this node was given up."""
+    return node(run_id, node_id, "unrepeatable")
+
+
 def event(run_id: str, name: str) -> Cell:
     return node(run_id, escaped(name), "event")
 

@@ -23,7 +23,10 @@ class Execution:
     epoch: int
     # The steps that had finished by then.
     finished_steps: set
+    # How often a user had resumed the root run.
+    resumes: int = 0
     started: bool = False
+    given_up: bool = False
     raised: bool = False
     result: str | None = None
 
@@ -148,6 +151,11 @@ class Monitor:
         if node is None:
             return
         name = f"{view.record.id} {node.id}"
+        if before and before.state == "RUNNING" and node.token != before.token:
+            history = json.loads(self.memory.text(keys.history(node.run.id, node.id)) or "[]")
+            endings = {number: outcome for number, outcome, *_ in history}
+            given_up = endings.get(before.attempts) in ("lost", "timed out", "cancelled")
+            self._by_token[before.token].given_up = given_up
         if node.state == "RUNNING" and node.token != (before and before.token):
             self._claimed(view, node, name)
         if node.produced and node.kind == "task" and not (before and before.produced):
@@ -163,10 +171,15 @@ class Monitor:
         run, steps = view.record, view.steps[node.id, node.generation]
         finished = {step for step, (kind, _) in steps.items() if kind in outcomes.STEP_OVER}
         earlier = [e for e in view.executions[node.id] if e.epoch == run.epoch and e.started]
-        self._by_token[node.token] = execution = Execution(run.epoch, finished)
+        root = run
+        while root.parent:
+            root = self.runs[root.parent[0]].record
+        self._by_token[node.token] = execution = Execution(run.epoch, finished, root.epoch)
         view.executions[node.id].append(execution)
         if node.task in AT_MOST_ONCE:
             self.check(all(e.raised for e in earlier), "at-most-once, but claimed again:", name)
+            doubtful = any(e.given_up and e.resumes == root.epoch for e in view.executions[node.id])
+            self.check(not doubtful, "at-most-once, but restarted with no resume:", name)
         self.check(run.state == "RUNNING", "claimed in a run that is", run.state, name)
         self.check(node.task not in self.paused, "claimed while paused:", name)
         outcomes.check_start(self, view, node, name)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_tsumugi import Args
+from celery_tsumugi import Args, context
 from celery_tsumugi.engine import claims
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
@@ -162,3 +162,34 @@ def test_a_claim_keeps_its_payload_through_other_commits(rig):
     session.work_on(Ref("run", run.id))
     payload = session.view(lambda draft: draft.peek(keys.payload(run.id, "main")))
     assert payload is not None
+
+
+@pytest.mark.parametrize("silence", ["lost", "timed out"])
+@pytest.mark.parametrize("place", ["step", "spawned", "subflow"])
+def test_a_workflows_retry_does_not_repeat_what_is_at_most_once(rig, place, silence):
+    @rig.performer(guarantee="at-most-once", timeout=1 if silence == "timed out" else None)
+    def pay():
+        rig.calls.append("paid")
+
+    @rig.task
+    def spawner():
+        context().spawn("pay", pay)
+
+    @rig.flow
+    def payment(f):
+        f.node("pay", pay)
+
+    @rig.workflow(max_attempts=3)
+    def order(i, step):
+        step.do("charge", {"step": pay, "spawned": spawner, "subflow": payment}[place])
+
+    run = order.start()
+    while rig.broker.messages[0].task != "pay":
+        rig.deliver()
+    rig.claim()
+    rig.tickets.clear()
+    rig.pass_time(200)
+    assert (run.status().state, rig.calls) == ("FAILED", [])
+    run.resume()
+    rig.pass_time(10)
+    assert (run.status().state, rig.calls) == ("COMPLETED", ["paid"])
