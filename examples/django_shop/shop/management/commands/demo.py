@@ -32,6 +32,8 @@ class Command(BaseCommand):
         # So that a plain `kill` stops the worker too.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         command = [sys.executable, "-m", "celery", "-q", "-A", "config", "worker", "-c", "2"]
+        # The tasks that fail on purpose would scroll the password away.
+        command += ["--loglevel", "CRITICAL"]
         with subprocess.Popen(command, cwd=settings.BASE_DIR) as worker:
             try:
                 self.stdout.write(
