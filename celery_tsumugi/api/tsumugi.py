@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 from celery import Celery
 
 from celery_tsumugi.api import overview, starting
+from celery_tsumugi.api.decorators import FlowDecorator, WorkflowDecorator
 from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.run import MAX_PAGE, Run
@@ -46,36 +47,6 @@ P = ParamSpec("P")
 S = TypeVar("S", bound=Startable[Any, Any])
 
 _MAX_RUN_ID = 1000
-
-
-class FlowDecorator:
-    """``tsumugi.flow(...)``, waiting for its function."""
-
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self._make = make
-
-    @overload
-    def __call__(self, function: Callable[[FlowBuilder[J]], Node[R]], /) -> Flow[J, R]: ...
-    @overload
-    def __call__(self, function: Callable[[FlowBuilder[J]], None], /) -> Flow[J, None]: ...
-    def __call__(self, function: Any, /) -> Any:
-        return self._make(function)
-
-
-class WorkflowDecorator:
-    """``tsumugi.workflow(...)``, waiting for its function."""
-
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self._make = make
-
-    @overload
-    def __call__(
-        self, function: Callable[[J, Step], Coroutine[Any, Any, R]], /
-    ) -> Workflow[J, R]: ...
-    @overload
-    def __call__(self, function: Callable[[J, Step], R], /) -> Workflow[J, R]: ...
-    def __call__(self, function: Any, /) -> Any:
-        return self._make(function)
 
 
 class Tsumugi:
