@@ -52,4 +52,10 @@ class TaskSignature:
 
     def _rebuild(self, name: str, value: object) -> Any:
         what = f"argument {name!r} of task {self._task.name!r}"
-        return hints.rebuild(value, self._hints.get(name, Any), what)
+        try:
+            return hints.rebuild(value, self._hints.get(name, Any), what)
+        except Exception:
+            if self._task._dump_pydantic_arguments is None:
+                raise
+            # With `pydantic=True` Celery validates next, with the task's own context.
+            return value

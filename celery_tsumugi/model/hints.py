@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -60,13 +60,19 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
         return _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
     except ValidationError as error:
         raise _refusal(error, what) from None
+    except PydanticUserError as error:
+        raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
 
 
 def rebuild(value: object, hint: Any, what: str) -> Any:
     """Restore stored data. Hints with nothing to restore are not enforced, as in Celery."""
     if value is None or hint is Any or not _has_class(hint):
         return value
-    return validate(value, hint, what, strict=False)
+    try:
+        return validate(value, hint, what, strict=False)
+    except FlowDefinitionError:
+        # An existing task's annotation was never meant for pydantic.
+        return value
 
 
 _adapters: dict[int, tuple[Any, TypeAdapter[tuple[Any]]]] = {}
@@ -79,10 +85,7 @@ def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
             _adapters.clear()
         # Inside a tuple, because pydantic takes no config for a bare class.
         config = ConfigDict(arbitrary_types_allowed=True)
-        try:
-            entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
-        except PydanticUserError as error:
-            raise InvalidInputError(f"pydantic cannot check {hint!r}: {error.message}") from error
+        entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
     return entry[1]
 
 
@@ -105,10 +108,8 @@ def _search(hint: Any, seen: list[Any]) -> bool:
     elif issubclass(hint, dict) and hasattr(hint, "__required_keys__"):
         inner = list(hints_of(hint).values())
     else:
-        is_named_tuple = issubclass(hint, tuple) and hasattr(hint, "_fields")
-        return (
-            issubclass(hint, BaseModel | Enum) or dataclasses.is_dataclass(hint) or is_named_tuple
-        )
+        named_tuple = issubclass(hint, tuple) and hasattr(hint, "_fields")
+        return named_tuple or issubclass(hint, BaseModel | Enum) or dataclasses.is_dataclass(hint)
     return any(isinstance(part, Enum) or _search(part, seen) for part in inner)
 
 
