@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from celery_tsumugi.model.transaction import Reply, Transaction
 
@@ -19,3 +19,12 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Releases connections. A later call opens new ones."""
+
+
+@runtime_checkable
+class Described(Protocol):
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        """The kind of store, and the settings that decide whether it keeps what it acknowledged.
+
+        A setting that the server hides is None. Raises `StoreUnavailableError`.
+        """

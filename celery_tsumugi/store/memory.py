@@ -47,6 +47,9 @@ class MemoryStore(Tables):
             with self._lock:
                 self._listeners.remove((channel, heard))
 
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        return "memory", {}
+
     def close(self) -> None:
         """There is nothing to release."""
 

@@ -95,6 +95,13 @@ class PostgresStore:
                         listener.invalidate()
                     listener.close()
 
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        with self._translating_errors():
+            return "PostgreSQL", {
+                name: self._execute("SELECT current_setting(%s)", (name,))
+                for name in ("fsync", "synchronous_commit")
+            }
+
     def close(self) -> None:
         self.engine.dispose(close=self._pid == os.getpid())
 
@@ -105,7 +112,7 @@ class PostgresStore:
         return self.engine.raw_connection()
 
     def _call(self, plan: str) -> str:
-        try:
+        with self._translating_errors():
             try:
                 return self._execute("SELECT tsumugi_transact_1(%s::jsonb)", (plan,))
             except self._driver.Error as error:
@@ -113,6 +120,11 @@ class PostgresStore:
                     raise
             self._execute(_SCHEMA, None)
             return self._execute("SELECT tsumugi_transact_1(%s::jsonb)", (plan,))
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
         except (self._driver.Error, DBAPIError, PoolTimeoutError) as error:
             cause = getattr(error, "orig", None) or error
             state = _sqlstate(cause)

@@ -90,6 +90,23 @@ class RedisStore:
         with self.client.pubsub() as subscription:
             yield wait
 
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        info: dict[str, Any] = {}
+        config: dict[str, Any] = {}
+        try:
+            # Hosted services often hide CONFIG, and some hide INFO.
+            with suppress(ResponseError):
+                info = self.client.info()
+            with suppress(ResponseError):
+                config = self.client.config_get("appendfsync")
+        except RedisError as error:
+            raise StoreUnavailableError(f"Redis: {mask_passwords(str(error))}") from error
+        return "Redis", {
+            "maxmemory-policy": info.get("maxmemory_policy"),
+            "appendonly": {0: "no", 1: "yes"}.get(info.get("aof_enabled", -1)),
+            "appendfsync": config.get("appendfsync"),
+        }
+
     def close(self) -> None:
         self.client.connection_pool.disconnect()
 

@@ -21,6 +21,7 @@ _SCHEMA = (
     "CREATE INDEX IF NOT EXISTS tsumugi_members_order ON tsumugi_members (key, score)",
 )
 _BUSY_SECONDS = 5.0
+_SYNCHRONOUS = ("off", "normal", "full", "extra")
 
 
 class SQLiteStore:
@@ -47,6 +48,15 @@ class SQLiteStore:
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return poll()
+
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        try:
+            with self._isolated(writes=False) as connection:
+                (mode,) = connection.execute("PRAGMA journal_mode").fetchone()
+                (level,) = connection.execute("PRAGMA synchronous").fetchone()
+        except sqlite3.DatabaseError as error:
+            raise StoreUnavailableError(f"SQLite: {error}") from error
+        return "SQLite", {"journal_mode": mode, "synchronous": _SYNCHRONOUS[level]}
 
     def close(self) -> None:
         with self._lock:
