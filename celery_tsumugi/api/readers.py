@@ -204,6 +204,7 @@ def _step_status(step: StepRecord) -> StepStatus:
     value, error = decode(step.value), None
     if step.kind == "raised":
         error = f"{value['class'].rpartition('.')[2]}: {value['message']}"
+    if step.kind != "done":
         value = None
     return StepStatus(
         step.name, step.kind, value, error, None if step.at == math.inf else _time(step.at)

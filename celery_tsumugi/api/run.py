@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +11,7 @@ from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine import events, resume, runs
+from celery_tsumugi.engine import events, resume, runs, workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import (
     InvalidInputError,
@@ -77,6 +78,7 @@ class Run(Generic[R_co]):
                 except StoreUnavailableError as error:
                     trouble = f" ({error})"
                 if (left := give_up - time.monotonic()) <= 0:
+                    trouble = trouble or self._lack_of_workers()
                     raise TimeoutError(
                         f"run {self.id!r} has not finished in {seconds:g} s{trouble}"
                     )
@@ -168,6 +170,12 @@ class Run(Generic[R_co]):
         if not run.finished:
             return False, None
         return True, readers.result_of_run(draft, self._runtime.registry, run)
+
+    def _lack_of_workers(self) -> str:
+        with suppress(StoreUnavailableError):
+            if not self._runtime.read(workers.live):
+                return "; no `celery worker` with Tsumugi(app) is running on this store"
+        return ""
 
     def _statuses(self, node_ids: Sequence[str], detail: Detail) -> list[NodeStatus]:
         registry = self._runtime.registry

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 
 from celery.app.task import Context as CeleryRequest
 
+from celery_tsumugi import telemetry
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.definition import jobs
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
@@ -63,10 +64,12 @@ def prepare(
     rest = dict(options)
     given = {key: rest.pop(key, None) for key in FlowStart.__annotations__}
     with refusing(InvalidInputError, f"cannot start {name!r}"):
-        if rest and is_flow(target):
-            unknown = next(iter(rest))
-            hint = suggestion(unknown, given)
-            raise ValueError(f"unknown option {unknown!r} (a flow takes no node options){hint}")
+        known = (FlowStart if is_flow(target) else NodeStart).__annotations__
+        for option in rest.keys() - known.keys():
+            if option in NodeOptions.__annotations__:
+                raise ValueError(f"a flow takes no node options; give {option} to its nodes")
+            hint = suggestion(option, known)
+            raise ValueError(f"unknown option {option!r} (the input is one argument){hint}")
         node_options = check_options(rest)
         local_id = secrets.token_hex(10) if given["id"] is None else check_id(given["id"], "id")
         if given["if_exists"] not in (None, "return", "raise"):
@@ -128,6 +131,13 @@ def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
 
 
 def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
+    if (tracing := telemetry.tracing()) is None:
+        return _store(runtime, run_id, launch, must_create)
+    with tracing.starting(launch.shape.name, run_id, launch.headers) as headers:
+        return _store(runtime, run_id, replace(launch, headers=headers), must_create)
+
+
+def _store(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
     def rule(draft: Draft) -> tuple[RunRecord, bool]:
         run = runs.start(draft, run_id, launch)
         return run, run.nonce == draft.nonce

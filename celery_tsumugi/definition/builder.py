@@ -1,5 +1,6 @@
 """The ``f`` of a flow's function."""
 
+import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
@@ -219,6 +220,8 @@ class FlowBuilder(Generic[I]):
         for name, callback in callbacks.items():
             if callback is not None and not callable(callback):
                 raise ValueError(f"{name} must be a function, such as a lambda, not {callback!r}")
+            if inspect.isfunction(callback):
+                _check_parameters(name, callback, shape.kind)
         after, trigger = self._placement(options)
         checked = check_options(options)
         if options and (shape.kind in (Kind.SUBFLOW, Kind.EVENT) or is_flow(target)):
@@ -244,6 +247,15 @@ class FlowBuilder(Generic[I]):
         if trigger is not None and not after:
             raise ValueError(f"trigger={trigger!r} needs nodes in after")
         return tuple(dict.fromkeys(node.id for node in after)), trigger or "success"
+
+
+def _check_parameters(name: str, callback: Callable[..., Any], kind: Kind) -> None:
+    per_item = {"key": ["item"], "input": ["item", "i", "d"]} if kind is Kind.FAN_OUT else {}
+    wanted = per_item.get(name, ["i", "d"])
+    try:
+        inspect.signature(callback).bind(*wanted)
+    except TypeError:
+        raise ValueError(f"{name} must take ({', '.join(wanted)})") from None
 
 
 def _pop_count(options: dict[str, Any], name: str, least: int) -> int | None:

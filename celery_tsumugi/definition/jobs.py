@@ -116,13 +116,27 @@ def _task_job(
         if not own and signature and (named := _named(function, signature.by_name(arguments))):
             result = function(**named)
         elif callback_args and (own or not registry.workflow(name)):
-            result = function(*callback_args)
+            result = _fitting(name, option, function, callback_args)(*callback_args)
         else:
-            result = function(value)
-        with refusing(InvalidInputError, name):
+            result = _fitting(name, option, function, [value])(value)
+        with refusing(InvalidInputError, f"the {option} function of {name!r} gave a bad value"):
             computed[option] = check_option(option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
     return Job(payload, _route(registry, name, arguments, queue), computed or None)
+
+
+def _fitting(
+    task: str, option: str, function: Callable[..., Any], given: Sequence[object]
+) -> Callable[..., Any]:
+    try:
+        inspect.signature(function).bind(*given)
+    except TypeError:
+        wanted = {1: "(input)", 2: "(i, d)", 3: "(item, i, d)"}[len(given)]
+        raise InvalidInputError(
+            f"here the {option} function of {task!r} must take {wanted}; "
+            "a performer's may instead name parameters of its task"
+        ) from None
+    return function
 
 
 def _named(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any] | None:

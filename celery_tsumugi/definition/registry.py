@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeGuard
 
-from celery import Celery, Task
+from celery import Celery, Signature, Task
 from celery.local import Proxy
 
 from celery_tsumugi.definition.runnable import Runnable
@@ -78,6 +78,8 @@ class Registry:
         if runnable := as_runnable(target):
             if runnable.owner is not self:
                 raise ValueError(f"{runnable.name!r} belongs to another Tsumugi")
+        elif not is_task(target) and isinstance(target, Signature):
+            raise ValueError("give the task itself, not a signature, and its arguments as input")
         elif not is_task(target) and not (
             isinstance(target, str) and target.isprintable() and target
         ):

@@ -21,7 +21,10 @@ class Failure(NamedTuple):
             message = str(error)
         except Exception:
             message = "<the exception cannot be printed>"
-        traceback = "".join(format_exception(error)) if error.__traceback__ else ""
+        frames = error.__traceback__
+        while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__")):
+            frames = frames.tb_next
+        traceback = "".join(format_exception(type(error), error, frames)) if frames else ""
         return cls(clip(message, MAX_MESSAGE), type(error).__name__, clip(traceback, MAX_TRACEBACK))
 
     @property
@@ -31,6 +34,11 @@ class Failure(NamedTuple):
     @property
     def text(self) -> str:
         return f"{self.summary}\n\n{self.traceback}".rstrip()
+
+
+def _is_plumbing(module: object) -> bool:
+    """A traceback starts at the user's code."""
+    return str(module).partition(".")[0] in ("celery", "celery_tsumugi", "contextlib")
 
 
 def mask_passwords(text: str) -> str:

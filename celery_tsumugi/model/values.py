@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, SecretBytes, SecretStr
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
@@ -166,6 +166,7 @@ _SCALARS: list[tuple[Any, str, Callable[[Any], Any], Callable[[Any], Any]]] = [
     (UUID, "uuid", str, UUID),
     (PurePath, "path", str, Path),
     (bytes | bytearray, "bytes", _base64, base64.b64decode),
+    (Secret, "anysecret", lambda v: _plain(v.get_secret_value(), 0, True), Secret),
     (SecretStr, "secret", SecretStr.get_secret_value, SecretStr),
     (
         SecretBytes,

@@ -27,7 +27,9 @@ def open_store(app: Celery, settings: Settings) -> Store:
     if not source or source == "disabled":
         raise ConfigurationError(f"the app has no result backend to keep runs in. {_CURE}")
     kind = re.split("[:+]", source)[0] if isinstance(source, str) else source
-    if kind == "django-db":
+    if kind == "django-db" or re.fullmatch(
+        r"django_celery_results\..*DatabaseBackend", str(source)
+    ):
         from celery_tsumugi.worker.django_db import open_django_store
 
         return open_django_store(f"{settings.namespace}:")

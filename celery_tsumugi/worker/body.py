@@ -1,13 +1,14 @@
 """Calls a task's body, and says how it ended: to the run as an outcome, to Celery as usual."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import maybe_make_aware
 
+from celery_tsumugi import telemetry
 from celery_tsumugi.engine.attempts import TIMED_OUT
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import AttemptTimeoutError, NonRecoverableError
@@ -30,17 +31,14 @@ _INSTEAD = {
 
 
 def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    tracing = telemetry.tracing()
     try:
-        value = _in_time(attempt, body)
-        attempt.outcome = _success(attempt, value)
+        with tracing.node(attempt.node) if tracing else nullcontext():
+            value = _in_time(attempt, body)
+            attempt.outcome = _success(attempt, value)
     except Halt as halt:
         attempt.outcome = halt.outcome
         raise Ignore from None
-    except Interrupted as interrupted:
-        error = AttemptTimeoutError(TIMED_OUT)
-        error.__traceback__ = interrupted.__traceback__
-        attempt.outcome = TimedOut(Failure.of(error))
-        raise error from None
     except Exception as error:
         attempt.outcome = outcome_of(attempt, error)
         if (meant := _meant(attempt, error)) is not error:
@@ -53,15 +51,19 @@ def _in_time(attempt: Attempt, body: Callable[[], Any]) -> Any:
     try:
         with interrupting(attempt):
             value = _clean_up(attempt, body) if attempt.node.undoing else run_to_end(body())
-    except (Halt, Exception):
+    except (Halt, Interrupted, Exception) as error:
         if not attempt.is_late:
             raise
+        # The traceback shows where the body was.
+        raise AttemptTimeoutError(TIMED_OUT).with_traceback(error.__traceback__) from None
     if attempt.is_late:
-        raise Interrupted
+        raise AttemptTimeoutError(TIMED_OUT)
     return value
 
 
 def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
+    if isinstance(error, AttemptTimeoutError) and attempt.is_late:
+        return TimedOut(Failure.of(error))
     error = _meant(attempt, error)
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)

@@ -13,7 +13,7 @@ from celery.worker.request import Request
 
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, requests, wrapper
+from celery_tsumugi.worker import advance, observing, requests, wrapper
 from celery_tsumugi.worker.executor import Delivery, Station
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.publisher import is_limited
@@ -46,6 +46,7 @@ def join(runtime: Runtime) -> None:
 
 def _fit_tasks(runtime: Runtime, app: Celery) -> None:
     advance.register(app, runtime)
+    observing.tag_log_records()
     for task in list(app.tasks.values()):
         if not task.name.startswith("celery."):
             wrapper.intercept(task, partial(_deliver, runtime))
@@ -95,6 +96,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self.runtime.scheduler, self.boot, worker.hostname, lambda: renewer.sight
         )
         self._keeper.start()
+        observing.offer_gauges(self.runtime, self._queues)
         signals.worker_shutdown.connect(self._on_shutdown)
 
     def stop(self, worker: Any) -> None:

@@ -14,6 +14,7 @@ from celery import Task, states, uuid
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
+from celery_tsumugi import telemetry
 from celery_tsumugi.engine import claims, delivery
 from celery_tsumugi.engine.claims import Claim, Claimant
 from celery_tsumugi.engine.draft import Draft
@@ -129,7 +130,18 @@ class Delivery:
                 self._report(attempt, outcome_now, carry=False)
             raise
         self._first_result = self._first_result or result
+        if metrics := telemetry.metrics():
+            claimed_at = node.claimed_at or 0
+            metrics.time(
+                node.run.flow, node.task, claimed_at - self._sent_at(node), attempt.now - claimed_at
+            )
         return self._accept(self._report(attempt, outcome, carry=self._may_carry()))
+
+    def _sent_at(self, node: NodeRecord) -> float:
+        """A node that this message only carried counts as not having waited."""
+        own = (e for e in self._entries if (e.run_id, e.node_id) == (node.run.id, node.id))
+        sent_at = next((NodeRecord.unpack(entry.node_record).sent_at for entry in own), None)
+        return sent_at or node.claimed_at or 0
 
     def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> Any:
         report = Report(attempt, outcome, partial(self._claim_next, carry))

@@ -10,6 +10,7 @@ from celery import Celery, Task
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import BatchPublishError, ChannelError, LimitExceeded, OperationalError
 
+from celery_tsumugi import telemetry
 from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.failure import Failure, mask_passwords
 from celery_tsumugi.model.jobs import Message
@@ -137,10 +138,12 @@ class CeleryPublisher:
             options["queue"] = message.queue
         if message.headers:
             options["headers"] = dict(message.headers)
-        if task := self._app.tasks.get(message.task):
-            task.apply_async(args, kwargs, **options)
-        else:
-            self._app.send_task(message.task, args, kwargs, **options)
+        tracing = telemetry.tracing()
+        with tracing.within(message.headers) if tracing else nullcontext():
+            if task := self._app.tasks.get(message.task):
+                task.apply_async(args, kwargs, **options)
+            else:
+                self._app.send_task(message.task, args, kwargs, **options)
 
     def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:
         try:

@@ -3,14 +3,15 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
-from celery_tsumugi import signals
+from celery_tsumugi import signals, telemetry
 from celery_tsumugi.definition.code import RegistryCode
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError
-from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.jobs import Launch, Notice
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.worker.backends import open_store
@@ -20,13 +21,23 @@ T = TypeVar("T")
 
 
 def announce(notice: Notice) -> None:
-    getattr(signals, notice.signal).send(sender=notice.flow, **notice.details)
+    if (signal := getattr(signals, notice.signal)).receivers:
+        signal.send(sender=notice.flow, **notice.details)
+    if metrics := telemetry.metrics():
+        metrics.count(notice)
+
+
+class _TracedCode(RegistryCode):
+    def launch(self, flow: str, value: object) -> Launch | None:
+        """A schedule's run begins a trace. A subflow goes on to take its parent's headers."""
+        launch, tracing = super().launch(flow, value), telemetry.tracing()
+        return replace(launch, headers=tracing.new_trace(flow)) if launch and tracing else launch
 
 
 class Runtime(ABC):
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self.code = RegistryCode(registry)
+        self.code: RegistryCode = _TracedCode(registry)
         self._scheduler: Scheduler | None = None
         self._opening = threading.Lock()
 

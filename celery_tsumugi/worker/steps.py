@@ -5,11 +5,15 @@ import inspect
 import math
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import copy_context
 from datetime import datetime
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
+from celery import Signature
+
+from celery_tsumugi import telemetry
 from celery_tsumugi.definition import jobs
 from celery_tsumugi.definition.registry import as_runnable, is_flow, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
@@ -75,6 +79,13 @@ class Step:
     # fmt: on
     def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs ``fn`` once and remembers its result. A task or a flow runs as a child node."""
+        if type(fn) is partial:
+            fn, args, kwargs = fn.func, fn.args + args, fn.keywords | kwargs
+        if not is_task(fn) and isinstance(fn, Signature):
+            raise InvalidInputError(
+                f"step {name!r}: give the task and its arguments, step.do(name, task, *args), "
+                "not a signature"
+            )
         full, record = self._replay.enter(name)
         if record and record.kind == "raised":
             raise caught.thaw(record.value or "")
@@ -127,13 +138,15 @@ class Step:
             replay.require_go_ahead()
             value = attempt.commit(lambda draft, node: events.received(draft, node.run.id, name))
             due = record.at if record else attempt.now + seconds
+            if value is not None or attempt.now >= due:
+                _trace_wait(record, attempt.now)
             if value is not None:
                 record = replay.store(full, "done", value, also=partial(_note_event, name))
             elif attempt.now >= due:
                 record = replay.store(full, "timed out")
             else:
                 if record is None:
-                    replay.store(full, "waiting", at=due)
+                    replay.store(full, "waiting", repr(attempt.now), at=due)
                 raise Halt(Suspended(None if due == math.inf else due, events=[name]))
         if record.kind == "timed out":
             raise EventTimeoutError(f"timed out waiting for the event {name!r}")
@@ -170,8 +183,10 @@ class Step:
     def _call(self, name: str, call: Callable[[], object]) -> StepRecord:
         self._replay.require_go_ahead()
         outer = current_scope.set(Scope(name))
+        tracing = telemetry.tracing()
         try:
-            value = run_to_end(call())
+            with tracing.step(name) if tracing else nullcontext():
+                value = run_to_end(call())
         finally:
             current_scope.reset(outer)
         return self._replay.store(name, "done", self._encode(name, value))
@@ -188,9 +203,10 @@ class Step:
         wake_at = record.at if record else wake_at
         if self._attempt.now >= wake_at:
             self._replay.store(full, "done")
+            _trace_wait(record, self._attempt.now)
             return
         if record is None:
-            self._replay.store(full, "sleeping", at=wake_at)
+            self._replay.store(full, "sleeping", repr(self._attempt.now), at=wake_at)
         raise Halt(Suspended(wake_at))
 
     def _delegate(self, name: str, record: StepRecord | None, target: Any, given: Args[...]) -> Any:
@@ -221,6 +237,12 @@ class Step:
         if record is None:
             self._replay.store(name, "child")
         raise Halt(Suspended(children=[key], starts=[job]))
+
+
+def _trace_wait(record: StepRecord | None, now: float) -> None:
+    """While a step waits, its value is the time at which it began."""
+    if record and (tracing := telemetry.tracing()):
+        tracing.slept(record.name, decode(record.value), now)
 
 
 def _for_effect(call: Callable[[], object]) -> None:

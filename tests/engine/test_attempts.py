@@ -3,12 +3,15 @@
 from itertools import pairwise
 
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from celery_tsumugi import Args, Backoff, StoreFormatError, StoreUnavailableError, context, signals
 from celery_tsumugi.engine import history, journal
 from celery_tsumugi.engine.draft import Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Transaction
+from celery_tsumugi.telemetry.meters import Metrics
 from tests.support.cluster import states
 
 
@@ -224,3 +227,14 @@ def test_a_deleted_runs_message_does_not_start_its_namesake(rig):
     rig.pass_time(1)
     rig.tsumugi.start(rig.echo, Args("new"), id="same")
     assert rig.claim(message=old) is None
+
+
+def test_a_lost_worker_is_counted_as_a_stall(memory_rig, monkeypatch):
+    reader = InMemoryMetricReader()
+    metrics = Metrics(MeterProvider([reader]).get_meter("test"))
+    monkeypatch.setattr("celery_tsumugi.telemetry.metrics", lambda: metrics)
+    memory_rig.start(memory_rig.echo)
+    memory_rig.twin().claim()
+    memory_rig.pass_time(31)
+    found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert [m.data.data_points[0].value for m in found if m.name == "tsumugi.attempts.lost"] == [1]

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -170,7 +171,7 @@ def test_parallel_stores_the_others_before_one_fails(rig, note):
 def test_parallel_steps_may_run_tasks_and_sleep(rig):
     @rig.workflow
     def flow(i, step):
-        branches = {str(n): lambda n=n: step.do("task", rig.echo, n) for n in range(3)}
+        branches = {str(n): partial(rig.echo, n) for n in range(3)}
         return step.parallel({**branches, "nap": lambda: step.wait("sleep", 5)})
 
     run = flow.start()

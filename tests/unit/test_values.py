@@ -6,7 +6,16 @@ from ipaddress import IPv4Address
 from typing import Annotated, Any, NamedTuple, Optional
 
 import pytest
-from pydantic import AnyUrl, BaseModel, ConfigDict, Field, RootModel, SecretStr, computed_field
+from pydantic import (
+    AnyUrl,
+    BaseModel,
+    ConfigDict,
+    Field,
+    RootModel,
+    Secret,
+    SecretStr,
+    computed_field,
+)
 from typing_extensions import TypedDict
 
 from celery_tsumugi import UnstorableValueError, ValueTooLargeError
@@ -60,6 +69,7 @@ class Account(BaseModel):
     password: SecretStr
     site: AnyUrl
     address: IPv4Address
+    pin: Secret[int]
     balance: Decimal
     level: Level
     internal: bytes = Field(exclude=True)
@@ -75,6 +85,7 @@ ACCOUNT = Account(
     password=SecretStr("s3cret"),
     site=AnyUrl("https://example.com/"),
     address=IPv4Address("127.0.0.1"),
+    pin=1234,
     balance=Decimal("0.10"),
     level=Level.HIGH,
     internal=b"\xff",

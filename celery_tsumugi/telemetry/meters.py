@@ -1,0 +1,62 @@
+"""Counters and histograms from each process, and gauges of the namespace from each worker."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+
+from opentelemetry import metrics
+from opentelemetry.metrics import CallbackOptions, Observation
+
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model.jobs import Notice
+
+# Gives (attributes, value) pairs.
+Gauge = Callable[[], Iterable[tuple[Mapping[str, str], int]]]
+
+_SECONDS = [0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200]
+
+
+@cache
+def active() -> "Metrics":
+    """The API's proxies pass on to a provider that is set later."""
+    return Metrics(metrics.get_meter("celery_tsumugi"))
+
+
+class Metrics:
+    def __init__(self, meter: metrics.Meter) -> None:
+        self._meter = meter
+        self._runs = meter.create_counter("tsumugi.runs.finished", "{run}")
+        self._nodes = meter.create_counter("tsumugi.nodes.finished", "{node}")
+        self._failures = meter.create_counter("tsumugi.attempts.failed", "{attempt}")
+        self._stalls = meter.create_counter("tsumugi.attempts.lost", "{attempt}")
+        histogram = partial(
+            meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+        self._waits = histogram("tsumugi.node.queue_wait")
+        self._durations = histogram("tsumugi.node.duration")
+
+    def count(self, notice: Notice) -> None:
+        details = notice.details
+        attributes = {"flow": notice.flow}
+        attributes |= {k: str(details[k]) for k in ("task", "state", "outcome") if k in details}
+        if notice.signal == "run_finished":
+            self._runs.add(1, attributes)
+        elif notice.signal == "node_finished":
+            self._nodes.add(1, attributes)
+        elif notice.signal == "attempt_failed":
+            (self._stalls if details["outcome"] == "lost" else self._failures).add(1, attributes)
+
+    def time(self, flow: str, task: str, waited: float, took: float) -> None:
+        attributes = {"flow": flow, "task": task}
+        self._waits.record(max(waited, 0), attributes)
+        self._durations.record(took, attributes)
+
+    def observe(self, gauges: Mapping[str, Gauge]) -> None:
+        for name, gauge in gauges.items():
+            self._meter.create_observable_gauge(name, [partial(_observations, gauge)])
+
+
+def _observations(gauge: Gauge, options: CallbackOptions) -> list[Observation]:
+    with suppress(StoreUnavailableError):
+        return [Observation(value, attributes) for attributes, value in gauge()]
+    return []

@@ -1,0 +1,75 @@
+"""What a worker tells monitoring: the gauges' readings, and ids on log records."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+from celery_tsumugi import telemetry
+from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.states import RunState
+from celery_tsumugi.model.transaction import Range, Size
+from celery_tsumugi.worker.context import current_context
+from celery_tsumugi.worker.runtime import Runtime
+
+Readings = list[tuple[dict[str, str], int]]
+
+
+@cache
+def tag_log_records() -> None:
+    """The names are prefixed, since `logging` refuses an ``extra`` that a record already has."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_tagged_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record, node = make_record(*args, **kwargs), current_context.get()
+        record.tsumugi_run_id = node.run_id if node else ""
+        record.tsumugi_node_id = node.node_id if node else ""
+        return record
+
+    logging.setLogRecordFactory(make_tagged_record)
+
+
+def offer_gauges(runtime: Runtime, queues: Callable[[], Iterable[str]]) -> None:
+    if (metrics := telemetry.metrics()) is None:
+        return
+    pid = os.getpid()
+
+    def here(read: Callable[[], Readings]) -> Callable[[], Readings]:
+        # Pool processes inherit the callbacks.
+        return lambda: read() if os.getpid() == pid else []
+
+    def runs(state: RunState) -> Callable[[], Readings]:
+        return here(partial(runtime.read, partial(_runs, list(runtime.registry.runnables), state)))
+
+    def waiting() -> Readings:
+        backlogs = {queue: runtime.scheduler.publisher.backlog(queue) for queue in queues()}
+        queued = [({"for": "worker", "queue": q}, n) for q, n in backlogs.items() if n is not None]
+        return [*queued, ({"for": "limit"}, runtime.read(_parked))]
+
+    metrics.observe(
+        {
+            "tsumugi.work.waiting": here(waiting),
+            "tsumugi.runs.delayed": runs(RunState.SCHEDULED),
+            "tsumugi.runs.active": runs(RunState.RUNNING),
+            "tsumugi.runs.failed": runs(RunState.FAILED),
+        }
+    )
+
+
+def _runs(flows: list[str], state: RunState, draft: Draft) -> Readings:
+    sizes = {flow: Size(keys.index(flow, state)) for flow in flows}
+    everything = Size(keys.index(None, state))
+    draft.need((everything, *sizes.values()))
+    counts = {flow: draft.peek(size) for flow, size in sizes.items()}
+    # Single tasks, and flows that this worker does not know.
+    counts[""] = draft.peek(everything) - sum(counts.values())
+    return [({"flow": flow}, count) for flow, count in counts.items()]
+
+
+def _parked(draft: Draft) -> int:
+    lanes = draft.peek(Range(keys.LANES, 5 * PAGE))
+    sizes = [Size(keys.lane(name, "waiting")) for name, _ in lanes]
+    draft.need(sizes)
+    return sum(map(draft.peek, sizes))
