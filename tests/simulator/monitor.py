@@ -161,6 +161,8 @@ class Monitor:
         if node.produced and node.kind == "task" and not (before and before.produced):
             holder = self._by_token.get(before and before.token)
             self.check(holder and holder.result == self.result(node), "a stale result in", name)
+        if outcomes.is_orphaned(node) and not (before and before.finished):
+            outcomes.check_nobody_had_the_code(self, node, name)
         if node.resends > (before.resends if before else 0):
             self.world.tally["re-sends"] += 1
         if (fan_out := node.fan_out) and fan_out.max_parallel:

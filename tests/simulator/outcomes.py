@@ -1,6 +1,9 @@
 """What the contract allows when a body starts and when a run ends, whatever the faults."""
 
+import json
+
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.records import Advert, Pulse
 from tests.simulator import model
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 
@@ -56,6 +59,23 @@ def check_end(monitor, view):
     check(lost == counted, run.id, "has", lost, "failed children and counts", counted)
     total = int(monitor.memory.text(keys.run(run.id, "total")))
     check(total == len(view.nodes), run.id, "has", len(view.nodes), "nodes and counts", total)
+
+
+def is_orphaned(node):
+    """Not merely by way of a child, whose place the message would name."""
+    message = node.error.message if node.error and node.finished else ""
+    return message.startswith("no live worker's code") and message.endswith("a new run.")
+
+
+def check_nobody_had_the_code(monitor, node, name):
+    """Workers with the flows may all have been down for long, while others were up."""
+    memory = monitor.memory
+    for boot in memory.sets.get(keys.WORKERS, ()):
+        pulse = Pulse.unpack(memory.text(keys.worker(boot)))
+        advert = Advert(*json.loads(memory.text(keys.worker(boot, "advert"))))
+        able = advert.flows and (node.queue or "celery") in pulse.queues
+        live = pulse.seen_at < node.finished_at < pulse.expires_at
+        monitor.check(not (able and live), name, "was given up, though", boot, "has its code")
 
 
 def _spec(monitor, view, node_id):
@@ -144,7 +164,7 @@ def _has_cause(monitor, view, node):
         return monitor.world.tally["seeds with faults"] and len(executions) > reruns
     if node.state == "CANCELLED":
         return False
-    if error.type in ("AttemptTimeoutError", "EventTimeoutError"):
+    if is_orphaned(node) or error.type in ("AttemptTimeoutError", "EventTimeoutError"):
         return True
     if error.message in ("input", "over"):
         return monitor.plan.has_bad_callback(f"{view.path}/{node.id}")

@@ -80,7 +80,7 @@ def stubbed(world):
         patch.setattr(body, "interrupting", lambda attempt: nullcontext())
         patch.setattr(steps, "ThreadPoolExecutor", _InTurn)
         # Tracebacks are slow to make, and would tie a seed's history to this checkout.
-        patch.setattr(failure, "format_exception", lambda error: [])
+        patch.setattr(failure, "format_exception", lambda *_: [])
         for name in "celery_tsumugi", "celery":
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
