@@ -1,53 +1,59 @@
 """DAG flows and durable workflows for Celery."""
 
-from celery_tsumugi import signals
-from celery_tsumugi.api.flow import Flow, Workflow
-from celery_tsumugi.api.run import Run
-from celery_tsumugi.api.status import (
-    AttemptStatus,
-    LimitStatus,
-    LogLine,
-    NodeStatus,
-    RunStatus,
-    ScheduleStatus,
-    StepStatus,
-    WorkerStatus,
-)
-from celery_tsumugi.api.tsumugi import Tsumugi
-from celery_tsumugi.definition.builder import FlowBuilder
-from celery_tsumugi.definition.deps import Deps, Node
-from celery_tsumugi.errors import (
-    AttemptTimeoutError,
-    ConfigurationError,
-    DependencyError,
-    EventTimeoutError,
-    FlowDefinitionError,
-    FlowNotFoundError,
-    InvalidInputError,
-    InvalidStateError,
-    NodeNotFoundError,
-    NonRecoverableError,
-    NotFoundError,
-    NotInRunError,
-    ResultExpiredError,
-    RunAlreadyExistsError,
-    RunCancelledError,
-    RunFailedError,
-    RunNotFoundError,
-    StepFailedError,
-    StoreFormatError,
-    StoreUnavailableError,
-    TsumugiError,
-    UnstorableValueError,
-    ValueTooLargeError,
-)
-from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.options import Backoff, Rate
-from celery_tsumugi.model.shape import Kind, NodeShape
-from celery_tsumugi.model.states import NodeState, RunState
-from celery_tsumugi.model.values import FanOut
-from celery_tsumugi.worker.context import Context, context
-from celery_tsumugi.worker.steps import Step
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from celery_tsumugi import signals
+    from celery_tsumugi.api.flow import Flow, Workflow
+    from celery_tsumugi.api.run import Run
+    from celery_tsumugi.api.status import (
+        AttemptStatus,
+        LimitStatus,
+        LogLine,
+        NodeStatus,
+        RunPage,
+        RunStatus,
+        ScheduleStatus,
+        StepStatus,
+        StoreStatus,
+        WorkerStatus,
+    )
+    from celery_tsumugi.api.tsumugi import Tsumugi
+    from celery_tsumugi.definition.builder import FlowBuilder
+    from celery_tsumugi.definition.deps import Deps, Node
+    from celery_tsumugi.errors import (
+        AttemptTimeoutError,
+        ConfigurationError,
+        DependencyError,
+        EventTimeoutError,
+        FlowDefinitionError,
+        FlowNotFoundError,
+        InvalidInputError,
+        InvalidStateError,
+        NodeNotFoundError,
+        NonRecoverableError,
+        NotFoundError,
+        NotInRunError,
+        ResultExpiredError,
+        RunAlreadyExistsError,
+        RunCancelledError,
+        RunFailedError,
+        RunNotFoundError,
+        StepFailedError,
+        StoreFormatError,
+        StoreUnavailableError,
+        TsumugiError,
+        UnstorableValueError,
+        ValueTooLargeError,
+    )
+    from celery_tsumugi.model.args import Args
+    from celery_tsumugi.model.options import Backoff, Rate
+    from celery_tsumugi.model.shape import Kind, NodeShape
+    from celery_tsumugi.model.states import NodeState, RunState
+    from celery_tsumugi.model.values import FanOut
+    from celery_tsumugi.worker.context import Context, context
+    from celery_tsumugi.worker.steps import Step
 
 __version__ = "0.1.0"
 
@@ -86,6 +92,7 @@ __all__ = [
     "RunCancelledError",
     "RunFailedError",
     "RunNotFoundError",
+    "RunPage",
     "RunState",
     "RunStatus",
     "ScheduleStatus",
@@ -93,6 +100,7 @@ __all__ = [
     "StepFailedError",
     "StepStatus",
     "StoreFormatError",
+    "StoreStatus",
     "StoreUnavailableError",
     "Tsumugi",
     "TsumugiError",
@@ -103,3 +111,37 @@ __all__ = [
     "context",
     "signals",
 ]
+
+# Every `celery` command imports this package for its entry point, so names load at first use.
+# A name comes from the first of these modules that has it. The light ones lead.
+_MODULES = (
+    "errors",
+    "model.states",
+    "model.args",
+    "model.options",
+    "model.shape",
+    "model.values",
+    "api.status",
+    "definition.deps",
+    "definition.builder",
+    "worker.context",
+    "worker.steps",
+    "api.run",
+    "api.flow",
+    "api.tsumugi",
+)
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name == "signals":
+            return import_module(f"{__name__}.signals")
+        if name in __all__:
+            for module in _MODULES:
+                if name in (names := vars(import_module(f"{__name__}.{module}"))):
+                    return globals().setdefault(name, names[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,23 +1,37 @@
-"""Reads across runs: lists of runs, schedules, limits and workers."""
+"""Reads across runs: lists of runs, schedules, limits, workers and the store."""
 
 import json
 import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 from celery_tsumugi.api.readers import Detail, run_status
-from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, ScheduleStatus, WorkerStatus
+from celery_tsumugi.api.status import (
+    LimitStatus,
+    RunPage,
+    RunStatus,
+    ScheduleStatus,
+    StoreStatus,
+    WorkerStatus,
+)
+from celery_tsumugi.definition import jobs
+from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.engine import limits, workers
 from celery_tsumugi.engine.draft import PAGE, Draft, each
 from celery_tsumugi.errors import RunNotFoundError
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Lane, ScheduleRecord
+from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range, Size
 from celery_tsumugi.model.values import decode
+from celery_tsumugi.store import Described
 from celery_tsumugi.worker.runtime import Runtime
 
 _MOST = 10_000
@@ -129,3 +143,29 @@ def worker_statuses(draft: Draft) -> list[WorkerStatus]:
         )
         for boot, advert in workers.adverts(draft, live).items()
     ]
+
+
+def store_status(runtime: Runtime) -> StoreStatus:
+    store = runtime.scheduler.store
+    return StoreStatus(*store.describe()) if isinstance(store, Described) else StoreStatus(None, {})
+
+
+def queues(registry: Registry, flow: Runnable[Any, Any]) -> dict[str, str | None]:
+    found = {}
+    for node in flow.shape.nodes:
+        if node.task and Kind.SUBFLOW not in (node.kind, node.child_kind):
+            options = registry.options(node.task)
+            if isinstance(flow, FlowDefinition):
+                options = flow.declarations[node.id].options.over(options)
+            computed = "queue" in options.functions
+            queue = options.values.get("queue")
+            found[node.id] = None if computed else _routed(registry, node.task, queue)
+    return found
+
+
+def _routed(registry: Registry, task: str, queue: str | None) -> str | None:
+    try:
+        return jobs._route(registry, task, Args(), queue) or None
+    except (LookupError, TypeError, ValueError):
+        # A router that reads the task's arguments.
+        return None

@@ -127,3 +127,11 @@ class WorkerStatus:
     queues: list[str]
     tasks: list[str]
     flows: list[str]
+
+
+@dataclass(frozen=True)
+class StoreStatus:
+    # "Redis", "PostgreSQL", "SQLite" or "memory"; None for a store that does not tell.
+    kind: str | None
+    # Those that decide whether it keeps its data, by the server's names. A hidden one is None.
+    settings: Mapping[str, str | None]

@@ -15,7 +15,7 @@ from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.run import MAX_PAGE, Run
 from celery_tsumugi.api.starting import NodeStart
-from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, WorkerStatus
+from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, StoreStatus, WorkerStatus
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry, is_flow, is_task
@@ -253,6 +253,14 @@ class Tsumugi:
     def workers(self) -> list[WorkerStatus]:
         """Those whose lease is running."""
         return self._runtime().read(overview.worker_statuses)
+
+    def store_status(self) -> StoreStatus:
+        """Asks the server, so it raises `StoreUnavailableError` if that is away."""
+        return overview.store_status(self._runtime())
+
+    def queues(self, flow: Runnable[Any, Any]) -> dict[str, str | None]:
+        """For each node that runs a task, its queue; None where that depends on the input."""
+        return overview.queues(self._registry, flow)
 
     def _pausable(self, target: Any) -> str:
         """A misspelt name would pause nothing, and leave the operator none the wiser."""

@@ -1,0 +1,49 @@
+"""``celery tsumugi``. Every `celery` command loads this module, so it imports next to nothing."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from celery_tsumugi.cli.exits import Refusal, did_you_mean, one_line_errors
+
+# Each command's module, in the order of the help.
+_COMMANDS = {
+    "flows": "listing",
+    "start": "control",
+    "runs": "listing",
+    "show": "viewing",
+    "watch": "viewing",
+    "cancel": "control",
+    "resume": "control",
+    "send": "control",
+    "graph": "viewing",
+    "schedules": "listing",
+    "pause": "control",
+    "unpause": "control",
+    "doctor": "doctor",
+    "dashboard": "dashboard",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            module = import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
+            command: click.Command = getattr(module, cmd_name)
+            return command
+        if ctx.resilient_parsing:
+            return None
+        raise Refusal(f"no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with one_line_errors():
+            return super().invoke(ctx)
+
+
+@click.group(cls=_LazyGroup)
+def tsumugi() -> None:
+    """Start, watch and steer flows and workflows."""

@@ -1,0 +1,91 @@
+"""From what is typed to the project's `Tsumugi`, its flows and runs, and values."""
+
+import json
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import click
+
+from celery_tsumugi import Flow, Run, RunNotFoundError, Tsumugi, Workflow
+from celery_tsumugi.cli.exits import Refusal, did_you_mean
+
+_RUNS_SEARCHED = 200
+
+run_argument = click.argument("run_id", metavar="RUN")
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Stop waiting after this long. The run goes on.",
+)
+
+
+def load_tsumugi() -> Tsumugi:
+    ctx = click.get_current_context()
+    app = ctx.obj.app
+    # As a worker does, for the flows in `imports`, `include` and Django's apps.
+    app.loader.import_default_modules()
+    if not isinstance(found := getattr(app, "tsumugi", None), Tsumugi):
+        raise Refusal(
+            "this Celery app has no Tsumugi; name yours, as in `celery -A proj tsumugi ...`, "
+            "and put `tsumugi = Tsumugi(app)` in its module"
+        )
+    ctx.call_on_close(found.close)
+    return found
+
+
+def task_names(tsumugi: Tsumugi) -> set[str]:
+    """Without Celery's own and ours."""
+    return {name for name in tsumugi.app.tasks if not name.startswith(("celery.", "tsumugi."))}
+
+
+def find_flow(tsumugi: Tsumugi, name: str) -> Flow[Any, Any] | Workflow[Any, Any]:
+    if name not in tsumugi.flows:
+        raise Refusal(f"no flow or workflow {name!r}{did_you_mean(name, tsumugi.flows)}")
+    return tsumugi.flows[name]
+
+
+def find_run(tsumugi: Tsumugi, run_id: str) -> Run[Any]:
+    try:
+        return tsumugi.run(run_id)
+    except RunNotFoundError:
+        if run_id in tsumugi.flows:
+            raise Refusal(f"{run_id!r} is a flow; `runs --flow {run_id}` lists its runs") from None
+        recent = [run.id for run in tsumugi.runs(limit=_RUNS_SEARCHED, detail="none")]
+        close = [known for known in recent if known.partition(":")[2] == run_id]
+        # Strict, since all ids of one flow are somewhat alike.
+        close += get_close_matches(run_id, recent, n=1, cutoff=0.9)
+        close += [known for known in recent if run_id and known.startswith(run_id)]
+        if not close:
+            raise
+        raise Refusal(f"no run {run_id!r}; did you mean {close[0]!r}?") from None
+
+
+def read_json(given: str | None, option: str) -> Any:
+    """``given`` is JSON, ``@file``, or ``-`` for standard input."""
+    if given is None:
+        return None
+    data: str | bytes
+    hint = ""
+    if given == "-":
+        source, data = "standard input", sys.stdin.buffer.read()
+    elif given.startswith("@"):
+        source = repr(given[1:])
+        try:
+            data = Path(given[1:]).expanduser().read_bytes()
+        except OSError as error:
+            raise Refusal(f"cannot read {source}: {error.strerror}") from None
+    else:
+        source, data = option, given
+        hint = """; write an object as '{"a": 1}', text as '"text"', and a file as @path"""
+    try:
+        # Given bytes, it finds the encoding and skips a byte order mark.
+        return json.loads(data)
+    except UnicodeDecodeError:
+        raise Refusal(f"{source} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+    except RecursionError:
+        raise Refusal(f"{source} is nested too deeply") from None
+    except ValueError as error:
+        raise Refusal(f"{source} is not JSON: {error}{hint}") from None

@@ -1,0 +1,159 @@
+"""What `doctor` looks at."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+from celery_tsumugi import (
+    Flow,
+    Run,
+    RunNotFoundError,
+    RunState,
+    StoreStatus,
+    Tsumugi,
+    WorkerStatus,
+    Workflow,
+)
+from celery_tsumugi.cli.output import counted
+
+_RUNS = 20
+_NODES = 200
+_LINES_PER_RUN = 5
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "warning", "problem"]
+    message: str
+
+
+class _Rule(NamedTuple):
+    safe: tuple[str, ...]
+    risk: str
+
+
+_RULES = {
+    ("Redis", "appendonly"): _Rule(
+        ("yes",), "a crash of Redis loses all since its last snapshot; set it to yes"
+    ),
+    ("Redis", "appendfsync"): _Rule(
+        ("always",), "a power cut loses the last writes, so nodes may repeat; set it to always"
+    ),
+    ("PostgreSQL", "fsync"): _Rule(("on",), "a power cut may corrupt the database; set it to on"),
+    ("PostgreSQL", "synchronous_commit"): _Rule(
+        ("on", "local", "remote_write", "remote_apply"),
+        "a crash loses the last commits, so nodes may repeat; set it to on",
+    ),
+    ("SQLite", "journal_mode"): _Rule(
+        ("wal",), "readers block the workers; keep the file on a local disk, where WAL works"
+    ),
+    ("SQLite", "synchronous"): _Rule(
+        ("full", "extra"), "a power cut loses the last commits; set PRAGMA synchronous = FULL"
+    ),
+}
+
+
+def store(status: StoreStatus) -> Iterator[Finding]:
+    if status.kind is None:
+        yield Finding("warning", "this store's settings cannot be seen; check them on the server")
+        return
+    if status.kind == "memory":
+        yield Finding("warning", "task_always_eager is set: runs live and end in one process")
+        return
+    yield Finding("ok", f"{status.kind} is reachable")
+    for name, value in status.settings.items():
+        if name == "appendfsync" and status.settings.get("appendonly") == "no":
+            continue
+        rule = _RULES.get((status.kind, name))
+        if value is None:
+            yield Finding("warning", f"{name} cannot be seen; check it on the server")
+        elif name == "maxmemory-policy" and value.startswith("allkeys-"):
+            yield Finding("problem", f"{name} is {value}: runs may be evicted; set noeviction")
+        elif rule and value not in rule.safe:
+            yield Finding("warning", f"{name} is {value}: {rule.risk}")
+        else:
+            yield Finding("ok", f"{name} is {value}")
+
+
+def broker(tsumugi: Tsumugi) -> Iterator[Finding]:
+    try:
+        with tsumugi.app.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+    # Each transport has errors of its own.
+    except Exception as error:
+        yield Finding("problem", f"it cannot be reached: {error}")
+    else:
+        yield Finding("ok", "it is reachable")
+
+
+def workers(tsumugi: Tsumugi, live: Sequence[WorkerStatus]) -> Iterator[Finding]:
+    namespace, queue = tsumugi.settings.namespace, tsumugi.settings.scheduler_queue
+    if not live:
+        cure = "start one with `celery -A proj worker`"
+        yield Finding("problem", f"none is alive in the namespace {namespace!r}; {cure}")
+        return
+    for worker in live:
+        yield Finding("ok", f"{worker.hostname} consumes {', '.join(sorted(worker.queues))}")
+    if not any(queue in worker.queues for worker in live):
+        cure = "add it to a worker's -Q, or set tsumugi_scheduler_queue"
+        yield Finding("problem", f"none consumes the scheduler's queue {queue!r}; {cure}")
+
+
+def flows(tsumugi: Tsumugi, live: Sequence[WorkerStatus]) -> Iterator[Finding]:
+    served = 0
+    for _, flow in sorted(tsumugi.flows.items()):
+        findings = list(dict.fromkeys(_flow(tsumugi, flow, live)))
+        served += all(finding.level != "problem" for finding in findings)
+        yield from findings
+    if served:
+        yield Finding("ok", f"workers serve {served} of {counted(len(tsumugi.flows), 'flow')}")
+
+
+def _flow(
+    tsumugi: Tsumugi, flow: Flow[Any, Any] | Workflow[Any, Any], live: Sequence[WorkerStatus]
+) -> Iterator[Finding]:
+    if isinstance(flow, Flow) and not any(flow.name in worker.flows for worker in live):
+        yield Finding("problem", f"{flow.name}: no live worker has this flow; restart the workers")
+    for node_id, queue in tsumugi.queues(flow).items():
+        task = flow.shape.by_id[node_id].task
+        able = [worker for worker in live if task in worker.tasks]
+        if not able:
+            yield Finding("problem", f"{flow.name}: no live worker has the task {task!r}")
+        elif queue is None:
+            yield Finding("note", f"{flow.name}: the queue of {task!r} depends on the input")
+        elif not any(queue in worker.queues for worker in able):
+            lack = f"no worker that has {task!r} consumes the queue {queue!r}"
+            yield Finding("problem", f"{flow.name}: {lack}; start one with -Q {queue}")
+
+
+def waiting(tsumugi: Tsumugi) -> Iterator[Finding]:
+    for name in tsumugi.paused():
+        yield Finding("warning", f"{name} is paused; `unpause {name}` lets it go on")
+    for limit in tsumugi.limits():
+        if limit.waiting:
+            use = f"{limit.in_use:,} of {limit.limit:,} in use"
+            yield Finding("note", f"{limit.name}: {limit.waiting:,} waiting, {use}")
+    for state in RunState.RUNNING, RunState.SCHEDULED:
+        page = tsumugi.page_of_runs(state=state, limit=_RUNS, detail="none")
+        for status in page.runs:
+            if status.waiting_for:
+                yield Finding("note", f"{status.id} waits for {status.waiting_for}")
+            with suppress(RunNotFoundError):
+                for line in islice(_waits(tsumugi.run(status.id)), _LINES_PER_RUN):
+                    yield Finding("note", f"{status.id}: {line}")
+        if page.next:
+            rest = f"runs --state {state.lower()} --before {page.next}"
+            yield Finding("note", f"older runs were not looked at; `{rest}` lists them")
+
+
+def _waits(run: Run[Any]) -> Iterator[str]:
+    for node in run.children(limit=_NODES, detail="none"):
+        if node.open_children:
+            # A sample, since there may be a million.
+            children = run.children(node.id, limit=_NODES, detail="none")
+            causes = Counter(child.waiting_for for child in children if child.waiting_for)
+            line = f"{node.id} waits for {counted(node.open_children, 'child', 'children')}"
+            yield line + "".join(f", some for {cause}" for cause, _ in causes.most_common(2))
+        elif node.waiting_for:
+            yield f"{node.id} waits for {node.waiting_for}"

@@ -1,0 +1,125 @@
+"""Printing. Whatever comes from users passes through `safe`, and is never read as markup."""
+
+import io
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from itertools import zip_longest
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from celery_tsumugi import NodeStatus, RunStatus
+from celery_tsumugi.plain import plain, plain_text
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+# Control characters, line separators, and the marks that reorder a line.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# By state: its sign and its style.
+LOOKS = {
+    "PENDING": ("·", "dim"),
+    "SCHEDULED": ("○", "cyan"),
+    "QUEUED": ("○", "cyan"),
+    "RUNNING": ("●", "bright_blue"),
+    "WAITING": ("◐", "magenta"),
+    "COMPLETED": ("✓", "green"),
+    "FAILED": ("✗", "red"),
+    "STALLED": ("!", "red"),
+    "CANCELLED": ("⊘", "yellow"),
+    "SKIPPED": ("-", "dim"),
+}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit with 1, which stands for a failed run.
+        raise BrokenPipeError
+
+
+def console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Not every encoding has our signs, or the user's text.
+        sys.stdout.reconfigure(errors="replace")
+    return _Console(no_color=click.get_current_context().obj.no_color or None)
+
+
+def safe(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], plain_text(text))
+
+
+def say(message: str) -> None:
+    """A remark for the reader, kept out of what a script captures."""
+    click.echo(safe(message), file=sys.stderr)
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    click.echo(json.dumps(plain(value), indent=indent))
+
+
+def print_lines(lines: Iterable[Text]) -> None:
+    console().print(Text("\n").join(lines), soft_wrap=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
+    print_lines(aligned([[Text(heading, "bold") for heading in headings], *rows]))
+
+
+def aligned(rows: Iterable[Sequence[Text | str]]) -> list[Text]:
+    """Columns that never cut or wrap a cell, so that an id can be copied. Empty ones vanish."""
+    table = [[Text(safe(c)) if isinstance(c, str) else c for c in row] for row in rows]
+    columns = zip_longest(*table, fillvalue=Text())
+    widths = [max(cell.cell_len for cell in column) for column in columns]
+    lines = []
+    for row in table:
+        line = Text()
+        for cell, width in zip(row, widths, strict=False):
+            if width:
+                line.append_text(cell).append(" " * (width - cell.cell_len + 2))
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def style_of(status: RunStatus | NodeStatus) -> str:
+    partial = status.state == "COMPLETED" and status.failed_children
+    return "yellow" if partial else LOOKS[status.state][1]
+
+
+def state_of(status: RunStatus | NodeStatus) -> Text:
+    return Text(str(status.state), style_of(status))
+
+
+def first_line(text: str | None, most: int = 200) -> str:
+    # Masked before it is cut, since half a URL no longer looks like one.
+    line = safe((text or "").partition("\n")[0])
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def brief(value: object, most: int = 200) -> str:
+    return first_line(json.dumps(plain(value), ensure_ascii=False), most)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def clock(time: datetime | None) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S}" if time else ""
+
+
+def elapsed(start: datetime | None, end: datetime | None) -> str:
+    if start is None:
+        return ""
+    seconds = max(((end or datetime.now(UTC)) - start).total_seconds(), 0)
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"

@@ -1,0 +1,123 @@
+"""Draws a run as a tree, one line to a node."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from rich.text import Text
+
+from celery_tsumugi import NodeState, NodeStatus, RunStatus, StepStatus
+from celery_tsumugi.cli import output
+from celery_tsumugi.cli.outline import Branch
+from celery_tsumugi.cli.output import LOOKS, brief, counted, elapsed, first_line, safe
+
+_BAR = 20
+_STEPS = 8
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+# The node state that a step's state looks like. The others wait.
+_STEP_LOOKS = {"done": "COMPLETED", "raised": "FAILED", "timed out": "FAILED"}
+_AT_REST = (NodeState.COMPLETED, NodeState.SKIPPED, NodeState.PENDING)
+
+
+class _Row(NamedTuple):
+    cells: tuple[Text | str, ...]
+    # The first to go where the screen is too short.
+    dull: bool
+
+
+def draw(
+    status: RunStatus, branch: Branch, frame: int | None = None, height: int | None = None
+) -> list[Text]:
+    """``frame`` turns the spinners."""
+    running = LOOKS["RUNNING"][0] if frame is None else _SPINNER[frame % len(_SPINNER)]
+    rows = list(_rows(branch, [], "", running))
+    head, foot = [*_heading(status)], [Text(), tally(status)]
+    if height and (excess := len(head) + len(rows) + len(foot) - height) > 0:
+        by_interest = sorted(range(len(rows)), key=lambda index: not rows[index].dull)
+        hidden = set(by_interest[:excess])
+        rows = [row for index, row in enumerate(rows) if index not in hidden]
+        foot[0] = Text(f"… {counted(len(hidden), 'line')} hidden", "dim")
+    return [*head, *output.aligned(row.cells for row in rows), *foot]
+
+
+def tally(status: RunStatus) -> Text:
+    return Text(" · ").join(
+        Text(f"{count:,} {state.lower()}", LOOKS[state][1])
+        for state in NodeState
+        if (count := status.counts.get(state))
+    )
+
+
+def _heading(status: RunStatus) -> Iterator[Text]:
+    line = Text.assemble((safe(status.id), "bold"), "  ", output.state_of(status))
+    if status.failed_children:
+        failed = counted(status.failed_children, "failed child", "failed children")
+        line.append(f" with {failed}", output.style_of(status))
+    if status.started_at:
+        line.append(f"  {elapsed(status.started_at, status.finished_at)}", "dim")
+    yield line
+    if status.waiting_for:
+        yield Text(safe(f"waits for {status.waiting_for}"), "dim")
+
+
+def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) -> Iterator[_Row]:
+    left = len(steps[-_STEPS:]) + len(branch.nodes) + bool(branch.folded)
+
+    def guide() -> tuple[str, str]:
+        nonlocal left
+        left -= 1
+        return indent + ("├─ " if left else "└─ "), "dim"
+
+    if earlier := len(steps[:-_STEPS]):
+        yield _Row((Text(f"{indent}├─ … {counted(earlier, 'earlier step')}", "dim"),), True)
+    for step in steps[-_STEPS:]:
+        sign, style = LOOKS[_STEP_LOOKS.get(step.state, "WAITING")]
+        name = Text.assemble(guide(), (sign, style), " ", first_line(step.name, 40))
+        note = Text(first_line(step.error), "red")
+        yield _Row((name, Text(step.state, style), "", note), step.state == "done")
+    for node, below in branch.nodes:
+        sign = running if node.state is NodeState.RUNNING else LOOKS[node.state][0]
+        name = Text.assemble(guide(), (sign, output.style_of(node)), " ", safe(node.id))
+        time = Text(elapsed(node.started_at, node.finished_at), "dim")
+        dull = node.state in _AT_REST and not node.failed_children
+        yield _Row((name, output.state_of(node), time, Text("  ").join(_notes(node))), dull)
+        yield from _rows(below, node.steps, indent + ("│  " if left else "   "), running)
+    # A bar stands for children of which none is shown.
+    if branch.folded and branch.nodes:
+        yield _Row((Text.assemble(guide(), (f"… {branch.folded:,} more", "dim")),), True)
+
+
+def _notes(node: NodeStatus) -> Iterator[Text]:
+    if node.children:
+        ended = node.children - node.open_children
+        yield _bar(ended - node.failed_children, node.failed_children, node.children)
+        yield Text(f"{ended:,}/{node.children:,}")
+        if node.failed_children:
+            yield Text(f"{node.failed_children:,} failed", "red")
+    elif node.progress is not None and node.state is NodeState.RUNNING:
+        yield from _progress(node.progress)
+    if node.attempts > 1:
+        yield Text(f"attempt {node.attempts}", "yellow")
+    if node.waiting_for and not node.open_children:
+        yield Text(first_line(f"waits for {node.waiting_for}"), "dim")
+    if node.error:
+        yield Text(first_line(node.error), "dim" if node.state is NodeState.SKIPPED else "red")
+
+
+def _progress(progress: object) -> list[Text]:
+    match progress:
+        case float() if 0 <= progress <= 1:
+            return [_bar(progress, 0, 1), Text(f"{progress:.0%}")]
+        case Mapping():
+            done, total = progress.get("done"), progress.get("total")
+            if isinstance(done, int) and isinstance(total, int) and 0 <= done <= total != 0:
+                return [_bar(done, 0, total), Text(f"{done:,}/{total:,}")]
+    return [Text(brief(progress, 60))]
+
+
+def _bar(done: float, failed: int, total: int) -> Text:
+    # One failure in a million still shows.
+    red = max(int(_BAR * failed / total), bool(failed))
+    green = max(int(_BAR * (done + failed) / total) - red, 0)
+    return Text.assemble(
+        ("━" * green, "green"), ("━" * red, "red"), ("─" * (_BAR - green - red), "dim")
+    )
