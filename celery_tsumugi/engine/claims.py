@@ -71,6 +71,7 @@ def _priority(draft: Draft, node: NodeRecord) -> int:
 
 def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
     runs.heed_deadline(draft, node.run)
+    runs.heed_runs_above(draft, node.run)
     if node.abort:
         moves.stop(draft, node)
         return None

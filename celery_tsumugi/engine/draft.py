@@ -127,6 +127,8 @@ class Draft:
         self.markers: list[str] = []
         self.notices: list[Notice] = []
         self._records: dict[Cell, tuple[RunRecord | NodeRecord | None, str | None]] = {}
+        # The fields of each as it was read. Most are never changed, and need no packing.
+        self._as_read: dict[Cell, dict[str, Any]] = {}
         self._new_keys: set[str] = set()
         self._inserted: dict[str, int] = {}
         self._minted = 0
@@ -200,7 +202,7 @@ class Draft:
         cell = keys.run(run_id)
         if cell not in self._records:
             text = self.read(cell)
-            self._records[cell] = (self.parse_run(run_id, text) if text else None), text
+            self._track(cell, self.parse_run(run_id, text) if text else None, text)
         return self._records[cell][0]  # type: ignore[return-value]
 
     def parse_run(self, run_id: str, text: str) -> RunRecord:
@@ -216,7 +218,7 @@ class Draft:
         cell = keys.node(run.id, node_id)
         if cell not in self._records:
             text = self.read(cell)
-            self._records[cell] = parse_node(run, node_id, text), text
+            self._track(cell, parse_node(run, node_id, text), text)
         return self._records[cell][0]  # type: ignore[return-value]
 
     def node(self, run: RunRecord, node_id: str) -> NodeRecord:
@@ -253,6 +255,11 @@ class Draft:
     def delete_node(self, node: NodeRecord) -> None:
         cell = keys.node(node.run.id, node.id)
         self._records[cell] = None, self._records[cell][1]
+
+    def _track(self, cell: Cell, record: RunRecord | NodeRecord | None, text: str | None) -> None:
+        self._records[cell] = record, text
+        if record:
+            self._as_read[cell] = record.__dict__.copy()
 
     def text_of(self, cell: Cell) -> str:
         """A loaded record as it stands after `seal`."""
@@ -324,6 +331,8 @@ class Draft:
     def seal(self) -> Transaction:
         transaction = self.transaction
         for cell, (record, before) in self._records.items():
+            if record and record.__dict__ == self._as_read.get(cell):
+                continue
             text = record.pack() if record else None
             if text != before and (before or text != "{}"):
                 transaction.cells[cell] = text

@@ -52,6 +52,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_node: str | None = None) -> No
             draft.put(keys.joined(run.id, node_id), str(len(reopened.keys() & shape.after)))
     runs.count_open(draft, run, list(reopened))
     draft.put(keys.run(run.id, "failed"), None)
+    draft.put(keys.run(run.id, "aborted"), None)
     runs.set_state(draft, run, RunState.SCHEDULED)
     run.epoch += 1
     run.request = draft.nonce

@@ -60,6 +60,7 @@ def create(
     )
     if parent:
         run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
+        run.under = () if parent.is_finalizer else (*parent.run.under, parent.run.id)
         draft.insert(keys.child_runs(parent.run.id), run_id, 0)
     draft.create_run(run)
     retention.hold_shape(draft, shape)
@@ -192,6 +193,14 @@ def heed_deadline(draft: Draft, run: RunRecord) -> None:
         abort(draft, run, NodeState.FAILED, DEADLINE, _grace_until(draft, None))
 
 
+def heed_runs_above(draft: Draft, run: RunRecord) -> None:
+    """An abort reaches many subflows piece by piece. None may start a node meanwhile."""
+    for run_id in () if run.abort else run.under:
+        draft.presume(keys.run(run_id, "aborted"), None)
+        if draft.read(keys.run(run_id, "aborted")):
+            abort(draft, run, NodeState.CANCELLED, CANCELLED, None)
+
+
 def has_room(draft: Draft, run: RunRecord, more: int) -> bool:
     """Whether the run may have so many more nodes. If not, it is aborted."""
     cell = keys.run(run.id, "total")
@@ -221,6 +230,7 @@ def abort(
             return
         state, reason = run.abort.state, run.abort.reason
     run.abort, run.due = Abort(state, reason, grace_until), None
+    draft.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
         draft.wake(Ref("node", run.id, node_id))
     draft.wake(run.ref)

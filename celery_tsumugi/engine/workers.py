@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.engine.draft import Backlog, Draft, Question, Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Advert, Pulse
@@ -67,6 +67,10 @@ def adverts(draft: Draft, workers: Mapping[str, Pulse]) -> dict[str, Advert]:
     draft.need(keys.worker(boot, "advert") for boot in workers)
     texts = {boot: draft.peek(keys.worker(boot, "advert")) for boot in workers}
     return {boot: Advert(*json.loads(text)) for boot, text in texts.items() if text}
+
+
+def is_about_workers(question: Question) -> bool:
+    return not isinstance(question, Backlog) and question.key.startswith(("workers", "worker:"))
 
 
 def was_served(draft: Draft, flow: str, version: str) -> bool:

@@ -52,6 +52,8 @@ def _short(text: str) -> str:
 RunField = Literal[
     "record",
     "input",
+    # Present while it is aborted, for its subflows to guard on.
+    "aborted",
     # Counters: all nodes; unfinished declared nodes; those of them that are not `finally`;
     # failed declared nodes; failed children of fan-outs.
     "total",

@@ -110,6 +110,8 @@ class RunRecord(Record):
     # The run and the node that this run is the subflow of.
     parent: Sequence[str] | None = stored("p", None)
     depth: int = stored("d", 0)
+    # The runs above it whose abort cancels it: all, up to a `finally` node.
+    under: Sequence[str] = stored("u", ())
     abort: Abort | None = stored("ab", None, Abort.parse)
     # Set once an aborted run's other nodes have ended, so that `finally` nodes may start.
     finalizing: bool = stored("fi", False)
@@ -268,10 +270,14 @@ class NodeRecord(Record):
         """The abort that applies: `finally` nodes, their children and clean-ups go on."""
         if self.run.abort is None or self.undoing:
             return None
-        root = self.run.shape.by_id[self.id.partition(":")[0]]
         # A run that never began has nothing to clean up.
-        exempt = root.trigger == "finally" and self.run.state is not RunState.SCHEDULED
+        exempt = self.is_finalizer and self.run.state is not RunState.SCHEDULED
         return None if exempt else self.run.abort
+
+    @property
+    def is_finalizer(self) -> bool:
+        """It is a `finally` node, or lies below one."""
+        return self.run.shape.by_id[self.id.partition(":")[0]].trigger == "finally"
 
 
 @packed

@@ -25,7 +25,9 @@ from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
 R_co = TypeVar("R_co", covariant=True)
 
 _MAX_DEPTH = 100
-_encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_encode_json = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":")
+).encode
 
 
 @dataclass(frozen=True)

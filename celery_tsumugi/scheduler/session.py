@@ -29,6 +29,7 @@ Patience = Callable[[], Iterable[float]]
 _READS_PER_CALL = 1000
 _CELLS_KEPT = 300
 _FOLLOW_UPS_HERE = 20
+_FAILURES_BEFORE_WARNING = 3
 
 
 def no_patience() -> Iterable[float]:
@@ -68,7 +69,7 @@ class Session:
     def commit(self, rule: Rule[T], patience: Patience | None = None) -> T:
         """Runs the rule, as often as it takes, until its guards hold."""
         nonce = self.scheduler.nonce()
-        pauses: Iterator[float] | None = None
+        pauses: Iterator[tuple[int, float]] | None = None
         doubts: list[tuple[Draft, T]] = []
         self._fresh = ()
         while True:
@@ -76,12 +77,12 @@ class Session:
                 draft, value = self._commit(rule, nonce, doubts)
                 break
             except StoreUnavailableError as error:
-                first = pauses is None
-                pauses = pauses or iter((patience or self._patience)())
-                if (pause := next(pauses, None)) is None:
+                pauses = pauses or enumerate((patience or self._patience)(), 1)
+                failures, pause = next(pauses, (0, 0))
+                if not failures:
                     raise
-                if first:
-                    logger.warning("The store is unavailable, trying again: %s", error)
+                if failures == _FAILURES_BEFORE_WARNING:
+                    logger.warning("The store is unavailable; waiting for it. %s", error)
                 self.scheduler.sleep(pause)
         self._carry_out(draft)
         return value

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine import workers
+from celery_tsumugi.engine.draft import Sight, Slice
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
@@ -12,6 +13,7 @@ from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import FollowUp, Session, no_patience
 
 _BATCH = 50
+_WORKERS_TRUST = 0.05
 
 
 class Timers:
@@ -24,6 +26,9 @@ class Timers:
         self._scheduler = scheduler
         self._inbox = keys.inbox(boot)
         self._on_error = on_error
+        # What was last read of the workers, and when. Each node of a backlog asks for it.
+        self._workers: Slice = {}
+        self._workers_at = 0.0
 
     def collect(self) -> float | None:
         """Leases what is due, and gives the time of the next timer."""
@@ -53,10 +58,15 @@ class Timers:
     def work_once(self, sight: Sight) -> None:
         work = self.work.popleft()
         session = Session(self._scheduler, no_patience, sight=sight, may_expand=True)
+        if self._scheduler.elapsed() - self._workers_at > _WORKERS_TRUST:
+            self._workers, self._workers_at = {}, self._scheduler.elapsed()
+        # The rule adds what it reads to this slice.
+        session.known = read = dict(self._workers)
         try:
             session.work_on(work)
         except StoreUnavailableError:
             raise
         except Exception as error:
             self._on_error(error, work.name if isinstance(work, Ref) else str(work))
+        self._workers |= {q: v for q, v in read.items() if workers.is_about_workers(q)}
         self.add(session.follow_ups)

@@ -33,6 +33,7 @@ from celery_tsumugi.model.transaction import (
     Transaction,
 )
 from celery_tsumugi.model.values import dumps
+from celery_tsumugi.store.redis_line import Line
 
 _SCRIPT = files(__package__).joinpath("transact.lua").read_text(encoding="utf-8")
 _SCRIPT_ID = sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
@@ -53,22 +54,23 @@ class RedisStore:
         self.client = client
         self._prefix = prefix
         self._policy_checked = False
+        self._line = Line(client.connection_pool)
 
     def transact(self, transaction: Transaction) -> Reply:
         arguments = self._arguments(transaction)
-        execute: Callable[..., Any] = self.client.execute_command
         try:
             if not self._policy_checked:
                 self._refuse_eviction()
             try:
-                answer = execute("EVALSHA", _SCRIPT_ID, 0, *arguments)
+                answer = self._line.call("EVALSHA", _SCRIPT_ID, 0, *arguments)
             except NoScriptError:
-                answer = execute("EVAL", _SCRIPT, 0, *arguments)
+                answer = self._line.call("EVAL", _SCRIPT, 0, *arguments)
         except RedisError as error:
             if not isinstance(error, _OUTAGES) and not str(error).startswith(_PASSING_REFUSALS):
                 raise
             if isinstance(error, ReadOnlyError):
                 # After a failover our connections lead to a replica.
+                self._line.release()
                 self.client.connection_pool.disconnect(inuse_connections=False)
             raise StoreUnavailableError(f"Redis: {mask_passwords(str(error))}") from error
         committed, (seconds, micros), values, totals = answer
@@ -92,7 +94,7 @@ class RedisStore:
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         info: dict[str, Any] = {}
-        config: dict[str, Any] = {}
+        config: dict[Any, Any] = {}
         try:
             # Hosted services often hide CONFIG, and some hide INFO.
             with suppress(ResponseError):
@@ -108,6 +110,7 @@ class RedisStore:
         }
 
     def close(self) -> None:
+        self._line.release()
         self.client.connection_pool.disconnect()
 
     def _refuse_eviction(self) -> None:

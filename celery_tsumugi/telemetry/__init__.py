@@ -16,9 +16,10 @@ def tracing() -> "Tracing | None":
     return active()
 
 
-def metrics() -> "Metrics | None":
+def metrics(*, set_up: bool = True) -> "Metrics | None":
+    """Without ``set_up``, it is enough that the SDK is loaded and may yet be given a provider."""
     if "opentelemetry.sdk.metrics" not in sys.modules:
         return None
-    from celery_tsumugi.telemetry.meters import active
+    from celery_tsumugi.telemetry.meters import active, instruments
 
-    return active()
+    return active() if set_up else instruments()

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import MeterProvider
 
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.jobs import Notice
@@ -16,8 +17,12 @@ Gauge = Callable[[], Iterable[tuple[Mapping[str, str], int]]]
 _SECONDS = [0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200]
 
 
+def active() -> "Metrics | None":
+    return instruments() if isinstance(metrics.get_meter_provider(), MeterProvider) else None
+
+
 @cache
-def active() -> "Metrics":
+def instruments() -> "Metrics":
     """The API's proxies pass on to a provider that is set later."""
     return Metrics(metrics.get_meter("celery_tsumugi"))
 

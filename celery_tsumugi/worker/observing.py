@@ -32,7 +32,7 @@ def tag_log_records() -> None:
 
 
 def offer_gauges(runtime: Runtime, queues: Callable[[], Iterable[str]]) -> None:
-    if (metrics := telemetry.metrics()) is None:
+    if (metrics := telemetry.metrics(set_up=False)) is None:
         return
     pid = os.getpid()
 

@@ -54,6 +54,9 @@ class _Enveloping:
             _, kwargs, embed = body
             added = {name: value for name, value in kwargs.items() if name not in self._given}
             body = (), added | wire.envelope(self._message.entries), embed
+        # kombu keeps this cache too, but copies each queue before it looks.
+        declared = self._producer.connection.declared_entities
+        options["declare"] = [q for q in options.get("declare") or () if hash(q) not in declared]
         return self._producer.publish(body, *args, **options)
 
 

@@ -139,3 +139,27 @@ def test_an_abort_reaches_every_descendant_in_bounded_pieces(rig):
     rig.drain()
     assert (run.status().counts, rig.calls) == ({X: 902}, [])
     assert max(len(call.cells) for call in rig.store.calls) < 700
+
+
+def test_no_subflow_starts_a_node_before_the_abort_has_reached_it(memory_rig, monkeypatch):
+    rig = memory_rig
+
+    @rig.flow
+    def inner(f):
+        f.node("work", rig.echo)
+
+    @rig.flow
+    def outer(f):
+        each = f.fan_out("each", inner, over=lambda i, d: range(5))
+        f.subflow("tidy", inner, after=[each], trigger="finally")
+
+    run = outer.start()
+    messages = [rig.take_message() for _ in range(5)]
+    with monkeypatch.context() as patch:
+        patch.setattr("celery_tsumugi.engine.decide._TENDS_PER_COMMIT", 1)
+        patch.setattr("celery_tsumugi.scheduler.session._FOLLOW_UPS_HERE", 0)
+        run.cancel()
+    assert run.node("each:4").state == "WAITING"
+    assert [rig.claim(message=message) for message in messages] == [None] * 5
+    rig.drain()
+    assert (run.status().state, run.node("tidy").state, len(rig.calls)) == (X, C, 1)
