@@ -229,7 +229,7 @@ class Tsumugi:
             group = None if group is None else check_text(group, "group")
             if state is not None and state not in list(RunState):
                 raise ValueError(
-                    f"unknown state {state!r}{suggestion(str(state).upper(), RunState)}"
+                    f"unknown state {state!r}{suggestion(str(state).upper(), map(str, RunState))}"
                 )
         wanted = None if state is None else RunState(state)
         before = None if before is None else _check_run_id(before)

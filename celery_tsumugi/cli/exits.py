@@ -38,7 +38,9 @@ class Refusal(click.ClickException):
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     names = sorted(known)
-    if close := get_close_matches(name, names, n=1):
+    # A task's name is easily typed without its module.
+    whole = [each for each in names if each.endswith(f".{name}")]
+    if close := whole or get_close_matches(name, names, n=1):
         return f"; did you mean {close[0]!r}?"
     more = ", ..." if names[20:] else ""
     return f"; known: {', '.join(names[:20])}{more}" if names else ""

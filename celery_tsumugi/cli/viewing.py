@@ -113,7 +113,12 @@ def _print_change(status: RunStatus, as_json: bool) -> None:
 
 
 def _print_run(status: RunStatus, branch: Branch) -> None:
-    output.print_lines([*tree.draw(status, branch), Text(), *details.of_run(status)])
+    heading, *lines = tree.draw(status, branch)
+    if (console := output.console()).is_terminal:
+        # A wrapped line would break the tree's guides.
+        for line in lines:
+            line.truncate(console.width, overflow="ellipsis")
+    output.print_lines([heading, *lines, Text(), *details.of_run(status)])
 
 
 @click.command()
