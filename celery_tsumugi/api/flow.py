@@ -128,7 +128,7 @@ class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
 
         def run(input: object) -> object:
             try:
-                value = self.validate(input, stored=True)
+                value = self.check_again(input)
             except InvalidInputError as error:
                 raise NonRecoverableError(str(error)) from error
             return function(value, context().step)

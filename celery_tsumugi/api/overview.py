@@ -31,7 +31,6 @@ from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range, Size
 from celery_tsumugi.model.values import decode
-from celery_tsumugi.store import Described
 from celery_tsumugi.worker.runtime import Runtime
 
 _MOST = 10_000
@@ -146,8 +145,7 @@ def worker_statuses(draft: Draft) -> list[WorkerStatus]:
 
 
 def store_status(runtime: Runtime) -> StoreStatus:
-    store = runtime.scheduler.store
-    return StoreStatus(*store.describe()) if isinstance(store, Described) else StoreStatus(None, {})
+    return StoreStatus(*runtime.scheduler.store.describe())
 
 
 def queues(registry: Registry, flow: Runnable[Any, Any]) -> dict[str, str | None]:
@@ -165,7 +163,7 @@ def queues(registry: Registry, flow: Runnable[Any, Any]) -> dict[str, str | None
 
 def _routed(registry: Registry, task: str, queue: str | None) -> str | None:
     try:
-        return jobs._route(registry, task, Args(), queue) or None
+        return jobs.route(registry, task, Args(), queue) or None
     except (LookupError, TypeError, ValueError):
         # A router that reads the task's arguments.
         return None

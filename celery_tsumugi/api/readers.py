@@ -12,14 +12,14 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine import history, journal, results
 from celery_tsumugi.engine.draft import Draft, each
 from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model import keys
+from celery_tsumugi.model import keys, restoring
 from celery_tsumugi.model.args import payload_by_name
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
 from celery_tsumugi.model.shape import MAIN, Kind
 from celery_tsumugi.model.states import NodeState, RunState
 from celery_tsumugi.model.transaction import Size
-from celery_tsumugi.model.values import decode
+from celery_tsumugi.model.values import Stored, decode
 
 # "all": everything. "own": the same, but no results collected from a fan-out's children.
 # "none": no inputs, payloads, results, history, logs or steps.
@@ -45,8 +45,8 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
     counts = Counter({state: draft.counter(c, exact=False) for state, c in counters.items()})
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
-        plain = results.run_result(draft, run, detail == "all")
-        result = _or_plain(partial(result_of_run, draft, registry, run, detail == "all"), plain)
+        stored = results.run_result(draft, run, detail == "all")
+        result = _or_plain(partial(result_of_run, draft, registry, run, detail == "all"), stored)
     return RunStatus(
         id=run.id,
         flow=run.flow,
@@ -72,16 +72,16 @@ def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
     if not (text := draft.peek(keys.run(run.id, "input"))):
         payload = draft.peek(keys.payload(run.id, MAIN))
         return payload and payload_by_name(payload)
-    value, runnable = decode(text), registry.runnables.get(run.flow)
-    return _or_plain(partial(runnable.validate, value, stored=True), value) if runnable else value
+    value, runnable = Stored(text), registry.runnables.get(run.flow)
+    return _or_plain(partial(runnable.restore_input, value), value) if runnable else decode(text)
 
 
-def _or_plain(rebuild: Callable[[], Any], plain: Any) -> Any:
+def _or_plain(rebuild: Callable[[], Any], stored: Any) -> Any:
     """A status must open even if today's types no longer fit what was stored."""
     try:
         return rebuild()
     except InvalidInputError:
-        return plain
+        return restoring.plain(stored)
 
 
 def _run_waits_for(run: RunRecord) -> str | None:
@@ -170,10 +170,10 @@ def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) 
 def _result(draft: Draft, registry: Registry, node: NodeRecord, collect: bool) -> Any:
     if not node.produced or (node.kind is Kind.FAN_OUT and not node.finished):
         return None
-    plain = results.result_of(draft, node, collect)
+    stored = results.result_of(draft, node, collect)
     if node.declared:
-        return _or_plain(partial(registry.rebuild_declared, node.declared, plain), plain)
-    return _or_plain(partial(registry.rebuild_result, node.task, node.kind, plain), plain)
+        return _or_plain(partial(registry.rebuild_declared, node.declared, stored), stored)
+    return _or_plain(partial(registry.rebuild_result, node.task, node.kind, stored), stored)
 
 
 def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:
@@ -202,7 +202,7 @@ def _steps(draft: Draft, node: NodeRecord) -> list[StepStatus]:
 
 def _step_status(step: StepRecord) -> StepStatus:
     value, error = decode(step.value), None
-    if step.kind == "raised":
+    if step.kind in ("raised", "failed"):
         error = f"{value['class'].rpartition('.')[2]}: {value['message']}"
     if step.kind != "done":
         value = None

@@ -55,7 +55,7 @@ class AttemptStatus:
 @dataclass(frozen=True)
 class StepStatus:
     name: str
-    # "done", "raised", "timed out", "sleeping", "waiting", "child" or "clean-up".
+    # "done", "raised", "failed", "timed out", "sleeping", "waiting", "child" or "clean-up".
     state: str
     result: Any
     error: str | None
@@ -131,7 +131,7 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class StoreStatus:
-    # "Redis", "PostgreSQL", "SQLite" or "memory"; None for a store that does not tell.
-    kind: str | None
+    # "Redis", "PostgreSQL", "SQLite" or "memory".
+    kind: str
     # Those that decide whether it keeps its data, by the server's names. A hidden one is None.
     settings: Mapping[str, str | None]

@@ -36,7 +36,7 @@ from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.worker import bootstep
 from celery_tsumugi.worker.backends import open_store
-from celery_tsumugi.worker.local import LocalRuntime
+from celery_tsumugi.worker.local import LocalRuntime, driving
 from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.worker.steps import Step
 
@@ -284,6 +284,8 @@ class Tsumugi:
         return flow
 
     def _runtime(self) -> Runtime:
+        if (local := driving.get()) and local.registry is self._registry:
+            return local
         return self._local if self.app.conf.task_always_eager else self._cluster
 
     @cached_property

@@ -55,9 +55,6 @@ _RULES = {
 
 
 def store(status: StoreStatus) -> Iterator[Finding]:
-    if status.kind is None:
-        yield Finding("warning", "this store's settings cannot be seen; check them on the server")
-        return
     if status.kind == "memory":
         yield Finding("warning", "task_always_eager is set: runs live and end in one process")
         return

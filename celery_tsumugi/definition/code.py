@@ -18,6 +18,7 @@ from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
 from celery_tsumugi.model.records import Advert, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape
+from celery_tsumugi.model.values import Stored
 
 
 class _Callbacks:
@@ -86,13 +87,11 @@ class RegistryCode:
                 )
                 yield job._replace(key=key)
 
-    def launch(self, flow: str, value: object) -> Launch | None:
+    def launch(self, flow: str, value: Stored) -> Launch | None:
         if (runnable := self.registry.runnables.get(flow)) is None:
             return None
         with _callbacks:
-            return jobs.launch_runnable(
-                self.registry, runnable, runnable.validate(value, stored=True)
-            )
+            return jobs.launch_runnable(self.registry, runnable, runnable.restore_input(value))
 
     def policy(self, task: str) -> Mapping[str, Any]:
         return self.registry.options(task).values
@@ -131,7 +130,7 @@ class RegistryCode:
 
     def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
         flow = self._flow(name)
-        value = flow.validate(inputs.input, stored=True)
+        value = flow.restore_input(inputs.input)
         return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
 
 

@@ -18,7 +18,7 @@ from celery_tsumugi.definition.runnable import (
     refusing,
 )
 from celery_tsumugi.errors import FlowDefinitionError
-from celery_tsumugi.model import hints
+from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.shape import Shape
 
 
@@ -59,7 +59,7 @@ class FlowDefinition(Runnable[I, R_co]):
         return Shape(self.name, nodes, self.result.id if self.result else None)
 
     def rebuild_result(self, value: Any) -> Any:
-        return self.rebuild_node(self.result.id, value) if self.result else value
+        return self.rebuild_node(self.result.id, value) if self.result else restoring.plain(value)
 
     def rebuild_node(self, node_id: str, value: Any) -> Any:
         return self._registry.rebuild_declared(self.shape.by_id[node_id], value)

@@ -122,7 +122,7 @@ def _task_job(
         with refusing(InvalidInputError, f"the {option} function of {name!r} gave a bad value"):
             computed[option] = check_option(option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
-    return Job(payload, _route(registry, name, arguments, queue), computed or None)
+    return Job(payload, route(registry, name, arguments, queue), computed or None)
 
 
 def _fitting(
@@ -167,14 +167,14 @@ def _input_payload(registry: Registry, name: str, value: object) -> str:
     return encode_payload(Args(value), ["input"], limit, f"the input of {name!r}", validated=typed)
 
 
-def _route(registry: Registry, name: str, arguments: Args[...], queue: str | None) -> str:
+def route(registry: Registry, name: str, arguments: Args[...], queue: str | None) -> str:
     """Settled once, since the worker that re-sends a node may not know its task or routes."""
     task = registry.task(name)
     options = dict(task._get_exec_options()) if task else {}
     if queue:
         options["queue"] = queue
-    route = registry.app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
-    return str(route["queue"].name) if route.get("queue") else ""
+    found = registry.app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
+    return str(found["queue"].name) if found.get("queue") else ""
 
 
 def _with_own_options(registry: Registry, name: str, job: Job, options: CheckedOptions) -> Job:

@@ -12,7 +12,8 @@ from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.definition.signatures import TaskSignature
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.errors import FlowDefinitionError
-from celery_tsumugi.model import hints
+from celery_tsumugi.model import restoring
+from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
@@ -113,14 +114,20 @@ class Registry:
             self._options[name] = options.over(_AT_LEAST_ONCE) if repeats else options
         return self._options[name]
 
+    def arguments(self, name: str, payload: str) -> tuple[list[Any], dict[str, Any]]:
+        if signature := self.signature(name):
+            return signature.arguments(payload)
+        workflow = self.workflow(name)
+        return decode_payload(payload, workflow.input_type if workflow else Any)
+
     def rebuild_result(self, name: str | None, kind: Kind, value: Any) -> Any:
         """Restores the types in what a task, a workflow or a subflow of that name gave."""
         if name is None or value is None:
-            return value
+            return restoring.plain(value)
         if runnable := self.runnables.get(name) if kind is Kind.SUBFLOW else self.workflow(name):
             return runnable.rebuild_result(value)
         signature = self.signature(name) if kind is Kind.TASK else None
-        return hints.rebuild(value, signature.returns if signature else Any, f"{name}'s result")
+        return restoring.rebuild(value, signature.returns if signature else Any, f"{name}'s result")
 
     def rebuild_declared(self, shape: NodeShape, value: Any) -> Any:
         if shape.kind is not Kind.FAN_OUT or not isinstance(value, FanOut):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
-from celery_tsumugi.model import hints
+from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.names import (
     Duration,
     check_count,
@@ -79,10 +79,15 @@ class Runnable(ABC, Generic[I, R_co]):
     @abstractmethod
     def rebuild_result(self, value: Any) -> R_co: ...
 
-    def validate(self, value: object, *, stored: bool = False) -> Any:
-        what = f"the input of {self.name!r}"
-        # Stored data is plain, which a strict model would refuse.
-        return hints.validate(value, self.input_type, what, strict=False if stored else None)
+    def validate(self, value: object) -> Any:
+        return hints.validate(value, self.input_type, f"the input of {self.name!r}")
+
+    def restore_input(self, value: object) -> Any:
+        restored = restoring.restore(value, self.input_type)
+        # What is left of stored data is plain, which a strict model would refuse.
+        return hints.validate(
+            restored, self.input_type, f"the input of {self.name!r}", strict=False
+        )
 
     def group_of(self, value: object) -> str | None:
         group = self._group(value) if callable(self._group) else self._group

@@ -2,13 +2,14 @@
 
 import inspect
 from inspect import Parameter
+from types import GenericAlias
 from typing import Any
 
 from celery import Task
 
 from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model import hints
-from celery_tsumugi.model.args import Args
+from celery_tsumugi.model import hints, restoring
+from celery_tsumugi.model.args import Args, decode_payload
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -19,11 +20,13 @@ class TaskSignature:
         # With `autoretry_for`, `run` is Celery's wrapper.
         function = getattr(task, "_orig_run", task.run)
         self._signature = inspect.signature(function)
-        self._hints = hints.hints_of(function)
+        annotations = hints.hints_of(function)
         parameters = self._signature.parameters.values()
         self.positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._rest = {p.kind: p.name for p in parameters if p.kind not in _POSITIONAL}
-        self.returns = self._hints.pop("return", Any)
+        self.returns = annotations.pop("return", Any)
+        self._hints = {name: hint for name, hint in annotations.items() if hints.has_class(hint)}
+        self._all_hints = GenericAlias(tuple, tuple(self._hints.values()))
 
     def check(self, arguments: Args[...]) -> None:
         """As Celery checks a call, unless the task has ``typing=False``."""
@@ -39,9 +42,10 @@ class TaskSignature:
         bound.apply_defaults()
         return bound.arguments
 
-    def rebuild(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, payload: str) -> tuple[list[Any], dict[str, Any]]:
         if not self._hints:
-            return args, kwargs
+            return decode_payload(payload)
+        args, kwargs = decode_payload(payload, self._all_hints)
         more = [self._rest.get(Parameter.VAR_POSITIONAL, "")] * len(args)
         other = self._rest.get(Parameter.VAR_KEYWORD, "")
         named = self._signature.parameters
@@ -53,7 +57,7 @@ class TaskSignature:
     def _rebuild(self, name: str, value: object) -> Any:
         what = f"argument {name!r} of task {self._task.name!r}"
         try:
-            return hints.rebuild(value, self._hints.get(name, Any), what)
+            return restoring.rebuild(value, self._hints.get(name, Any), what)
         except Exception:
             if self._task._dump_pydantic_arguments is None:
                 raise

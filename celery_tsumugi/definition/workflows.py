@@ -1,9 +1,12 @@
 """The definition of a workflow. Its function may be attached later, and elsewhere."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+
+from pydantic import BaseModel
 
 from celery_tsumugi.definition.runnable import (
     I,
@@ -13,10 +16,11 @@ from celery_tsumugi.definition.runnable import (
     refuse_unknown,
     refusing,
 )
-from celery_tsumugi.errors import FlowDefinitionError
-from celery_tsumugi.model import hints
+from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
+from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import Shape
+from celery_tsumugi.model.values import decode, encode
 
 
 class WorkflowOptions(RunOptions, NodeOptions, total=False):
@@ -69,5 +73,16 @@ class WorkflowDefinition(Runnable[I, R_co]):
             return self._returns or Any
         return hints.return_hint(self.function)
 
+    def check_again(self, value: object) -> Any:
+        """Restoring a model runs no validator, and this worker's may be stricter."""
+        value = self.restore_input(value)
+        if isinstance(value, BaseModel):
+            try:
+                self.restore_input(decode(encode(value, sys.maxsize, "the input")))
+            except InvalidInputError:
+                # A validator may take only what the model's serializer gives.
+                self.restore_input(value.model_dump(round_trip=True, warnings=False))
+        return value
+
     def rebuild_result(self, value: Any) -> Any:
-        return hints.rebuild(value, self.result_type, f"the result of {self.name!r}")
+        return restoring.rebuild(value, self.result_type, f"the result of {self.name!r}")

@@ -7,6 +7,7 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.model.values import Stored
 
 
 class CallbackError(Exception):
@@ -27,7 +28,7 @@ class Code(Protocol):
 
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]: ...
 
-    def launch(self, flow: str, value: object) -> Launch | None:
+    def launch(self, flow: str, value: Stored) -> Launch | None:
         """A run of a flow or workflow with a stored input, or None if it is not known here."""
 
     def policy(self, task: str) -> Mapping[str, Any]:

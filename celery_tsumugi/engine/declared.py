@@ -13,7 +13,7 @@ from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.values import decode
+from celery_tsumugi.model.values import Stored
 
 
 def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
@@ -48,7 +48,7 @@ def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inpu
         n.id: Settled(n.state, n.error.text if n.error else None, result)
         for n, result in zip(after, results_of(draft, after), strict=True)
     }
-    return Inputs(decode(draft.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
+    return Inputs(Stored(draft.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
 
 
 def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:

@@ -9,7 +9,7 @@ from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
-from celery_tsumugi.model.values import FanOut, decode
+from celery_tsumugi.model.values import FanOut, Stored
 
 
 def results_of(draft: Draft, nodes: Sequence[NodeRecord], collect: bool = True) -> list[Any]:
@@ -25,7 +25,7 @@ def result_of(draft: Draft, node: NodeRecord, collect: bool = True) -> Any:
     if node.child_run:
         child = draft.run(node.child_run) if node.declared else _look_up(draft, node.child_run)
         return run_result(draft, child, collect) if child else None
-    return decode(draft.peek(keys.result(node.run.id, node.id)))
+    return Stored(draft.peek(keys.result(node.run.id, node.id)))
 
 
 def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:

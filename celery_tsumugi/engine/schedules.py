@@ -11,7 +11,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Launch, Notice
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import RunRecord, ScheduleRecord
-from celery_tsumugi.model.values import decode
+from celery_tsumugi.model.values import Stored
 
 # After a longer outage than this many occurrences, the due time is that of an earlier one.
 _CATCH_UP = 100
@@ -89,7 +89,7 @@ def _latest_missed(schedule: ScheduleRecord, due: float, now: float) -> float:
 
 
 def _launch(draft: Draft, flow: str, schedule: ScheduleRecord, due: float) -> Launch | None:
-    launch = draft.code.launch(flow, decode(schedule.input))
+    launch = draft.code.launch(flow, Stored(schedule.input))
     return launch and replace(
         launch, group=schedule.group, priority=schedule.priority, scheduled_for=due
     )

@@ -7,7 +7,7 @@ from celery_tsumugi.engine import handover, moves, resume, runs
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.args import only_argument
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import NodeRecord, RunRecord
@@ -38,8 +38,8 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
         if run.depth >= limit:
             message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
             raise CallbackError(Failure(message))
-        args, _ = decode_payload(draft.peek(keys.payload(run.id, node.id)))
-        plan = draft.code.launch(node.task, args[0])
+        payload = draft.peek(keys.payload(run.id, node.id))
+        plan = draft.code.launch(node.task, only_argument(payload))
     except CallbackError as error:
         moves.conclude(draft, node, NodeState.FAILED, error.failure)
         return None

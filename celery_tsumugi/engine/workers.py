@@ -15,7 +15,13 @@ _VERSIONS_REMEMBERED = 20
 
 
 def renew(
-    draft: Draft, boot: str, pulse: Pulse, advert: Advert, versions: Mapping[str, str]
+    draft: Draft,
+    boot: str,
+    pulse: Pulse,
+    advert: Advert,
+    versions: Mapping[str, str],
+    *,
+    changed: bool = False,
 ) -> None:
     """Also joins the cluster: at first, and after being given up for dead."""
     before = pulse_of(draft, boot, exact=True)
@@ -23,7 +29,7 @@ def renew(
     draft.put(keys.worker(boot), pulse.pack())
     draft.add(keys.CAPACITY, pulse.capacity - (before.capacity if before else 0))
     draft.set_timer(Ref("worker", boot), _removal_time(pulse))
-    if before is None:
+    if before is None or changed:
         draft.insert(keys.WORKERS, boot, 0)
         draft.put(keys.worker(boot, "advert"), dumps(advert))
         draft.need(map(keys.served, versions))

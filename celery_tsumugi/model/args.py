@@ -1,9 +1,11 @@
 """A task's arguments, and their stored form."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec
 
-from celery_tsumugi.model.values import decode, encode
+from celery_tsumugi.model.restoring import restore
+from celery_tsumugi.model.values import Stored, decode, dumps, encode
 
 P = ParamSpec("P")
 
@@ -35,9 +37,14 @@ def encode_payload(
     )
 
 
-def decode_payload(text: str) -> tuple[list[Any], dict[str, Any]]:
-    args, kwargs, _ = decode(text)
+def decode_payload(text: str, hint: Any = Any) -> tuple[list[Any], dict[str, Any]]:
+    """Objects of the classes that ``hint`` leads to are restored."""
+    args, kwargs, _ = restore(Stored(text), hint)
     return args, kwargs
+
+
+def only_argument(text: str) -> Stored:
+    return Stored(dumps(json.loads(text)[0][0]))
 
 
 def payload_by_name(text: str) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Rebuilds models, dataclasses and enums from plain data, by an annotation."""
+"""Reading annotations, and validating by them."""
 
 import dataclasses
 import inspect
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
 from typing import Any
@@ -64,17 +64,6 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
         raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
 
 
-def rebuild(value: object, hint: Any, what: str) -> Any:
-    """Restore stored data. Hints with nothing to restore are not enforced, as in Celery."""
-    if value is None or hint is Any or not _has_class(hint):
-        return value
-    try:
-        return validate(value, hint, what, strict=False)
-    except FlowDefinitionError:
-        # An existing task's annotation was never meant for pydantic.
-        return value
-
-
 _adapters: dict[int, tuple[Any, TypeAdapter[tuple[Any]]]] = {}
 
 
@@ -89,28 +78,70 @@ def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
     return entry[1]
 
 
-def _has_class(hint: Any) -> bool:
-    return _known_to_have_class(hint) if isinstance(hint, type) else _search(hint, [])
+def has_class(hint: Any) -> bool:
+    """Whether plain data could differ from what the hint describes."""
+    return (
+        _known_to_have_class(hint)
+        if isinstance(hint, type)
+        else next(_named(hint, []), None) is not None
+    )
 
 
 @lru_cache(maxsize=1024)
 def _known_to_have_class(kind: type) -> bool:
-    return _search(kind, [])
+    return next(_named(kind, []), None) is not None
 
 
-def _search(hint: Any, seen: list[Any]) -> bool:
-    """Hints may contain themselves."""
+def classes_in(hint: Any) -> Iterator[type]:
+    """The models, dataclasses and enums that a value of this hint may hold, nearest first."""
+    seen: list[Any] = []
+    pending = list(_named(hint, seen))
+    for kind in pending:
+        if not issubclass(kind, tuple) or issubclass(kind, Enum):
+            yield kind
+        for inner in (*_direct_subclasses(kind), *field_hints(kind).values()):
+            pending += _named(inner, seen)
+
+
+def subclasses(kind: type) -> Iterator[type]:
+    """The newest first, for classes that are defined anew in each call."""
+    yield kind
+    for subclass in reversed(_direct_subclasses(kind)):
+        yield from subclasses(subclass)
+
+
+def _direct_subclasses(kind: type) -> list[type]:
+    # On `type` itself, the method is unbound.
+    return type.__subclasses__(kind)
+
+
+@lru_cache(maxsize=1024)
+def field_hints(kind: type) -> dict[str, Any]:
+    if issubclass(kind, BaseModel):
+        return {name: info.annotation for name, info in kind.model_fields.items()}
+    return {name: hint for base in reversed(kind.__mro__) for name, hint in hints_of(base).items()}
+
+
+def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
+    """The classes that a hint names. Hints may contain themselves."""
     if hint is None or any(hint is other for other in seen):
-        return False
+        return
     seen.append(hint)
-    if not isinstance(hint, type):
+    inner: list[Any] = []
+    if isinstance(hint, Enum):
+        inner = [type(hint)]
+    elif not isinstance(hint, type):
         inner = [typing.get_origin(hint), getattr(hint, "__value__", None), *typing.get_args(hint)]
     elif issubclass(hint, dict) and hasattr(hint, "__required_keys__"):
-        inner = list(hints_of(hint).values())
-    else:
-        named_tuple = issubclass(hint, tuple) and hasattr(hint, "_fields")
-        return named_tuple or issubclass(hint, BaseModel | Enum) or dataclasses.is_dataclass(hint)
-    return any(isinstance(part, Enum) or _search(part, seen) for part in inner)
+        inner = list(field_hints(hint).values())
+    elif (
+        issubclass(hint, BaseModel | Enum)
+        or dataclasses.is_dataclass(hint)
+        or (issubclass(hint, tuple) and hasattr(hint, "_fields"))
+    ):
+        yield hint
+    for part in inner:
+        yield from _named(part, seen)
 
 
 def _refusal(error: ValidationError, what: str) -> InvalidInputError:

@@ -8,6 +8,7 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.records import Lane
 from celery_tsumugi.model.shape import Kind, Shape
 from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.values import Stored
 
 
 class Job(NamedTuple):
@@ -53,13 +54,14 @@ class Settled(NamedTuple):
 
     state: NodeState
     error: str | None
+    # `Stored`, or a `FanOut` of such.
     result: Any
 
 
 class Inputs(NamedTuple):
     """All that a node's callbacks may read."""
 
-    input: Any
+    input: Stored
     after: Mapping[str, Settled]
     scheduled_for: float | None
 

@@ -1,7 +1,7 @@
 """The ``tsumugi_*`` settings, checked."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ _DJANGO_APP = ("TSUMUGI_APP", "TSUMUGI_API_TOKENS")
 
 @dataclass(frozen=True)
 class Settings:
-    store_url: str | None = None
+    store_url: str | None = field(default=None, repr=False)
     namespace: str = "default"
     defaults: CheckedOptions = NO_OPTIONS
     concurrency: int | None = None
@@ -39,7 +39,7 @@ class Settings:
         values = {"scheduler_queue": conf.get("task_default_queue")}
         try:
             for name, check in _CHECKS.items():
-                if (value := conf.get(f"tsumugi_{name}")) is not None:
+                if (value := _look_up(conf, f"tsumugi_{name}")) is not None:
                     values[name] = check(value, f"tsumugi_{name}")
         except ValueError as error:
             raise ConfigurationError(str(error)) from None
@@ -47,15 +47,22 @@ class Settings:
         return cls(**values)  # type: ignore[arg-type]
 
 
+def _look_up(conf: Mapping[str, Any], name: str) -> Any:
+    """An app with Celery's old upper-case settings has no prefix to find this one by."""
+    return conf.get(name, conf.get(f"CELERY_{name.upper()}"))
+
+
 def _refuse_unknown(conf: Mapping[str, Any]) -> None:
-    prefix = (getattr(conf, "prefix", None) or "").lower()
+    prefix = (getattr(conf, "prefix", None) or "celery_").lower()
     known = [f"tsumugi_{name}" for name in _CHECKS]
     for key in map(str, conf):
         # Django's settings hold other TSUMUGI_* names, without the prefix, that are not ours.
         if key in _DJANGO_APP or (key.isupper() and not key.lower().startswith(prefix)):
             continue
         name = key.lower().removeprefix(prefix)
-        if name.startswith("tsumugi_") and (name not in known or conf.get(name, key) is key):
+        if name.startswith("tsumugi_") and (
+            name not in known or (conf[key] is not None and _look_up(conf, name) is None)
+        ):
             raise ConfigurationError(f"unknown setting {key!r}{suggestion(name, known)}")
 
 

@@ -1,26 +1,24 @@
 """The value codec: JSON in which the types that JSON lacks stand as ``{"$": [tag, data]}``.
 
-Models, dataclasses and enums are stored as their plain data, and `hints` rebuilds them.
-No class name is stored, so reading a value never imports anything.
+`decode` gives models, dataclasses and enums as plain data; `restoring` gives them back as such.
 """
 
-import base64
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from enum import Enum
-from pathlib import Path, PurePath
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
-from uuid import UUID
-from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel, RootModel, Secret
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.scalars import SCALARS
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -41,6 +39,13 @@ class FanOut(Generic[R_co]):
     errors: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A value that is decoded only by whoever reads it, and knows its type."""
+
+    text: str | None
+
+
 def dumps(data: object) -> str:
     """JSON that every store accepts: NUL and lone surrogates are escaped."""
     text = _encode_json(data)
@@ -50,7 +55,7 @@ def dumps(data: object) -> str:
 def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:
     """A ``validated`` value may hold whatever pydantic can restore from JSON."""
     try:
-        text = dumps(_plain(value, 0, validated))
+        text = dumps(_Encoder().data(value, 0, validated))
     except TypeError as error:
         raise UnstorableValueError(f"{what} cannot be stored: {error}") from None
     size = len(text) if text.isascii() else len(text.encode())
@@ -66,125 +71,172 @@ def decode(text: str | None) -> Any:
     return None if text is None else _decode_json(text)
 
 
-def _plain(value: Any, depth: int, validated: bool) -> Any:
-    kind = type(value)
-    if value is None or kind is str or kind is bool or kind is float:
-        return value
-    if kind is int:
-        # Python refuses to print or parse very long decimal numbers.
-        return value if value.bit_length() < 2000 else {"$": ["int", hex(value)]}
-    if depth > _MAX_DEPTH:
-        raise TypeError(f"it contains itself, or is nested more than {_MAX_DEPTH} deep")
-    depth += 1
-    if isinstance(value, list):
-        return [_plain(item, depth, validated) for item in value]
-    if isinstance(value, dict):
-        if "$" not in value and all(type(key) is str for key in value):
-            return {key: _plain(item, depth, validated) for key, item in value.items()}
-        pairs = [[_key(k, depth, validated), _plain(v, depth, validated)] for k, v in value.items()]
-        return {"$": ["dict", pairs]}
-    if isinstance(value, tuple):
-        return {"$": ["tuple", [_plain(item, depth, validated) for item in value]]}
-    if isinstance(value, set | frozenset):
-        tag = "set" if isinstance(value, set) else "frozenset"
-        return {"$": [tag, [_key(item, depth, validated) for item in value]]}
-    return _plain_object(value, depth, validated)
+@lru_cache(maxsize=1024)
+def label(kind: Any) -> str:
+    """A class's name, and a digest of its fields that changes when a deploy changes them."""
+    if issubclass(kind, Enum):
+        return kind.__name__
+    fields: list[object]
+    if issubclass(kind, BaseModel):
+        fields = [(name, f.annotation, f.metadata) for name, f in kind.model_fields.items()]
+    else:
+        fields = [(f.name, f.type, []) for f in dataclasses.fields(kind)]
+    # Addresses and module names differ between processes.
+    described = re.sub(r"0x[0-9a-f]+|\w+\.(?=[A-Za-z_])", "", repr(fields))
+    return f"{kind.__name__}:{digest(described)[:6]}"
 
 
-def _key(value: object, depth: int, validated: bool) -> Any:
-    plain = _plain(value, depth, validated)
-    if not isinstance(plain, str | int | float):
+class _Encoder:
+    def __init__(self) -> None:
+        # How many values so far will come back as another type, unless they are validated.
+        self._losses = 0
+
+    def data(self, value: Any, depth: int, validated: bool) -> Any:
+        kind: Any = type(value)
+        if value is None or kind is str or kind is bool or kind is float:
+            return value
+        if kind is int:
+            # Python refuses to print or parse very long decimal numbers.
+            return value if value.bit_length() < 2000 else {"$": ["int", hex(value)]}
+        if depth > _MAX_DEPTH:
+            raise TypeError(f"it contains itself, or is nested more than {_MAX_DEPTH} deep")
+        if isinstance(value, Enum):
+            return {"$": ["enum", [label(kind), self.data(value.value, depth + 1, validated)]]}
+        if isinstance(value, list | dict | tuple | set | frozenset):
+            self._losses += kind.__module__ != "builtins"
+            return self._container(value, depth + 1, validated)
+        return self._other(value, depth + 1, validated)
+
+    def _container(self, value: Any, depth: int, validated: bool) -> Any:
+        data = self.data
+        if isinstance(value, dict):
+            if "$" not in value and all(type(key) is str for key in value):
+                return {key: data(item, depth, validated) for key, item in value.items()}
+            pairs = value.items()
+            tag, items = (
+                "dict",
+                [[data(k, depth, validated), data(v, depth, validated)] for k, v in pairs],
+            )
+        else:
+            items = [data(item, depth, validated) for item in value]
+            if isinstance(value, list):
+                return items
+            tag = next(k.__name__ for k in (tuple, set, frozenset) if isinstance(value, k))
+        return {"$": [tag, items]}
+
+    def _other(self, value: Any, depth: int, validated: bool) -> Any:
+        for kind, tag, write, _ in SCALARS:
+            if isinstance(value, kind):
+                return {"$": [tag, write(value)]}
+        if isinstance(value, BaseModel):
+            return self._model(value, depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._dataclass(value, depth, validated)
+        self._losses += 1
+        if isinstance(value, Secret):
+            return {"$": ["anysecret", self.data(value.get_secret_value(), depth, True)]}
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, int | float):
+            return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
+        if validated:
+            # URLs, addresses and the like.
+            with suppress(PydanticSerializationError):
+                return self.data(to_jsonable_python(value), depth, False)
+        raise TypeError(
+            f"it holds a value of type {type(value).__qualname__}. Use JSON's types, dates, "
+            "Decimal, UUID, Path, bytes, sets, tuples, dataclasses, enums or pydantic models."
+        )
+
+    def _model(self, model: BaseModel, depth: int) -> Any:
+        declared = type(model).model_fields
         try:
-            hash(decode(dumps(plain)))
+            details = {
+                # True where a default cannot be made again.
+                "unset": {
+                    name: info.default_factory is not None
+                    for name, info in declared.items()
+                    if name not in model.model_fields_set
+                },
+                "private": self.data(model.__pydantic_private__, depth, False),
+                "root": isinstance(model, RootModel),
+            }
+            fields = {name: item for name, item in vars(model).items() if name in declared}
+            return self._object(model, fields | (model.model_extra or {}), details, depth, True)
         except TypeError:
-            raise TypeError(
-                f"a {type(value).__name__} is a dict's key or a set's member; use a list"
-            ) from None
-    return plain
+            # The model's own serializers may know more types. Validation then rebuilds it.
+            self._losses += 1
+            try:
+                dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
+            except ValueError as error:
+                raise TypeError(f"{type(model).__name__} cannot be dumped: {error}") from None
+            return self.data(dumped, depth, True)
+
+    def _dataclass(self, value: Any, depth: int, validated: bool) -> Any:
+        fields = {}
+        for declared in dataclasses.fields(value):
+            # One that `__init__` does not take may be a lock or a connection.
+            with suppress(*() if declared.init else (AttributeError, TypeError)):
+                item = getattr(value, declared.name)
+                if not declared.init:
+                    _Encoder().data(item, depth, validated)
+                fields[declared.name] = item
+        return self._object(value, fields, {}, depth, validated)
+
+    def _object(
+        self,
+        value: object,
+        fields: dict[str, Any],
+        details: dict[str, Any],
+        depth: int,
+        validated: bool,
+    ) -> Any:
+        pairs, lossy = [], []
+        for name, item in fields.items():
+            before = self._losses
+            pairs += [name, self.data(item, depth, validated)]
+            if self._losses > before:
+                lossy.append(name)
+            # Rebuilding this object makes up for them.
+            self._losses = before
+        details = {key: detail for key, detail in {**details, "lossy": lossy}.items() if detail}
+        kind: Any = type(value)
+        return {"$": ["object", [label(kind), pairs, *([details] if details else [])]]}
 
 
-def _plain_object(value: Any, depth: int, validated: bool) -> Any:
-    if isinstance(value, Enum):
-        return _plain(value.value, depth, validated)
-    for kind, tag, write, _ in _SCALARS:
-        if isinstance(value, kind):
-            return {"$": [tag, write(value)]}
-    if isinstance(value, BaseModel):
-        return _plain(_model_data(value), depth, True)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        data = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-        return _plain(data, depth, validated)
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, int | float):
-        return _plain(value.real, depth, validated)
-    if validated:
-        # URLs, addresses and the like: validation restores them.
+def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The label, the fields and the details of a stored model or dataclass."""
+    pairs = data[1]
+    return data[0], dict(zip(pairs[::2], pairs[1::2], strict=True)), data[2] if data[2:] else {}
+
+
+def _plain_object(data: list[Any]) -> Any:
+    _, fields, details = object_parts(data)
+    return fields["root"] if details.get("root") else fields
+
+
+def _if_hashable(make: Callable[[Iterable[Any]], object]) -> Callable[[list[Any]], object]:
+    """As plain data, objects can be neither members nor keys."""
+
+    def read(items: list[Any]) -> object:
         try:
-            return _plain(to_jsonable_python(value), depth, False)
-        except PydanticSerializationError:
-            pass
-    raise TypeError(
-        f"it holds a value of type {type(value).__qualname__}. Use JSON's types, dates, "
-        "Decimal, UUID, Path, bytes, sets, tuples, dataclasses, enums or pydantic models."
-    )
+            return make(items)
+        except TypeError:
+            return items
+
+    return read
 
 
-def _model_data(model: BaseModel) -> Any:
-    try:
-        data = model.model_dump(round_trip=True, by_alias=False, warnings=False)
-    except ValueError as error:
-        raise TypeError(f"{type(model).__name__} cannot be dumped: {error}") from None
-    for name, info in type(model).model_fields.items():
-        if info.exclude:
-            data[name] = getattr(model, name)
-    return data
-
-
-def _write_datetime(value: datetime) -> list[str | None]:
-    return [value.isoformat(), value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None]
-
-
-def _read_datetime(data: list[str]) -> datetime:
-    moment = datetime.fromisoformat(data[0])
-    return moment.astimezone(ZoneInfo(data[1])) if data[1] else moment
-
-
-def _base64(value: bytes) -> str:
-    return base64.b64encode(value).decode()
-
-
-_SCALARS: list[tuple[Any, str, Callable[[Any], Any], Callable[[Any], Any]]] = [
-    (datetime, "datetime", _write_datetime, _read_datetime),
-    (date, "date", date.isoformat, date.fromisoformat),
-    (time, "time", time.isoformat, time.fromisoformat),
-    (
-        timedelta,
-        "timedelta",
-        lambda v: [v.days, v.seconds, v.microseconds],
-        lambda d: timedelta(*d),
-    ),
-    (Decimal, "decimal", str, Decimal),
-    (UUID, "uuid", str, UUID),
-    (PurePath, "path", str, Path),
-    (bytes | bytearray, "bytes", _base64, base64.b64decode),
-    (Secret, "anysecret", lambda v: _plain(v.get_secret_value(), 0, True), Secret),
-    (SecretStr, "secret", SecretStr.get_secret_value, SecretStr),
-    (
-        SecretBytes,
-        "secretbytes",
-        lambda v: _base64(v.get_secret_value()),
-        lambda d: SecretBytes(base64.b64decode(d)),
-    ),
-]
-
-_READERS: dict[str, Callable[[Any], Any]] = {
+READERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda data: int(data, 16),
-    "dict": dict,
     "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    **{tag: read for _, tag, _, read in _SCALARS},
+    "dict": _if_hashable(dict),
+    "set": _if_hashable(set),
+    "frozenset": _if_hashable(frozenset),
+    "anysecret": Secret,
+    "enum": lambda data: data[1],
+    "object": _plain_object,
+    **{tag: read for _, tag, _, read in SCALARS},
 }
 
 
@@ -192,7 +244,7 @@ def _revive(data: dict[str, Any]) -> Any:
     if "$" not in data:
         return data
     tag, content = data["$"]
-    return _READERS[tag](content)
+    return READERS[tag](content)
 
 
 _decode_json = json.JSONDecoder(object_hook=_revive).decode

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from celery_tsumugi.model.transaction import Reply, Transaction
+
+
+class UnfitStoreError(ValueError):
+    """A well-formed URL of something that cannot be a store. The message quotes no credentials."""
 
 
 class Store(Protocol):
@@ -20,9 +24,6 @@ class Store(Protocol):
     def close(self) -> None:
         """Releases connections. A later call opens new ones."""
 
-
-@runtime_checkable
-class Described(Protocol):
     def describe(self) -> tuple[str, dict[str, str | None]]:
         """The kind of store, and the settings that decide whether it keeps what it acknowledged.
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -37,6 +38,7 @@ _SCHEMA = files(__package__).joinpath("postgres.sql").read_text(encoding="utf-8"
 
 # PostgreSQL's lock table is small, so keys share locks.
 _LOCKS = 1024
+_LISTENERS = 2
 _NOT_INSTALLED = {"42883", "42P01"}
 _NOT_ALLOWED = "42501"
 _READ_ONLY = "25006"
@@ -50,6 +52,7 @@ class PostgresStore:
         self.engine = engine
         self._prefix = prefix
         self._pid = os.getpid()
+        self._listeners = threading.Semaphore(_LISTENERS)
         self._driver: Any = engine.dialect.dbapi
 
     def transact(self, transaction: Transaction) -> Reply:
@@ -69,7 +72,8 @@ class PostgresStore:
     @contextmanager
     def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
         with poll() as pause:
-            if self.engine.driver != "psycopg":
+            # A listener holds a connection, and the server has few.
+            if self.engine.driver != "psycopg" or not self._listeners.acquire(blocking=False):
                 yield pause
                 return
             listener: Any = None
@@ -88,6 +92,7 @@ class PostgresStore:
             try:
                 yield wait
             finally:
+                self._listeners.release()
                 if listener is not None:
                     try:
                         listener.execute("UNLISTEN *")

@@ -22,7 +22,7 @@ class Line:
         # Each with its process and the time of its last use.
         self._kept: deque[tuple[Any, int, float]] = deque()
 
-    def call(self, *command: str | int) -> Any:
+    def call(self, *command: Any) -> Any:
         connection = self._pop(_WARM) or self._pool.get_connection()
         try:
             connection.send_packed_command([pack_command(command)], check_health=False)

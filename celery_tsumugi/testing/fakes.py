@@ -12,7 +12,8 @@ from celery_tsumugi.errors import EventTimeoutError, InvalidInputError, NodeNotF
 from celery_tsumugi.model.names import Id, check_id
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.worker.context import Context, current_context
-from celery_tsumugi.worker.steps import Step, run_to_end
+from celery_tsumugi.worker.coroutines import run_to_end
+from celery_tsumugi.worker.steps import Step
 
 
 class Spawned(NamedTuple):

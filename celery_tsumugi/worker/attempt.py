@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from celery import Task
@@ -26,6 +27,24 @@ class Halt(BaseException):
         self.outcome = outcome
 
 
+@dataclass
+class Scope:
+    """The body of a workflow, or of one step."""
+
+    name: str = ""
+    # Errors of steps in it. Another step shows that they were caught, and has them stored.
+    raised: list[tuple[str, Exception]] = field(default_factory=list)
+    # It stands even if the code catches it, or takes more steps in a `finally` block.
+    halt: Halt | None = None
+
+    def raise_halt(self) -> None:
+        if self.halt:
+            raise self.halt
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("tsumugi_scope", default=None)
+
+
 class Attempt:
     def __init__(
         self, registry: Registry, session: Session, node: NodeRecord, task: Task, task_id: str
@@ -37,6 +56,7 @@ class Attempt:
         self.task = task
         self.task_id = task_id
         self.outcome: Outcome | None = None
+        self.scope = Scope()
         # Set once Celery's tracer has called the task, which may then call itself.
         self.entered = False
         # The signature that `Task.retry` would have sent.

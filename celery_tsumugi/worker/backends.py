@@ -8,9 +8,8 @@ from celery.app.backends import by_url
 from celery.exceptions import ImproperlyConfigured
 
 from celery_tsumugi.errors import ConfigurationError
-from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.store import Store
+from celery_tsumugi.store import Store, UnfitStoreError
 
 # Drivers are imported where they are used: each takes long to load, and most apps need one.
 
@@ -18,6 +17,7 @@ _CURE = (
     "Use redis://, rediss://, sentinel://, db+sqlite://, db+postgresql:// or django-db as the "
     "result backend, or set tsumugi_store_url to one of them."
 )
+_MALFORMED = "it is malformed, perhaps by a password that is not percent-encoded"
 # A server that stays silent this long counts as away.
 _TIMEOUT = 10
 
@@ -47,7 +47,8 @@ def open_store(app: Celery, settings: Settings) -> Store:
 
             return open_sql_store(app, url or app.conf.database_url, settings)
     except ValueError as error:
-        problem = mask_passwords(str(error))
+        # A parser's message may quote a part of the password.
+        problem = str(error) if isinstance(error, UnfitStoreError) else _MALFORMED
         raise ConfigurationError(f"the store's URL cannot serve: {problem}. {_CURE}") from None
     raise refusal
 

@@ -20,7 +20,7 @@ from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.worker.attempt import Attempt, Halt
 from celery_tsumugi.worker.context import context
-from celery_tsumugi.worker.steps import run_to_end
+from celery_tsumugi.worker.coroutines import run_to_end
 from celery_tsumugi.worker.timeouts import Interrupted, interrupting
 
 _INSTEAD = {
@@ -50,7 +50,7 @@ def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
 def _in_time(attempt: Attempt, body: Callable[[], Any]) -> Any:
     try:
         with interrupting(attempt):
-            value = _clean_up(attempt, body) if attempt.node.undoing else run_to_end(body())
+            value = _clean_up(attempt, body) if attempt.node.undoing else _run(attempt, body)
     except (Halt, Interrupted, Exception) as error:
         if not attempt.is_late:
             raise
@@ -58,6 +58,16 @@ def _in_time(attempt: Attempt, body: Callable[[], Any]) -> Any:
         raise AttemptTimeoutError(TIMED_OUT).with_traceback(error.__traceback__) from None
     if attempt.is_late:
         raise AttemptTimeoutError(TIMED_OUT)
+    return value
+
+
+def _run(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    try:
+        value = run_to_end(body())
+    except Exception:
+        attempt.scope.raise_halt()
+        raise
+    attempt.scope.raise_halt()
     return value
 
 

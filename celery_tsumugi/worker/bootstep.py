@@ -1,12 +1,14 @@
 """Joins a Celery worker: fits its tasks, and runs the renewer and the keeper beside it."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar
 
 from celery import Celery, Task, bootsteps, current_app, signals
+from celery.app import utils as app_utils
 from celery.app.trace import build_tracer
 from celery.worker import state
 from celery.worker.request import Request
@@ -22,6 +24,7 @@ from celery_tsumugi.worker.runtime import Runtime
 
 # kombu polls an SQL broker once a second, and has no option for it that works.
 _SQLITE_POLL = 0.02
+_SECRET_SETTING = "tsumugi_store_url"
 _RECEIVER = "_tsumugi_on_process_init"
 
 
@@ -35,6 +38,10 @@ def join(runtime: Runtime) -> None:
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
             _fit_tasks(runtime, running)
 
+    if not app_utils.HIDDEN_SETTINGS.search(_SECRET_SETTING):
+        # For `celery report` and `celery inspect conf`.
+        hidden = f"{app_utils.HIDDEN_SETTINGS.pattern}|{_SECRET_SETTING}"
+        app_utils.HIDDEN_SETTINGS = re.compile(hidden, re.IGNORECASE)
     app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
     app.on_after_finalize.connect(lambda **_: advance.register(app, runtime), weak=False)
     if app.finalized:
@@ -48,9 +55,8 @@ def _fit_tasks(runtime: Runtime, app: Celery) -> None:
     advance.register(app, runtime)
     observing.tag_log_records()
     for task in list(app.tasks.values()):
-        if not task.name.startswith("celery."):
-            wrapper.intercept(task, partial(_deliver, runtime))
-            requests.watch(task)
+        wrapper.intercept(task, partial(_deliver, runtime))
+        requests.watch(task)
 
 
 def _deliver(runtime: Runtime, task: Task, *message: Any) -> Any:
@@ -90,6 +96,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         renewer = self._renewer
         if renewer is None:
             return
+        self._refit_on_reload(worker.consumer, renewer)
         renewer.renew()
         renewer.start()
         self._keeper = Keeper(
@@ -99,13 +106,25 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         observing.offer_gauges(self.runtime, self._queues)
         signals.worker_shutdown.connect(self._on_shutdown)
 
+    def _refit_on_reload(self, consumer: Any, renewer: Renewer) -> None:
+        """``worker.reload()``, as tests call it, takes in tasks that were registered since."""
+        update_strategies = consumer.update_strategies
+
+        def refit() -> None:
+            _fit_tasks(self.runtime, consumer.app)
+            renewer.advertise()
+            update_strategies()
+
+        consumer.update_strategies = refit
+
     def stop(self, worker: Any) -> None:
         """The pool drains after this, so the threads go on until ``worker_shutdown``."""
 
     def terminate(self, worker: Any) -> None:
         # Bodies may outlive a cold shutdown for a moment, so the lease is left to run out.
-        if self._keeper:
+        if self._keeper and self._renewer:
             self._keeper.stop()
+            self._renewer.stop()
 
     def _on_shutdown(self, sender: Any, **_: Any) -> None:
         if sender is self._worker and self._renewer and self._keeper:
@@ -121,7 +140,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         worker = self._worker
         limited = is_limited(request.task) or any(request.time_limits)
         limited = bool(limited or worker.time_limit or worker.soft_time_limit)
-        return Station(self.boot, os.getpid(), self._queues(), limited)
+        events = bool(request.eventer and request.eventer.enabled)
+        return Station(self.boot, os.getpid(), self._queues(), limited, events)
 
     def _queues(self) -> list[str]:
         return list(self._worker.app.amqp.queues.consume_from)

@@ -29,8 +29,7 @@ from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.scheduler.session import Session, endless_patience, no_patience
-from celery_tsumugi.worker.attempt import Attempt
-from celery_tsumugi.worker.replay import current_scope
+from celery_tsumugi.worker.attempt import Attempt, current_scope
 from celery_tsumugi.worker.steps import Step
 
 logger = logging.getLogger("celery_tsumugi.node")

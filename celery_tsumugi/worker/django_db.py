@@ -60,6 +60,9 @@ class _DjangoStore:
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return self._current().listen(channel)
 
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        return self._current().describe()
+
     def close(self) -> None:
         self._store.close()
 

@@ -20,17 +20,15 @@ from celery_tsumugi.engine.claims import Claim, Claimant
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Lost, Outcome, Raised, TimedOut
 from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
 from celery_tsumugi.scheduler.session import Session, endless_patience
-from celery_tsumugi.worker import body, wire
+from celery_tsumugi.worker import body, task_events, wire
 from celery_tsumugi.worker.advance import Report, attempt_ended
-from celery_tsumugi.worker.attempt import Attempt, current_attempt
+from celery_tsumugi.worker.attempt import Attempt, current_attempt, current_scope
 from celery_tsumugi.worker.context import NodeContext, current_context
 from celery_tsumugi.worker.publisher import is_limited
-from celery_tsumugi.worker.replay import current_scope
 from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.wrapper import Tracer
 
@@ -51,6 +49,8 @@ class Station(NamedTuple):
     queues: Collection[str]
     # Celery limits the rate or the time of this message.
     limited: bool
+    # The worker sends task events.
+    events: bool = False
 
 
 class Delivery:
@@ -71,8 +71,7 @@ class Delivery:
         self._station = station = Station(*request.pop(STATION))
         self._entries = entries = wire.entries(kwargs)
         self._pending = deque(entries)
-        # What an `apply_async` override added.
-        self._added = {name: value for name, value in kwargs.items() if name != wire.ARGUMENT}
+        self._message = kwargs
         holder = Holder(station.boot, entries[0].ticket, os.getpid())
         self._claimant = Claimant(holder, request.get("hostname") or "")
         self._session = Session(runtime.scheduler, endless_patience, may_expand=not station.limited)
@@ -120,7 +119,11 @@ class Delivery:
         """Gives the next node, if the outcome's commit has claimed one."""
         task_id = self._task_id if self._first_result is None else uuid()
         attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
+        # The main process knows only of the message's first node.
+        narrate = self._station.events and self._first_result is not None
         try:
+            if narrate:
+                task_events.started(attempt, self._claimant.hostname)
             outcome, result = copy_context().run(self._trace, attempt)
         except BaseException as error:
             # In a pool's own process, the main process reports it, and knows the cause better.
@@ -130,6 +133,8 @@ class Delivery:
                 self._report(attempt, outcome_now, carry=False)
             raise
         self._first_result = self._first_result or result
+        if narrate:
+            task_events.ended(attempt, self._claimant.hostname, outcome)
         if metrics := telemetry.metrics():
             claimed_at = node.claimed_at or 0
             metrics.time(
@@ -154,14 +159,12 @@ class Delivery:
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
         node, task = attempt.node, attempt.task
         payload = self._session.view(lambda draft: draft.peek(keys.payload(node.run.id, node.id)))
-        args, kwargs = decode_payload(payload)
-        if signature := self._registry.signature(task.name):
-            try:
-                args, kwargs = signature.rebuild(args, kwargs)
-            except Exception as error:
-                return Raised(Failure.of(error), recoverable=False), _failed(error)
+        try:
+            args, kwargs = self._registry.arguments(task.name, payload)
+        except Exception as error:
+            return Raised(Failure.of(error), recoverable=False), _failed(error)
         if task.name == self._request["task"]:
-            kwargs |= self._added
+            args, kwargs = wire.with_additions(self._message, args, kwargs)
         current_attempt.set(attempt)
         current_context.set(NodeContext(attempt))
         current_scope.set(None)

@@ -37,6 +37,10 @@ _BOOT = "local"
 _CENTURIES = 1e10
 
 
+# What a task starts while it runs locally runs locally too.
+driving: ContextVar["LocalRuntime | None"] = ContextVar("tsumugi_driving", default=None)
+
+
 class _Queue:
     """Stands in for the broker."""
 
@@ -67,7 +71,6 @@ class LocalRuntime(Runtime):
         self._skipped = 0.0
         self._store = MemoryStore(lambda: time.time() + self._skipped)
         self._driving = threading.Lock()
-        self._driver: ContextVar[bool | None] = ContextVar("tsumugi_driver", default=None)
 
     def _open(self) -> Scheduler:
         return Scheduler(
@@ -90,13 +93,13 @@ class LocalRuntime(Runtime):
     def change(self, rule: Callable[[Draft], T]) -> T:
         value = self.hand_in(rule)
         # A task that starts a run leaves it to the loop that is running the task.
-        if self._driver.get() is None:
+        if driving.get() is not self:
             with self._driving:
-                marked = self._driver.set(True)
+                marked = driving.set(self)
                 try:
                     self._drive()
                 finally:
-                    self._driver.reset(marked)
+                    driving.reset(marked)
         return value
 
     def _drive(self) -> None:

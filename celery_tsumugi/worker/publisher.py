@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from celery import Celery, Task
+from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import BatchPublishError, ChannelError, LimitExceeded, OperationalError
 
 from celery_tsumugi import telemetry
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.failure import Failure, mask_passwords
 from celery_tsumugi.model.jobs import Message
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.scheduler.ports import Unsent
 from celery_tsumugi.store.forks import between_forks
 from celery_tsumugi.worker import wire
@@ -40,10 +41,11 @@ class _Enveloping:
     So routers, ``apply_async`` overrides, signals and monitors all see the real arguments.
     """
 
-    def __init__(self, producer: Any, message: Message, kwargs: dict[str, Any]) -> None:
+    def __init__(self, producer: Any, message: Message, given: wire.Arguments) -> None:
         self._producer = producer
         self._message = message
-        self._given = set(kwargs)
+        self._given = list(given[0]), dict(given[1])
+        self.published = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -51,9 +53,9 @@ class _Enveloping:
     def publish(self, body: Any, *args: Any, **options: Any) -> Any:
         # Events come this way too.
         if isinstance(body, tuple):
-            _, kwargs, embed = body
-            added = {name: value for name, value in kwargs.items() if name not in self._given}
-            body = (), added | wire.envelope(self._message.entries), embed
+            envelope = wire.envelope(self._message.entries)
+            wire.add_additions(envelope, self._given, (list(body[0]), body[1]))
+            body, self.published = ((), envelope, body[2]), True
         # kombu keeps this cache too, but copies each queue before it looks.
         declared = self._producer.connection.declared_entities
         options["declare"] = [q for q in options.get("declare") or () if hash(q) not in declared]
@@ -61,9 +63,9 @@ class _Enveloping:
 
 
 class CeleryPublisher:
-    def __init__(self, app: Celery, settings: Settings) -> None:
-        self._app = app
-        self._settings = settings
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._app = registry.app
         self._backlogs: dict[str, tuple[float, int | None]] = {}
 
     def send(self, messages: Sequence[Message]) -> list[Unsent]:
@@ -86,7 +88,7 @@ class CeleryPublisher:
     def advance(self, refs: Sequence[Ref]) -> None:
         for first in range(0, len(refs), _REFS_PER_MESSAGE):
             names = [ref.name for ref in refs[first : first + _REFS_PER_MESSAGE]]
-            if not self._send_advance(self._settings.scheduler_queue, {"timers": names}):
+            if not self._send_advance(self._registry.settings.scheduler_queue, {"timers": names}):
                 return
 
     def mark(self, queue: str, sent_at: float) -> None:
@@ -135,8 +137,13 @@ class CeleryPublisher:
         return [message]
 
     def _send(self, producer: Any, message: Message) -> None:
-        args, kwargs = decode_payload(message.payload)
-        options = _options(_Enveloping(producer, message, kwargs))
+        try:
+            args, kwargs = self._registry.arguments(message.task, message.payload)
+        except InvalidInputError:
+            # The worker that runs it may have other types, and has the last word.
+            args, kwargs = decode_payload(message.payload)
+        enveloping = _Enveloping(producer, message, (args, kwargs))
+        options = _options(enveloping)
         if message.queue:
             options["queue"] = message.queue
         if message.headers:
@@ -145,7 +152,8 @@ class CeleryPublisher:
         with tracing.within(message.headers) if tracing else nullcontext():
             if task := self._app.tasks.get(message.task):
                 task.apply_async(args, kwargs, **options)
-            else:
+            # An override may hold a message back, as a duplicate; but a node must be sent.
+            if not enveloping.published:
                 self._app.send_task(message.task, args, kwargs, **options)
 
     def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:

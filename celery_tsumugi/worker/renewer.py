@@ -10,7 +10,7 @@ from functools import partial
 from celery_tsumugi.engine import workers
 from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.model.records import Advert, Pulse
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.worker.runtime import Runtime
 
@@ -24,7 +24,8 @@ class Renewer(threading.Thread):
         super().__init__(name="tsumugi-renewer", daemon=True)
         self._scheduler = runtime.scheduler
         self._session = Session(runtime.scheduler, no_patience)
-        self._advert = runtime.code.advert()
+        self._code = runtime.code
+        self._advert = self._advertised = runtime.code.advert()
         self._boot = boot
         self._pulse = pulse
         self._lease = runtime.scheduler.settings.lease
@@ -43,6 +44,10 @@ class Renewer(threading.Thread):
             return Sight.SURE
         return Sight.STEADY if self._unbroken_since == self._booted_at else Sight.NONE
 
+    def advertise(self) -> None:
+        """With the next renewal."""
+        self._advert = self._code.advert()
+
     def run(self) -> None:
         interval = self._lease / _RENEWALS_PER_LEASE
         while not self._stopping.wait(min(interval, 0.25) if self._failing else interval):
@@ -52,26 +57,30 @@ class Renewer(threading.Thread):
                 logger.exception("Could not renew the worker's lease.")
 
     def renew(self) -> None:
+        advert = self._advert
         try:
-            self._session.commit(self._rule)
+            self._session.commit(partial(self._rule, advert))
         except StoreUnavailableError as error:
             if not self._failing:
                 logger.warning("The store is unavailable; waiting for it. %s", error)
             self._failing = True
             return
-        now = time.monotonic()
+        now, self._advertised = time.monotonic(), advert
         if self._failing:
             logger.warning("The store is back.")
         if self._failing or now - self._renewed_at > self._lease * 0.75:
             self._unbroken_since = now
         self._renewed_at, self._failing = now, False
 
-    def leave(self) -> None:
+    def stop(self) -> None:
         self._stopping.set()
+
+    def leave(self) -> None:
+        self.stop()
         self.join(self._lease)
         with suppress(StoreUnavailableError):
             Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))
 
-    def _rule(self, draft: Draft) -> None:
+    def _rule(self, advert: tuple[Advert, dict[str, str]], draft: Draft) -> None:
         # The pulse is taken after the draft's time, so it lists all that was claimed by then.
-        workers.renew(draft, self._boot, self._pulse(), *self._advert)
+        workers.renew(draft, self._boot, self._pulse(), *advert, changed=advert != self._advertised)

@@ -1,33 +1,20 @@
 """One pass's knowledge of a node's steps: what is stored, and what may start."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import NoReturn
 
 from celery_tsumugi.engine import journal
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidInputError, NonRecoverableError
-from celery_tsumugi.model.jobs import Stopped
+from celery_tsumugi.model.jobs import Outcome, Stopped
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 from celery_tsumugi.worker import caught
-from celery_tsumugi.worker.attempt import Attempt, Halt
+from celery_tsumugi.worker.attempt import Attempt, Halt, Scope, current_scope
 
 # Steps that follow each other at once learn of an abort from the commit between them.
 _FRESH_ENOUGH = 0.001
 _MAX_NAME = 1024
-
-
-@dataclass
-class Scope:
-    """The body of a workflow, or of one step."""
-
-    name: str = ""
-    # Errors of steps in it. Another step shows that they were caught, and has them stored.
-    raised: list[tuple[str, Exception]] = field(default_factory=list)
-
-
-current_scope: ContextVar[Scope | None] = ContextVar("tsumugi_scope", default=None)
 
 
 class Replay:
@@ -35,13 +22,12 @@ class Replay:
         self.attempt = attempt
         # While true, stored steps are replayed only to find the clean-ups.
         self.searching = attempt.node.undoing
-        self._top = Scope()
         self._used: set[str] = set()
         self._count = 0
 
     @property
     def scope(self) -> Scope:
-        return current_scope.get() or self._top
+        return current_scope.get() or self.attempt.scope
 
     @cached_property
     def stored(self) -> dict[str, StepRecord]:
@@ -60,6 +46,7 @@ class Replay:
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
             raise InvalidInputError(f"a step's name must be 1 to {_MAX_NAME} characters of text")
         scope = self.scope
+        scope.raise_halt()
         full = f"{scope.name}|{name}" if scope.name else name
         with self.attempt.lock:
             record = self.stored.get(full)
@@ -78,6 +65,10 @@ class Replay:
             name, error = raised.pop(0)
             self.store(name, "raised", caught.freeze(error))
 
+    def halt(self, outcome: Outcome) -> NoReturn:
+        self.scope.halt = halt = Halt(outcome)
+        raise halt
+
     def require_go_ahead(self) -> None:
         """Called before anything new is begun."""
         if not self.searching:
@@ -85,7 +76,7 @@ class Replay:
         self._require_lease()
         if self.searching or self.attempt.aborted:
             abort = self.attempt.node.run.abort
-            raise Halt(Stopped(abort.reason if abort else ""))
+            self.halt(Stopped(abort.reason if abort else ""))
 
     def store(
         self,
@@ -117,4 +108,4 @@ class Replay:
 
     def _require_lease(self) -> None:
         if self.attempt.lost or self.attempt.is_late:
-            raise Halt(Stopped("the attempt has lost its lease"))
+            self.halt(Stopped("the attempt has lost its lease"))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from billiard.einfo import ExceptionWithTraceback
 from celery import Task
-from celery.exceptions import Terminated, TimeLimitExceeded
+from celery.exceptions import Ignore, Terminated, TimeLimitExceeded
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 
@@ -14,7 +14,6 @@ from celery_tsumugi.engine import attempts, delivery
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Entry, Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.keys import Ref
@@ -75,6 +74,9 @@ class NodeRequest(Request):  # type: ignore[misc]
     ) -> Any:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        if self.entries and isinstance(error, Ignore):
+            # Celery sends none, so monitors would show the task as started for ever.
+            self.send_event("task-succeeded", result="'suspended, or not needed'", runtime=0)
         # With `return_ok`, the tracer has returned, so the outcome is stored.
         if self.entries and not return_ok and not isinstance(error, Terminated | TimeLimitExceeded):
             self._report_death(Lost(f"its worker process was lost ({Failure.of(error).summary})"))
@@ -113,8 +115,7 @@ class NodeRequest(Request):  # type: ignore[misc]
         cell = keys.payload(entry.run_id, entry.node_id)
         try:
             payload = Session(runtime.scheduler, no_patience).commit(lambda draft: draft.peek(cell))
-            arguments = decode_payload(payload or "[[],{},[]]")
-            signature = runtime.registry.signature(self.task.name)
-            self._args, self._kwargs = signature.rebuild(*arguments) if signature else arguments
+            arguments = runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
+            self._args, self._kwargs = wire.with_additions(self.request_dict["kwargs"], *arguments)
         except TsumugiError as error:
             logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)

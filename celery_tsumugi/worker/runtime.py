@@ -12,6 +12,7 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.jobs import Launch, Notice
+from celery_tsumugi.model.values import Stored
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.worker.backends import open_store
@@ -28,7 +29,7 @@ def announce(notice: Notice) -> None:
 
 
 class _TracedCode(RegistryCode):
-    def launch(self, flow: str, value: object) -> Launch | None:
+    def launch(self, flow: str, value: Stored) -> Launch | None:
         """A schedule's run begins a trace. A subflow goes on to take its parent's headers."""
         launch, tracing = super().launch(flow, value), telemetry.tracing()
         return replace(launch, headers=tracing.new_trace(flow)) if launch and tracing else launch
@@ -73,5 +74,5 @@ class ClusterRuntime(Runtime):
         app, settings = self.registry.app, self.registry.settings
         if app.conf.task_protocol != 2:
             raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
-        publisher = CeleryPublisher(app, settings)
+        publisher = CeleryPublisher(self.registry)
         return Scheduler(open_store(app, settings), publisher, self.code, settings, announce)

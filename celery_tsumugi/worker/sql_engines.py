@@ -10,7 +10,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.store import Store
+from celery_tsumugi.store import Store, UnfitStoreError
 from celery_tsumugi.store.postgres import PostgresStore
 from celery_tsumugi.store.sqlite import SQLiteStore
 
@@ -19,7 +19,7 @@ POSTGRES_TIMEOUTS = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepali
 POSTGRES_POOL = {
     "isolation_level": "AUTOCOMMIT",
     "pool_size": 4,
-    "max_overflow": -1,
+    "max_overflow": 4,
     "pool_reset_on_return": None,
     "pool_use_lifo": True,
 }
@@ -54,9 +54,9 @@ def _create_engine(url: str, given: dict[str, Any] | None) -> Engine:
             parsed, connect_args=timeouts | connect_args, **options | POSTGRES_POOL
         )
     if dialect != "sqlite":
-        raise ValueError(f"{dialect} is not supported")
+        raise UnfitStoreError(f"{dialect} is not supported")
     if parsed.database in (None, "", ":memory:"):
-        raise ValueError("workers cannot share an SQLite database in memory")
+        raise UnfitStoreError("workers cannot share an SQLite database in memory")
     connect_args = {**connect_args, "check_same_thread": False}
     return create_engine(parsed, connect_args=connect_args, poolclass=NullPool, **options)
 

@@ -1,7 +1,5 @@
 """Remembered steps: the ``step`` of a workflow, and of ``context()``."""
 
-import asyncio
-import inspect
 import math
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -26,24 +24,26 @@ from celery_tsumugi.errors import (
     NonRecoverableError,
     StepFailedError,
 )
-from celery_tsumugi.model import hints
+from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Suspended
+from celery_tsumugi.model.jobs import Outcome, Suspended
 from celery_tsumugi.model.names import Duration, check_seconds, check_time, digest, is_id
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.values import decode, encode
+from celery_tsumugi.model.values import Stored, decode, encode
 from celery_tsumugi.worker import caught
-from celery_tsumugi.worker.attempt import Attempt, Halt
-from celery_tsumugi.worker.replay import Replay, Scope, current_scope
+from celery_tsumugi.worker.attempt import Attempt, Halt, Scope, current_scope
+from celery_tsumugi.worker.coroutines import run_to_end
+from celery_tsumugi.worker.replay import Replay
 
 P = ParamSpec("P")
 R = TypeVar("R")
 J = TypeVar("J")
 
 _MAX_THREADS = 32
+_NO_CHILD: tuple[None, Any] = None, None
 
 
 class StepStalledError(StepFailedError, NonRecoverableError):
@@ -52,10 +52,6 @@ class StepStalledError(StepFailedError, NonRecoverableError):
 
 def child_key(step_name: str) -> str:
     return step_name if is_id(step_name) else f"step-{digest(step_name)[:16]}"
-
-
-def run_to_end(value: Any) -> Any:
-    return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
 class Step:
@@ -90,6 +86,12 @@ class Step:
         if record and record.kind == "raised":
             raise caught.thaw(record.value or "")
         try:
+            if (
+                record
+                and record.kind == "failed"
+                and record.at >= (self._attempt.node.attempt_at or 0)
+            ):
+                raise caught.thaw(record.value or "")
             if is_task(fn) or as_runnable(fn):
                 return self._delegate(full, record, fn, Args(*args, **kwargs))
             if record is None or record.kind != "done":
@@ -97,12 +99,15 @@ class Step:
         except Exception as error:
             self._replay.scope.raised.append((full, error))
             raise
-        return hints.rebuild(decode(record.value), hints.return_hint(fn), f"step {full!r}'s result")
+        return restoring.rebuild(
+            Stored(record.value), hints.return_hint(fn), f"step {full!r}'s result"
+        )
 
     def parallel(self, steps: Mapping[str, Callable[[], R]]) -> dict[str, R]:
         """Runs steps on threads. If one fails, the others finish and are stored first."""
-        self._replay.store_caught()
         outer = self._replay.scope
+        outer.raise_halt()
+        self._replay.store_caught()
         scopes = {name: Scope(outer.name) for name in steps}
 
         def run(name: str) -> R:
@@ -111,10 +116,15 @@ class Step:
 
         with ThreadPoolExecutor(min(_MAX_THREADS, len(steps) or 1), "tsumugi-step") as pool:
             futures = {name: pool.submit(copy_context().run, run, name) for name in steps}
-        outer.raised += [raised for scope in scopes.values() for raised in scope.raised]
+        raised = [each for scope in scopes.values() for each in scope.raised]
         halts = [h for f in futures.values() if isinstance(h := f.exception(), Halt)]
         if halts:
-            raise _merged(halts)
+            outcome = _merged([halt.outcome for halt in halts])
+            # This attempt goes on after the sleep, and must not run them again.
+            for name, error in raised if isinstance(outcome, Suspended) else ():
+                self._replay.store(name, "failed", caught.freeze(error))
+            self._replay.halt(outcome)
+        outer.raised += raised
         return {name: future.result() for name, future in futures.items()}
 
     def wait(self, name: str, duration: Duration) -> None:
@@ -147,7 +157,7 @@ class Step:
             else:
                 if record is None:
                     replay.store(full, "waiting", repr(attempt.now), at=due)
-                raise Halt(Suspended(None if due == math.inf else due, events=[name]))
+                self._replay.halt(Suspended(None if due == math.inf else due, events=[name]))
         if record.kind == "timed out":
             raise EventTimeoutError(f"timed out waiting for the event {name!r}")
         return decode(record.value)
@@ -168,7 +178,7 @@ class Step:
 
     def _clean_up(self) -> list[str]:
         """Runs what the replay has found, and gives the errors."""
-        self._replay.searching = False
+        self._replay.searching, self._attempt.scope.halt = False, None
         errors = []
         for name, call in reversed(self._clean_ups):
             if self._replay.stored[name].kind != "clean-up":
@@ -182,13 +192,16 @@ class Step:
 
     def _call(self, name: str, call: Callable[[], object]) -> StepRecord:
         self._replay.require_go_ahead()
-        outer = current_scope.set(Scope(name))
+        scope = Scope(name)
+        outer = current_scope.set(scope)
         tracing = telemetry.tracing()
         try:
             with tracing.step(name) if tracing else nullcontext():
                 value = run_to_end(call())
         finally:
             current_scope.reset(outer)
+            if scope.halt:
+                self._replay.halt(scope.halt.outcome)
         return self._replay.store(name, "done", self._encode(name, value))
 
     def _encode(self, name: str, value: object) -> str:
@@ -207,24 +220,24 @@ class Step:
             return
         if record is None:
             self._replay.store(full, "sleeping", repr(self._attempt.now), at=wake_at)
-        raise Halt(Suspended(wake_at))
+        self._replay.halt(Suspended(wake_at))
 
     def _delegate(self, name: str, record: StepRecord | None, target: Any, given: Args[...]) -> Any:
         attempt, registry, key = self._attempt, self._attempt.registry, child_key(name)
         kind = Kind.SUBFLOW if is_flow(target) else Kind.TASK
         rebuild = partial(registry.rebuild_result, registry.name_of(target), kind)
         if record and record.kind == "done" and record.value:
-            return rebuild(decode(record.value))
-        child, result = attempt.commit(partial(_read_child, key)) or (None, None)
+            return rebuild(Stored(record.value))
+        child, result = attempt.commit(partial(_read_child, key)) or _NO_CHILD
         if child and child.state is NodeState.COMPLETED:
             # A flow's result may be a huge fan-out, so it stays where it is.
-            copy = None if kind is Kind.SUBFLOW else self._encode(name, result)
+            copy = None if kind is Kind.SUBFLOW else result.text or "null"
             if not (record and record.kind == "done"):
                 self._replay.store(name, "done", copy)
             return rebuild(result)
         self._replay.require_go_ahead()
         if child and not child.finished:
-            raise Halt(Suspended(children=[key]))
+            self._replay.halt(Suspended(children=[key]))
         if child:
             epoch, started_in = child.started_by
             message = f"step {name!r} failed: {child.error.text if child.error else child.state}"
@@ -236,7 +249,7 @@ class Step:
         job = jobs.child_job(registry, key, target, value, {})
         if record is None:
             self._replay.store(name, "child")
-        raise Halt(Suspended(children=[key], starts=[job]))
+        self._replay.halt(Suspended(children=[key], starts=[job]))
 
 
 def _trace_wait(record: StepRecord | None, now: float) -> None:
@@ -271,16 +284,14 @@ def _note_clean_up(node: NodeRecord) -> None:
     node.has_undo = True
 
 
-def _merged(halts: list[Halt]) -> Halt:
+def _merged(outcomes: list[Outcome]) -> Outcome:
     """Whatever ends the attempt outranks a suspension; suspensions end at the first wake."""
-    waits = [halt.outcome for halt in halts if isinstance(halt.outcome, Suspended)]
-    if len(waits) < len(halts):
-        return next(halt for halt in halts if not isinstance(halt.outcome, Suspended))
-    return Halt(
-        Suspended(
-            min((wait.until for wait in waits if wait.until is not None), default=None),
-            [name for wait in waits for name in wait.events],
-            [key for wait in waits for key in wait.children],
-            [job for wait in waits for job in wait.starts],
-        )
+    waits = [outcome for outcome in outcomes if isinstance(outcome, Suspended)]
+    if len(waits) < len(outcomes):
+        return next(outcome for outcome in outcomes if not isinstance(outcome, Suspended))
+    return Suspended(
+        min((wait.until for wait in waits if wait.until is not None), default=None),
+        [name for wait in waits for name in wait.events],
+        [key for wait in waits for key in wait.children],
+        [job for wait in waits for job in wait.starts],
     )

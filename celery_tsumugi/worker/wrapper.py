@@ -15,7 +15,7 @@ from celery import Task
 from celery_tsumugi.errors import NonRecoverableError
 from celery_tsumugi.worker import body, wire
 from celery_tsumugi.worker.attempt import Attempt, current_attempt
-from celery_tsumugi.worker.steps import run_to_end
+from celery_tsumugi.worker.coroutines import run_to_end
 
 Tracer = Callable[..., Any]
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]

@@ -92,6 +92,23 @@ def hooked_and_slow(mark):
     time.sleep(60)
 
 
+class Once(Task):
+    """Puts a tenant first, and sends no second message for a lock that is held."""
+
+    def apply_async(self, args=None, kwargs=None, **options):
+        if kit.is_open(f"lock-{args[0]}"):
+            return None
+        kit.open(f"lock-{args[0]}")
+        return super().apply_async(("acme", *args), kwargs, **options)
+
+
+@app.task(base=Once, bind=True, typing=False)
+def locking(self, *args):
+    kit.record(args[-1], args)
+    if not self.request.retries:
+        raise self.retry(args=args[1:], countdown=0)
+
+
 @signals.task_prerun.connect
 def on_prerun(sender, args, **_):
     if sender.app is app and sender.name == hooked.name:

@@ -1,5 +1,6 @@
 """Tasks to break things under."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -71,6 +72,15 @@ def dawdles(seconds, beat=False):
         if beat:
             context().heartbeat()
     return "finished"
+
+
+@tsumugi.performer
+async def meets(mark, count):
+    """Ends only once so many are running."""
+    kit.record(mark)
+    while len(kit.effects(mark)) < count:
+        await asyncio.sleep(0.01)
+    return context().run_id
 
 
 @app.task(expires=0.2)

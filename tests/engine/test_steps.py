@@ -1,9 +1,13 @@
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from http import HTTPStatus
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from celery_tsumugi import (
     Args,
@@ -110,7 +114,14 @@ def test_a_step_that_raised_runs_again_and_a_resume_keeps_the_finished_ones(rig,
 
 @pytest.mark.parametrize(
     "error",
-    [Declined(51, retry=False), FileNotFoundError(2, "gone", "a.txt"), KeyError("k")],
+    [
+        Declined(51, retry=False),
+        FileNotFoundError(2, "gone", "a.txt"),
+        KeyError("k"),
+        Declined(HTTPStatus.GONE, retry=Point(1)),
+        ExceptionGroup("two", [ValueError(1), KeyError()]),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+    ],
     ids=repr,
 )
 def test_a_caught_error_is_raised_again_as_it_was(rig, note, error):
@@ -121,13 +132,13 @@ def test_a_caught_error_is_raised_again_as_it_was(rig, note, error):
         try:
             step.do("charge", note, "charge", error)
         except type(error) as raised:
-            caught.append((type(raised), str(raised), vars(raised)))
+            caught.append((type(raised), str(raised), repr(vars(raised))))
         step.wait("sleep", 10)
 
     run = flow.start()
     rig.pass_time(11)
     run.wait(0)
-    assert (rig.calls, caught) == (["charge"], [(type(error), str(error), vars(error))] * 2)
+    assert (rig.calls, caught) == (["charge"], [(type(error), str(error), repr(vars(error)))] * 2)
 
 
 def test_a_name_used_twice_fails_with_no_retry(rig):
@@ -335,3 +346,83 @@ def test_input_that_the_workers_code_refuses_is_not_retried(rig):
     worker.pass_time(100)
     assert (good.wait(0), bad.node("main").attempts) == (1, 1)
     assert "user: Field required" in bad.status().error
+
+
+@pytest.mark.parametrize("swallow", [False, True], ids=["finally", "bare-except"])
+def test_no_step_runs_while_a_suspension_unwinds(rig, note, swallow):
+    @rig.workflow
+    def flow(i, step):
+        try:
+            step.do("outer", step.wait_for_event, "approval")
+            step.do("work", note, "work")
+        except BaseException:
+            if not swallow:
+                raise
+        finally:
+            with suppress(*[BaseException] * swallow):
+                step.do("unlock", note, "unlock")
+
+    run = flow.start()
+    rig.drain()
+    assert (states(run), rig.calls) == ({"main": "WAITING"}, [])
+    run.send("approval")
+    rig.drain()
+    assert (run.status().state, rig.calls) == ("COMPLETED", ["work", "unlock"])
+
+
+def test_a_parallel_step_that_failed_does_not_run_again_after_its_siblings_sleep(rig, note):
+    @rig.workflow(max_attempts=2)
+    def flow(i, step):
+        step.parallel({"a": partial(note, "a", ValueError()), "b": partial(rig.echo, "b")})
+
+    flow.start()
+    rig.drain()
+    assert rig.calls == ["a", "b"]
+    rig.pass_time(5)
+    assert rig.calls == ["a", "b", "a"]
+
+
+def test_an_attribute_that_cannot_be_stored_fails_the_replay_with_advice(rig, note):
+    @rig.workflow
+    def flow(i, step):
+        try:
+            step.do("charge", note, "charge", Declined(object(), retry=False))
+        except Declined as error:
+            step.wait("short" if error.code else "long", 1)
+
+    run = flow.start()
+    rig.pass_time(2)
+    assert "Declined.code of a caught error cannot be stored" in run.status().error
+
+
+def test_an_async_workflow_takes_async_steps(rig):
+    async def fetch(number):
+        await asyncio.sleep(0)
+        return number
+
+    @rig.workflow
+    async def flow(i, step):
+        first = step.do("first", fetch, 1)
+        step.wait("sleep", 1)
+        return first + await fetch(2)
+
+    run = flow.start()
+    rig.pass_time(2)
+    assert run.wait(0) == 3
+
+
+def test_a_validator_that_only_the_worker_has_refuses_the_input(memory_rig):
+    strict = []
+
+    class Order(BaseModel):
+        count: Annotated[int, AfterValidator(lambda n: int("no") if strict else n * 10)]
+
+    @memory_rig.workflow(max_attempts=5)
+    def flow(order: Order, step):
+        return order.count
+
+    good, bad = flow.start({"count": 1}), flow.start({"count": 1})
+    memory_rig.deliver()
+    strict.append(True)
+    memory_rig.pass_time(100)
+    assert (good.wait(0), bad.node("main").state, bad.node("main").attempts) == (10, "FAILED", 1)

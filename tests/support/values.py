@@ -16,6 +16,8 @@ SAMPLES = [
     datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Paris"), fold=1),
     datetime(2026, 1, 1, tzinfo=UTC),
     datetime(2026, 1, 1, 12, 0, 0, 1),
+    datetime.max.replace(tzinfo=ZoneInfo("America/New_York")),
+    time(9, tzinfo=ZoneInfo("Asia/Tokyo")),
     date(2026, 1, 2),
     time(3, 4, 5, 6),
     timedelta(days=-1, microseconds=1),

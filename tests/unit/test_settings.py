@@ -71,6 +71,7 @@ def test_bad_settings(settings, message):
         "nonsense://user:hunter2@127.0.0.1:1",
         "user:hunter2@127.0.0.1:1",
         "redis://:hunter2@127.0.0.1:1/not-a-number",
+        "redis://:hunter2/more@127.0.0.1:1",
     ],
 )
 def test_an_unsupported_backend_names_the_cure_and_no_password(backend):
@@ -84,6 +85,15 @@ def test_a_store_that_is_down_raises_without_the_password(scheme):
     with pytest.raises(StoreUnavailableError) as refused:
         start(make(f"{scheme}127.0.0.1:{free_port()}/0"))
     assert "hunter2" not in str(refused.value)
+
+
+def test_reports_hide_the_store_url():
+    tsumugi = make(tsumugi_store_url="redis://:hunter2@127.0.0.1:1")
+    assert "hunter2" not in tsumugi.app.bugreport() + repr(tsumugi.settings)
+
+
+def test_celerys_old_upper_case_style():
+    assert make(CELERY_TSUMUGI_NAMESPACE="old").settings.namespace == "old"
 
 
 def test_the_store_url_stands_in_and_namespaces_separate_apps(tmp_path):

@@ -131,6 +131,15 @@ def test_run_locally_runs_real_tasks_and_can_resume(rig):
     assert (run.status().state, rig.calls) == ("FAILED", ["boom", "boom"])
 
 
+def test_what_a_task_starts_under_run_locally_stays_local(rig):
+    @rig.workflow
+    def starter(i, step):
+        step.do("start", lambda: rig.start(rig.echo, "inner").id)
+
+    run_locally(starter)
+    assert rig.calls == ["inner"]
+
+
 def test_run_locally_says_which_event_is_missing(rig):
     flow = rig.flow(name="f")(lambda f: f.wait_for_event("approval"))
     with pytest.raises(InvalidStateError, match=r"the event 'approval'.*events="):

@@ -1,33 +1,39 @@
 import enum
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
 from ipaddress import IPv4Address
 from typing import Annotated, Any, NamedTuple, Optional
+from uuid import UUID, uuid4
 
 import pytest
 from pydantic import (
+    AfterValidator,
     AnyUrl,
     BaseModel,
     ConfigDict,
     Field,
+    PrivateAttr,
     RootModel,
     Secret,
     SecretStr,
     computed_field,
+    create_model,
 )
 from typing_extensions import TypedDict
 
-from celery_tsumugi import UnstorableValueError, ValueTooLargeError
-from celery_tsumugi.model.hints import hints_of, rebuild
-from celery_tsumugi.model.values import decode, encode
+from celery_tsumugi import InvalidInputError, UnstorableValueError, ValueTooLargeError
+from celery_tsumugi.model.hints import hints_of
+from celery_tsumugi.model.restoring import rebuild
+from celery_tsumugi.model.values import Stored, encode
 from tests.support.values import SAMPLES
 
 
 def round_trip(value, hint=Any):
     text = encode(value, 10**6, "it")
     assert "\x00" not in text.encode().decode()
-    return rebuild(decode(text), hint, "it")
+    return rebuild(Stored(text), hint, "it")
 
 
 @pytest.mark.parametrize("value", SAMPLES, ids=ascii)
@@ -109,8 +115,67 @@ def test_classes_are_rebuilt_from_the_annotation(value, hint):
     assert (rebuilt, repr(rebuilt)) == (value, repr(value))
 
 
-def test_no_class_name_is_stored():
-    assert "Pixel" not in encode(PIXEL, 999, "it")
+class Patch(BaseModel):
+    name: str | None = None
+    email: str | None = None
+    cents: Annotated[int, AfterValidator(lambda euros: euros * 100)] = 0
+    token: UUID = Field(default_factory=uuid4)
+
+
+class Twin(Patch):
+    pass
+
+
+class Richer(Patch):
+    model_config = ConfigDict(extra="allow")
+
+    account: Account
+    pixels: set[Pixel] = set()
+    _cache: dict = PrivateAttr(default_factory=dict)
+
+
+@dataclass
+class Tally:
+    name: str = None
+    count: int = field(init=False, default=0)
+    lock: object = field(init=False, default_factory=threading.Lock, repr=False, compare=False)
+
+
+def test_a_model_comes_back_as_it_was_with_no_second_validation():
+    patch = Patch(name="a", cents=5)
+    rebuilt = round_trip(round_trip(patch, Patch), Patch)
+    assert (rebuilt, rebuilt.model_dump(exclude_unset=True)) == (patch, {"name": "a", "cents": 500})
+
+
+def test_subclasses_unions_and_what_init_does_not_take():
+    richer, tally = Richer(account=ACCOUNT, pixels={PIXEL}, more=1), Tally()
+    richer._cache["a"], tally.count = 1, 3
+    for value, hint in (
+        (Twin(), Patch | Twin),
+        (richer, Patch),
+        (Level.HIGH, int | Level),
+        (tally, Tally),
+    ):
+        rebuilt = round_trip([value], list[hint])[0]
+        assert (type(rebuilt), rebuilt) == (type(value), value)
+
+
+def test_after_a_deploy_that_changes_a_model_its_data_is_validated():
+    stored = Patch(name="7")
+    today = create_model("Patch", name=(int, ...), email=(str, "none"), token=(UUID, ...))
+    rebuilt = round_trip(stored, today)
+    assert (type(rebuilt), rebuilt.name, rebuilt.email, rebuilt.token) == (
+        today,
+        7,
+        "none",
+        stored.token,
+    )
+    with pytest.raises(InvalidInputError, match="age: Field required"):
+        round_trip(stored, create_model("Patch", age=(int, ...)))
+
+
+def test_only_the_annotation_names_classes():
+    assert round_trip({PIXEL}) == [round_trip(PIXEL, dict)]
     assert round_trip(PIXEL) == {"colour": (255, 0, 0), "when": date(2026, 1, 1)}
 
 
@@ -128,7 +193,7 @@ def test_an_annotation_that_does_not_resolve_spoils_no_other():
 def test_what_cannot_be_stored_is_named():
     loop = []
     loop.append(loop)
-    for value, message in ({"a": [range(3)]}, "type range"), (loop, "itself"), ({PIXEL}, "Pixel"):
+    for value, message in ({"a": [range(3)]}, "type range"), (loop, "itself"):
         with pytest.raises(UnstorableValueError, match=message):
             encode(value, 999, "it")
 

@@ -70,6 +70,12 @@ def test_celery_and_the_run_agree_on_a_failure(c, how, error):
     assert c.kit.effects(mark)[-2:] == [("on_failure", error), ("after_return", "FAILURE")]
 
 
+def test_an_apply_async_override_may_add_arguments_but_not_hold_a_node_back(c):
+    mark = unique()
+    run_of(c, c.locking, mark).wait(60)
+    assert c.kit.effects(mark) == [(["acme", mark],), ([mark],)]
+
+
 def test_a_dropped_delivery_runs_no_hook(c):
     mark = unique()
     run = run_of(c, c.hooked, mark)

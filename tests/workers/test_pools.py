@@ -39,6 +39,12 @@ def test_a_flow_and_a_workflow(c):
     ]
 
 
+def test_async_tasks_run_side_by_side(c):
+    mark, count = unique(), 1 if c.pool == "solo" else 2
+    runs = [c.tsumugi.start(c.meets, Args(mark, count)) for _ in range(count)]
+    assert [run.wait(60) for run in runs] == [run.id for run in runs]
+
+
 def test_a_task_outlives_many_leases(c):
     gate = unique()
     run = c.tsumugi.start(c.payment, Args(gate))

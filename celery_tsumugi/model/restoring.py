@@ -1,0 +1,127 @@
+"""Gives stored models, dataclasses and enums back as such, by an annotation.
+
+A stored label is only compared with the classes that the annotation leads to, so nothing is ever
+imported. If one matches, the object is put together as it was, and its validators do not run a
+second time. If none does, as after a deploy, pydantic validates the plain data.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel
+
+from celery_tsumugi.errors import FlowDefinitionError
+from celery_tsumugi.model import hints
+from celery_tsumugi.model.values import READERS, FanOut, Stored, decode, label, object_parts
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, FanOut):
+        return replace(value, results={key: plain(item) for key, item in value.results.items()})
+    return decode(value.text) if isinstance(value, Stored) else value
+
+
+def load(text: str | None, classes: Callable[[], Iterator[type]]) -> Any:
+    if text is None or ('"$":["object"' not in text and '"$":["enum"' not in text):
+        return decode(text)
+    return _Loader(classes).value(json.loads(text))
+
+
+def restore(value: Any, hint: Any) -> Any:
+    """Without validating what is left as plain data."""
+    if isinstance(value, Stored) and hint is not Any:
+        return load(value.text, lambda: hints.classes_in(hint))
+    return plain(value)
+
+
+def rebuild(value: Any, hint: Any, what: str) -> Any:
+    """Hints with nothing to rebuild are not enforced, as in Celery."""
+    value = restore(value, hint)
+    if value is None or hint is Any or not hints.has_class(hint):
+        return value
+    try:
+        return hints.validate(value, hint, what, strict=False)
+    except FlowDefinitionError:
+        # An existing task's annotation was never meant for pydantic.
+        return value
+
+
+class _Loader:
+    def __init__(self, classes: Callable[[], Iterator[type]]) -> None:
+        self._classes = classes
+        self._found: dict[str, Any] = {}
+        self._misses = 0
+
+    def value(self, data: Any) -> Any:
+        if isinstance(data, list):
+            return list(map(self.value, data))
+        if not isinstance(data, dict):
+            return data
+        if "$" not in data:
+            return {key: self.value(item) for key, item in data.items()}
+        tag, content = data["$"]
+        if tag == "object":
+            return self._object(*object_parts(content))
+        content = self.value(content)
+        if tag == "enum" and (kind := self._find(content[0])):
+            with suppress(ValueError):
+                return kind(content[1])
+        self._misses += tag == "enum"
+        return READERS[tag](content)
+
+    def _find(self, wanted: str) -> Any:
+        if wanted not in self._found:
+            name = wanted.rpartition(":")[0] or wanted
+            named = (kind for kind in self._classes() if kind.__name__ == name)
+            self._found[wanted] = next((kind for kind in named if label(kind) == wanted), None)
+        return self._found[wanted]
+
+    def _object(self, wanted: str, stored: dict[str, Any], details: dict[str, Any]) -> Any:
+        kind, fields = self._find(wanted), {}
+        for name, data in stored.items():
+            before = self._misses
+            fields[name] = self.value(data)
+            if kind and (self._misses > before or name in details.get("lossy", ())):
+                hint = hints.field_hints(kind).get(name, Any)
+                with suppress(FlowDefinitionError):
+                    what = f"{kind.__name__}.{name}"
+                    fields[name] = hints.validate(fields[name], hint, what, strict=False)
+                self._misses = before
+        unset = details.get("unset", {})
+        if kind is None:
+            self._misses += 1
+            given = {name: item for name, item in fields.items() if unset.get(name, True)}
+            return fields["root"] if details.get("root") else given
+        if not issubclass(kind, BaseModel):
+            return _dataclass(kind, fields)
+        model = kind.model_construct(_fields_set=fields.keys() - unset.keys(), **fields)
+        # `model_construct` would take one field's name for another's alias.
+        vars(model).update((name, fields[name]) for name in fields.keys() & kind.model_fields)
+        if "private" in details:
+            object.__setattr__(model, "__pydantic_private__", self.value(details["private"]))
+        return model
+
+
+def _dataclass(kind: Any, fields: dict[str, Any]) -> object:
+    try:
+        # For what `__post_init__` adds.
+        made = kind(**{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.init})
+    except Exception:
+        made = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+def loaded_classes() -> Iterator[type]:
+    """For values that have no annotation to go by."""
+    return (
+        kind
+        for kind in hints.subclasses(object)
+        if issubclass(kind, Enum | BaseModel) or dataclasses.is_dataclass(kind)
+    )

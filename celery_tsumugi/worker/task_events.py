@@ -1,0 +1,32 @@
+"""Celery's task events for nodes that ride on another's message, by `inline` or `batch`."""
+
+import logging
+from typing import Any
+
+from celery_tsumugi.model.jobs import Outcome, Raised, Retried, TimedOut
+from celery_tsumugi.worker.attempt import Attempt
+
+logger = logging.getLogger("celery_tsumugi")
+
+
+def started(attempt: Attempt, hostname: str) -> None:
+    _send(attempt, hostname, "received", name=attempt.task.name, retries=attempt.node.retries)
+    _send(attempt, hostname, "started")
+
+
+def ended(attempt: Attempt, hostname: str, outcome: Outcome) -> None:
+    if isinstance(outcome, Raised | Retried | TimedOut):
+        kind, failure = "retried" if isinstance(outcome, Retried) else "failed", outcome.failure
+        _send(attempt, hostname, kind, exception=failure.summary, traceback=failure.traceback)
+    else:
+        _send(attempt, hostname, "succeeded", runtime=attempt.now - (attempt.node.claimed_at or 0))
+
+
+def _send(attempt: Attempt, hostname: str, kind: str, **fields: Any) -> None:
+    if not attempt.task.send_events:
+        return
+    try:
+        with attempt.task.app.events.default_dispatcher(hostname=hostname) as dispatcher:
+            dispatcher.send(f"task-{kind}", uuid=attempt.task_id, **fields)
+    except Exception as error:
+        logger.warning("Could not send a task event: %s", type(error).__name__)
