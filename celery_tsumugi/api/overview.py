@@ -16,7 +16,6 @@ from celery_tsumugi.api.status import (
     StoreStatus,
     WorkerStatus,
 )
-from celery_tsumugi.definition import jobs
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable
@@ -163,7 +162,7 @@ def queues(registry: Registry, flow: Runnable[Any, Any]) -> dict[str, str | None
 
 def _routed(registry: Registry, task: str, queue: str | None) -> str | None:
     try:
-        return jobs.route(registry, task, Args(), queue) or None
+        return registry.route(task, Args(), queue) or None
     except (LookupError, TypeError, ValueError):
         # A router that reads the task's arguments.
         return None

@@ -122,7 +122,8 @@ def _task_job(
         with refusing(InvalidInputError, f"the {option} function of {name!r} gave a bad value"):
             computed[option] = check_option(option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
-    return Job(payload, route(registry, name, arguments, queue), computed or None)
+    # Routed once, since the worker that re-sends a node may not know its task or routes.
+    return Job(payload, registry.route(name, arguments, queue), computed or None)
 
 
 def _fitting(
@@ -165,16 +166,6 @@ def _is_typed(runnable: Runnable[Any, Any] | None) -> bool:
 def _input_payload(registry: Registry, name: str, value: object) -> str:
     limit, typed = registry.settings.max_value_size, _is_typed(registry.runnables.get(name))
     return encode_payload(Args(value), ["input"], limit, f"the input of {name!r}", validated=typed)
-
-
-def route(registry: Registry, name: str, arguments: Args[...], queue: str | None) -> str:
-    """Settled once, since the worker that re-sends a node may not know its task or routes."""
-    task = registry.task(name)
-    options = dict(task._get_exec_options()) if task else {}
-    if queue:
-        options["queue"] = queue
-    found = registry.app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
-    return str(found["queue"].name) if found.get("queue") else ""
 
 
 def _with_own_options(registry: Registry, name: str, job: Job, options: CheckedOptions) -> Job:

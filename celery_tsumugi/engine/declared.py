@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine import children, dispatch, events, expansion, handover, moves, resume
 from celery_tsumugi.engine.code import CallbackError
-from celery_tsumugi.engine.draft import Draft, Soon
+from celery_tsumugi.engine.draft import Draft, Missing, Soon
 from celery_tsumugi.engine.results import results_of
 from celery_tsumugi.engine.triggers import TRIGGERS, Skip
 from celery_tsumugi.model import keys
@@ -18,6 +18,8 @@ from celery_tsumugi.model.values import Stored
 
 def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     run = node.run
+    if len(shape.after) > 1:
+        _read_ahead(draft, node, shape)
     after = draft.nodes(run, shape.after)
     held_back = run.abort and not run.finalizing and node.state is NodeState.PENDING
     if held_back or not all(dependency.finished for dependency in after):
@@ -38,6 +40,19 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         except CallbackError as error:
             node.kept = False
             moves.conclude(draft, node, NodeState.FAILED, error.failure)
+
+
+def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
+    """A join is woken when its dependencies have finished, so their results come along."""
+    run = node.run
+    try:
+        draft.need(keys.node(run.id, node_id) for node_id in shape.after)
+    except Missing as missing:
+        lacking = set(missing.questions)
+        missing.questions += [
+            keys.result(run.id, n) for n in shape.after if keys.node(run.id, n) in lacking
+        ]
+        raise
 
 
 def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inputs:

@@ -144,7 +144,7 @@ def _tell_successors(draft: Draft, node: NodeRecord) -> None:
             draft.count_down(keys.joined(run.id, successor.id), ref, len(successor.after))
         else:
             draft.wake(ref)
-        if ref in draft.agenda and not run.epoch and not run.abort:
+        if not run.epoch and not run.abort:
             draft.presume(keys.node(run.id, successor.id), None)
     if node.state in FAILED:
         draft.add(keys.run(run.id, "failed"), 1)

@@ -80,7 +80,8 @@ def nodes(run_id: str) -> str:
 
 
 def node(run_id: str, node_id: str, part: str = "") -> Cell:
-    return Cell(f"nodes:{run_id}", f"{part}|{_short(node_id)}")
+    # The most called of all, so it goes around the named tuple's constructor.
+    return tuple.__new__(Cell, (f"nodes:{run_id}", f"{part}|{_short(node_id)}"))
 
 
 def payload(run_id: str, node_id: str) -> Cell:

@@ -109,6 +109,8 @@ class CheckedOptions:
     functions: Mapping[str, Callable[..., Any]]
 
     def over(self, weaker: "CheckedOptions") -> "CheckedOptions":
+        if self is NO_OPTIONS:
+            return weaker
         given = self.values.keys() | self.functions.keys()
         return CheckedOptions(
             {k: v for k, v in weaker.values.items() if k not in given} | dict(self.values),
@@ -131,7 +133,7 @@ def check_options(given: Mapping[str, Any]) -> CheckedOptions:
                 values[name] = BY_FUNCTION
         else:
             values[name] = check_option(name, value)
-    return CheckedOptions(values, functions)
+    return CheckedOptions(values, functions) if given else NO_OPTIONS
 
 
 def check_option(name: str, value: object) -> Any:

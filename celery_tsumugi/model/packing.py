@@ -10,6 +10,8 @@ from celery_tsumugi.model.values import dumps
 
 FORMAT = 1
 
+_parse = json.JSONDecoder().raw_decode
+
 T = TypeVar("T")
 
 
@@ -39,7 +41,7 @@ class Record:
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        data = json.loads(text)
+        data, _ = _parse(text)
         if cls.versioned and (version := data.pop("v")) > FORMAT:
             raise StoreFormatError(
                 f"this was stored in format {version} by a newer celery-tsumugi, and this one "

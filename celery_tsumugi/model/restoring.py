@@ -21,9 +21,11 @@ from celery_tsumugi.model.values import READERS, FanOut, Stored, decode, label, 
 
 
 def plain(value: Any) -> Any:
+    if isinstance(value, Stored):
+        return decode(value.text)
     if isinstance(value, FanOut):
         return replace(value, results={key: plain(item) for key, item in value.results.items()})
-    return decode(value.text) if isinstance(value, Stored) else value
+    return value
 
 
 def load(text: str | None, classes: Callable[[], Iterator[type]]) -> Any:

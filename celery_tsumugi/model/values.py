@@ -54,6 +54,8 @@ def dumps(data: object) -> str:
 
 def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:
     """A ``validated`` value may hold whatever pydantic can restore from JSON."""
+    if value is None:
+        return "null"
     try:
         text = dumps(_Encoder().data(value, 0, validated))
     except TypeError as error:
@@ -68,14 +70,14 @@ def encode(value: object, limit: int, what: str, *, validated: bool = False) -> 
 
 
 def decode(text: str | None) -> Any:
-    return None if text is None else _decode_json(text)
+    return None if text is None else _decode_json(text)[0]
 
 
 @lru_cache(maxsize=1024)
 def label(kind: Any) -> str:
     """A class's name, and a digest of its fields that changes when a deploy changes them."""
     if issubclass(kind, Enum):
-        return kind.__name__
+        return str(kind.__name__)
     fields: list[object]
     if issubclass(kind, BaseModel):
         fields = [(name, f.annotation, f.metadata) for name, f in kind.model_fields.items()]
@@ -247,4 +249,4 @@ def _revive(data: dict[str, Any]) -> Any:
     return READERS[tag](content)
 
 
-_decode_json = json.JSONDecoder(object_hook=_revive).decode
+_decode_json = json.JSONDecoder(object_hook=_revive).raw_decode

@@ -217,7 +217,8 @@ class Session:
     def _remember(self, draft: Draft, reply: Reply) -> None:
         """Keeps cells only: sets change with every commit of anyone."""
         transaction = draft.transaction
-        known = self.known if len(self.known) < _CELLS_KEPT else transaction.guards
+        # A session that carries node after node would otherwise keep them all.
+        known = self.known if len(self.known) < _CELLS_KEPT // 10 else transaction.guards
         self.known = (
             {} if transaction.clears else {q: v for q, v in known.items() if type(q) is Cell}
         )

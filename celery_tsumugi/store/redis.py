@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 import redis
+from pydantic_core import to_json
 from redis.exceptions import (
     MasterDownError,
     NoScriptError,
@@ -32,7 +33,6 @@ from celery_tsumugi.model.transaction import (
     Size,
     Transaction,
 )
-from celery_tsumugi.model.values import dumps
 from celery_tsumugi.store.redis_line import Line
 
 _SCRIPT = files(__package__).joinpath("transact.lua").read_text(encoding="utf-8")
@@ -45,6 +45,7 @@ _OUTAGES = (
     OutOfMemoryError,
     ReadOnlyError,
 )
+_KINDS: dict[type, str] = {Cell: "cell", Member: "member", Size: "size", Exists: "exists"}
 _PASSING_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
 
 
@@ -125,8 +126,8 @@ class RedisStore:
                 )
         self._policy_checked = True
 
-    def _arguments(self, transaction: Transaction) -> list[str]:
-        arguments = [self._prefix, ""]
+    def _arguments(self, transaction: Transaction) -> list[str | bytes]:
+        arguments: list[str | bytes] = [self._prefix, ""]
 
         def position(text: str | None) -> int | bool:
             if text is None:
@@ -145,9 +146,8 @@ class RedisStore:
             for cell, add in transaction.counters.items()
         ]
         reads = list(map(_question, transaction.reads))
-        arguments[1] = dumps(
-            [guards, transaction.clears, cells, members, counters, transaction.notify, reads]
-        )
+        plan = [guards, transaction.clears, cells, members, counters, transaction.notify, reads]
+        arguments[1] = to_json(plan)
         return arguments
 
 
@@ -166,19 +166,12 @@ def _placing(score: float | Next | Like | None) -> tuple[str, ...]:
 
 
 def _question(read: Read) -> tuple[Any, ...]:
-    match read:
-        case Cell():
-            return "cell", *read
-        case Member():
-            return "member", *read
-        case Size():
-            return "size", *read
-        case Exists():
-            return "exists", *read
-        case Range(key, limit, after, until, descending):
-            if descending:
-                return "range", key, "ZREVRANGEBYSCORE", repr(until), f"({after!r}", limit
-            return "range", key, "ZRANGEBYSCORE", f"({after!r}", repr(until), limit
+    if type(read) is not Range:
+        return _KINDS[type(read)], *read
+    key, limit, after, until, descending = read
+    if descending:
+        return "range", key, "ZREVRANGEBYSCORE", repr(until), f"({after!r}", limit
+    return "range", key, "ZRANGEBYSCORE", f"({after!r}", repr(until), limit
 
 
 def _answer(read: Read, value: Any) -> Any:

@@ -1,25 +1,27 @@
-"""OpenTelemetry traces and metrics. Until the app sets up an SDK, nothing here imports its API."""
+"""OpenTelemetry traces and metrics. Until the app loads an SDK, nothing here imports its API."""
 
 import sys
-from typing import TYPE_CHECKING
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from celery_tsumugi.telemetry.meters import Metrics
     from celery_tsumugi.telemetry.spans import Tracing
 
 
-def tracing() -> "Tracing | None":
-    if "opentelemetry.sdk.trace" not in sys.modules:
-        return None
-    from celery_tsumugi.telemetry.spans import active
+@cache
+def _part(name: str) -> Any:
+    return import_module(f"{__name__}.{name}")
 
-    return active()
+
+def tracing() -> "Tracing | None":
+    return _part("spans").active() if "opentelemetry.sdk.trace" in sys.modules else None
 
 
 def metrics(*, set_up: bool = True) -> "Metrics | None":
     """Without ``set_up``, it is enough that the SDK is loaded and may yet be given a provider."""
     if "opentelemetry.sdk.metrics" not in sys.modules:
         return None
-    from celery_tsumugi.telemetry.meters import active, instruments
-
-    return active() if set_up else instruments()
+    found: Metrics | None = _part("meters").active() if set_up else _part("meters").instruments()
+    return found

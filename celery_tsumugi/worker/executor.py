@@ -181,9 +181,10 @@ class Delivery:
         node, first = attempt.node, self._entries[0]
         request = self._request | {"id": attempt.task_id, "retries": node.retries}
         if (node.run.id, node.id) != (first.run_id, first.node_id):
-            for name in RunRecord.unpack(first.run_record).headers or ():
-                request.pop(name, None)
-            request |= node.run.headers or {}
+            if node.run.id != first.run_id:
+                for name in RunRecord.unpack(first.run_record).headers or ():
+                    request.pop(name, None)
+                request |= node.run.headers or {}
             request |= {"task": node.task, "shadow": None, "argsrepr": None, "kwargsrepr": None}
             request |= {"correlation_id": attempt.task_id}
             if node.task != self._request["task"]:

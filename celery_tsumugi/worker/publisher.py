@@ -20,6 +20,7 @@ from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.ports import Unsent
 from celery_tsumugi.store.forks import between_forks
 from celery_tsumugi.worker import wire
+from celery_tsumugi.worker.stencils import Stencil, Stencils
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -45,7 +46,8 @@ class _Enveloping:
         self._producer = producer
         self._message = message
         self._given = list(given[0]), dict(given[1])
-        self.published = False
+        # What it has published.
+        self.stencil: Stencil | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -55,17 +57,25 @@ class _Enveloping:
         if isinstance(body, tuple):
             envelope = wire.envelope(self._message.entries)
             wire.add_additions(envelope, self._given, (list(body[0]), body[1]))
-            body, self.published = ((), envelope, body[2]), True
-        # kombu keeps this cache too, but copies each queue before it looks.
-        declared = self._producer.connection.declared_entities
-        options["declare"] = [q for q in options.get("declare") or () if hash(q) not in declared]
+            self.stencil = Stencil(body[2], options | {"headers": dict(options["headers"])})
+            return _publish(self._producer, ((), envelope, body[2]), options)
         return self._producer.publish(body, *args, **options)
+
+
+def _publish(producer: Any, body: Any, options: dict[str, Any]) -> Any:
+    # kombu keeps this cache too, but copies each queue before it looks.
+    declared = producer.connection.declared_entities
+    options["declare"] = [
+        queue for queue in options["declare"] or () if hash(queue) not in declared
+    ]
+    return producer.publish(body, **options)
 
 
 class CeleryPublisher:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._app = registry.app
+        self._stencils = Stencils(registry)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
 
     def send(self, messages: Sequence[Message]) -> list[Unsent]:
@@ -132,7 +142,7 @@ class CeleryPublisher:
 
     def _split(self, message: Message) -> list[Message]:
         task = self._app.tasks.get(message.task)
-        if task and is_limited(task):
+        if message.entries[1:] and task and is_limited(task):
             return [message._replace(entries=[entry]) for entry in message.entries]
         return [message]
 
@@ -142,6 +152,10 @@ class CeleryPublisher:
         except InvalidInputError:
             # The worker that runs it may have other types, and has the last word.
             args, kwargs = decode_payload(message.payload)
+        task = self._app.tasks.get(message.task)
+        if task and (stencil := self._stencils.find(task, message)):
+            _publish(producer, *self._stencils.fill(stencil, message, (args, kwargs)))
+            return
         enveloping = _Enveloping(producer, message, (args, kwargs))
         options = _options(enveloping)
         if message.queue:
@@ -150,10 +164,12 @@ class CeleryPublisher:
             options["headers"] = dict(message.headers)
         tracing = telemetry.tracing()
         with tracing.within(message.headers) if tracing else nullcontext():
-            if task := self._app.tasks.get(message.task):
+            if task:
                 task.apply_async(args, kwargs, **options)
-            # An override may hold a message back, as a duplicate; but a node must be sent.
-            if not enveloping.published:
+            if task and enveloping.stencil:
+                self._stencils.keep(task, message, enveloping.stencil)
+            else:
+                # Also where an override holds the message back, as a duplicate: a node must go.
                 self._app.send_task(message.task, args, kwargs, **options)
 
     def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:

@@ -1,0 +1,70 @@
+"""Repeats a task's message with another body, where ``apply_async`` could only make the same.
+
+Celery's path to the producer costs more than a node's claim. It is needed whenever anything can
+see or change a message on the way: a signal, an override, a tracer's patch or a router function.
+"""
+
+import os
+from typing import Any, NamedTuple
+
+from celery import Task, signals, uuid
+from celery.utils.saferepr import saferepr
+
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.model.jobs import Message
+from celery_tsumugi.worker import wire
+
+_WATCHERS = signals.before_task_publish, signals.after_task_publish, signals.task_sent
+
+
+class Stencil(NamedTuple):
+    """What ``apply_async`` once gave to the producer."""
+
+    embed: dict[str, Any]
+    options: dict[str, Any]
+
+
+class Stencils:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._cut: dict[tuple[int, str, str], Stencil] = {}
+
+    def find(self, task: Task, message: Message) -> Stencil | None:
+        stencil = self._cut.get((os.getpid(), message.task, message.queue))
+        return stencil if stencil and self._is_unwatched(task) else None
+
+    def keep(self, task: Task, message: Message, stencil: Stencil) -> None:
+        conf = self._registry.app.conf
+        varies = task.expires or conf.task_send_sent_event or not self._registry.has_static_routes
+        if not varies and self._is_unwatched(task):
+            for name in message.headers or ():
+                del stencil.options["headers"][name]
+            self._cut[os.getpid(), message.task, message.queue] = stencil
+
+    def fill(
+        self, stencil: Stencil, message: Message, given: wire.Arguments
+    ) -> tuple[Any, dict[str, Any]]:
+        """Gives the body and the options for the producer."""
+        app, task_id = self._registry.app, uuid()
+        levels = app.conf.task_repr_maxlevels
+        headers = {
+            **stencil.options["headers"],
+            "id": task_id,
+            "root_id": task_id,
+            "argsrepr": saferepr(given[0] or (), app.amqp.argsrepr_maxsize, maxlevels=levels),
+            "kwargsrepr": saferepr(given[1], app.amqp.kwargsrepr_maxsize, maxlevels=levels),
+            **(message.headers or {}),
+        }
+        body = (), wire.envelope(message.entries), stencil.embed
+        return body, stencil.options | {"headers": headers, "correlation_id": task_id}
+
+    def _is_unwatched(self, task: Task) -> bool:
+        app = self._registry.app
+        # A message sent from inside a task names that as its parent.
+        if any(signal.receivers for signal in _WATCHERS) or app.current_worker_task:
+            return False
+        return all(map(_is_celerys_own, (task.apply_async, task.shadow_name, app.send_task)))
+
+
+def _is_celerys_own(method: Any) -> bool:
+    return not hasattr(method, "__wrapped__") and method.__module__.startswith("celery.app.")
