@@ -217,8 +217,9 @@ class Session:
     def _remember(self, draft: Draft, reply: Reply) -> None:
         """Keeps cells only: sets change with every commit of anyone."""
         transaction = draft.transaction
-        # A session that carries node after node would otherwise keep them all.
-        known = self.known if len(self.known) < _CELLS_KEPT // 10 else transaction.guards
+        # A claim fetches all that its node needs, so what earlier nodes needed can go.
+        afresh = transaction.reads or len(self.known) >= _CELLS_KEPT
+        known = transaction.guards if afresh else self.known
         self.known = (
             {} if transaction.clears else {q: v for q, v in known.items() if type(q) is Cell}
         )
