@@ -1,13 +1,12 @@
 """Builds the statuses of runs and nodes from the store."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
 
-from celery_tsumugi.api.status import AttemptStatus, LogLine, NodeStatus, RunStatus, StepStatus
+from celery_tsumugi.api.status import AttemptStatus, Counts, LogLine, NodeStatus, RunStatus, StepStatus
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine import history, journal, results
 from celery_tsumugi.engine.draft import Draft, each
@@ -42,7 +41,7 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
     failed_children = keys.run(run.id, "failed children")
     inputs = [] if detail == "none" else [keys.run(run.id, "input")]
     draft.need((*counters.values(), failed_children, *inputs))
-    counts = Counter({state: draft.counter(c, exact=False) for state, c in counters.items()})
+    counts = {state: draft.counter(cell, exact=False) for state, cell in counters.items()}
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
         stored = results.run_result(draft, run, detail == "all")
@@ -55,7 +54,7 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
         result=result,
         error=run.error.text if run.error else None,
         error_node=run.error_node,
-        counts=+counts,
+        counts=Counts((state, count) for state, count in counts.items() if count),
         failed_children=draft.counter(failed_children, exact=False),
         parent_id=run.parent[0] if run.parent else None,
         group=run.group,

@@ -9,6 +9,11 @@ from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState, RunState
 
 
+class Counts(dict[NodeState, int]):
+    def __missing__(self, state: NodeState) -> int:
+        return 0
+
+
 @dataclass(frozen=True)
 class RunStatus:
     id: str

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from celery_tsumugi.engine import delivery, dispatch
 from celery_tsumugi.engine.decide import decide, tend
-from celery_tsumugi.engine.draft import Backlog, Draft, Missing, Question, Sight, Slice, Soon, World
+from celery_tsumugi.engine.draft import PAGE, Backlog, Draft, Missing, Question, Sight, Slice, Soon, World
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import Cell, Guard, Read, Reply, Transaction
+from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
 
@@ -204,8 +204,8 @@ class Session:
                 self.known[question] = self.scheduler.publisher.backlog(question.queue)
             else:
                 reads.append(question)
-        for first in range(0, len(reads), _READS_PER_CALL):
-            self._fresh = part = reads[first : first + _READS_PER_CALL]
+        for part in _calls(reads):
+            self._fresh = part
             reply = self.scheduler.transact(Transaction(reads=part))
             self.known.update(zip(part, reply.values, strict=True))
 
@@ -264,3 +264,17 @@ class Session:
             except StoreUnavailableError:
                 # The nodes' timers will find them unclaimed.
                 return
+
+
+def _calls(reads: Iterable[Read]) -> Iterator[list[Read]]:
+    """Splits reads so that no call keeps the store for long."""
+    part: list[Read] = []
+    weight = 0
+    for read in reads:
+        part.append(read)
+        weight += min(read.limit, PAGE) if isinstance(read, Range) else 1
+        if weight >= _READS_PER_CALL:
+            yield part
+            part, weight = [], 0
+    if part:
+        yield part

@@ -157,3 +157,12 @@ def test_a_message_with_a_time_limit_hands_the_rest_of_its_batch_back(rig):
     fan_out(rig, batch=3).start([1, 2, 3])
     rig.deliver(limited=True)
     assert (rig.calls, rig.queued) == ([1], ["each:1", "each:2"])
+
+
+def test_collecting_many_results_takes_bounded_calls(memory_rig):
+    run = fan_out(memory_rig, collect=True, batch=100).start(list(range(3000)))
+    memory_rig.drain()
+    memory_rig.store.calls.clear()
+    assert list(run.wait(0).results.values()) == list(range(3000))
+    sizes = (sum(getattr(read, "limit", 1) for read in call.reads) for call in memory_rig.store.calls)
+    assert max(sizes) <= 1200
