@@ -6,7 +6,14 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
 
-from celery_tsumugi.api.status import AttemptStatus, Counts, LogLine, NodeStatus, RunStatus, StepStatus
+from celery_tsumugi.api.status import (
+    AttemptStatus,
+    Counts,
+    LogLine,
+    NodeStatus,
+    RunStatus,
+    StepStatus,
+)
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine import history, journal, results
 from celery_tsumugi.engine.draft import Draft, each

@@ -63,14 +63,12 @@ def revive(draft: Draft, node: NodeRecord) -> None:
 def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
     run_id = parent.run.id
     child = NodeRecord(
-        id=f"{parent.id}:{job.key}",
-        run=parent.run,
         index=parent.children,
         own_task=job.task,
         own_kind=job.kind,
         generation=parent.generation,
         salt=parent.salt,
-    )
+    ).place(parent.run, f"{parent.id}:{job.key}")
     draft.create_node(child)
     moves.assign(draft, child, job)
     if not parent.children:

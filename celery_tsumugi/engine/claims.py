@@ -116,7 +116,8 @@ def _needed_later(node: NodeRecord) -> Iterator[Cell]:
     """What the body and the commit of its outcome are likely to read."""
     run = node.run
     yield keys.payload(run.id, node.id)
-    yield keys.step(run.id, node.id, node.generation, 0)
+    if not node.is_on_first_pass:
+        yield keys.step(run.id, node.id, node.generation, 0)
     if node.parent_id:
         return
     if successors := run.shape.successors[node.id]:

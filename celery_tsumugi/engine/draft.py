@@ -131,6 +131,8 @@ class Draft:
         self._as_read: dict[Cell, dict[str, Any]] = {}
         self._new_keys: set[str] = set()
         self._inserted: dict[str, int] = {}
+        self._added: dict[Cell, int] = {}
+        self._starts: dict[Cell, int] = {}
         self._minted = 0
 
     def mint(self) -> str:
@@ -239,8 +241,11 @@ class Draft:
         return parse_node(run, node_id, self.peek(cell))
 
     def locate(self, run_id: str, node_id: str) -> NodeRecord | None:
-        self.need((keys.run(run_id), keys.node(run_id, node_id)))
-        run = self.run(run_id)
+        try:
+            run = self.run(run_id)
+        except Missing as missing:
+            missing.questions.append(keys.node(run_id, node_id))
+            raise
         return self.find(run, node_id) if run and not run.deleting else None
 
     def create_run(self, run: RunRecord) -> None:
@@ -269,7 +274,7 @@ class Draft:
 
     def put(self, cell: Cell, text: str | None) -> None:
         self.transaction.cells[cell] = text
-        self.transaction.counters.pop(cell, None)
+        self._added.pop(cell, None)
 
     def insert(self, key: str, name: str, score: float | Next | Like) -> None:
         member = Member(key, name)
@@ -287,15 +292,15 @@ class Draft:
 
     def add(self, cell: Cell, amount: int, start: int = 0, alarm: Ref | None = None) -> None:
         """If the commit leaves the counter at zero or less, ``alarm`` is tended after it."""
-        counters = self.transaction.counters
-        counters[cell] = Add(amount + (counters[cell].amount if cell in counters else 0), start)
+        self._added[cell] = self._added.get(cell, 0) + amount
+        if start:
+            self._starts[cell] = start
         if alarm:
             self.alarms[cell] = alarm
 
     def counter(self, cell: Cell, start: int = 0, *, exact: bool = True) -> int:
         text = self.read(cell) if exact else self.peek(cell)
-        pending = self.transaction.counters.get(cell)
-        return int(start if text is None else text) + (pending.amount if pending else 0)
+        return int(start if text is None else text) + self._added.get(cell, 0)
 
     def count_down(self, cell: Cell, waiter: Ref, start: int = 0) -> None:
         """Whoever is known to be the last goes on in this commit; else an alarm does it."""
@@ -339,17 +344,14 @@ class Draft:
         stand_in = self.now + min(self.settings.lease / 2, 2)
         for ref, time in self.timers.items():
             transaction.members[ref.timer] = stand_in if isinstance(time, Soon) else time
-        for cell, add in list(transaction.counters.items()):
-            if alarm := self.alarms.get(cell):
-                transaction.counters[cell] = Add(add.amount, add.start, alarm.timer, stand_in)
-            elif not add.amount:
-                del transaction.counters[cell]
+        for cell, amount in self._added.items():
+            if (alarm := self.alarms.get(cell)) or amount:
+                start = self._starts.get(cell, 0)
+                transaction.counters[cell] = Add(amount, start, alarm and alarm.timer, stand_in)
         return transaction
 
 
 def parse_node(run: RunRecord, node_id: str, text: str | None) -> NodeRecord | None:
     if text is None and node_id not in run.shape.by_id:
         return None
-    node = NodeRecord.unpack(text) if text else NodeRecord()
-    node.id, node.run = node_id, run
-    return node
+    return (NodeRecord.unpack(text) if text else NodeRecord()).place(run, node_id)

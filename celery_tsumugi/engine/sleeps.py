@@ -15,7 +15,7 @@ def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
         return
     moves.move(draft, node, NodeState.WAITING)
     # It got this far, so earlier losses of its worker were not its fault.
-    node.stalls = 0
+    node.stalls, node.has_slept = 0, True
     node.due, node.awaits_events = outcome.until, tuple(outcome.events)
     node.awaits_children = tuple(f"{node.id}:{key}" for key in outcome.children)
     if not node.abort:

@@ -1,5 +1,9 @@
-"""Where everything lies in the store. With `records`, this is the stored format."""
+"""Where everything lies in the store. With `records`, this is the stored format.
 
+The functions that each commit calls many times are cached.
+"""
+
+from functools import lru_cache
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -36,6 +40,7 @@ class Ref(NamedTuple):
         return cls(kind, owner, part)
 
 
+@lru_cache(maxsize=1024)
 def escaped(text: str) -> str:
     """Users' text as part of a key."""
     return _short(quote(text, safe="", errors="surrogatepass"))
@@ -64,10 +69,12 @@ RunField = Literal[
 ]
 
 
+@lru_cache(maxsize=1024)
 def run(run_id: str, field: RunField = "record") -> Cell:
     return Cell(f"run:{run_id}", field)
 
 
+@lru_cache(maxsize=1024)
 def count(run_id: str, state: str) -> Cell:
     return Cell(f"run:{run_id}", f"#{state}")
 
@@ -79,9 +86,9 @@ def nodes(run_id: str) -> str:
     return f"nodes:{run_id}"
 
 
+@lru_cache(maxsize=1024)
 def node(run_id: str, node_id: str, part: str = "") -> Cell:
-    # The most called of all, so it goes around the named tuple's constructor.
-    return tuple.__new__(Cell, (f"nodes:{run_id}", f"{part}|{_short(node_id)}"))
+    return Cell(f"nodes:{run_id}", f"{part}|{_short(node_id)}")
 
 
 def payload(run_id: str, node_id: str) -> Cell:
@@ -185,6 +192,7 @@ def paused(task: str) -> Member:
     return Member(PAUSED, task)
 
 
+@lru_cache(maxsize=1024)
 def urgent(task: str, queue: str) -> str:
     """Queued nodes that have a priority."""
     return f"urgent:{escaped(task)}:{escaped(queue)}"

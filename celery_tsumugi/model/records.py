@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
@@ -137,8 +137,18 @@ def _lanes(data: Sequence[Any]) -> tuple[Lane, ...]:
 class NodeRecord(Record):
     """A declared node has no record until something happens to it."""
 
+    # Set by `place`, and not stored.
+    __slots__ = ("declared", "fan_out", "id", "kind", "parent_id", "ref", "run", "task")
     id: str
     run: RunRecord
+    ref: Ref
+    parent_id: str | None
+    declared: NodeShape | None
+    # The fan-out that it is a child of.
+    fan_out: NodeShape | None
+    kind: Kind
+    # Empty for an event.
+    task: str
 
     state: NodeState = stored("s", NodeState.PENDING, NodeState)
     created_at: float | None = stored("c", None)
@@ -212,6 +222,7 @@ class NodeRecord(Record):
     child_run: str | None = stored("cr", None)
 
     # Steps.
+    has_slept: bool = stored("hs", False)
     awaits_events: Sequence[str] = stored("ae", ())
     awaits_children: Sequence[str] = stored("ac", ())
     events: Sequence[str] = stored("ev", ())
@@ -231,39 +242,28 @@ class NodeRecord(Record):
     deferred: bool = stored("df", False)
     orphaned_at: float | None = stored("or", None)
 
-    @property
-    def ref(self) -> Ref:
-        return Ref("node", self.run.id, self.id)
+    def place(self, run: RunRecord, node_id: str) -> Self:
+        self.run, self.id, self.ref = run, node_id, Ref("node", run.id, node_id)
+        self.parent_id = node_id.rpartition(":")[0] or None
+        self.declared = run.shape.by_id.get(node_id)
+        parent = run.shape.by_id.get(self.parent_id or "")
+        self.fan_out = parent if parent and parent.kind is Kind.FAN_OUT else None
+        if self.declared:
+            self.kind, self.task = self.declared.kind, self.declared.task or ""
+        elif self.fan_out:
+            self.kind, self.task = self.fan_out.child_kind, self.fan_out.task or ""
+        else:
+            self.kind, self.task = self.own_kind or Kind.TASK, self.own_task or ""
+        return self
 
     @property
     def finished(self) -> bool:
         return self.state in FINISHED
 
     @property
-    def parent_id(self) -> str | None:
-        return self.id.rpartition(":")[0] or None
-
-    @property
-    def declared(self) -> NodeShape | None:
-        return self.run.shape.by_id.get(self.id)
-
-    @property
-    def fan_out(self) -> NodeShape | None:
-        """The fan-out that this node is a child of."""
-        parent = self.run.shape.by_id.get(self.id.rpartition(":")[0])
-        return parent if parent and parent.kind is Kind.FAN_OUT else None
-
-    @property
-    def kind(self) -> Kind:
-        if declared := self.declared:
-            return declared.kind
-        return fan_out.child_kind if (fan_out := self.fan_out) else self.own_kind or Kind.TASK
-
-    @property
-    def task(self) -> str:
-        """Empty for an event."""
-        source = self.declared or self.fan_out
-        return (source.task if source else self.own_task) or ""
+    def is_on_first_pass(self) -> bool:
+        """Of a running node: no earlier pass can have stored a step."""
+        return self.attempts == 1 and not self.has_slept
 
     @property
     def abort(self) -> Abort | None:

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, RootModel, Secret
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
 from celery_tsumugi.model.names import digest
@@ -23,9 +23,6 @@ from celery_tsumugi.model.scalars import SCALARS
 R_co = TypeVar("R_co", covariant=True)
 
 _MAX_DEPTH = 100
-_encode_json = json.JSONEncoder(
-    ensure_ascii=False, check_circular=False, separators=(",", ":")
-).encode
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,11 @@ class Stored:
 
 def dumps(data: object) -> str:
     """JSON that every store accepts: NUL and lone surrogates are escaped."""
-    text = _encode_json(data)
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    try:
+        return to_json(data).decode()
+    except PydanticSerializationError:
+        # UTF-8 cannot hold a lone surrogate.
+        return json.dumps(data, separators=(",", ":"))
 
 
 def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:

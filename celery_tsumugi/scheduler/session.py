@@ -9,7 +9,17 @@ from typing import Any, TypeVar
 
 from celery_tsumugi.engine import delivery, dispatch
 from celery_tsumugi.engine.decide import decide, tend
-from celery_tsumugi.engine.draft import PAGE, Backlog, Draft, Missing, Question, Sight, Slice, Soon, World
+from celery_tsumugi.engine.draft import (
+    PAGE,
+    Backlog,
+    Draft,
+    Missing,
+    Question,
+    Sight,
+    Slice,
+    Soon,
+    World,
+)
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.states import NodeState

@@ -34,6 +34,8 @@ class Replay:
         """The latest record of each name."""
         found: dict[str, StepRecord] = {}
         attempt = self.attempt
+        if attempt.node.is_on_first_pass:
+            return found
         with attempt.lock:
             read = partial(journal.steps_page, node=attempt.node)
             while page := attempt.session.view(partial(read, first=self._count)):

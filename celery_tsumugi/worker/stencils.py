@@ -5,6 +5,7 @@ see or change a message on the way: a signal, an override, a tracer's patch or a
 """
 
 import os
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from celery import Task, signals, uuid
@@ -45,18 +46,24 @@ class Stencils:
         self, stencil: Stencil, message: Message, given: wire.Arguments
     ) -> tuple[Any, dict[str, Any]]:
         """Gives the body and the options for the producer."""
-        app, task_id = self._registry.app, uuid()
-        levels = app.conf.task_repr_maxlevels
+        amqp, task_id = self._registry.app.amqp, uuid()
         headers = {
             **stencil.options["headers"],
             "id": task_id,
             "root_id": task_id,
-            "argsrepr": saferepr(given[0] or (), app.amqp.argsrepr_maxsize, maxlevels=levels),
-            "kwargsrepr": saferepr(given[1], app.amqp.kwargsrepr_maxsize, maxlevels=levels),
+            "argsrepr": self._repr(given[0] or (), amqp.argsrepr_maxsize),
+            "kwargsrepr": self._repr(given[1], amqp.kwargsrepr_maxsize),
             **(message.headers or {}),
         }
         body = (), wire.envelope(message.entries), stencil.embed
         return body, stencil.options | {"headers": headers, "correlation_id": task_id}
+
+    def _repr(self, arguments: object, size: int) -> object:
+        return saferepr(arguments, size, maxlevels=self._levels) if arguments else repr(arguments)
+
+    @cached_property
+    def _levels(self) -> object:
+        return self._registry.app.conf.task_repr_maxlevels
 
     def _is_unwatched(self, task: Task) -> bool:
         app = self._registry.app

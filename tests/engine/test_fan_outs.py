@@ -164,5 +164,7 @@ def test_collecting_many_results_takes_bounded_calls(memory_rig):
     memory_rig.drain()
     memory_rig.store.calls.clear()
     assert list(run.wait(0).results.values()) == list(range(3000))
-    sizes = (sum(getattr(read, "limit", 1) for read in call.reads) for call in memory_rig.store.calls)
+    sizes = (
+        sum(getattr(read, "limit", 1) for read in call.reads) for call in memory_rig.store.calls
+    )
     assert max(sizes) <= 1200

@@ -119,7 +119,7 @@ class Monitor:
         if view is None or view.record.nonce != record.nonce:
             self.check(view is None or view.record.deleting, "a run was overwritten:", run_id)
             path = decode(self.memory.text(keys.run(run_id, "input")) or None)
-            nodes = {node_id: NodeRecord(id=node_id, run=record) for node_id in record.shape.by_id}
+            nodes = {node_id: NodeRecord().place(record, node_id) for node_id in record.shape.by_id}
             self.runs[run_id] = RunView(record, path, nodes)
             self.world.tally["runs"] += 1
             return self.runs[run_id], None

@@ -117,7 +117,8 @@ class Cluster:
     def __exit__(self, *_):
         for worker in self.workers:
             worker.kill()
-        self.tsumugi.close()
+        if tsumugi := getattr(self.app, "tsumugi", None):
+            tsumugi.close()
         self.app.close()
 
     def worker(self, *arguments, app=None, wait=True, **settings):
