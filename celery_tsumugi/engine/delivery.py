@@ -35,8 +35,9 @@ def tend(draft: Draft, node: NodeRecord) -> None:
         return
     draft.set_timer(node.ref, now + min(max((now - node.sent_at) / 2, lease), _SLOWEST * lease))
     live = workers.live(draft)
-    if any(node.ticket in pulse.tickets for pulse in live.values()):
+    if held_until := [pulse.expires_at for pulse in live.values() if node.ticket in pulse.tickets]:
         node.suspected_at = node.note = None
+        draft.set_timer(node.ref, max(held_until))
         return
     consumers = {boot: pulse for boot, pulse in live.items() if node.queue in pulse.queues}
     if _is_hopeless(draft, node, consumers):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from celery_tsumugi.engine.code import Code
+from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape
@@ -44,7 +45,7 @@ class Scheduler:
     def transact(self, transaction: Transaction) -> Reply:
         try:
             reply = self.store.transact(transaction)
-        except Exception:
+        except StoreUnavailableError:
             self.last_outage = self.elapsed()
             raise
         self._reading = reply.now, self.elapsed()

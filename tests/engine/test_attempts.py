@@ -238,3 +238,15 @@ def test_a_lost_worker_is_counted_as_a_stall(memory_rig, monkeypatch):
     memory_rig.pass_time(31)
     found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     assert [m.data.data_points[0].value for m in found if m.name == "tsumugi.attempts.lost"] == [1]
+
+
+def test_a_message_that_a_lost_worker_had_prefetched_is_sent_again_within_two_leases(rig):
+    rig.start(rig.echo)
+    doomed = rig.twin()
+    doomed.tickets.add(rig.take_message().entries[0].ticket)
+    for _ in range(100):
+        doomed.pulse()
+        rig.pass_time(10, work=False)
+    assert rig.queued == []
+    rig.pass_time(50, work=False)
+    assert rig.queued == ["main"]
