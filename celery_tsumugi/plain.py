@@ -14,6 +14,8 @@ from pydantic_core import to_jsonable_python
 
 from celery_tsumugi.api.status import LogLine
 from celery_tsumugi.model.failure import mask_passwords
+from celery_tsumugi.model.hints import is_secret
+from celery_tsumugi.model.values import FanOut
 
 __all__ = ["MASK", "plain", "plain_text"]
 
@@ -50,8 +52,17 @@ def plain(value: Any) -> Any:
         case RootModel():
             return plain(value.root)
         case BaseModel():
-            hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
-            return {name: MASK if name in hidden else plain(item) for name, item in value}
+            fields = type(value).model_fields.items()
+            hidden = {
+                name for name, field in fields if field.exclude or is_secret(field.annotation)
+            }
+            return {
+                name: MASK if name in hidden and item is not None else plain(item)
+                for name, item in value
+            }
+        case FanOut() if value.total and not (value.results or value.errors):
+            # They were not collected, which empty dicts would not say.
+            return {"total": value.total, "succeeded": value.succeeded, "failed": value.failed}
     if dataclasses.is_dataclass(value):
         return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     return plain(to_jsonable_python(value, fallback=str))

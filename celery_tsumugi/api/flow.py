@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from pydantic import PydanticUserError, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from celery_tsumugi.api import overview, starting
 from celery_tsumugi.api.run import Run
@@ -27,13 +28,21 @@ from celery_tsumugi.worker.runtime import Runtime
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class _WithoutSecrets(GenerateJsonSchema):
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().default_schema(schema)
+        if any(part.get("writeOnly") for part in (described, *described.get("anyOf", ()))):
+            described.pop("default", None)
+        return described
+
+
 class Startable(Runnable[I, R_co]):
     runtime: Callable[[], Runtime]
 
     def input_schema(self) -> dict[str, Any]:
         """The input's JSON Schema. It is empty for a type that JSON cannot describe."""
         try:
-            return TypeAdapter(self.input_type).json_schema()
+            return TypeAdapter(self.input_type).json_schema(schema_generator=_WithoutSecrets)
         except PydanticUserError:
             return {}
 

@@ -272,9 +272,11 @@ class Tsumugi:
             if is_flow(self._flows.get(name)):
                 raise InvalidInputError(f"{name!r} is a flow; pause its tasks, or a workflow")
             known.update(self.paused(), *(worker.tasks for worker in self.workers()))
-            known.update(n.task or "" for flow in self._flows.values() for n in flow.shape.nodes)
+            nodes = (node for flow in self._flows.values() for node in flow.shape.nodes)
+            known.update(n.task for n in nodes if n.task and not is_flow(self._flows.get(n.task)))
         if name not in known:
-            raise FlowNotFoundError(f"no task or workflow {name!r}{suggestion(name, known)}")
+            theirs = (each for each in known if not each.startswith(("celery.", "tsumugi.")))
+            raise FlowNotFoundError(f"no task or workflow {name!r}{suggestion(name, theirs)}")
         return name
 
     def _add(self, flow: S) -> S:

@@ -1,5 +1,6 @@
 """``celery tsumugi``. Every `celery` command loads this module, so it imports next to nothing."""
 
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -38,6 +39,11 @@ class _LazyGroup(click.Group):
         if ctx.resilient_parsing:
             return None
         raise Refusal(f"no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # With no arguments, click's "error" is the help.
+        with one_line_errors() if args else nullcontext():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         with one_line_errors():

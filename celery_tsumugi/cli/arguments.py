@@ -12,11 +12,21 @@ from celery_tsumugi import Flow, Run, RunNotFoundError, Tsumugi, Workflow
 from celery_tsumugi.cli.exits import Refusal, did_you_mean
 
 _RUNS_SEARCHED = 200
+_MAX_TIMEOUT = 10**9
+
+
+def _check_timeout(ctx: click.Context, option: click.Parameter, seconds: float | None) -> Any:
+    """Now, since the wait comes only after the run has been started."""
+    if seconds is not None and not 0 <= seconds <= _MAX_TIMEOUT:
+        raise click.BadParameter(f"give 0 to {_MAX_TIMEOUT:,} seconds")
+    return seconds
+
 
 run_argument = click.argument("run_id", metavar="RUN")
 timeout_option = click.option(
     "--timeout",
-    type=click.FloatRange(min=0),
+    type=float,
+    callback=_check_timeout,
     metavar="SECONDS",
     help="Stop waiting after this long. The run goes on.",
 )

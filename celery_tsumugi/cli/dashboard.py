@@ -1,6 +1,7 @@
 """`dashboard`."""
 
 import errno
+import signal
 from contextlib import suppress
 
 import click
@@ -21,6 +22,8 @@ from celery_tsumugi.cli.output import say
 def dashboard(port: int) -> None:
     """Serve the admin pages on this machine, with no Django project."""
     tsumugi = load_tsumugi()
+    # So that its temporary files go with it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from django_tsumugi.dashboard import serve
 
@@ -29,7 +32,7 @@ def dashboard(port: int) -> None:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("django", "ninja"):
             raise
-        raise Refusal("the dashboard needs Django: pip install 'celery-tsumugi[django]'") from None
+        raise Refusal("the dashboard needs Django: install celery-tsumugi[django]") from None
     except OSError as error:
         if error.errno not in (errno.EADDRINUSE, errno.EACCES):
             raise

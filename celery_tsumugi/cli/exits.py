@@ -65,7 +65,7 @@ def one_line_errors() -> Iterator[None]:
     except celery_tsumugi.TsumugiError as error:
         raise Refusal(str(error)) from None
     except Exception as error:
-        # Mostly the project's own code: a module's import, a `group` function or a router.
+        # Mostly the project's own code: a module's import, or a router.
         place = extract_tb(error.__traceback__)[-1]
         message = f"{type(error).__name__}: {error} (at {place.filename}:{place.lineno})"
         raise Refusal(message, Exit.UNEXPECTED) from None

@@ -88,9 +88,9 @@ def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) ->
 
 def _notes(node: NodeStatus) -> Iterator[Text]:
     if node.children:
-        ended = node.children - node.open_children
-        yield _bar(ended - node.failed_children, node.failed_children, node.children)
-        yield Text(f"{ended:,}/{node.children:,}")
+        done = node.children - node.open_children - node.failed_children
+        yield _bar(done, node.failed_children, node.children)
+        yield Text(f"{done:,}/{node.children:,}")
         if node.failed_children:
             yield Text(f"{node.failed_children:,} failed", "red")
     elif node.progress is not None and node.state is NodeState.RUNNING:

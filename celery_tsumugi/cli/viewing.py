@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import click
 from rich.live import Live
@@ -40,7 +40,8 @@ def show(run_id: str, node_id: str | None, as_json: bool) -> None:
     """Show a run, or one of its nodes."""
     tsumugi = load_tsumugi()
     run = find_run(tsumugi, run_id)
-    status = run.status(detail="own") if node_id is None else run.node(node_id, detail="own")
+    detail: Literal["all", "own"] = "all" if as_json else "own"
+    status = run.status(detail=detail) if node_id is None else run.node(node_id, detail=detail)
     if as_json:
         output.print_json(status)
     elif isinstance(status, NodeStatus):

@@ -13,11 +13,11 @@ from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.failure import Failure, is_users
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
 from celery_tsumugi.model.records import Advert, NodeRecord
-from celery_tsumugi.model.shape import Kind, NodeShape
+from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 from celery_tsumugi.model.values import Stored
 
 
@@ -29,7 +29,9 @@ class _Callbacks:
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         # A time limit belongs to the task that happened to finish before, not to this node.
-        if isinstance(error, Exception) and not isinstance(error, SoftTimeLimitExceeded):
+        if isinstance(error, SoftTimeLimitExceeded):
+            return
+        if isinstance(error, Exception) or (isinstance(error, SystemExit) and is_users(error)):
             raise CallbackError(Failure.of(error)) from error
 
 
@@ -43,6 +45,9 @@ class RegistryCode:
     def has(self, flow: str, node: NodeShape) -> bool:
         declaration = self._declaration(flow, node.id)
         return declaration is not None and declaration.shape.kind is node.kind
+
+    def shape(self, flow: str) -> Shape:
+        return self._flow(flow).shape
 
     def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
         when = self._flow(flow).declarations[node.id].when
@@ -111,12 +116,11 @@ class RegistryCode:
         with _callbacks:
             return check_seconds(function(attempt), "a backoff", zero=True) if function else 1.0
 
-    def advert(self) -> tuple[Advert, dict[str, str]]:
-        """What this process can do, and the versions of its flows."""
+    def advert(self) -> Advert:
         shapes = {name: runnable.shape for name, runnable in self.registry.runnables.items()}
         flows = {name: {n.id: n.kind.value for n in shape.nodes} for name, shape in shapes.items()}
         versions = {name: shape.version for name, shape in shapes.items()}
-        return Advert(sorted(self.registry.app.tasks), flows), versions
+        return Advert(sorted(self.registry.app.tasks), flows, versions)
 
     def _flow(self, name: str) -> FlowDefinition[Any, Any]:
         flow = self.registry.runnables[name]

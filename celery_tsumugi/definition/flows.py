@@ -19,6 +19,7 @@ from celery_tsumugi.definition.runnable import (
 )
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model import hints, restoring
+from celery_tsumugi.model.labels import type_digest
 from celery_tsumugi.model.shape import Shape
 
 
@@ -56,7 +57,8 @@ class FlowDefinition(Runnable[I, R_co]):
             replace(node.shape, task=None if node.target is None else name_of(node.target))
             for node in self.declarations.values()
         )
-        return Shape(self.name, nodes, self.result.id if self.result else None)
+        result = self.result.id if self.result else None
+        return Shape(self.name, nodes, result, input=type_digest(self.input_type))
 
     def rebuild_result(self, value: Any) -> Any:
         return self.rebuild_node(self.result.id, value) if self.result else restoring.plain(value)

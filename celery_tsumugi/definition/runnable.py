@@ -7,6 +7,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
 from celery_tsumugi.model import hints, restoring
+from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.names import (
     Duration,
     check_count,
@@ -90,6 +91,12 @@ class Runnable(ABC, Generic[I, R_co]):
         )
 
     def group_of(self, value: object) -> str | None:
-        group = self._group(value) if callable(self._group) else self._group
+        try:
+            group = self._group(value) if callable(self._group) else self._group
+        except Exception as error:
+            cause = Failure.of(error).summary
+            raise InvalidInputError(
+                f"the group function of {self.name!r} raised {cause}"
+            ) from error
         with refusing(InvalidInputError, self.name):
             return None if group is None else check_text(group, "its group")

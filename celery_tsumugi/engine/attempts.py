@@ -21,6 +21,7 @@ from celery_tsumugi.model.states import NodeState
 
 TIMED_OUT = "the attempt timed out: it ran past its `timeout` with no heartbeat"
 
+_CLEAN_UP_TIMEOUTS = 10
 _HISTORY_WORDS = {
     Raised: "failed",
     TimedOut: "timed out",
@@ -87,6 +88,8 @@ def _lease_end(draft: Draft, node: NodeRecord) -> float | None:
 def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
     runs.heed_deadline(draft, node.run)
     moves.leave_attempt_lanes(draft, node)
+    if isinstance(outcome, Succeeded) and outcome.undoable and node.abort:
+        outcome = Stopped(node.abort.reason)
     if isinstance(outcome, Succeeded):
         _succeed(draft, node, outcome)
     elif isinstance(outcome, Suspended):
@@ -127,6 +130,10 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         sleeps.forbid_restart(draft, node.run, node.id)
     if isinstance(outcome, Lost) and repeatable and node.stalls < options.max_stalls:
         node.stalls += 1
+        moves.schedule(draft, node, draft.now)
+    elif node.undoing and isinstance(outcome, TimedOut) and node.failures < _CLEAN_UP_TIMEOUTS:
+        # The next pass goes on after the clean-up that timed out.
+        node.failures += 1
         moves.schedule(draft, node, draft.now)
     elif node.undoing or node.abort:
         node.has_undo &= not node.undoing

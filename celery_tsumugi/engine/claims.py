@@ -22,6 +22,8 @@ _JOINS_FETCHED = 20
 class Claimant(NamedTuple):
     holder: Holder
     hostname: str
+    # False where the message has something that belongs to its own node alone.
+    may_swap: bool = True
 
 
 class Claim(NamedTuple):
@@ -36,7 +38,7 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     node = draft.locate(entry.run_id, entry.node_id)
     if node is None or node.ticket != entry.ticket:
         return Claim(None)
-    better = _more_urgent(draft, node)
+    better = _more_urgent(draft, node) if claimant.may_swap else None
     return Claim(take(draft, better or node, claimant), displaced=better is not None)
 
 

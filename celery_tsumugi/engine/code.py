@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.model.shape import NodeShape, Shape
 from celery_tsumugi.model.values import Stored
 
 
@@ -20,7 +20,10 @@ class CallbackError(Exception):
 
 class Code(Protocol):
     def has(self, flow: str, node: NodeShape) -> bool:
-        """Whether the next three can be called for this node."""
+        """Whether the next four can be called for this node."""
+
+    def shape(self, flow: str) -> Shape:
+        """Today's, which need not be the run's."""
 
     def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import takewhile
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
@@ -36,6 +37,17 @@ def check(pattern: object, zone: str, now: float) -> None:
 
 def next_time(pattern: str, zone: str, after: float) -> float | None:
     return next((time for time in _times(pattern, zone, after) if time > after), None)
+
+
+def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
+    """Of the occurrences from ``due`` until ``now``. It looks back ever further."""
+    span = 1
+    while True:
+        since = max(now - span, due)
+        passed = takewhile(lambda time: time <= now, _times(pattern, zone, since))
+        if (latest := max(passed, default=None)) is not None or since == due:
+            return max(latest or due, due)
+        span *= 4
 
 
 def _times(pattern: str, zone: str, after: float) -> Iterator[float]:

@@ -13,6 +13,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Advert, NodeRecord
+from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Member
 
@@ -34,6 +35,30 @@ def flow_node(node: NodeRecord) -> Need:
         f"node {source.id!r} of flow {flow!r}",
         lambda advert: advert.flows.get(flow, {}).get(source.id) == source.kind,
     )
+
+
+def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
+    """Older callbacks may not fit a newer run, so that goes to its own version if it can."""
+    run, own = node.run, draft.code.shape(node.run.flow)
+    if own.version == run.version:
+        return None
+    served = workers.served(draft, run.flow)
+    need = Need(
+        f"this run's version of flow {run.flow!r}",
+        lambda advert: advert.versions.get(run.flow) == run.version,
+    )
+    own_since = served.get(own.version, draft.now)
+    if run.version not in served:
+        # It may be on its way. Waiting pays only where this node itself has changed.
+        mine = own.by_id[shape.id]
+        changed = (mine.after, mine.task) != (shape.after, shape.task)
+        expected_until = run.created_at + draft.settings.lease * _PATIENCE_IF_NEW
+        is_expected = own.version in served and own_since <= run.created_at
+        return need if changed and is_expected and draft.now < expected_until else None
+    if own_since > served[run.version]:
+        return None
+    adverts = workers.adverts(draft, workers.live(draft))
+    return need if any(map(need.is_met_by, adverts.values())) else None
 
 
 def flow(name: str) -> Need:
@@ -84,7 +109,7 @@ def give_up_on(
         return False
     node.orphaned_at = node.orphaned_at or draft.now
     run = node.run
-    removed = may_be_removed and workers.was_served(draft, run.flow, run.version)
+    removed = may_be_removed and run.version in workers.served(draft, run.flow)
     patience = draft.settings.lease * (_PATIENCE_IF_REMOVED if removed else _PATIENCE_IF_NEW)
     if draft.world.sight is not Sight.SURE or draft.now < node.orphaned_at + patience:
         return False

@@ -97,7 +97,8 @@ def stop(draft: Draft, node: NodeRecord) -> None:
 def close(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None) -> None:
     """Finishes the node, unless its steps have clean-ups that an abort calls for."""
     if node.has_undo and not node.produced and node.abort and node.run.state is RunState.RUNNING:
-        node.undoing, node.verdict, node.error, node.stalls = True, None, None, 0
+        node.undoing, node.verdict, node.error = True, None, None
+        node.stalls = node.failures = 0
         schedule(draft, node, draft.now)
     else:
         finish(draft, node, state, error)

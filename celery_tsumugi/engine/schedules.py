@@ -13,9 +13,6 @@ from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import RunRecord, ScheduleRecord
 from celery_tsumugi.model.values import Stored
 
-# After a longer outage than this many occurrences, the due time is that of an earlier one.
-_CATCH_UP = 100
-
 
 def load(draft: Draft, flow: str, schedule_id: str) -> ScheduleRecord | None:
     text = draft.read(keys.schedule(flow, schedule_id))
@@ -46,7 +43,7 @@ def tend(draft: Draft, ref: Ref) -> None:
     if schedule is None or due is None or draft.now < due:
         draft.set_timer(ref, due)
         return
-    due = _latest_missed(schedule, due, draft.now)
+    due = cron.latest_time(schedule.cron, schedule.tz, due, draft.now)
     try:
         launch = _launch(draft, ref.owner, schedule, due)
     except CallbackError as error:
@@ -77,15 +74,6 @@ def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
     if launch is None:
         raise FlowNotFoundError(f"no flow or workflow {flow!r}")
     return runs.start(draft, f"{flow}:{schedule_id}-{draft.nonce}", launch)
-
-
-def _latest_missed(schedule: ScheduleRecord, due: float, now: float) -> float:
-    for _ in range(_CATCH_UP):
-        following = cron.next_time(schedule.cron, schedule.tz, due)
-        if following is None or following > now:
-            break
-        due = following
-    return due
 
 
 def _launch(draft: Draft, flow: str, schedule: ScheduleRecord, due: float) -> Launch | None:

@@ -19,7 +19,6 @@ def renew(
     boot: str,
     pulse: Pulse,
     advert: Advert,
-    versions: Mapping[str, str],
     *,
     changed: bool = False,
 ) -> None:
@@ -32,11 +31,12 @@ def renew(
     if before is None or changed:
         draft.insert(keys.WORKERS, boot, 0)
         draft.put(keys.worker(boot, "advert"), dumps(advert))
-        draft.need(map(keys.served, versions))
-        for flow, version in versions.items():
-            served = json.loads(draft.read(keys.served(flow)) or "[]")
-            if version not in served:
-                draft.put(keys.served(flow), dumps([version, *served][:_VERSIONS_REMEMBERED]))
+        draft.need(map(keys.served, advert.versions))
+        for flow, version in advert.versions.items():
+            draft.read(keys.served(flow))
+            if version not in (earlier := served(draft, flow)):
+                latest = [(version, draft.now), *earlier.items()][:_VERSIONS_REMEMBERED]
+                draft.put(keys.served(flow), dumps(latest))
 
 
 def remove(draft: Draft, boot: str) -> None:
@@ -79,8 +79,9 @@ def is_about_workers(question: Question) -> bool:
     return not isinstance(question, Backlog) and question.key.startswith(("workers", "worker:"))
 
 
-def was_served(draft: Draft, flow: str, version: str) -> bool:
-    return version in json.loads(draft.peek(keys.served(flow)) or "[]")
+def served(draft: Draft, flow: str) -> dict[str, float]:
+    """The versions that workers have had, the newest first, and since when."""
+    return dict(json.loads(draft.peek(keys.served(flow)) or "[]"))
 
 
 def _removal_time(pulse: Pulse) -> float:

@@ -1,13 +1,21 @@
 """An error as it is stored: text only, bounded, with no URL passwords."""
 
 import re
-from traceback import format_exception
+from traceback import format_exception, walk_tb
 from typing import NamedTuple
 
 MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 16_000
 
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)[^\s/]{1,1024}@")
+_URL_PASSWORD = re.compile(
+    r"""
+    (://[^\s:/@\[]{0,256}:)                 # the user
+    (?!\d{1,5}[/?\#,'])                     # but not a host and its port
+    [^\s"<>@]{1,1024}(?:@[^\s"<>/@]{0,256}){0,8}(?=@)
+    | ([?&]password=)[^\s&"<>']+
+    """,
+    re.VERBOSE,
+)
 
 
 class Failure(NamedTuple):
@@ -36,13 +44,19 @@ class Failure(NamedTuple):
         return f"{self.summary}\n\n{self.traceback}".rstrip()
 
 
+def is_users(error: BaseException) -> bool:
+    """Not raised by one of the worker's signal handlers."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    return not _is_plumbing(frame.f_globals.get("__name__"))
+
+
 def _is_plumbing(module: object) -> bool:
     """A traceback starts at the user's code."""
-    return str(module).partition(".")[0] in ("celery", "celery_tsumugi", "contextlib")
+    return str(module).partition(".")[0] in ("billiard", "celery", "celery_tsumugi", "contextlib")
 
 
 def mask_passwords(text: str) -> str:
-    return _URL_PASSWORD.sub(r"\1***@", text)
+    return _URL_PASSWORD.sub(r"\1\2***", text)
 
 
 def clip(text: str, limit: int) -> str:

@@ -2,14 +2,24 @@
 
 import dataclasses
 import inspect
+import json
 import sys
 import typing
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PydanticUserError,
+    SecretBytes,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+)
 
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 
@@ -57,8 +67,14 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
     if hint is Any:
         return value
     try:
-        return _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
+        checked = _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
+        # For `Iterable`, pydantic gives an iterator that a second loop would find empty.
+        return list(checked) if type(checked).__name__ == "ValidatorIterator" else checked
     except ValidationError as error:
+        # A strict model takes dates and the like as text only when they come as JSON.
+        with suppress(ValueError, TypeError, RecursionError):
+            if strict is None and json.loads(text := json.dumps([value])) == [value]:
+                return _adapter(hint).validate_json(text, by_name=True)[0]
         raise _refusal(error, what) from None
     except PydanticUserError as error:
         raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
@@ -92,15 +108,21 @@ def _known_to_have_class(kind: type) -> bool:
     return next(_named(kind, []), None) is not None
 
 
-def classes_in(hint: Any) -> Iterator[type]:
+def classes_in(hint: Any, *, with_subclasses: bool = True) -> Iterator[type]:
     """The models, dataclasses and enums that a value of this hint may hold, nearest first."""
     seen: list[Any] = []
     pending = list(_named(hint, seen))
     for kind in pending:
         if not issubclass(kind, tuple) or issubclass(kind, Enum):
             yield kind
-        for inner in (*_direct_subclasses(kind), *field_hints(kind).values()):
+        below = _direct_subclasses(kind) if with_subclasses else []
+        for inner in (*below, *field_hints(kind).values()):
             pending += _named(inner, seen)
+
+
+def is_secret(hint: Any) -> bool:
+    """A field of such a type can still hold plain text: pydantic does not convert defaults."""
+    return hint in (SecretStr, SecretBytes) or any(map(is_secret, typing.get_args(hint)))
 
 
 def subclasses(kind: type) -> Iterator[type]:

@@ -101,6 +101,8 @@ class Notice(NamedTuple):
 class Succeeded:
     result: str
     spawned: Sequence[Job] = ()
+    # The body has registered clean-ups, which an abort calls for even now.
+    undoable: bool = False
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,9 @@ def as_datetime(seconds: float | None) -> datetime | None:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     names = sorted(known)
-    if close := get_close_matches(name, names, n=1):
+    # A task's name is easily typed without its module.
+    whole = [each for each in names if each.endswith(f".{name}")]
+    if close := whole or get_close_matches(name, names, n=1):
         return f"; did you mean {close[0]!r}?"
     return f"; known: {', '.join(names[:20])}" if names else ""
 

@@ -318,7 +318,8 @@ class Pulse(Record):
 
 
 class Advert(NamedTuple):
-    """The code that a worker has: its tasks, and each flow's nodes with their kinds."""
+    """The code that a worker has: its tasks, and each flow's kinds of nodes and version."""
 
     tasks: Sequence[str]
     flows: Mapping[str, Mapping[str, str]]
+    versions: Mapping[str, str]

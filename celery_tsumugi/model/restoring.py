@@ -9,6 +9,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from enum import Enum
 from typing import Any
@@ -17,7 +18,8 @@ from pydantic import BaseModel
 
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model import hints
-from celery_tsumugi.model.values import READERS, FanOut, Stored, decode, label, object_parts
+from celery_tsumugi.model.labels import label
+from celery_tsumugi.model.values import READERS, FanOut, Stored, decode, object_parts
 
 
 def plain(value: Any) -> Any:
@@ -78,9 +80,12 @@ class _Loader:
 
     def _find(self, wanted: str) -> Any:
         if wanted not in self._found:
-            name = wanted.rpartition(":")[0] or wanted
-            named = (kind for kind in self._classes() if kind.__name__ == name)
-            self._found[wanted] = next((kind for kind in named if label(kind) == wanted), None)
+            name, _, _ = wanted.rsplit(":", 2)
+            alike = wanted.rpartition(":")[0]
+            named = (kind for kind in self._classes() if kind.__qualname__ == name)
+            fitting = [kind for kind in named if label(kind).startswith(alike)]
+            exact = [kind for kind in fitting if label(kind) == wanted]
+            self._found[wanted] = next(iter(exact or fitting), None)
         return self._found[wanted]
 
     def _object(self, wanted: str, stored: dict[str, Any], details: dict[str, Any]) -> Any:
@@ -101,18 +106,24 @@ class _Loader:
             return fields["root"] if details.get("root") else given
         if not issubclass(kind, BaseModel):
             return _dataclass(kind, fields)
-        model = kind.model_construct(_fields_set=fields.keys() - unset.keys(), **fields)
-        # `model_construct` would take one field's name for another's alias.
+        given = _spare(fields) if kind.__pydantic_post_init__ else fields
+        model = kind.model_construct(_fields_set=fields.keys() - unset.keys(), **given)
         vars(model).update((name, fields[name]) for name in fields.keys() & kind.model_fields)
         if "private" in details:
             object.__setattr__(model, "__pydantic_private__", self.value(details["private"]))
         return model
 
 
+def _spare(fields: dict[str, Any]) -> dict[str, Any]:
+    """For a hook that has had its effect on the stored fields, and may change these again."""
+    return deepcopy(fields)
+
+
 def _dataclass(kind: Any, fields: dict[str, Any]) -> object:
     try:
         # For what `__post_init__` adds.
-        made = kind(**{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.init})
+        given = _spare(fields) if hasattr(kind, "__post_init__") else fields
+        made = kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.init})
     except Exception:
         made = object.__new__(kind)
     for name, value in fields.items():

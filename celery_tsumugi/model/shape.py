@@ -47,6 +47,8 @@ class Shape:
     result: str | None = None
     # False for a workflow or a single task, whose node needs no callback to start.
     is_flow: bool = True
+    # A digest of the input's type, so that changing it makes a new version.
+    input: str = ""
 
     @cached_property
     def by_id(self) -> dict[str, NodeShape]:

@@ -5,19 +5,18 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, RootModel, Secret
+from pydantic import BaseModel, RootModel, Secret, SecretStr
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
-from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.hints import is_secret
+from celery_tsumugi.model.labels import label
 from celery_tsumugi.model.scalars import SCALARS
 
 R_co = TypeVar("R_co", covariant=True)
@@ -71,21 +70,6 @@ def encode(value: object, limit: int, what: str, *, validated: bool = False) -> 
 
 def decode(text: str | None) -> Any:
     return None if text is None else _decode_json(text)[0]
-
-
-@lru_cache(maxsize=1024)
-def label(kind: Any) -> str:
-    """A class's name, and a digest of its fields that changes when a deploy changes them."""
-    if issubclass(kind, Enum):
-        return str(kind.__name__)
-    fields: list[object]
-    if issubclass(kind, BaseModel):
-        fields = [(name, f.annotation, f.metadata) for name, f in kind.model_fields.items()]
-    else:
-        fields = [(f.name, f.type, []) for f in dataclasses.fields(kind)]
-    # Addresses and module names differ between processes.
-    described = re.sub(r"0x[0-9a-f]+|\w+\.(?=[A-Za-z_])", "", repr(fields))
-    return f"{kind.__name__}:{digest(described)[:6]}"
 
 
 class _Encoder:
@@ -154,14 +138,19 @@ class _Encoder:
         declared = type(model).model_fields
         try:
             details = {
-                # True where a default cannot be made again.
+                # True where the default would not give the same value again.
                 "unset": {
-                    name: info.default_factory is not None
+                    name: info.default_factory is not None or _differs(model, name, info.default)
                     for name, info in declared.items()
                     if name not in model.model_fields_set
                 },
                 "private": self.data(model.__pydantic_private__, depth, False),
                 "root": isinstance(model, RootModel),
+                "secret": [
+                    name
+                    for name, info in declared.items()
+                    if type(vars(model).get(name)) is str and is_secret(info.annotation)
+                ],
             }
             fields = {name: item for name, item in vars(model).items() if name in declared}
             return self._object(model, fields | (model.model_extra or {}), details, depth, True)
@@ -206,6 +195,11 @@ class _Encoder:
         return {"$": ["object", [label(kind), pairs, *([details] if details else [])]]}
 
 
+def _differs(model: BaseModel, name: str, default: object) -> bool:
+    """A default may have been changed in place."""
+    return repr(vars(model).get(name)) != repr(default)
+
+
 def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The label, the fields and the details of a stored model or dataclass."""
     pairs = data[1]
@@ -214,6 +208,7 @@ def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
 def _plain_object(data: list[Any]) -> Any:
     _, fields, details = object_parts(data)
+    fields |= {name: SecretStr(fields[name]) for name in details.get("secret", ())}
     return fields["root"] if details.get("root") else fields
 
 

@@ -14,8 +14,6 @@ from celery_tsumugi.model.jobs import Notice
 # Gives (attributes, value) pairs.
 Gauge = Callable[[], Iterable[tuple[Mapping[str, str], int]]]
 
-_SECONDS = [0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200]
-
 
 def active() -> "Metrics | None":
     return instruments() if isinstance(metrics.get_meter_provider(), MeterProvider) else None
@@ -34,9 +32,8 @@ class Metrics:
         self._nodes = meter.create_counter("tsumugi.nodes.finished", "{node}")
         self._failures = meter.create_counter("tsumugi.attempts.failed", "{attempt}")
         self._stalls = meter.create_counter("tsumugi.attempts.lost", "{attempt}")
-        histogram = partial(
-            meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_SECONDS
-        )
+        # In milliseconds, which the default buckets are made for.
+        histogram = partial(meter.create_histogram, unit="ms")
         self._waits = histogram("tsumugi.node.queue_wait")
         self._durations = histogram("tsumugi.node.duration")
 
@@ -53,8 +50,8 @@ class Metrics:
 
     def time(self, flow: str, task: str, waited: float, took: float) -> None:
         attributes = {"flow": flow, "task": task}
-        self._waits.record(max(waited, 0), attributes)
-        self._durations.record(took, attributes)
+        self._waits.record(max(waited, 0) * 1000, attributes)
+        self._durations.record(took * 1000, attributes)
 
     def observe(self, gauges: Mapping[str, Gauge]) -> None:
         for name, gauge in gauges.items():

@@ -101,7 +101,10 @@ def _finishing_order(shape: Shape) -> Callable[[NodeStatus], tuple[int, int, boo
 class _OpaqueCode(RegistryCode):
     def __init__(self, registry: Registry, shape: Shape) -> None:
         super().__init__(registry)
-        self._real = shape.by_id
+        self._real, self._opaque = shape.by_id, _opaque(shape)
+
+    def shape(self, flow: str) -> Shape:
+        return self._opaque
 
     def has(self, flow: str, node: NodeShape) -> bool:
         return True

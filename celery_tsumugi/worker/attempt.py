@@ -3,19 +3,22 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from celery import Task
 
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine import attempts
+from celery_tsumugi.engine import attempts, journal
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.jobs import Job, Outcome
 from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.scheduler.session import Patience, Session
+from celery_tsumugi.scheduler.session import Patience, Session, no_patience
 
 T = TypeVar("T")
 
@@ -62,6 +65,8 @@ class Attempt:
         # The signature that `Task.retry` would have sent.
         self.retry: Any = None
         self.spawned: dict[str, Job] = {}
+        # Each gives its error, if it has one.
+        self.clean_ups: list[Callable[[], str | None]] = []
         # As of the last contact with the store.
         self.lost = False
         self.aborted = False
@@ -73,9 +78,12 @@ class Attempt:
         self.timeout_at = node.due
         self._timeout = (node.due or 0) - (node.claimed_at or 0)
 
-    def restart_timeout(self) -> None:
+    def heartbeat(self, progress: str | None = None) -> None:
         if self.timeout_at is not None and self.now < self.timeout_at:
             self.timeout_at = self.now + self._timeout
+        change = partial(journal.heartbeat, progress=progress, timeout_at=self.timeout_at)
+        with suppress(StoreUnavailableError):
+            self.commit(change, no_patience)
 
     @property
     def is_late(self) -> bool:

@@ -1,5 +1,6 @@
 """Calls a task's body, and says how it ended: to the run as an outcome, to Celery as usual."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from datetime import datetime
@@ -19,7 +20,6 @@ from celery_tsumugi.model.jobs import Outcome, Raised, Retried, Stopped, Succeed
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.worker.attempt import Attempt, Halt
-from celery_tsumugi.worker.context import context
 from celery_tsumugi.worker.coroutines import run_to_end
 from celery_tsumugi.worker.timeouts import Interrupted, interrupting
 
@@ -67,6 +67,10 @@ def _run(attempt: Attempt, body: Callable[[], Any]) -> Any:
     except Exception:
         attempt.scope.raise_halt()
         raise
+    except (BaseExceptionGroup, asyncio.CancelledError) as error:
+        # A task group wraps a suspension. Otherwise it is a failure, and no dying worker.
+        attempt.scope.raise_halt()
+        raise RuntimeError(f"the task ended with {error!r}") from error
     attempt.scope.raise_halt()
     return value
 
@@ -99,7 +103,7 @@ def _success(attempt: Attempt, value: object) -> Outcome:
     result = encode(value, limit, f"the result of {attempt.task.name!r}")
     if attempt.spawned and attempt.node.children:
         _refuse_clash(attempt)
-    return Succeeded(result, list(attempt.spawned.values()))
+    return Succeeded(result, list(attempt.spawned.values()), undoable=bool(attempt.clean_ups))
 
 
 def _refuse_clash(attempt: Attempt) -> None:
@@ -138,6 +142,7 @@ def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
     """Replays the stored steps to find their clean-ups, and runs those."""
     # However the replay ends, it has come as far as the run had.
     with suppress(Halt, Exception):
-        run_to_end(body())
-    errors = context().step._clean_up()
+        _run(attempt, body)
+    attempt.scope.halt = None
+    errors = list(filter(None, (clean_up() for clean_up in reversed(attempt.clean_ups))))
     raise Halt(Stopped("\n\n".join(errors) or "the clean-ups have run"))

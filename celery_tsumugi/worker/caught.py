@@ -7,14 +7,18 @@ import sys
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from pydantic import ValidationError
+from pydantic_core import PydanticCustomError
+
 from celery_tsumugi.errors import InvalidInputError, NonRecoverableError, StepFailedError
 from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.values import encode
 
 _MAX_PART = 65_536
+_MAX_DEPTH = 5
 # Built-in exceptions keep these outside `__dict__`.
-_SLOTS = ("errno", "strerror", "filename", "name", "path")
+_SLOTS = ("errno", "strerror", "filename", "name", "path", "__cause__")
 
 
 class Forgotten:
@@ -34,55 +38,92 @@ class Forgotten:
             raise AttributeError(name)
         self._refuse()
 
-    __bool__ = __eq__ = __getitem__ = __iter__ = __call__ = __hash__ = _refuse
+    @property  # type: ignore[misc]
+    def __class__(self) -> NoReturn:  # type: ignore[override]
+        self._refuse()
+
+    __bool__ = __eq__ = __hash__ = __getitem__ = __iter__ = __call__ = _refuse
+    __str__ = __repr__ = __format__ = _refuse
 
 
 def freeze(error: Exception) -> str:
-    return encode(_describe(error), sys.maxsize, "an exception")
+    return encode(_describe(error, 0), sys.maxsize, "an exception")
 
 
 def thaw(text: str) -> Exception:
     return _revive(restoring.load(text, restoring.loaded_classes))
 
 
-def _describe(error: Exception) -> dict[str, Any]:
+def _describe(error: BaseException, depth: int) -> dict[str, Any]:
     message = Failure.of(error).message
     slots = {name: value for name in _SLOTS if (value := getattr(error, name, None)) is not None}
-    attributes = slots | vars(error)
-    kept = {name: value for name, value in attributes.items() if _fits(value)}
-    is_group = isinstance(error, ExceptionGroup)
-    return {
+    args = [_part(value, depth) for value in error.args]
+    described: dict[str, Any] = {
         "class": _name(type(error)),
+        "bases": [_name(base) for base in type(error).__mro__[1:]],
         "message": message,
-        "args": error.args if _fits(error.args) else error.args[:1] if is_group else (message,),
-        "attributes": kept,
-        "forgotten": [name for name in attributes if name not in kept],
-        "members": list(map(_describe, getattr(error, "exceptions", ()) if is_group else ())),
+        "args": args if all(args) else [["value", message]],
+        "attributes": {name: _part(value, depth) for name, value in (slots | vars(error)).items()},
     }
+    if isinstance(error, ValidationError):
+        problems = error.errors(include_url=False, include_context=False, include_input=False)
+        described["problems"] = error.title, problems
+    return described
+
+
+def _part(value: Any, depth: int) -> list[Any] | None:
+    """An argument or an attribute, or None if it cannot be stored."""
+    if type(value) is Forgotten or depth > _MAX_DEPTH:
+        return None
+    if isinstance(value, Exception):
+        return ["error", _describe(value, depth + 1)]
+    if isinstance(value, list | tuple) and value and all(isinstance(v, Exception) for v in value):
+        return ["errors", [_describe(member, depth + 1) for member in value]]
+    return ["value", value] if _fits(value) else None
+
+
+def _revive_part(part: list[Any]) -> Any:
+    how, data = part
+    if how == "errors":
+        return list(map(_revive, data))
+    return _revive(data) if how == "error" else data
 
 
 def _revive(data: dict[str, Any]) -> Exception:
-    kinds = (kind for kind in hints.subclasses(Exception) if _name(kind) == data["class"])
     with suppress(Exception):
-        error: Exception = _construct(next(kinds), data)
+        error: Exception = _construct(data)
         return error
     return StepFailedError(f"{data['class']}: {data['message']}")
 
 
-def _construct(kind: Any, data: dict[str, Any]) -> Any:
-    if kind.__name__ == "ValidationError" and hasattr(kind, "from_exception_data"):
-        # Pydantic's cannot be made in the ordinary way.
-        return kind.from_exception_data(data["message"], [])
-    members = list(map(_revive, data["members"]))
-    args = (*data["args"], members) if members else data["args"]
+def _construct(data: dict[str, Any]) -> Any:
+    if "problems" in data:
+        title, problems = data["problems"]
+        details: list[Any] = [
+            {"type": PydanticCustomError(p["type"], p["msg"]), "loc": p["loc"], "input": None}
+            for p in problems
+        ]
+        return ValidationError.from_exception_data(title, details)
+    kind, args = _class_of(data), tuple(map(_revive_part, data["args"]))
     # A class's own `__init__` may take other arguments than `args` holds.
     error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
     error.args = args
-    forgotten = {name: Forgotten(f"{kind.__name__}.{name}") for name in data["forgotten"]}
-    for name, value in (data["attributes"] | forgotten).items():
+    for name, part in data["attributes"].items():
+        value = _revive_part(part) if part else Forgotten(f"{kind.__name__}.{name}")
         with suppress(AttributeError, TypeError):
             setattr(error, name, value)
     return error
+
+
+def _class_of(data: dict[str, Any]) -> Any:
+    """For a class that was made at run time or is not imported yet, a stand-in of its bases."""
+    loaded: dict[str, type] = {}
+    for kind in hints.subclasses(Exception):
+        loaded.setdefault(_name(kind), kind)
+    if data["class"] in loaded:
+        return loaded[data["class"]]
+    bases = tuple(loaded[name] for name in data["bases"] if name in loaded)
+    return type(data["class"].rpartition(".")[2], bases, {})
 
 
 def _fits(value: object) -> bool:

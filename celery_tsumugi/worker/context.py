@@ -121,10 +121,7 @@ class NodeContext(Context):
             text = encode(progress, self._attempt.registry.settings.max_value_size, "the progress")
             if len(text) > journal.MAX_PROGRESS:
                 raise InvalidInputError(f"progress may take at most {journal.MAX_PROGRESS} bytes")
-        self._attempt.restart_timeout()
-        with suppress(StoreUnavailableError):
-            change = partial(journal.heartbeat, progress=text, timeout_at=self._attempt.timeout_at)
-            self._attempt.commit(change, no_patience)
+        self._attempt.heartbeat(text)
 
     def log(self, message: object) -> None:
         line = clip(str(message), journal.MAX_LOG_LINE)

@@ -73,7 +73,9 @@ class Delivery:
         self._pending = deque(entries)
         self._message = kwargs
         holder = Holder(station.boot, entries[0].ticket, os.getpid())
-        self._claimant = Claimant(holder, request.get("hostname") or "")
+        self._claimant = Claimant(
+            holder, request.get("hostname") or "", not wire.has_additions(kwargs)
+        )
         self._session = Session(runtime.scheduler, endless_patience, may_expand=not station.limited)
         self._carry_until = time.monotonic() + (0 if station.limited else _CARRY_SECONDS)
         self._first_result: Any = None

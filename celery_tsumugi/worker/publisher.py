@@ -32,8 +32,9 @@ _REFS_PER_MESSAGE = 10
 
 
 def is_limited(task: Task) -> bool:
-    """Celery applies these limits to messages, so such a task needs one for each node."""
-    return bool(task.rate_limit or task.time_limit or task.soft_time_limit)
+    """Celery's limits and an override's additions are by the message, so each node needs one."""
+    overridden = type(task).apply_async is not Task.apply_async
+    return bool(overridden or task.rate_limit or task.time_limit or task.soft_time_limit)
 
 
 class _Enveloping:
@@ -153,11 +154,15 @@ class CeleryPublisher:
             # The worker that runs it may have other types, and has the last word.
             args, kwargs = decode_payload(message.payload)
         task = self._app.tasks.get(message.task)
-        if task and (stencil := self._stencils.find(task, message)):
+        # Celery's repr of the arguments raises for an integer that is too long to print.
+        printable = '{"$":["int",' not in message.payload
+        if printable and task and (stencil := self._stencils.find(task, message)):
             _publish(producer, *self._stencils.fill(stencil, message, (args, kwargs)))
             return
         enveloping = _Enveloping(producer, message, (args, kwargs))
         options = _options(enveloping)
+        if not printable:
+            options |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         if message.queue:
             options["queue"] = message.queue
         if message.headers:

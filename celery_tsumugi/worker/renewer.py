@@ -81,6 +81,6 @@ class Renewer(threading.Thread):
         with suppress(StoreUnavailableError):
             Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))
 
-    def _rule(self, advert: tuple[Advert, dict[str, str]], draft: Draft) -> None:
+    def _rule(self, advert: Advert, draft: Draft) -> None:
         # The pulse is taken after the draft's time, so it lists all that was claimed by then.
-        workers.renew(draft, self._boot, self._pulse(), *advert, changed=advert != self._advertised)
+        workers.renew(draft, self._boot, self._pulse(), advert, changed=advert != self._advertised)

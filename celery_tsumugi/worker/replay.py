@@ -24,6 +24,7 @@ class Replay:
         self.searching = attempt.node.undoing
         self._used: set[str] = set()
         self._count = 0
+        self.last: StepRecord | None = None
 
     @property
     def scope(self) -> Scope:
@@ -41,6 +42,7 @@ class Replay:
             while page := attempt.session.view(partial(read, first=self._count)):
                 found |= {step.name: step for step in page}
                 self._count += len(page)
+                self.last = page[-1]
         return found
 
     def enter(self, name: object) -> tuple[str, StepRecord | None]:
@@ -104,7 +106,7 @@ class Replay:
                 )
             self.attempt.commit(change)
             self._require_lease()
-            self.stored[name] = record
+            self.stored[name] = self.last = record
             self._count += 1
         return record
 

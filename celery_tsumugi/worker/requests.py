@@ -106,6 +106,8 @@ class NodeRequest(Request):  # type: ignore[misc]
             for entry in entries:
                 ref = Ref("node", entry.run_id, entry.node_id)
                 attempts.report_death(draft, host.boot, entries[0].ticket, pid, ref, outcome)
+            # The rest of a batch has died with it.
+            delivery.send_again(draft, entries[1:])
 
         self._show_real_arguments(host.runtime, entries[0])
         host.report(rule)

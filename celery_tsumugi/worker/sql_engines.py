@@ -34,7 +34,7 @@ def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
     except ArgumentError as error:
         raise ValueError(error) from None
     except ImportError as error:
-        raise ConfigurationError(f"{error}; install celery-tsumugi[postgres]") from error
+        raise ConfigurationError(f"{error}; install celery-tsumugi's `postgres` extra") from error
     if inherits and (callback := app.conf.database_engine_callback):
         symbol_by_name(callback)(engine)
     prefix = f"{settings.namespace}:"

@@ -12,29 +12,26 @@ from typing import Any, ParamSpec, TypeVar, overload
 from celery import Signature
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.definition import jobs
-from celery_tsumugi.definition.registry import as_runnable, is_flow, is_task
+from celery_tsumugi.definition.registry import as_runnable, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine import events
-from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.results import results_of
+from celery_tsumugi.engine.attempts import TIMED_OUT
 from celery_tsumugi.errors import (
+    AttemptTimeoutError,
     EventTimeoutError,
     InvalidInputError,
     NonRecoverableError,
-    StepFailedError,
 )
 from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Outcome, Suspended
-from celery_tsumugi.model.names import Duration, check_seconds, check_time, digest, is_id
+from celery_tsumugi.model.names import Duration, check_seconds, check_time
 from celery_tsumugi.model.records import NodeRecord, StepRecord
-from celery_tsumugi.model.shape import Kind
-from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.values import Stored, decode, encode
 from celery_tsumugi.worker import caught
 from celery_tsumugi.worker.attempt import Attempt, Halt, Scope, current_scope
+from celery_tsumugi.worker.child_steps import delegate
 from celery_tsumugi.worker.coroutines import run_to_end
 from celery_tsumugi.worker.replay import Replay
 
@@ -43,15 +40,6 @@ R = TypeVar("R")
 J = TypeVar("J")
 
 _MAX_THREADS = 32
-_NO_CHILD: tuple[None, Any] = None, None
-
-
-class StepStalledError(StepFailedError, NonRecoverableError):
-    """The task behind a step may have had its effect, so only a resume runs it again."""
-
-
-def child_key(step_name: str) -> str:
-    return step_name if is_id(step_name) else f"step-{digest(step_name)[:16]}"
 
 
 class Step:
@@ -60,7 +48,6 @@ class Step:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._replay = Replay(attempt)
-        self._clean_ups: list[tuple[str, Callable[[], object]]] = []
 
     # fmt: off
     @overload
@@ -93,7 +80,7 @@ class Step:
             ):
                 raise caught.thaw(record.value or "")
             if is_task(fn) or as_runnable(fn):
-                return self._delegate(full, record, fn, Args(*args, **kwargs))
+                return delegate(self._replay, full, record, fn, Args(*args, **kwargs))
             if record is None or record.kind != "done":
                 record = self._call(full, partial(fn, *args, **kwargs))
         except Exception as error:
@@ -144,6 +131,15 @@ class Step:
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
         replay, attempt = self._replay, self._attempt
         full, record = replay.enter(name)
+        epoch = str(attempt.node.run.epoch)
+        if (
+            record
+            and record is replay.last
+            and record.kind == "timed out"
+            and record.value != epoch
+        ):
+            # The timeout failed the run, and a resume waits anew.
+            record = None
         if record is None or record.kind == "waiting":
             replay.require_go_ahead()
             value = attempt.commit(lambda draft, node: events.received(draft, node.run.id, name))
@@ -153,7 +149,7 @@ class Step:
             if value is not None:
                 record = replay.store(full, "done", value, also=partial(_note_event, name))
             elif attempt.now >= due:
-                record = replay.store(full, "timed out")
+                record = replay.store(full, "timed out", epoch)
             else:
                 if record is None:
                     replay.store(full, "waiting", repr(attempt.now), at=due)
@@ -166,6 +162,8 @@ class Step:
         self, name: str, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Registers clean-up for a cancel or a deadline. Such steps run once, last first."""
+        if not callable(fn):
+            raise InvalidInputError(f"on_abort({name!r}) takes a function, not {fn!r}")
         if self._replay.scope.name:
             raise NonRecoverableError(
                 f"on_abort({name!r}) is inside a step, where a replay would not find it; "
@@ -174,21 +172,26 @@ class Step:
         full, record = self._replay.enter(name)
         if record is None:
             self._replay.store(full, "clean-up", also=_note_clean_up)
-        self._clean_ups.append((full, partial(fn, *args, **kwargs)))
+        self._attempt.clean_ups.append(partial(self._clean_up, full, partial(fn, *args, **kwargs)))
 
-    def _clean_up(self) -> list[str]:
-        """Runs what the replay has found, and gives the errors."""
-        self._replay.searching, self._attempt.scope.halt = False, None
-        errors = []
-        for name, call in reversed(self._clean_ups):
-            if self._replay.stored[name].kind != "clean-up":
-                continue
-            try:
-                self._call(name, partial(_for_effect, call))
-            except Exception as error:
-                self._replay.store(name, "raised", caught.freeze(error))
-                errors.append(f"clean-up {name!r} failed: {Failure.of(error).text}")
-        return errors
+    def _clean_up(self, name: str, call: Callable[[], object]) -> str | None:
+        """Each has the whole timeout to itself."""
+        replay, attempt = self._replay, self._attempt
+        replay.searching, record = False, replay.stored[name]
+        if record.kind != "clean-up":
+            return None
+        try:
+            if attempt.timeout_at is not None:
+                timeouts = str(attempt.node.failures)
+                if record.value not in (None, timeouts):
+                    raise AttemptTimeoutError(TIMED_OUT)
+                replay.store(name, "clean-up", timeouts)
+                attempt.heartbeat()
+            self._call(name, partial(_for_effect, call))
+        except Exception as error:
+            replay.store(name, "raised", caught.freeze(error))
+            return f"clean-up {name!r} failed: {Failure.of(error).text}"
+        return None
 
     def _call(self, name: str, call: Callable[[], object]) -> StepRecord:
         self._replay.require_go_ahead()
@@ -222,35 +225,6 @@ class Step:
             self._replay.store(full, "sleeping", repr(self._attempt.now), at=wake_at)
         self._replay.halt(Suspended(wake_at))
 
-    def _delegate(self, name: str, record: StepRecord | None, target: Any, given: Args[...]) -> Any:
-        attempt, registry, key = self._attempt, self._attempt.registry, child_key(name)
-        kind = Kind.SUBFLOW if is_flow(target) else Kind.TASK
-        rebuild = partial(registry.rebuild_result, registry.name_of(target), kind)
-        if record and record.kind == "done" and record.value:
-            return rebuild(Stored(record.value))
-        child, result = attempt.commit(partial(_read_child, key)) or _NO_CHILD
-        if child and child.state is NodeState.COMPLETED:
-            # A flow's result may be a huge fan-out, so it stays where it is.
-            copy = None if kind is Kind.SUBFLOW else result.text or "null"
-            if not (record and record.kind == "done"):
-                self._replay.store(name, "done", copy)
-            return rebuild(result)
-        self._replay.require_go_ahead()
-        if child and not child.finished:
-            self._replay.halt(Suspended(children=[key]))
-        if child:
-            epoch, started_in = child.started_by
-            message = f"step {name!r} failed: {child.error.text if child.error else child.state}"
-            if child.state is NodeState.STALLED and epoch == attempt.node.run.epoch:
-                raise StepStalledError(message)
-            if started_in == attempt.node.attempts:
-                raise StepFailedError(message)
-        value = _input_of(name, given) if as_runnable(target) else given
-        job = jobs.child_job(registry, key, target, value, {})
-        if record is None:
-            self._replay.store(name, "child")
-        self._replay.halt(Suspended(children=[key], starts=[job]))
-
 
 def _trace_wait(record: StepRecord | None, now: float) -> None:
     """While a step waits, its value is the time at which it began."""
@@ -260,20 +234,6 @@ def _trace_wait(record: StepRecord | None, now: float) -> None:
 
 def _for_effect(call: Callable[[], object]) -> None:
     run_to_end(call())
-
-
-def _input_of(name: str, given: Args[...]) -> object:
-    if given.kwargs or len(given.args) > 1:
-        raise InvalidInputError(
-            f"step {name!r}: a flow or a workflow takes one argument, its input"
-        )
-    return given.args[0] if given.args else None
-
-
-def _read_child(key: str, draft: Draft, node: NodeRecord) -> tuple[NodeRecord | None, Any]:
-    child_id = f"{node.id}:{key}"
-    child = draft.find(node.run, child_id)
-    return child, results_of(draft, [child])[0] if child else None
 
 
 def _note_event(name: str, node: NodeRecord) -> None:

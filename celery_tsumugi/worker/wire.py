@@ -38,6 +38,10 @@ def add_additions(message: dict[str, Any], given: Arguments, sent: Arguments) ->
         message[ARGUMENT]["added"] = (), (), added
 
 
+def has_additions(message: Mapping[str, Any]) -> bool:
+    return "added" in message[ARGUMENT]
+
+
 def with_additions(
     message: Mapping[str, Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Arguments:

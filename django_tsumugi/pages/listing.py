@@ -38,7 +38,7 @@ def run_list(request: HttpRequest) -> Page:
 def _search(tsumugi: Tsumugi, query: str) -> list[RunStatus]:
     """By a whole id, or by the part after the colon. Anything looser would take a scan."""
     found = []
-    for run_id in [query] if ":" in query else [f"{name}:{query}" for name in tsumugi.flows]:
+    for run_id in query, *(f"{name}:{query}" for name in tsumugi.flows):
         with suppress(RunNotFoundError):
             found.append(tsumugi.run(run_id).status(detail="none"))
     return found

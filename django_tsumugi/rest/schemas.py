@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field, StrictInt
 
 from celery_tsumugi import Kind, NodeState, RunState
 
@@ -15,9 +15,9 @@ class Request(BaseModel, extra="forbid"):
 class Start(Request):
     flow: str = Field(description="The name of a declared flow or workflow.")
     input: Any = None
-    id: str | int | None = Field(None, description="The run's id is `<flow>:<id>`.")
-    group: str | int | None = None
-    priority: int | None = None
+    id: str | StrictInt | None = Field(None, description="The run's id is `<flow>:<id>`.")
+    group: str | StrictInt | None = None
+    priority: StrictInt | None = None
     deadline: float | None = Field(None, description="Seconds.")
     delay: float | None = Field(None, description="Seconds.")
     at: AwareDatetime | None = None

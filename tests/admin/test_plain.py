@@ -49,3 +49,33 @@ class Box:
 def test_values_become_json_without_secrets(value, expected):
     text = json.dumps(plain(value), allow_nan=False, ensure_ascii=False)
     assert json.loads(text.encode()) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("redis://:pw@h/0 and amqp://u:p@ss@h//", "redis://:***@h/0 and amqp://u:***@h//"),
+        ("postgresql://u:a/b@h/db?x=1&password=pw&y", "postgresql://u:***@h/db?x=1&password=***&y"),
+        ("redis://:12345@h/a@b", "redis://:***@h/a@b"),
+        ("https://shop.example:8443?to=ann@example.com", None),
+        ("http://[::1]:80/a@b", None),
+        ('{"u":"http://h:80","m":"a@b.c"}', None),
+    ],
+)
+def test_only_passwords_are_masked_in_urls(text, shown):
+    assert plain(text) == (shown or text)
+
+
+def test_a_secret_fields_plain_default_is_masked_everywhere(memory_rig):
+    class Login(BaseModel, strict=True):
+        day: date
+        password: SecretStr = "hunter2"
+
+    @memory_rig.workflow
+    def login(i: Login, step):
+        return i
+
+    run = login.start({"day": "2026-01-02"})
+    memory_rig.drain()
+    shown = str(plain([run.status(), run.node("main"), login.input_schema()]))
+    assert ("2026-01-02" in shown, "hunter2" in shown) == (True, False)

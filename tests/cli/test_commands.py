@@ -89,7 +89,10 @@ def test_a_mistyped_run_is_suggested_and_left_alone(cli):
 
 
 def test_other_troubles_have_codes_of_their_own(cli, tmp_path):
-    assert "KeyError: 'user'" in cli("start", "onboard", "--input", "{}", code=6).stderr
+    assert "KeyError: 'user'" in cli("start", "onboard", "--input", "{}", code=2).stderr
+    assert "--timeout" in cli("start", "onboard", "--wait", "--timeout", "nan", code=2).stderr
+    broken = Celery(include=["tests.cli.absent"], set_as_current=False)
+    assert "ModuleNotFoundError" in invoke(broken, "runs", code=6).stderr
     app = Celery(backend=f"db+sqlite:///{tmp_path}/absent/store", set_as_current=False)
     assert "Tsumugi(app)" in invoke(app, "runs", code=2).stderr
     Tsumugi(app)
@@ -171,7 +174,7 @@ def test_a_large_fan_out_is_folded_without_being_read(cli, cluster, monkeypatch)
 
     monkeypatch.setattr(Run, "children", counting)
     shown = cli("show", run.id).stdout
-    for part in "COMPLETED with 150 failed children", "300/300", "0 is even", "… 295 more":
+    for part in "COMPLETED with 150 failed children", "150/300", "0 is even", "… 295 more":
         assert part in shown
     assert len(read) == 6
     narrow = cli("show", run.id, env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "50"}).stdout

@@ -1,5 +1,7 @@
 """When a node runs, and what its callbacks see."""
 
+import sys
+
 import pytest
 
 from celery_tsumugi import Args, RunFailedError
@@ -155,3 +157,14 @@ def test_a_long_cascade_of_skips_goes_in_pieces(rig):
     rig.drain()
     assert run.status().counts == {F: 1, S: 1199}
     assert max(len(call.cells) for call in rig.store.calls) < 500
+
+
+def test_a_callback_that_exits_fails_its_own_node(memory_rig):
+    @memory_rig.flow
+    def flow(f):
+        first = f.node("first", memory_rig.echo)
+        f.node("second", memory_rig.echo, after=[first], input=lambda i, d: sys.exit(1))
+
+    run = flow.start()
+    memory_rig.drain()
+    assert states(run) == {"first": C, "second": F}

@@ -1,6 +1,8 @@
 """Two versions of the code, side by side."""
 
-from celery_tsumugi import Args
+import pytest
+
+from celery_tsumugi import Args, FlowBuilder
 from tests.support.cluster import states
 
 
@@ -73,3 +75,53 @@ def test_a_task_that_the_queues_workers_lack_fails_its_node_in_the_end(memory_ri
     memory_rig.take_message()
     memory_rig.pass_time(600, work=False)
     assert "no live worker's code has task 'misspelt.task'" in run.status().error
+
+
+@pytest.mark.parametrize("deployed", [True, False], ids=["side-by-side", "producer-first"])
+def test_an_older_worker_does_not_apply_its_callbacks_to_a_newer_run(rig, deployed):
+    def define_chain(worker, *node_ids):
+        @worker.flow
+        def flow(f):
+            node = f.node("first", worker.echo)
+            for node_id in node_ids:
+                node = f.node(
+                    node_id, worker.echo, after=[node], input=lambda i, d, n=node: Args(d[n])
+                )
+
+        return flow
+
+    define_chain(rig, "a", "b")
+    rig.pulse()
+    new = rig.twin()
+    run = define_chain(new, "b", "a").start()
+    if deployed:
+        new.pulse()
+    rig.pass_time(20)
+    assert states(run)["b"] == "PENDING"
+    new.pass_time(30)
+    assert run.status().state == "COMPLETED"
+
+
+def test_a_version_that_is_never_deployed_runs_on_todays_callbacks_in_the_end(memory_rig):
+    define(memory_rig, "old", "a", "b")
+    memory_rig.pulse()
+    run = define(memory_rig.twin(), "new", "b", "a").start()
+    memory_rig.pass_time(600)
+    assert states(run)["a"] == "PENDING"
+    memory_rig.pass_time(3600)
+    assert (run.status().state, memory_rig.calls) == ("COMPLETED", ["new", "old"])
+
+
+def test_an_inputs_type_is_part_of_the_version(rig):
+    new = rig.twin()
+    for worker, hint in (rig, int), (new, int | str):
+
+        @worker.flow
+        def flow(f: FlowBuilder[hint]):
+            f.node("b", rig.echo, after=[f.node("a", rig.echo)])
+
+        worker.pulse()
+    run = flow.start("text")
+    rig.drain()
+    new.pass_time(1)
+    assert run.status().state == "COMPLETED"

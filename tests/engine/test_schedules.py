@@ -63,10 +63,10 @@ def test_daylight_saving(memory_rig, day, hours, cron):
 def test_missed_occurrences_collapse_and_an_upsert_at_boot_loses_none(rig):
     report = define(rig)
     report.upsert_schedule("s", cron="0 * * * *")
-    rig.clock.now += 5.5 * HOUR
+    rig.clock.now += (30 * 24 + 5.5) * HOUR
     report.upsert_schedule("s", cron="0 * * * *")
     rig.pass_time(HOUR)
-    assert [due.hour for due in rig.calls] == [5, 6]
+    assert [(due.day, due.hour) for due in rig.calls] == [(31, 5), (31, 6)]
 
 
 def test_race_two_workers_fire_one_occurrence(rig):

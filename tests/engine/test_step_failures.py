@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from urllib.error import URLError
 
 import pytest
+from pydantic import TypeAdapter
 
 from celery_tsumugi import (
     RunFailedError,
@@ -154,3 +156,42 @@ def test_an_attribute_that_cannot_be_stored_fails_the_replay_with_advice(rig, no
     run = flow.start()
     rig.pass_time(2)
     assert "Declined.code of a caught error cannot be stored" in run.status().error
+
+
+def raise_from_timeout():
+    raise URLError(TimeoutError("timed out")) from TimeoutError()
+
+
+def raise_a_class_that_is_gone_later():
+    kind = type("NoSuchKey", (KeyError,), {})
+    _made.append(kind)
+    raise kind("k")
+
+
+_made = []
+
+
+@pytest.mark.parametrize(
+    ("call", "look"),
+    [
+        (raise_from_timeout, lambda e: (str(e), type(e.reason), type(e.__cause__))),
+        (partial(TypeAdapter(int).validate_python, "x"), lambda e: [p["type"] for p in e.errors()]),
+        (raise_a_class_that_is_gone_later, lambda e: (isinstance(e, KeyError), type(e).__name__)),
+    ],
+)
+def test_a_replay_sees_in_a_caught_error_what_the_first_pass_saw(memory_rig, call, look):
+    @memory_rig.workflow
+    def flow(i, step):
+        try:
+            step.do("call", call)
+        except Exception as error:
+            memory_rig.calls.append(look(error))
+        step.wait("sleep", 1)
+
+    flow.start()
+    memory_rig.drain()
+    for kind in _made:
+        kind.__qualname__ = "Gone"
+    memory_rig.pass_time(2)
+    first, replayed = memory_rig.calls
+    assert first == replayed

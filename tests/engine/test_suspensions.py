@@ -1,5 +1,6 @@
 """Sleeps, events and clean-ups."""
 
+import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -133,3 +134,61 @@ def test_no_step_runs_while_a_suspension_unwinds(rig, note, swallow):
     run.send("approval")
     rig.drain()
     assert (run.status().state, rig.calls) == ("COMPLETED", ["work", "unlock"])
+
+
+def test_a_cancel_during_the_last_step_is_cleaned_up_too(rig, note):
+    @rig.workflow
+    def flow(i, step):
+        step.on_abort("refund", note, "refund")
+        step.do("charge", lambda: run.cancel())
+
+    run = flow.start()
+    rig.drain()
+    assert (rig.calls, states(run)) == (["refund"], {"main": "CANCELLED"})
+
+
+def test_each_clean_up_has_the_timeout_and_one_that_exceeds_it_stops_no_other(rig):
+    def takes(seconds):
+        rig.calls.append(seconds)
+        rig.clock.now += seconds
+
+    @rig.workflow(timeout=100)
+    def flow(i, step):
+        for seconds in 1, 101, 70, 60:
+            step.on_abort(str(seconds), takes, seconds)
+        step.wait_for_event("never")
+
+    run = flow.start()
+    rig.drain()
+    run.cancel()
+    rig.drain()
+    assert (rig.calls, run.status().state) == ([60, 70, 101, 1], "CANCELLED")
+    assert run.node("main").steps[0].state == "done"
+
+
+def test_an_event_timeout_that_failed_the_run_is_waited_out_anew_after_a_resume(rig):
+    @rig.workflow(max_attempts=2)
+    def flow(i, step):
+        return step.wait_for_event("approval", timeout=10)
+
+    run = flow.start()
+    rig.pass_time(15)
+    assert run.status().state == "FAILED"
+    run.resume()
+    rig.pass_time(9)
+    run.send("approval", "yes")
+    rig.drain()
+    assert run.wait(0) == "yes"
+
+
+def test_asyncios_own_base_exceptions(memory_rig):
+    @memory_rig.workflow
+    async def flow(i, step):
+        async with asyncio.TaskGroup():
+            step.wait("sleep", 1)
+        raise asyncio.CancelledError
+
+    run = flow.start()
+    memory_rig.pass_time(2)
+    assert (states(run), run.node("main").attempts) == ({"main": "FAILED"}, 1)
+    assert "CancelledError" in run.status().error

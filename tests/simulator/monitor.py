@@ -134,7 +134,7 @@ class Monitor:
         if text is None:
             return before, None
         node = view.nodes[node_id] = NodeRecord.unpack(text)
-        node.id, node.run = node_id, view.record
+        node.place(view.record, node_id)
         if node.state == "RUNNING":
             self._running[view.record.id, node_id] = node
         return before, node

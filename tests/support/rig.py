@@ -219,7 +219,7 @@ class Rig:
     def pulse(self):
         pulse = Pulse(hostname=self.boot, queues=self.queues, tickets=sorted(self.tickets))
         advert = self.runtime.code.advert()
-        self.commit(lambda draft: workers.renew(draft, self.boot, pulse, *advert))
+        self.commit(lambda draft: workers.renew(draft, self.boot, pulse, advert))
 
     def fire_timers(self, sight=Sight.SURE):
         timers = Timers(self.runtime.scheduler, self.boot, self._on_keeper_error)

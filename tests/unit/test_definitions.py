@@ -179,3 +179,9 @@ def test_unknown_names(rig):
         flow.start().node("b")
     with pytest.raises(NotInRunError):
         context()
+
+
+def test_a_group_function_that_raises_refuses_the_input(rig):
+    workflow = rig.workflow(name="w", group=lambda i: i["user"])(lambda i, step: None)
+    with pytest.raises(InvalidInputError, match="group function of 'w' raised KeyError: 'user'"):
+        workflow.start({})

@@ -74,3 +74,8 @@ def test_a_late_signal_handler_or_patch_sees_the_next_message(send):
 def test_a_router_function_is_asked_each_time(send):
     send.app.conf.task_routes = [lambda name, args, *_, **__: {"tenant": args[0]}]
     assert [send(tenant).properties["tenant"] for tenant in "ab"] == ["a", "b"]
+
+
+def test_an_integer_too_long_to_print_is_sent(send):
+    shown = [send(value).headers["argsrepr"] for value in (1, 10**5000, 2)]
+    assert shown == ["[1]", "(...)", "[2]"]

@@ -1,5 +1,6 @@
 import enum
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
@@ -202,3 +203,35 @@ def test_the_limit_counts_bytes():
     assert encode("é" * 4, 10, "it")
     with pytest.raises(ValueTooLargeError, match="12 bytes"):
         encode("é" * 5, 10, "it")
+
+
+Status = enum.Enum("Status", {"DONE": "done"})
+TwinStatus = enum.Enum("Status", {"DONE": "done"}, module="payments")
+
+
+@dataclass
+class Parcel:
+    lines: list[str]
+
+    def __post_init__(self):
+        self.lines.append("shipping")
+
+
+def test_classes_of_one_name_are_told_apart():
+    pair = TwinStatus.DONE, Status.DONE
+    assert round_trip(pair, tuple[TwinStatus, Status]) == pair
+
+
+def test_post_init_has_its_effect_once():
+    assert round_trip(Parcel(["a"]), Parcel).lines == ["a", "shipping"]
+
+
+def test_an_iterable_can_be_walked_twice():
+    assert round_trip([PIXEL], Iterable[Pixel]) == [PIXEL]
+
+
+def test_a_default_that_was_changed_in_place_outlasts_a_deploy():
+    report = create_model("Report", errors=(list[str], []))()
+    report.errors.append("bad row")
+    today = create_model("Report", errors=(list[str], []), more=(int, 0))
+    assert round_trip(report, today).errors == ["bad row"]
