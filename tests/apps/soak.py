@@ -17,16 +17,21 @@ def log(what):
     kit.record(node.run_id, node.node_id, node.attempt, what)
 
 
-def _work(value):
+def _work(value, seconds=0.005):
     log("begin")
-    time.sleep(0.005)
+    time.sleep(seconds)
     log("end")
     return value
 
 
 work = tsumugi.performer(app.task(name="work")(_work))
 capped = tsumugi.performer(concurrency=CAP)(app.task(name="capped")(_work))
-payment = app.task(name="payment")(_work)
+
+
+@app.task(name="payment")
+def payment(value):
+    # Long enough for faults to strike in the middle of this at-most-once body.
+    return _work(value, 0.2)
 
 
 @tsumugi.performer(max_attempts=2, backoff=Backoff.fixed(0.1))
