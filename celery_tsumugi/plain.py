@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from enum import Enum
 from typing import Any
 
@@ -17,7 +17,7 @@ from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.hints import is_secret
 from celery_tsumugi.model.values import FanOut
 
-__all__ = ["MASK", "plain", "plain_text"]
+__all__ = ["MASK", "largest_units", "plain", "plain_text", "seconds_between"]
 
 MASK = "**********"
 # Python refuses to print very long decimal numbers.
@@ -76,3 +76,18 @@ def plain_text(text: str) -> str:
 def _key(key: object) -> str:
     shown = plain(key)
     return shown if isinstance(shown, str) else json.dumps(shown)
+
+
+def seconds_between(start: datetime, end: datetime | None) -> float:
+    """Until now if there is no end. Never negative, since the store's clock is not ours."""
+    return max(0, ((end or datetime.now(UTC)) - start).total_seconds())
+
+
+def largest_units(seconds: float) -> tuple[int, str, int, str]:
+    """A minute or more as two amounts with their units, such as ``(3, "h", 20, "min")``."""
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return days, "d", hours, "h"
+    return (hours, "h", minutes, "min") if hours else (minutes, "min", seconds, "s")

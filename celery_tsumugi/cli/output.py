@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import zip_longest
 
 import click
@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from celery_tsumugi import NodeStatus, RunStatus
-from celery_tsumugi.plain import plain, plain_text
+from celery_tsumugi.plain import largest_units, plain, plain_text, seconds_between
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -114,12 +114,8 @@ def clock(time: datetime | None) -> str:
 def elapsed(start: datetime | None, end: datetime | None) -> str:
     if start is None:
         return ""
-    seconds = max(((end or datetime.now(UTC)) - start).total_seconds(), 0)
+    seconds = seconds_between(start, end)
     if seconds < 60:
         return f"{seconds:.1f}s"
-    minutes, seconds = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d{hours:02}h"
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+    major, unit, minor, subunit = largest_units(seconds)
+    return f"{major}{unit[0]}{minor:02}{subunit[0]}"

@@ -1,7 +1,7 @@
 """How the pages show states, times and values. Stored text always goes through a mask."""
 
 import json
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from django import template
@@ -9,7 +9,7 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
 from celery_tsumugi import NodeState, NodeStatus, RunStatus
-from celery_tsumugi.plain import plain, plain_text
+from celery_tsumugi.plain import largest_units, plain, plain_text, seconds_between
 
 register = template.Library()
 
@@ -74,19 +74,12 @@ def duration(status: Any) -> str:
     """Of a run, a node or an attempt; so far, if it has not finished."""
     if status.started_at is None:
         return "-"
-    seconds = max(
-        0, ((status.finished_at or datetime.now(UTC)) - status.started_at).total_seconds()
-    )
+    seconds = seconds_between(status.started_at, status.finished_at)
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 60:
         return f"{seconds:.1f} s"
-    minutes, seconds = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days} d {hours} h"
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
+    return " ".join(map(str, largest_units(seconds)))
 
 
 @register.filter
