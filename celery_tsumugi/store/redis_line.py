@@ -1,4 +1,4 @@
-"""Commands straight on a Redis connection.
+"""Commands and subscriptions on Redis connections that are kept while they are in demand.
 
 The client's own path would cost as much as the round trip itself. It may also repeat a command
 whose reply was lost, which the scheduler must get to know of.
@@ -7,23 +7,49 @@ whose reply was lost, which the scheduler must get to know of.
 import os
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hiredis import pack_command
-from redis import ConnectionPool, ResponseError
+from redis import ConnectionPool, RedisError, ResponseError
+from redis.client import PubSub
 
 # A connection that was used this lately needs none of the pool's checks.
 _WARM = 0.5
 
 
-class Line:
-    def __init__(self, pool: ConnectionPool) -> None:
-        self._pool = pool
+class _Shelf:
+    def __init__(self, discard: Callable[[Any], object]) -> None:
+        self._discard = discard
         # Each with its process and the time of its last use.
         self._kept: deque[tuple[Any, int, float]] = deque()
 
+    def put(self, item: Any) -> None:
+        self._kept.append((item, os.getpid(), time.monotonic()))
+
+    def take(self, warm: float = _WARM) -> Any:
+        """A warm one, if there is one. Colder ones are discarded."""
+        while True:
+            try:
+                item, pid, used_at = self._kept.pop()
+            except IndexError:
+                return None
+            if pid != os.getpid():
+                continue
+            if time.monotonic() - used_at < warm:
+                return item
+            self._discard(item)
+
+
+class Line:
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
+        self._connections = _Shelf(pool.release)
+        self._subscribers = _Shelf(PubSub.close)
+
     def call(self, *command: Any) -> Any:
-        connection = self._pop(_WARM) or self._pool.get_connection()
+        connection = self._connections.take() or self._pool.get_connection()
         try:
             connection.send_packed_command([pack_command(command)], check_health=False)
             answer = connection.read_response()
@@ -33,22 +59,42 @@ class Line:
                 connection.disconnect()
             self._pool.release(connection)
             raise
-        self._kept.append((connection, os.getpid(), time.monotonic()))
+        self._connections.put(connection)
         return answer
+
+    @contextmanager
+    def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
+        """Subscribes at the first wait."""
+        subscriber: Any = None
+
+        def wait(seconds: float) -> None:
+            nonlocal subscriber
+            try:
+                if subscriber is None:
+                    fresh = self._subscribers.take() or PubSub(self._pool)
+                    # The confirmation also ends a wait, so no notification is missed.
+                    fresh.subscribe(channel)
+                    subscriber = fresh
+                while message := subscriber.get_message(timeout=seconds):
+                    # The rest is left over from its last use.
+                    if message["channel"] == channel:
+                        break
+            except RedisError:
+                time.sleep(min(seconds, 0.2))
+
+        try:
+            yield wait
+        except BaseException:
+            # It may have been cut off in the middle of an answer.
+            if subscriber:
+                subscriber.close()
+            raise
+        if subscriber:
+            with suppress(RedisError):
+                subscriber.unsubscribe()
+                self._subscribers.put(subscriber)
 
     def release(self) -> None:
         """Hands all connections back to the pool."""
-        self._pop(warm=0)
-
-    def _pop(self, warm: float) -> Any:
-        """A warm connection, if there is one. Colder ones go back to the pool."""
-        while True:
-            try:
-                connection, pid, used_at = self._kept.pop()
-            except IndexError:
-                return None
-            if pid != os.getpid():
-                continue
-            if time.monotonic() - used_at < warm:
-                return connection
-            self._pool.release(connection)
+        self._connections.take(warm=0)
+        self._subscribers.take(warm=0)

@@ -1,88 +1,60 @@
--- One transaction; model/transaction.py says what it means.
--- ARGV: the key prefix, the plan as JSON, then the texts of cells. The plan refers to those by
--- position, so that large values are never escaped. Scores travel as text, to keep every digit.
+-- One transaction; model/transaction.py says what it means, and redis_script.py words it.
+-- ARGV is flat, since decoding a nested plan would cost as much as carrying it out:
+--   where the guards end; where the answers begin; four words for each guard; the steps.
+-- A step is a command after its length, or one of three words that need an earlier reply.
+-- Scores travel as text, to keep every digit.
 -- Lua has no rollback: no write happens before all guards have held.
 
-local call, prefix, plan = redis.call, ARGV[1], cjson.decode(ARGV[2])
-local guards, clears, cells, members, counters, channels, reads = unpack(plan)
-
-local function read(what)
-  local kind, key = what[1], prefix .. what[2]
-  if kind == 'cell' then
-    return call('HGET', key, what[3])
-  elseif kind == 'member' then
-    return call('ZSCORE', key, what[3])
-  elseif kind == 'size' then
-    return math.max(what[3], math.min(what[4], call('ZCARD', key)))
-  elseif kind == 'exists' then
-    return call('EXISTS', key)
-  end
-  return call(what[3], key, what[4], what[5], 'WITHSCORES', 'LIMIT', 0, what[6])
-end
-
+local call, words = redis.call, ARGV
+local last_guard, first_answer = tonumber(words[1]), tonumber(words[2])
 local time = call('TIME')
-local found, held = {}, true
-for i, guard in ipairs(guards) do
-  local what, expected = guard[1], guard[2]
-  local value = read(what)
-  found[i] = value
-  if not expected or not value then
-    held = held and expected == value
-  elseif what[1] == 'cell' then
-    held = held and value == ARGV[expected]
+local reply, held = {1, time[1], time[2]}, true
+
+for i = 3, last_guard, 4 do
+  local kind, key, a, b = words[i], words[i + 1], words[i + 2], words[i + 3]
+  local found
+  if kind == 'cell' then
+    found = call('HGET', key, a)
+    held = held and found == b
+  elseif kind == 'no cell' then
+    found = call('HGET', key, a)
+    held = held and not found
+  elseif kind == 'member' then
+    found = call('ZSCORE', key, a)
+    held = held and tonumber(found) == tonumber(b)
   else
-    held = held and tonumber(value) == tonumber(expected)
+    found = call('ZCARD', key)
+    held = held and tonumber(a) <= found and found <= tonumber(b)
   end
+  reply[#reply + 1] = found
 end
 if not held then
-  return {0, time, found, {}}
+  reply[1] = 0
+  return reply
 end
 
-for _, key in ipairs(clears) do
-  call('UNLINK', prefix .. key)
-end
-
-for _, cell in ipairs(cells) do
-  if cell[3] then
-    call('HSET', prefix .. cell[1], cell[2], ARGV[cell[3]])
-  else
-    call('HDEL', prefix .. cell[1], cell[2])
-  end
-end
-
-for _, member in ipairs(members) do
-  local key, name, how, score = prefix .. member[1], member[2], member[3], member[4]
-  if how == 'remove' then
-    call('ZREM', key, name)
-  else
-    if how == 'like' then
-      score = call('ZSCORE', prefix .. score, name) or 0
-    elseif how == 'next' then
-      local last = call('ZREVRANGEBYSCORE', key, member[5], '(' .. score, 'WITHSCORES', 'LIMIT', 0, 1)
-      score = string.format('%.17g', tonumber(last[2] or score) + 1)
+reply = {1, time[1], time[2]}
+local i, last = last_guard + 1, #words
+while i <= last do
+  local step, key, a, b = words[i], words[i + 1], words[i + 2], words[i + 3]
+  if step == 'alarm' then
+    if reply[#reply] <= 0 then
+      call('ZADD', key, b, a)
     end
-    call('ZADD', key, score, name)
+    i = i + 4
+  elseif step == 'like' then
+    call('ZADD', key, call('ZSCORE', b, a) or 0, a)
+    i = i + 4
+  elseif step == 'next' then
+    local top = call('ZREVRANGEBYSCORE', key, words[i + 4], '(' .. b, 'WITHSCORES', 'LIMIT', 0, 1)
+    call('ZADD', key, string.format('%.17g', tonumber(top[2] or b) + 1), a)
+    i = i + 5
+  else
+    local answer = call(unpack(words, i + 1, i + step))
+    if i >= first_answer then
+      reply[#reply + 1] = answer
+    end
+    i = i + step + 1
   end
 end
-
-local totals = {}
-for i, counter in ipairs(counters) do
-  local key, field = prefix .. counter[1], counter[2]
-  if counter[4] ~= 0 then
-    call('HSETNX', key, field, counter[4])
-  end
-  totals[i] = call('HINCRBY', key, field, counter[3])
-  if counter[5] and totals[i] <= 0 then
-    call('ZADD', prefix .. counter[5], counter[7], counter[6])
-  end
-end
-
-for _, channel in ipairs(channels) do
-  call('PUBLISH', prefix .. channel, '')
-end
-
-local values = {}
-for i, what in ipairs(reads) do
-  values[i] = read(what)
-end
-return {1, time, values, totals}
+return reply
