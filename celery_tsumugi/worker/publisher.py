@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from celery import Task
@@ -18,8 +18,8 @@ from celery_tsumugi.model.failure import Failure, mask_passwords
 from celery_tsumugi.model.jobs import Message
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.ports import Unsent
-from celery_tsumugi.store.forks import between_forks
 from celery_tsumugi.worker import wire
+from celery_tsumugi.worker.producers import Producers
 from celery_tsumugi.worker.stencils import Stencil, Stencils
 
 logger = logging.getLogger("celery_tsumugi")
@@ -29,6 +29,7 @@ _OUTAGES = (OperationalError, BatchPublishError, LimitExceeded, OSError, SoftTim
 _RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 _BACKLOG_TRUST = 0.1
 _REFS_PER_MESSAGE = 10
+_WORTH_A_BATCH = 3
 
 
 def is_limited(task: Task) -> bool:
@@ -76,6 +77,7 @@ class CeleryPublisher:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._app = registry.app
+        self._producers = Producers(registry.app)
         self._stencils = Stencils(registry)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
 
@@ -83,7 +85,10 @@ class CeleryPublisher:
         messages = [part for message in messages for part in self._split(message)]
         refused = []
         try:
-            with self._producer() as producer, producer.batch() if messages[1:] else nullcontext():
+            with (
+                self._producers.lend() as producer,
+                producer.batch() if len(messages) >= _WORTH_A_BATCH else nullcontext(),
+            ):
                 for message in messages:
                     try:
                         self._send(producer, message)
@@ -116,8 +121,11 @@ class CeleryPublisher:
             self._backlogs[queue] = time.monotonic(), count
         return count
 
+    def close(self) -> None:
+        self._producers.close()
+
     def _count(self, queue: str) -> int:
-        with self._producer() as producer:
+        with self._producers.from_pool() as producer:
             connection = producer.connection
             connection.ensure_connection(max_retries=0)
             try:
@@ -133,13 +141,6 @@ class CeleryPublisher:
             except connection.connection_errors:
                 connection.collect()
                 raise
-
-    @contextmanager
-    def _producer(self) -> Iterator[Any]:
-        with self._app.producer_or_acquire() as producer:
-            is_sql = producer.__connection__.transport.driver_type == "sql"
-            with between_forks() if is_sql else nullcontext():
-                yield producer
 
     def _split(self, message: Message) -> list[Message]:
         task = self._app.tasks.get(message.task)
@@ -179,7 +180,7 @@ class CeleryPublisher:
 
     def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:
         try:
-            with self._producer() as producer:
+            with self._producers.lend() as producer:
                 self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **_options(producer))
         except Exception as error:
             _log_outage(error)

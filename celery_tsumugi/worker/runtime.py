@@ -70,9 +70,16 @@ class Runtime(ABC):
 class ClusterRuntime(Runtime):
     """On the app's store and broker."""
 
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(registry)
+        self._publisher = CeleryPublisher(registry)
+
+    def close(self) -> None:
+        super().close()
+        self._publisher.close()
+
     def _open(self) -> Scheduler:
         app, settings = self.registry.app, self.registry.settings
         if app.conf.task_protocol != 2:
             raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
-        publisher = CeleryPublisher(self.registry)
-        return Scheduler(open_store(app, settings), publisher, self.code, settings, announce)
+        return Scheduler(open_store(app, settings), self._publisher, self.code, settings, announce)
