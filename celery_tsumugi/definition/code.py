@@ -9,7 +9,6 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery_tsumugi.definition import jobs
 from celery_tsumugi.definition.builder import Declaration
 from celery_tsumugi.definition.deps import Deps
-from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.model.args import Args
@@ -47,15 +46,17 @@ class RegistryCode:
         return declaration is not None and declaration.shape.kind is node.kind
 
     def shape(self, flow: str) -> Shape:
-        return self._flow(flow).shape
+        return self.registry.flows[flow].shape
 
     def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
-        when = self._flow(flow).declarations[node.id].when
+        when = self.registry.flows[flow].declarations[node.id].when
+        if when is None:
+            return True
         with _callbacks:
-            return when is None or bool(when(*self._arguments(flow, node, inputs)))
+            return bool(when(*self._arguments(flow, node, inputs)))
 
     def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
-        declaration = self._flow(flow).declarations[node.id]
+        declaration = self.registry.flows[flow].declarations[node.id]
         with _callbacks:
             arguments = self._arguments(flow, node, inputs)
             value = declaration.input(*arguments) if declaration.input else None
@@ -64,7 +65,7 @@ class RegistryCode:
             )
 
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]:
-        declaration = self._flow(flow).declarations[node.id]
+        declaration = self.registry.flows[flow].declarations[node.id]
         name = node.task or ""
         takes_input = node.child_kind is Kind.SUBFLOW or self.registry.workflow(name)
         seen: set[str] = set()
@@ -122,18 +123,12 @@ class RegistryCode:
         versions = {name: shape.version for name, shape in shapes.items()}
         return Advert(sorted(self.registry.app.tasks), flows, versions)
 
-    def _flow(self, name: str) -> FlowDefinition[Any, Any]:
-        flow = self.registry.runnables[name]
-        if not isinstance(flow, FlowDefinition):
-            raise LookupError(f"{name!r} is not a flow")
-        return flow
-
     def _declaration(self, flow: str, node_id: str) -> Declaration | None:
-        found = self.registry.runnables.get(flow)
-        return found.declarations.get(node_id) if isinstance(found, FlowDefinition) else None
+        found = self.registry.flows.get(flow)
+        return found.declarations.get(node_id) if found else None
 
     def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
-        flow = self._flow(name)
+        flow = self.registry.flows[name]
         value = flow.restore_input(inputs.input)
         return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from celery import Celery, Signature, Task
 from celery.app.routes import MapRoute
@@ -19,6 +19,9 @@ from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
 from celery_tsumugi.model.values import FanOut
+
+if TYPE_CHECKING:
+    from celery_tsumugi.definition.flows import FlowDefinition
 
 _AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
 _ROUTES_KEPT = 1000
@@ -43,6 +46,8 @@ class Registry:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self.runnables: dict[str, Runnable[Any, Any]] = {}
+        self.flows: dict[str, FlowDefinition[Any, Any]] = {}
+        self._workflows: dict[str, WorkflowDefinition[Any, Any]] = {}
         self._declared_performers: list[tuple[Any, CheckedOptions]] = []
         self._performers: dict[str, CheckedOptions] | None = None
         self._options: dict[str, CheckedOptions] = {}
@@ -52,6 +57,12 @@ class Registry:
     @cached_property
     def settings(self) -> Settings:
         return Settings.read(self.app.conf)
+
+    @cached_property
+    def tasks(self) -> Mapping[str, Task]:
+        """The app's own registry, whose property is slow."""
+        tasks: Mapping[str, Task] = self.app.tasks
+        return tasks
 
     @cached_property
     def has_static_routes(self) -> bool:
@@ -78,6 +89,10 @@ class Registry:
                 f"the flow name {runnable.name!r} is used twice; give one of them name=..."
             )
         self.runnables[runnable.name] = runnable
+        if isinstance(runnable, WorkflowDefinition):
+            self._workflows[runnable.name] = runnable
+        else:
+            self.flows[runnable.name] = cast("FlowDefinition[Any, Any]", runnable)
         self._options = {}
 
     def add_performer(self, task: Any, options: CheckedOptions) -> None:
@@ -91,11 +106,10 @@ class Registry:
         return self._performers
 
     def workflow(self, name: str) -> WorkflowDefinition[Any, Any] | None:
-        found = self.runnables.get(name)
-        return found if isinstance(found, WorkflowDefinition) else None
+        return self._workflows.get(name)
 
     def task(self, name: str) -> Task | None:
-        return self.app.tasks.get(name)
+        return self.tasks.get(name)
 
     def check_target(self, target: object) -> None:
         if runnable := as_runnable(target):

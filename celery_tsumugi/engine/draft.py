@@ -73,7 +73,7 @@ class Sight(IntEnum):
     SURE = 2
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class World:
     """All that a rule knows of the process that it runs in."""
 
@@ -328,7 +328,11 @@ class Draft:
 
     def set_timer(self, ref: Ref, *times: float | None) -> None:
         """To the earliest of the times; with none, the timer is deleted."""
-        self.timers[ref] = min((time for time in times if time is not None), default=None)
+        earliest = None
+        for time in times:
+            if time is not None and (earliest is None or time < earliest):
+                earliest = time
+        self.timers[ref] = earliest
 
     def notice(self, signal: str, run: RunRecord, **details: Any) -> None:
         self.notices.append(Notice(signal, run.flow, {"run_id": run.id, **details}))

@@ -2,13 +2,18 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import field, fields
+from dataclasses import Field, dataclass, field, fields
+from enum import EnumType
+from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeVar
 
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.values import dumps
 
 FORMAT = 1
+
+# Each commit reads its run's record again, and a rule that lacked something reads all again.
+_TEXTS_KEPT = 256
 
 _parse = json.JSONDecoder().raw_decode
 
@@ -20,13 +25,22 @@ def stored(code: str, default: T, parse: Callable[[Any], Any] | None = None) -> 
     return field(default=default, metadata={"code": code, "parse": parse})
 
 
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    name: str
+    code: str
+    default: Any
+    parse: Callable[[Any], Any] | None
+    is_enum: bool
+
+
 class Record:
     """Instances hold only the fields that were set; the rest fall back on the class."""
 
     # Whether the record carries the format version, for itself and all that it owns.
     versioned: ClassVar[bool] = False
-    _by_name: ClassVar[dict[str, tuple[str, Any]]]
-    _by_code: ClassVar[dict[str, tuple[str, Callable[[Any], Any] | None]]]
+    _by_name: ClassVar[dict[str, _Entry]]
+    _by_code: ClassVar[dict[str, _Entry]]
 
     def __init__(self, **values: Any) -> None:
         self.__dict__.update(values)
@@ -35,24 +49,33 @@ class Record:
         known = self._by_name
         data: dict[str, Any] = {"v": FORMAT} if self.versioned else {}
         for name, value in self.__dict__.items():
-            if (entry := known.get(name)) and value != entry[1]:
-                data[entry[0]] = value
+            if (entry := known.get(name)) and value != entry.default:
+                # The encoder is slow on enums.
+                data[entry.code] = str(value) if entry.is_enum else value
         return dumps(data)
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        data, _ = _parse(text)
-        if cls.versioned and (version := data.pop("v")) > FORMAT:
-            raise StoreFormatError(
-                f"this was stored in format {version} by a newer celery-tsumugi, and this one "
-                f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
-            )
         record = cls.__new__(cls)
-        values = record.__dict__
-        for code, value in data.items():
-            name, parse = cls._by_code[code]
-            values[name] = parse(value) if parse else value
+        record.__dict__ = _values(cls, text).copy()  # type: ignore[arg-type]
         return record
+
+
+@lru_cache(maxsize=_TEXTS_KEPT)
+def _values(cls: type[Record], text: str) -> dict[str, Any]:
+    """Records of one text share their fields' values, so those are replaced, never changed."""
+    data, _ = _parse(text)
+    if cls.versioned and (version := data.pop("v")) > FORMAT:
+        raise StoreFormatError(
+            f"this was stored in format {version} by a newer celery-tsumugi, and this one "
+            f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
+        )
+    known = cls._by_code
+    values = {}
+    for code, value in data.items():
+        entry = known[code]
+        values[entry.name] = value if entry.parse is None else entry.parse(value)
+    return values
 
 
 R = TypeVar("R", bound=type[Record])
@@ -60,9 +83,16 @@ R = TypeVar("R", bound=type[Record])
 
 def packed(cls: R) -> R:
     """Indexes the `stored` fields of a dataclass."""
-    coded = [f for f in fields(cls) if f.metadata]  # type: ignore[arg-type]
-    cls._by_name = {f.name: (f.metadata["code"], f.default) for f in coded}
-    cls._by_code = {f.metadata["code"]: (f.name, f.metadata["parse"]) for f in coded}
-    if len(cls._by_code) < len(coded):
+    entries = [_entry(f) for f in fields(cls) if f.metadata]  # type: ignore[arg-type]
+    cls._by_name = {entry.name: entry for entry in entries}
+    cls._by_code = {entry.code: entry for entry in entries}
+    if len(cls._by_code) < len(entries):
         raise TypeError(f"two fields of {cls.__name__} share a code")
     return cls
+
+
+def _entry(declared: Field[Any]) -> _Entry:
+    code, parse = declared.metadata["code"], declared.metadata["parse"]
+    if is_enum := type(parse) is EnumType:
+        parse = {member.value: member for member in declared.metadata["parse"]}.__getitem__
+    return _Entry(declared.name, code, declared.default, parse, is_enum)

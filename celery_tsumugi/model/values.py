@@ -22,6 +22,8 @@ from celery_tsumugi.model.scalars import SCALARS
 R_co = TypeVar("R_co", covariant=True)
 
 _MAX_DEPTH = 100
+_CONTAINERS = list, dict, tuple, set, frozenset
+_JSON_SCALARS = frozenset({type(None), str, bool, float})
 
 
 @dataclass(frozen=True)
@@ -79,16 +81,18 @@ class _Encoder:
 
     def data(self, value: Any, depth: int, validated: bool) -> Any:
         kind: Any = type(value)
-        if value is None or kind is str or kind is bool or kind is float:
+        if kind in _JSON_SCALARS:
             return value
         if kind is int:
             # Python refuses to print or parse very long decimal numbers.
             return value if value.bit_length() < 2000 else {"$": ["int", hex(value)]}
         if depth > _MAX_DEPTH:
             raise TypeError(f"it contains itself, or is nested more than {_MAX_DEPTH} deep")
+        if kind is list or kind is dict:
+            return self._container(value, depth + 1, validated) if value else value
         if isinstance(value, Enum):
             return {"$": ["enum", [label(kind), self.data(value.value, depth + 1, validated)]]}
-        if isinstance(value, list | dict | tuple | set | frozenset):
+        if isinstance(value, _CONTAINERS):
             self._losses += kind.__module__ != "builtins"
             return self._container(value, depth + 1, validated)
         return self._other(value, depth + 1, validated)

@@ -1,6 +1,6 @@
 """A process's way to the store: its clock, its shapes and its sessions."""
 
-import secrets
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class Scheduler:
     # Tests replace these three.
     elapsed: Callable[[], float] = time.monotonic
     sleep: Callable[[float], None] = time.sleep
-    nonce: Callable[[], str] = field(default=lambda: secrets.token_hex(8))
+    nonce: Callable[[], str] = field(default=lambda: os.urandom(8).hex())
 
     shapes: dict[str, Shape] = field(default_factory=_Shapes, init=False)
     last_outage: float | None = field(default=None, init=False)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
+from celery_tsumugi.scheduler.ports import Unsent
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -258,9 +259,14 @@ class Session:
             scheduler.publisher.advance(by_message)
         for queue in draft.markers:
             scheduler.publisher.mark(queue, draft.now)
-        self.follow_ups.extend(Expander(scheduler.code, work) for work in draft.expansions)
+        for work in draft.expansions:
+            self.follow_ups.append(Expander(scheduler.code, work))
         for notice in draft.notices:
             scheduler.announce(notice)
+        if unsent:
+            self._own_up(unsent)
+
+    def _own_up(self, unsent: Sequence[Unsent]) -> None:
         rules: list[Rule[None]] = [
             partial(delivery.refused, entries=message.entries, state=NodeState.FAILED, failure=why)
             for message, why in unsent

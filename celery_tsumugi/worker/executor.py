@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextvars import copy_context
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ class Delivery:
     ) -> None:
         self._registry = runtime.registry
         self._tracer_of = tracer_of
-        self._tasks = task.app.tasks
+        self._tasks = runtime.registry.tasks
         self._task_id = task_id
         self._request = request
         self._station = station = Station(*request.pop(STATION))
@@ -186,7 +187,7 @@ class Delivery:
             if node.run.id != first.run_id:
                 for name in RunRecord.unpack(first.run_record).headers or ():
                     request.pop(name, None)
-                request |= node.run.headers or {}
+                request |= deepcopy(dict(node.run.headers or {}))
             request |= {"task": node.task, "shadow": None, "argsrepr": None, "kwargsrepr": None}
             request |= {"correlation_id": attempt.task_id}
             if node.task != self._request["task"]:

@@ -143,8 +143,7 @@ class CeleryPublisher:
                 raise
 
     def _split(self, message: Message) -> list[Message]:
-        task = self._app.tasks.get(message.task)
-        if message.entries[1:] and task and is_limited(task):
+        if message.entries[1:] and (task := self._registry.task(message.task)) and is_limited(task):
             return [message._replace(entries=[entry]) for entry in message.entries]
         return [message]
 
@@ -154,7 +153,7 @@ class CeleryPublisher:
         except InvalidInputError:
             # The worker that runs it may have other types, and has the last word.
             args, kwargs = decode_payload(message.payload)
-        task = self._app.tasks.get(message.task)
+        task = self._registry.task(message.task)
         # Celery's repr of the arguments raises for an integer that is too long to print.
         printable = '{"$":["int",' not in message.payload
         if printable and task and (stencil := self._stencils.find(task, message)):
