@@ -12,12 +12,20 @@ from typing import Any
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from celery_tsumugi.api.status import LogLine
+from celery_tsumugi.api.status import LogLine, NodeStatus, RunStatus
 from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.hints import is_secret
 from celery_tsumugi.model.values import FanOut
 
-__all__ = ["MASK", "largest_units", "plain", "plain_text", "seconds_between"]
+__all__ = [
+    "MASK",
+    "largest_units",
+    "plain",
+    "plain_text",
+    "seconds_between",
+    "shortened",
+    "tone_of",
+]
 
 MASK = "**********"
 # Python refuses to print very long decimal numbers.
@@ -76,6 +84,17 @@ def plain_text(text: str) -> str:
 def _key(key: object) -> str:
     shown = plain(key)
     return shown if isinstance(shown, str) else json.dumps(shown)
+
+
+def shortened(line: str, most: int) -> str:
+    """Mask it first, since half a URL no longer looks like one."""
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def tone_of(status: RunStatus | NodeStatus) -> str:
+    """The state in lower case, or ``partial`` for one that completed with failed children."""
+    partial = status.state == "COMPLETED" and status.failed_children
+    return "partial" if partial else status.state.lower()
 
 
 def seconds_between(start: datetime, end: datetime | None) -> float:

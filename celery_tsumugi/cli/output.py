@@ -13,7 +13,14 @@ from rich.console import Console
 from rich.text import Text
 
 from celery_tsumugi import NodeStatus, RunStatus
-from celery_tsumugi.plain import largest_units, plain, plain_text, seconds_between
+from celery_tsumugi.plain import (
+    largest_units,
+    plain,
+    plain_text,
+    seconds_between,
+    shortened,
+    tone_of,
+)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -85,8 +92,7 @@ def aligned(rows: Iterable[Sequence[Text | str]]) -> list[Text]:
 
 
 def style_of(status: RunStatus | NodeStatus) -> str:
-    partial = status.state == "COMPLETED" and status.failed_children
-    return "yellow" if partial else LOOKS[status.state][1]
+    return "yellow" if tone_of(status) == "partial" else LOOKS[status.state][1]
 
 
 def state_of(status: RunStatus | NodeStatus) -> Text:
@@ -94,9 +100,7 @@ def state_of(status: RunStatus | NodeStatus) -> Text:
 
 
 def first_line(text: str | None, most: int = 200) -> str:
-    # Masked before it is cut, since half a URL no longer looks like one.
-    line = safe((text or "").partition("\n")[0])
-    return line if len(line) <= most else f"{line[: most - 1]}…"
+    return shortened(safe((text or "").partition("\n")[0]), most)
 
 
 def brief(value: object, most: int = 200) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from celery_tsumugi.api.status import NodeStatus
 from celery_tsumugi.model.shape import Kind, NodeShape
-from celery_tsumugi.plain import plain_text
+from celery_tsumugi.plain import plain_text, tone_of
 
 # By tone: the line and the fill.
 COLOURS = {
@@ -49,9 +49,7 @@ def _label(node: NodeShape, status: NodeStatus | None) -> Label:
         what = f"[{node.trigger}] {what}"
     if status is None:
         return Label(node.id, what, "", "declared")
-    partial = status.state == "COMPLETED" and status.failed_children
-    tone = "partial" if partial else status.state.lower()
-    return Label(node.id, what, " · ".join((status.state, *_counts(status))), tone)
+    return Label(node.id, what, " · ".join((status.state, *_counts(status))), tone_of(status))
 
 
 def _counts(status: NodeStatus) -> Iterator[str]:

@@ -9,9 +9,17 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
 from celery_tsumugi import NodeState, NodeStatus, RunStatus
-from celery_tsumugi.plain import largest_units, plain, plain_text, seconds_between
+from celery_tsumugi.plain import (
+    largest_units,
+    plain,
+    plain_text,
+    seconds_between,
+    shortened,
+    tone_of,
+)
 
 register = template.Library()
+register.filter("tone", tone_of)
 
 _MAX_VALUE = 20_000
 _MAX_SUMMARY = 300
@@ -32,8 +40,7 @@ def masked(text: str | None) -> str:
 @register.filter
 def summary(error: str | None) -> str:
     """An error without its traceback."""
-    text = masked(error).partition("\n")[0]
-    return text if len(text) <= _MAX_SUMMARY else f"{text[:_MAX_SUMMARY]}…"
+    return shortened(masked(error).partition("\n")[0], _MAX_SUMMARY)
 
 
 @register.filter
@@ -83,14 +90,8 @@ def duration(status: Any) -> str:
 
 
 @register.filter
-def tone(status: RunStatus | NodeStatus) -> str:
-    partial = status.state == "COMPLETED" and status.failed_children
-    return "partial" if partial else status.state.lower()
-
-
-@register.filter
 def badge(status: RunStatus | NodeStatus) -> str:
-    return format_html('<span class="badge tone-{}">{}</span>', tone(status), status.state.value)
+    return format_html('<span class="badge tone-{}">{}</span>', tone_of(status), status.state.value)
 
 
 @register.filter
