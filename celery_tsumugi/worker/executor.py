@@ -66,7 +66,8 @@ class Delivery:
     ) -> None:
         self._registry = runtime.registry
         self._tracer_of = tracer_of
-        self._tasks = runtime.registry.tasks
+        # A spawned process runs a copy of the app, with tasks of its own.
+        self._tasks = task.app.tasks
         self._task_id = task_id
         self._request = request
         self._station = station = Station(*request.pop(STATION))
