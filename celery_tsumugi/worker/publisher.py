@@ -29,7 +29,9 @@ _OUTAGES = (OperationalError, BatchPublishError, LimitExceeded, OSError, SoftTim
 _RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 _BACKLOG_TRUST = 0.1
 _REFS_PER_MESSAGE = 10
+# For fewer messages, a pipeline costs more than the round trips that it saves.
 _WORTH_A_BATCH = 3
+_WARNING_INTERVAL = 30
 
 
 def is_limited(task: Task) -> bool:
@@ -80,6 +82,7 @@ class CeleryPublisher:
         self._producers = Producers(registry.app)
         self._stencils = Stencils(registry)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
+        self._quiet_until = 0.0
 
     def send(self, messages: Sequence[Message]) -> list[Unsent]:
         messages = [part for message in messages for part in self._split(message)]
@@ -97,7 +100,7 @@ class CeleryPublisher:
                     except Exception as error:
                         refused.append(Unsent(message, Failure.of(error)))
         except Exception as error:
-            _log_outage(error)
+            self._note_outage(error)
             return [Unsent(message, None) for message in messages]
         return refused
 
@@ -116,13 +119,19 @@ class CeleryPublisher:
             try:
                 count = self._count(queue)
             except Exception as error:
-                _log_outage(error)
+                self._note_outage(error)
                 count = None
             self._backlogs[queue] = time.monotonic(), count
         return count
 
     def close(self) -> None:
         self._producers.close()
+
+    def _note_outage(self, error: Exception) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARNING_INTERVAL
+            problem = mask_passwords(f"{type(error).__name__}: {error}")
+            logger.warning("The broker is unavailable; workers will send later. %s", problem)
 
     def _count(self, queue: str) -> int:
         with self._producers.from_pool() as producer:
@@ -182,7 +191,7 @@ class CeleryPublisher:
             with self._producers.lend() as producer:
                 self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **_options(producer))
         except Exception as error:
-            _log_outage(error)
+            self._note_outage(error)
             return False
         return True
 
@@ -198,8 +207,3 @@ def _options(producer: Any) -> dict[str, Any]:
 
 def _errors_of(connection: Any) -> tuple[type[Exception], ...]:
     return (*connection.connection_errors, *connection.channel_errors)
-
-
-def _log_outage(error: Exception) -> None:
-    problem = mask_passwords(f"{type(error).__name__}: {error}")
-    logger.warning("The broker is unavailable; a worker will send this later. %s", problem)
