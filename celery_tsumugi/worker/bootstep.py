@@ -15,15 +15,13 @@ from celery.worker.request import Request
 
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, requests, wrapper
+from celery_tsumugi.worker import advance, observing, requests, transports, wrapper
 from celery_tsumugi.worker.executor import Delivery, Station
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.runtime import Runtime
 
-# kombu polls an SQL broker once a second, and has no option for it that works.
-_SQLITE_POLL = 0.02
 _SECRET_SETTING = "tsumugi_store_url"
 _RECEIVER = "_tsumugi_on_process_init"
 
@@ -87,10 +85,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.forks = worker.pool_cls.__module__ == "celery.concurrency.prefork"
         self._renewer = Renewer(self.runtime, self.boot, self._pulse)
         requests.hosts[worker.hostname] = self
-        if str(worker.app.conf.broker_read_url).startswith(("sqla+sqlite:", "sqlalchemy+sqlite:")):
-            from kombu.transport.sqlalchemy import Transport
-
-            Transport.polling_interval = _SQLITE_POLL
+        transports.mend(worker.app)
 
     def start(self, worker: Any) -> None:
         renewer = self._renewer

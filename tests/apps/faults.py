@@ -5,6 +5,9 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
+
+from kombu import Connection, Consumer, Exchange, Queue
 
 from celery_tsumugi import Args, Step, Tsumugi, context
 from tests.apps.kit import Kit
@@ -133,3 +136,24 @@ def sleeper(seconds, step: Step):
 @app.task
 def plain_nap():
     time.sleep(0.02)
+
+
+@app.task
+def loses_a_broker(url):
+    """Does to a connection what Celery's consumer does when the wrong socket fails first."""
+    connection = Connection(url)
+    control = Queue("control", Exchange("control", type="fanout"), auto_delete=True)
+    held = []
+    Consumer(connection.default_channel, [Queue("tasks")], on_message=held.append).consume()
+    Consumer(connection.channel(), [control]).consume()
+    connection.Producer().publish("held", routing_key="tasks")
+    while not held:
+        connection.drain_events(timeout=60)
+    with suppress(TimeoutError):
+        while True:
+            connection.drain_events(timeout=0.01)
+    kit.record("polling")
+    kit.pass_gate("gate")
+    connection.collect()
+    connection.close()
+    return "alive"

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from celery import Celery
 
-from tests.apps import kombu_guard  # noqa: F401
-
 CONFIG = "TSUMUGI_TEST_CONFIG"
 
 

@@ -43,6 +43,17 @@ def test_redis_as_store_and_broker_is_restarted(new_cluster, seconds):
         assert set(executions.values()) == {1}
 
 
+def test_a_worker_outlives_the_closing_of_a_lost_redis_connection(new_cluster):
+    with Redis() as server:
+        c = new_cluster("faults")
+        c.worker()
+        run = c.tsumugi.start(c.loses_a_broker, Args(server.url))
+        eventually(c.kit.effects)
+        server.kill()
+        c.kit.open("gate")
+        assert run.wait(60) == "alive"
+
+
 @pytest.mark.parametrize("seconds", [0, 2 * LEASE], ids=["briefly", "past-the-lease"])
 def test_postgres_is_restarted(new_cluster, seconds):
     with Postgres() as server:
