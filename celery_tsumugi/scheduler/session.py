@@ -238,10 +238,11 @@ class Session:
             self.known.update(transaction.cells.items())
         else:
             self.known.clear()
-        for cell, total in zip(transaction.counters, reply.totals, strict=True):
+        for (cell, add), total in zip(transaction.counters.items(), reply.totals, strict=True):
             self.known[cell] = str(total)
-            if total <= 0 and (alarm := draft.alarms.get(cell)):
-                draft.later(alarm)
+            # Whoever took it to zero answers the alarm. Later ones would only race with that.
+            if add.alarm and total <= 0 and not total <= add.amount < 0:
+                draft.later(draft.alarms[cell])
         if transaction.reads:
             self._fetched = dict(zip(transaction.reads, reply.values, strict=True))
             self.known.update(self._fetched)
