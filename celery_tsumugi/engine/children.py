@@ -42,7 +42,7 @@ def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
 
 
 def stage(draft: Draft, node: NodeRecord, chunk: Sequence[Job]) -> None:
-    draft.put(keys.chunk(node.run.id, node.id, node.chunks), dumps(chunk))
+    draft.put(keys.chunk(node.run.id, node.id, node.chunks), dumps(list(map(tuple, chunk))))
     node.chunks += 1
     node.weight = max(node.weight, *(len(job.payload) for job in chunk))
 

@@ -31,7 +31,8 @@ class _Entry:
     code: str
     default: Any
     parse: Callable[[Any], Any] | None
-    is_enum: bool
+    # The encoder is slow on subclasses: enums and named tuples.
+    simplify: Callable[[Any], Any] | None
 
 
 class Record:
@@ -50,8 +51,7 @@ class Record:
         data: dict[str, Any] = {"v": FORMAT} if self.versioned else {}
         for name, value in self.__dict__.items():
             if (entry := known.get(name)) and value != entry.default:
-                # The encoder is slow on enums.
-                data[entry.code] = str(value) if entry.is_enum else value
+                data[entry.code] = value if entry.simplify is None else entry.simplify(value)
         return dumps(data)
 
     @classmethod
@@ -93,6 +93,7 @@ def packed(cls: R) -> R:
 
 def _entry(declared: Field[Any]) -> _Entry:
     code, parse = declared.metadata["code"], declared.metadata["parse"]
-    if is_enum := type(parse) is EnumType:
-        parse = {member.value: member for member in declared.metadata["parse"]}.__getitem__
-    return _Entry(declared.name, code, declared.default, parse, is_enum)
+    simplify = None if parse is None else tuple
+    if type(parse) is EnumType:
+        parse, simplify = {m.value: m for m in declared.metadata["parse"]}.__getitem__, str
+    return _Entry(declared.name, code, declared.default, parse, simplify)

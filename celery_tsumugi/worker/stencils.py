@@ -6,6 +6,7 @@ see or change a message on the way: a signal, an override, a tracer's patch or a
 
 import os
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from celery import Task, signals, uuid
@@ -16,6 +17,7 @@ from celery_tsumugi.model.jobs import Message
 from celery_tsumugi.worker import wire
 
 _WATCHERS = signals.before_task_publish, signals.after_task_publish, signals.task_sent
+_receivers = attrgetter("receivers")
 
 
 class Stencil(NamedTuple):
@@ -68,7 +70,7 @@ class Stencils:
     def _is_unwatched(self, task: Task) -> bool:
         app = self._registry.app
         # A message sent from inside a task names that as its parent.
-        if any(signal.receivers for signal in _WATCHERS) or app.current_worker_task:
+        if any(map(_receivers, _WATCHERS)) or app.current_worker_task:
             return False
         return all(map(_is_celerys_own, (task.apply_async, task.shadow_name, app.send_task)))
 
