@@ -93,7 +93,7 @@ def packed(cls: R) -> R:
 
 def _entry(declared: Field[Any]) -> _Entry:
     code, parse = declared.metadata["code"], declared.metadata["parse"]
-    simplify = None if parse is None else tuple
+    simplify: Callable[[Any], Any] | None = None if parse is None else tuple
     if type(parse) is EnumType:
         parse, simplify = {m.value: m for m in declared.metadata["parse"]}.__getitem__, str
     return _Entry(declared.name, code, declared.default, parse, simplify)

@@ -19,18 +19,14 @@ from celery_tsumugi.model.jobs import Message
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.ports import Unsent
 from celery_tsumugi.worker import wire
-from celery_tsumugi.worker.producers import Producers
+from celery_tsumugi.worker.outlets import RETRY, Outlet, Outlets
 from celery_tsumugi.worker.stencils import Stencil, Stencils
 
 logger = logging.getLogger("celery_tsumugi")
 
 _OUTAGES = (OperationalError, BatchPublishError, LimitExceeded, OSError, SoftTimeLimitExceeded)
-# Timers do the retrying. One quick second try gets past a connection that has gone stale.
-_RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 _BACKLOG_TRUST = 0.1
 _REFS_PER_MESSAGE = 10
-# For fewer messages, a pipeline costs more than the round trips that it saves.
-_WORTH_A_BATCH = 3
 _WARNING_INTERVAL = 30
 
 
@@ -46,8 +42,9 @@ class _Enveloping:
     So routers, ``apply_async`` overrides, signals and monitors all see the real arguments.
     """
 
-    def __init__(self, producer: Any, message: Message, given: wire.Arguments) -> None:
-        self._producer = producer
+    def __init__(self, outlet: Outlet, message: Message, given: wire.Arguments) -> None:
+        self._outlet = outlet
+        self._producer = outlet.producer
         self._message = message
         self._given = list(given[0]), dict(given[1])
         # What it has published.
@@ -62,24 +59,15 @@ class _Enveloping:
             envelope = wire.envelope(self._message.entries)
             wire.add_additions(envelope, self._given, (list(body[0]), body[1]))
             self.stencil = Stencil(body[2], options | {"headers": dict(options["headers"])})
-            return _publish(self._producer, ((), envelope, body[2]), options)
+            return self._outlet.publish(((), envelope, body[2]), options)
         return self._producer.publish(body, *args, **options)
-
-
-def _publish(producer: Any, body: Any, options: dict[str, Any]) -> Any:
-    # kombu keeps this cache too, but copies each queue before it looks.
-    declared = producer.connection.declared_entities
-    options["declare"] = [
-        queue for queue in options["declare"] or () if hash(queue) not in declared
-    ]
-    return producer.publish(body, **options)
 
 
 class CeleryPublisher:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._app = registry.app
-        self._producers = Producers(registry.app)
+        self._outlets = Outlets(registry.app)
         self._stencils = Stencils(registry)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
@@ -88,14 +76,11 @@ class CeleryPublisher:
         messages = [part for message in messages for part in self._split(message)]
         refused = []
         try:
-            with (
-                self._producers.lend() as producer,
-                producer.batch() if len(messages) >= _WORTH_A_BATCH else nullcontext(),
-            ):
+            with self._outlets.lend(len(messages)) as outlet:
                 for message in messages:
                     try:
-                        self._send(producer, message)
-                    except (*_OUTAGES, *_errors_of(producer.connection)):
+                        self._send(outlet, message)
+                    except (*_OUTAGES, *_errors_of(outlet.producer.connection)):
                         raise
                     except Exception as error:
                         refused.append(Unsent(message, Failure.of(error)))
@@ -125,7 +110,7 @@ class CeleryPublisher:
         return count
 
     def close(self) -> None:
-        self._producers.close()
+        self._outlets.close()
 
     def _note_outage(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
@@ -134,7 +119,7 @@ class CeleryPublisher:
             logger.warning("The broker is unavailable; workers will send later. %s", problem)
 
     def _count(self, queue: str) -> int:
-        with self._producers.from_pool() as producer:
+        with self._outlets.producer() as producer:
             connection = producer.connection
             connection.ensure_connection(max_retries=0)
             try:
@@ -156,7 +141,7 @@ class CeleryPublisher:
             return [message._replace(entries=[entry]) for entry in message.entries]
         return [message]
 
-    def _send(self, producer: Any, message: Message) -> None:
+    def _send(self, outlet: Outlet, message: Message) -> None:
         try:
             args, kwargs = self._registry.arguments(message.task, message.payload)
         except InvalidInputError:
@@ -166,9 +151,9 @@ class CeleryPublisher:
         # Celery's repr of the arguments raises for an integer that is too long to print.
         printable = '{"$":["int",' not in message.payload
         if printable and task and (stencil := self._stencils.find(task, message)):
-            _publish(producer, *self._stencils.fill(stencil, message, (args, kwargs)))
+            outlet.repeat(stencil, *self._stencils.fill(stencil, message, (args, kwargs)))
             return
-        enveloping = _Enveloping(producer, message, (args, kwargs))
+        enveloping = _Enveloping(outlet, message, (args, kwargs))
         options = _options(enveloping)
         if not printable:
             options |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
@@ -188,8 +173,9 @@ class CeleryPublisher:
 
     def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:
         try:
-            with self._producers.lend() as producer:
-                self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **_options(producer))
+            with self._outlets.lend() as outlet:
+                options = _options(outlet.producer)
+                self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **options)
         except Exception as error:
             self._note_outage(error)
             return False
@@ -201,7 +187,7 @@ def _options(producer: Any) -> dict[str, Any]:
         "producer": producer,
         "ignore_result": True,
         "add_to_parent": False,
-        "retry_policy": _RETRY,
+        "retry_policy": RETRY,
     }
 
 

@@ -5,9 +5,10 @@ see or change a message on the way: a signal, an override, a tracer's patch or a
 """
 
 import os
+from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Task, signals, uuid
 from celery.utils.saferepr import saferepr
@@ -20,7 +21,8 @@ _WATCHERS = signals.before_task_publish, signals.after_task_publish, signals.tas
 _receivers = attrgetter("receivers")
 
 
-class Stencil(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Stencil:
     """What ``apply_async`` once gave to the producer."""
 
     embed: dict[str, Any]
@@ -42,12 +44,12 @@ class Stencils:
         if not varies and self._is_unwatched(task):
             for name in message.headers or ():
                 del stencil.options["headers"][name]
-            self._cut[os.getpid(), message.task, message.queue] = stencil
+            self._cut.setdefault((os.getpid(), message.task, message.queue), stencil)
 
     def fill(
         self, stencil: Stencil, message: Message, given: wire.Arguments
     ) -> tuple[Any, dict[str, Any]]:
-        """Gives the body and the options for the producer."""
+        """Gives the body and the headers."""
         amqp, task_id = self._registry.app.amqp, uuid()
         headers = {
             **stencil.options["headers"],
@@ -57,8 +59,7 @@ class Stencils:
             "kwargsrepr": self._repr(given[1], amqp.kwargsrepr_maxsize),
             **(message.headers or {}),
         }
-        body = (), wire.envelope(message.entries), stencil.embed
-        return body, stencil.options | {"headers": headers, "correlation_id": task_id}
+        return ((), wire.envelope(message.entries), stencil.embed), headers
 
     def _repr(self, arguments: object, size: int) -> object:
         return saferepr(arguments, size, maxlevels=self._levels) if arguments else repr(arguments)

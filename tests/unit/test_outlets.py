@@ -1,12 +1,15 @@
-"""The producer that a process keeps for a Redis broker."""
+"""The outlet that a process keeps for a Redis broker."""
 
 import threading
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from celery import Celery
+from kombu import Exchange, Producer, Queue
 
 from celery_tsumugi import Args, Tsumugi
+from celery_tsumugi.worker import wire
 from tests.support.servers import Redis, eventually
 
 
@@ -39,6 +42,55 @@ def start(tsumugi, count=1):
     return [tsumugi.start("task", Args(number)) for number in range(count)]
 
 
+def received(tsumugi, queue):
+    with tsumugi.app.connection_for_read() as connection:
+        get = connection.default_channel.basic_get
+        return list(iter(lambda: get(queue, no_ack=True), None))
+
+
+EXPIRING = Queue("celery", queue_arguments={"x-expires": 60_000})
+TOPIC = Queue("celery", Exchange("topics", "topic"), "tasks.all")
+
+
+@pytest.mark.parametrize(
+    ("settings", "worded_by_kombu"),
+    [
+        ({}, 2),
+        ({"task_serializer": "pickle", "task_default_priority": 6}, 2),
+        ({"task_compression": "gzip"}, 4),
+        ({"task_queues": [EXPIRING]}, 4),
+        ({"task_queues": [TOPIC]}, 4),
+    ],
+)
+def test_a_copy_is_the_message_that_kombu_would_have_made(connect, settings, worded_by_kombu):
+    tsumugi, headers = connect(**settings), {"tenant": "紬 \ud800"}
+    with mock.patch.object(Producer, "publish", autospec=True, side_effect=Producer.publish) as spy:
+        runs = [tsumugi.start("task", Args("é"), headers=headers) for _ in range(4)]
+    messages = received(tsumugi, "celery")
+    assert spy.call_count == worded_by_kombu
+    for message in messages:
+        message.accept = {message.content_type}
+    assert [wire.entries(m.decode()[1])[0].run_id for m in messages] == [run.id for run in runs]
+    described = [m.headers | m.properties | {"type": m.content_type} for m in messages]
+    for name in "id", "root_id", "correlation_id", "delivery_tag":
+        assert len({each.pop(name) for each in described}) == 4
+    assert described == described[:1] * 4
+
+
+def test_the_messages_of_one_commit_go_in_order_and_in_one_command(broker, connect):
+    tsumugi = connect()
+
+    @tsumugi.flow
+    def roots(f):
+        for number in range(5):
+            f.node(number, "task", input=lambda i, d: Args(None))
+
+    roots.start()
+    assert broker.client.info("commandstats")["cmdstat_lpush"]["calls"] == 1
+    nodes = [wire.entries(message.payload[1])[0].node_id for message in received(tsumugi, "celery")]
+    assert nodes == list("01234")
+
+
 def test_later_messages_go_where_the_first_went(broker, connect):
     options = {"global_keyprefix": "shop:", "sep": "/"}
     start(connect(broker_transport_options=options, task_default_priority=3), 4)
@@ -66,7 +118,7 @@ def test_an_outage_is_reported_once_and_then_forgotten(broker, connect, caplog):
 
 def test_another_thread_does_not_wait_for_it(broker, connect):
     tsumugi = connect()
-    with tsumugi._cluster._publisher._producers.lend():
+    with tsumugi._cluster._publisher._outlets.lend():
         thread = threading.Thread(target=start, args=(tsumugi,))
         thread.start()
         thread.join()
