@@ -109,8 +109,8 @@ class CheckedOptions:
     functions: Mapping[str, Callable[..., Any]]
 
     def over(self, weaker: "CheckedOptions") -> "CheckedOptions":
-        if self is NO_OPTIONS:
-            return weaker
+        if self is NO_OPTIONS or weaker is NO_OPTIONS:
+            return weaker if self is NO_OPTIONS else self
         given = self.values.keys() | self.functions.keys()
         return CheckedOptions(
             {k: v for k, v in weaker.values.items() if k not in given} | dict(self.values),
