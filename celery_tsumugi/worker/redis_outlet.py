@@ -6,11 +6,12 @@ commit sends to one list goes as one command.
 """
 
 import json
-from contextlib import nullcontext
+from base64 import b64decode, b64encode
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import redis
-from kombu import Producer, serialization
+from kombu import Producer
 
 from celery_tsumugi.model.values import dumps
 from celery_tsumugi.store.redis_line import Line
@@ -49,9 +50,8 @@ class RedisOutlet(Outlet):
             return
         key, first = self._firsts[stencil]
         properties, task_id = first["properties"], headers["id"]
-        _, _, data = serialization.dumps(body, stencil.options["serializer"])
         changes = {
-            "body": self._channel.encode_body(data, properties["body_encoding"])[0],
+            "body": b64encode(dumps(body).encode()).decode(),
             "headers": headers,
             "properties": properties | {"correlation_id": task_id, "delivery_tag": task_id},
         }
@@ -64,10 +64,14 @@ class RedisOutlet(Outlet):
         count = len(self._pushes)
         super().repeat(stencil, body, headers)
         # An exchange's bindings may change, and for a queue that expires kombu pushes by itself.
-        is_plain = not (stencil.options["exchange"] or stencil.options["compression"])
-        if is_plain and len(self._pushes) == count + 1:
-            key, text = self._pushes[-1]
-            self._firsts[stencil] = key, json.loads(text)
+        if stencil.options["exchange"] or len(self._pushes) != count + 1:
+            return
+        key, text = self._pushes[-1]
+        first = json.loads(text)
+        # Not so if it is compressed, signed or in another format: those are left to kombu.
+        with suppress(ValueError):
+            if json.loads(b64decode(first["body"])) == json.loads(dumps(body)):
+                self._firsts[stencil] = key, first
 
     def _connect(self) -> None:
         self._connection.ensure_connection(**RETRY)

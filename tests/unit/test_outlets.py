@@ -56,7 +56,9 @@ TOPIC = Queue("celery", Exchange("topics", "topic"), "tasks.all")
     ("settings", "worded_by_kombu"),
     [
         ({}, 2),
-        ({"task_serializer": "pickle", "task_default_priority": 6}, 2),
+        ({"task_default_priority": 6}, 2),
+        ({"task_serializer": "pickle"}, 4),
+        ({"broker_transport_options": {"body_encoding": "utf-8"}}, 4),
         ({"task_compression": "gzip"}, 4),
         ({"task_queues": [EXPIRING]}, 4),
         ({"task_queues": [TOPIC]}, 4),
