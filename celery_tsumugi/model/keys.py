@@ -32,12 +32,17 @@ class Ref(NamedTuple):
 
     @property
     def timer(self) -> Member:
-        return Member(TIMERS, self.name)
+        return _timer(self)
 
     @classmethod
     def parse(cls, name: str) -> "Ref":
         kind, part, owner = name.split("|", 2)
         return cls(kind, owner, part)
+
+
+@lru_cache(maxsize=1024)
+def _timer(ref: Ref) -> Member:
+    return Member(TIMERS, ref.name)
 
 
 @lru_cache(maxsize=1024)

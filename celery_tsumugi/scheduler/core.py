@@ -1,5 +1,6 @@
 """A process's way to the store: its clock, its shapes and its sessions."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -61,4 +62,4 @@ class Scheduler:
         """The store's time without asking it. There must have been contact."""
         then, elapsed_then = self._reading or (0.0, 0.0)
         # Rounded up, so that a timer which the store calls due is due here too.
-        return round(then + self.elapsed() - elapsed_then + 0.00005, 4)
+        return math.ceil((then + self.elapsed() - elapsed_then) * 10_000) / 10_000

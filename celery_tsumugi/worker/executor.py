@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from billiard.einfo import ExceptionInfo
-from celery import Task, states, uuid
+from celery import Task, states
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
@@ -121,7 +121,10 @@ class Delivery:
 
     def _execute(self, node: NodeRecord) -> NodeRecord | None:
         """Gives the next node, if the outcome's commit has claimed one."""
-        task_id = self._task_id if self._first_result is None else uuid()
+        task_id = self._task_id
+        if self._first_result is not None:
+            # The last part of a UUID is random, as a token is. Making a new one is slow.
+            task_id = task_id[:-12] + (node.token or "")[-12:]
         attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
         # The main process knows only of the message's first node.
         narrate = self._station.events and self._first_result is not None
@@ -172,7 +175,7 @@ class Delivery:
         current_attempt.set(attempt)
         current_context.set(NodeContext(attempt))
         current_scope.set(None)
-        request = self._request_for(attempt) | {"args": args, "kwargs": kwargs}
+        request = self._request_for(attempt, args, kwargs)
         try:
             result = self._tracer_of(task)(attempt.task_id, args, kwargs, request)
         except Exception as error:
@@ -181,9 +184,11 @@ class Delivery:
         # With no outcome, the body was not reached: `before_start` has raised.
         return attempt.outcome or body.outcome_of(attempt, _error_in(result)), result
 
-    def _request_for(self, attempt: Attempt) -> dict[str, Any]:
+    def _request_for(self, attempt: Attempt, args: Any, kwargs: Any) -> dict[str, Any]:
         node, first = attempt.node, self._entries[0]
-        request = self._request | {"id": attempt.task_id, "retries": node.retries}
+        request = dict(
+            self._request, id=attempt.task_id, retries=node.retries, args=args, kwargs=kwargs
+        )
         if (node.run.id, node.id) != (first.run_id, first.node_id):
             if node.run.id != first.run_id:
                 for name in RunRecord.unpack(first.run_record).headers or ():
