@@ -28,7 +28,7 @@ class _Shelf:
     def put(self, item: Any) -> None:
         self._kept.append((item, os.getpid(), time.monotonic()))
 
-    def take(self, warm: float = _WARM) -> Any:
+    def take(self, warm: float) -> Any:
         """A warm one, if there is one. Colder ones are discarded."""
         while True:
             try:
@@ -49,7 +49,7 @@ class Line:
         self._subscribers = _Shelf(PubSub.close)
 
     def call(self, *command: Any) -> Any:
-        connection = self._connections.take() or self._pool.get_connection()
+        connection = self._connections.take(_WARM) or self._pool.get_connection()
         try:
             connection.send_packed_command([pack_command(command)], check_health=False)
             answer = connection.read_response()
@@ -71,7 +71,7 @@ class Line:
             nonlocal subscriber
             try:
                 if subscriber is None:
-                    fresh = self._subscribers.take() or PubSub(self._pool)
+                    fresh = self._subscribers.take(_WARM) or PubSub(self._pool)
                     # The confirmation also ends a wait, so no notification is missed.
                     fresh.subscribe(channel)
                     subscriber = fresh

@@ -3,7 +3,9 @@ import uuid
 import pytest
 
 from celery_tsumugi import Args, FanOut, InvalidStateError, context
+from celery_tsumugi.engine import claims
 from celery_tsumugi.engine.children import MIN_WINDOW
+from celery_tsumugi.model.records import Holder
 from celery_tsumugi.scheduler.session import Session
 from tests.support.cluster import states
 
@@ -93,6 +95,23 @@ def test_over_is_evaluated_once_and_the_window_bounds_the_broker(rig):
         rig.deliver()
     assert (rig.calls, evaluations) == (list(range(700)), [1])
     assert len(states(run)) == 701
+
+
+def test_only_the_claim_that_half_empties_the_window_refills_it(memory_rig):
+    rig = memory_rig
+    fan_out(rig).start(list(range(700)))
+    for _ in range(MIN_WINDOW // 2 - 1):
+        rig.claim()
+
+    def claim_and_die():
+        entry, session = rig.take_message().entries[0], Session(rig.runtime.scheduler)
+        claimant = claims.Claimant(Holder(rig.boot, entry.ticket, 1), rig.boot)
+        session.commit(lambda draft: claims.claim(draft, entry, claimant))
+        return [ref.part for ref in session.follow_ups]
+
+    assert (claim_and_die(), claim_and_die()) == (["each"], [])
+    rig.pass_time(2, work=False)
+    assert len(rig.queued) == MIN_WINDOW
 
 
 def test_the_window_does_not_cap_how_many_children_run(memory_rig):

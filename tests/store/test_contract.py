@@ -157,6 +157,23 @@ def test_a_listener_does_not_wait_out_its_time(store):
     assert commit(store).committed
 
 
+def test_listeners_in_a_row_each_hear_their_own_channel(store):
+    for channel in "abba":
+        with store.listen(channel) as wait:
+            wait(0.01)
+            commit(store, notify=[channel])
+            wait(3600)
+            commit(store, notify=[channel])
+    assert commit(store).committed
+
+
+@pytest.mark.parametrize("size", range(5))
+def test_a_size_is_guarded_as_it_reads(store, size):
+    commit(store, members={Member("s", str(n)): n for n in range(size)})
+    held = [n for n in range(5) if commit(store, guards={Size("s", 1, 3): n}).committed]
+    assert held == read(store, Size("s", 1, 3)) == [min(max(size, 1), 3)]
+
+
 def test_namespaces_are_separate_and_closing_loses_nothing(opened):
     commit(opened.store, cells={A: "mine"})
     other = OpenStore(opened.url).store

@@ -3,6 +3,7 @@
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
+from uuid import UUID
 
 import pytest
 
@@ -246,3 +247,4 @@ def test_inline_nodes_have_task_ids_of_their_own_and_the_runs_headers(c):
     run.wait(60)
     _, task_ids, tenants = zip(*(node.result for node in run.nodes()), strict=True)
     assert (len(set(task_ids)), set(tenants)) == (5, {"acme"})
+    assert {UUID(task_id).version for task_id in task_ids} == {4}
