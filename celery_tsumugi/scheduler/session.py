@@ -105,8 +105,11 @@ class Session:
         except Missing:
             return self.commit(rule)
 
-    def follow_up(self) -> None:
-        """Does a fair share of what is left, and passes the rest on by message."""
+    def follow_up(self, rider: Rule[T | None] = lambda draft: None) -> T | None:
+        """Does a fair share of what is left, and passes the rest on by message.
+
+        The rider ends each commit. When it gives something, the rest is left for a later call.
+        """
         budget = _FOLLOW_UPS_HERE
         passed_on = []
         while self.follow_ups:
@@ -117,19 +120,30 @@ class Session:
                     passed_on.append(work)
                     continue
             try:
-                self.work_on(work)
+                if found := self.work_on(work, rider):
+                    return found
             except StoreUnavailableError:
                 self.follow_ups.clear()
             except Exception:
                 logger.exception("Could not go on with %s; its timer will try again.", work)
         if passed_on:
             self.scheduler.publisher.advance(passed_on)
+        return None
 
-    def work_on(self, work: FollowUp) -> None:
+    def work_on(self, work: FollowUp, rider: Rule[T | None] = lambda draft: None) -> T | None:
+        def rule(ref: Ref, draft: Draft) -> T | None:
+            decide(draft, partial(tend, ref=ref))
+            return rider(draft)
+
         if isinstance(work, Ref):
-            self.commit(partial(tend, ref=work))
-        elif self.commit(work.next_rule()):
+            return self.commit(partial(rule, work))
+        if self.commit(work.next_rule()):
             self.follow_ups.append(work)
+        return None
+
+    def will_expand(self, draft: Draft) -> bool:
+        """Whether a fan-out's items, which have no bound, are to be listed after this commit."""
+        return bool(draft.expansions) or Expander in map(type, self.follow_ups)
 
     def _commit(self, rule: Rule[T], nonce: str, doubts: list[tuple[Draft, T]]) -> tuple[Draft, T]:
         """``doubts`` holds the tries that got no reply. They may yet arrive."""

@@ -66,7 +66,6 @@ class Advance(Task):  # type: ignore[misc]
         except SoftTimeLimitExceeded:
             # The limit was meant for the body, which has ended. It strikes only once.
             report.answer = session.commit(rule)
-        session.follow_up()
 
 
 attempt_ended.connect(Advance.on_attempt_ended, weak=False)

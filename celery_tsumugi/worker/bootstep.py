@@ -78,6 +78,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._worker = worker
         self._renewer: Renewer | None = None
         self._keeper: Keeper | None = None
+        self._newly_limited: tuple[str, ...] = ()
 
     def create(self, worker: Any) -> None:
         """Before the pool starts. A store that cannot serve stops the worker here."""
@@ -92,6 +93,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if renewer is None:
             return
         self._refit_on_reload(worker.consumer, renewer)
+        self._follow_rate_limits(worker.consumer)
         renewer.renew()
         renewer.start()
         self._keeper = Keeper(
@@ -111,6 +113,18 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             update_strategies()
 
         consumer.update_strategies = refit
+
+    def _follow_rate_limits(self, consumer: Any) -> None:
+        """``control.rate_limit`` changes the tasks of this process alone."""
+        reset, tasks = consumer.reset_rate_limits, consumer.app.tasks
+        at_start = {name for name, task in tasks.items() if task.rate_limit}
+
+        def reset_and_note() -> None:
+            reset()
+            limited = (name for name, task in tasks.items() if task.rate_limit)
+            self._newly_limited = tuple(name for name in limited if name not in at_start)
+
+        consumer.reset_rate_limits = reset_and_note
 
     def stop(self, worker: Any) -> None:
         """The pool drains after this, so the threads go on until ``worker_shutdown``."""
@@ -136,7 +150,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         limited = is_limited(request.task) or any(request.time_limits)
         limited = bool(limited or worker.time_limit or worker.soft_time_limit)
         events = bool(request.eventer and request.eventer.enabled)
-        return Station(self.boot, os.getpid(), self._queues(), limited, events)
+        return Station(self.boot, os.getpid(), self._queues(), limited, events, self._newly_limited)
 
     def _queues(self) -> list[str]:
         return list(self._worker.app.amqp.queues.consume_from)

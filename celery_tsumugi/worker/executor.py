@@ -52,6 +52,8 @@ class Station(NamedTuple):
     limited: bool
     # The worker sends task events.
     events: bool = False
+    # Tasks that a control command has limited. Only the main process knows of that.
+    newly_limited: Collection[str] = ()
 
 
 class Delivery:
@@ -87,8 +89,7 @@ class Delivery:
         node = None
         while node or (self._pending and (self._first_result is None or self._may_carry())):
             if node is None:
-                node = self._accept(self._session.commit(self._claim_pending))
-                self._session.follow_up()
+                node = self._go_on(self._session.commit(self._claim_pending), carry=False)
             else:
                 node = self._execute(node)
         if self._pending:
@@ -104,20 +105,34 @@ class Delivery:
         return claim, not claim.displaced
 
     def _claim_next(self, carry: bool, draft: Draft) -> tuple[Claim, bool]:
-        if carry and self._pending:
+        if not carry or self._session.will_expand(draft):
+            return Claim(None), False
+        if self._pending:
             return self._claim_pending(draft)
-        node = claims.claim_inline(draft, self._claimant, self._may_inline) if carry else None
-        return Claim(node), False
+        return Claim(claims.claim_inline(draft, self._claimant, self._may_inline)), False
 
     def _may_inline(self, name: str, queue: str) -> bool:
-        task = self._tasks.get(name)
-        return task is not None and queue in self._station.queues and not is_limited(task)
+        task, station = self._tasks.get(name), self._station
+        if task is None or queue not in station.queues:
+            return False
+        return not is_limited(task) and name not in station.newly_limited
 
-    def _accept(self, answer: tuple[Claim, bool] | None) -> NodeRecord | None:
+    def _go_on(self, answer: tuple[Claim, bool] | None, *, carry: bool) -> NodeRecord | None:
+        """Does what a commit has left to do, and gives the node to run next."""
         claim, dealt_with = answer or (Claim(None), False)
         if dealt_with:
             self._pending.popleft()
-        return claim.node
+        session, node = self._session, claim.node
+        if node is None:
+            # A join, or the successor of a fan-out, is decided only now.
+            carry = carry and not self._pending
+            node = session.follow_up(lambda draft: self._claim_next(carry, draft)[0].node)
+        if node and session.follow_ups:
+            # The node's timeout is running, so it must not wait for an expansion.
+            session.world.may_expand = False
+            session.follow_up()
+            session.world.may_expand = not self._station.limited
+        return node
 
     def _execute(self, node: NodeRecord) -> NodeRecord | None:
         """Gives the next node, if the outcome's commit has claimed one."""
@@ -147,7 +162,7 @@ class Delivery:
             metrics.time(
                 node.run.flow, node.task, claimed_at - self._sent_at(node), attempt.now - claimed_at
             )
-        return self._accept(self._report(attempt, outcome, carry=self._may_carry()))
+        return self._report(attempt, outcome, carry=self._may_carry())
 
     def _sent_at(self, node: NodeRecord) -> float:
         """A node that this message only carried counts as not having waited."""
@@ -155,13 +170,13 @@ class Delivery:
         sent_at = next((NodeRecord.unpack(entry.node_record).sent_at for entry in own), None)
         return sent_at or node.claimed_at or 0
 
-    def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> Any:
+    def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> NodeRecord | None:
         report = Report(attempt, outcome, partial(self._claim_next, carry))
         # Threads that the body left behind may still be using the session.
         with attempt.lock:
             attempt.lost = True
             attempt_ended.send(sender=None, report=report)
-        return report.answer
+        return self._go_on(report.answer, carry=carry)
 
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
         node, task = attempt.node, attempt.task
@@ -196,7 +211,8 @@ class Delivery:
                 request |= deepcopy(dict(node.run.headers or {}))
             request |= {"task": node.task, "shadow": None, "argsrepr": None, "kwargsrepr": None}
             request |= {"correlation_id": attempt.task_id}
-            if node.task != self._request["task"]:
+            own_queue = NodeRecord.unpack(first.node_record).queue
+            if (node.task, node.queue) != (self._request["task"], own_queue):
                 request["delivery_info"] = {"exchange": "", "routing_key": node.queue}
         return request
 

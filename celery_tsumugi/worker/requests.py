@@ -1,6 +1,7 @@
 """The main process's side of a node's message: deaths that the pool's process cannot report."""
 
 import logging
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -55,6 +56,16 @@ def _combined(base: type) -> type:
     return type(base.__name__, (NodeRequest, base), {})
 
 
+def report_death(
+    boot: str, pid: int | None, entries: Sequence[Entry], outcome: Outcome, draft: Draft
+) -> None:
+    for entry in entries:
+        ref = Ref("node", entry.run_id, entry.node_id)
+        attempts.report_death(draft, boot, entries[0].ticket, pid, ref, outcome)
+    # The rest of a batch has died with it.
+    delivery.send_again(draft, entries[1:])
+
+
 class NodeRequest(Request):  # type: ignore[misc]
     entries: list[Entry] | None = None
 
@@ -101,16 +112,8 @@ class NodeRequest(Request):  # type: ignore[misc]
         host, entries = hosts[self.hostname], self.entries or []
         # Under gevent, `worker_pid` names a greenlet.
         pid = self.worker_pid if host.forks else None
-
-        def rule(draft: Draft) -> None:
-            for entry in entries:
-                ref = Ref("node", entry.run_id, entry.node_id)
-                attempts.report_death(draft, host.boot, entries[0].ticket, pid, ref, outcome)
-            # The rest of a batch has died with it.
-            delivery.send_again(draft, entries[1:])
-
         self._show_real_arguments(host.runtime, entries[0])
-        host.report(rule)
+        host.report(partial(report_death, host.boot, pid, entries, outcome))
 
     def _show_real_arguments(self, runtime: Runtime, entry: Entry) -> None:
         """For the hooks and signals that Celery is about to call in this process."""

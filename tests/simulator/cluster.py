@@ -6,11 +6,9 @@ from functools import partial
 
 from greenlet import getcurrent
 
-from celery_tsumugi.engine import attempts
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Lost, Message
-from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
@@ -22,6 +20,7 @@ from celery_tsumugi.worker.attempt import current_attempt
 from celery_tsumugi.worker.executor import STATION, Delivery, Station
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.renewer import Renewer
+from celery_tsumugi.worker.requests import report_death
 from celery_tsumugi.worker.runtime import Runtime
 from tests.simulator.plans import LEASE
 from tests.simulator.world import Host
@@ -201,13 +200,8 @@ class Worker(Host):
 
     def _report_death(self, actor):
         entries = getattr(self.held[actor][1], "entries", ())
-
-        def rule(draft):
-            for entry in entries:
-                ref, lost = Ref("node", entry.run_id, entry.node_id), Lost("its process was lost")
-                attempts.report_death(draft, self.boot, entries[0].ticket, actor.pid, ref, lost)
-
-        self.keeper.report(rule)
+        lost = Lost("its process was lost")
+        self.keeper.report(partial(report_death, self.boot, actor.pid, entries, lost))
         self.reports += 1
         self.world.rouse(self.keeping, self.world.now)
 
@@ -251,17 +245,21 @@ class Worker(Host):
         if task := runtime.registry.task(message.task):
             station = Station(self.boot, 0, self.queues, self.world.random.random() < 0.1)
             request = {"task": message.task, "hostname": self.boot, STATION: station}
-            Delivery(runtime, _tracer_of, task, "id", wire.envelope(message.entries), request).run()
+            tracer_of = partial(_tracer_of, self.world.tally, message)
+            Delivery(runtime, tracer_of, task, "id", wire.envelope(message.entries), request).run()
         else:
             self.world.tally["messages for unknown tasks"] += 1
             self.cluster.moved_at = self.world.now
 
 
-def _tracer_of(task):
+def _tracer_of(tally, message, task):
     """Celery's own would take most of the time."""
 
     def trace(task_id, args, kwargs, request):
         attempt = current_attempt.get()
+        if task_id != "id":
+            batched = attempt.node.id in [entry.node_id for entry in message.entries[1:]]
+            tally["batched" if batched else "carried alone"] += 1
         try:
             body.call(attempt, partial(task.run, *args, **kwargs))
         except Exception:

@@ -16,6 +16,7 @@ TRIGGERS = ["success"] * 4 + ["failure", "failure", "none_failed", "always", "fi
 # With `max_attempts`. Only `once` and `twice` are at-most-once.
 TASKS = {"once": 1, "twice": 2, "again": 2, "capped": 1, "keyed": 2, "rated": 1}
 AT_MOST_ONCE = ("once", "twice")
+UNLIMITED = (*AT_MOST_ONCE, "again")
 STEPS = ["do", "flaky", "caught", "nested", "parallel", "sleep", "event", "child", "child", "undo"]
 
 
@@ -55,6 +56,9 @@ class Plan:
         self.most_items = rng.choice([2, 4, 9])
         self.concurrency, self.key_concurrency = rng.randint(1, 2), rng.randint(1, 2)
         self.rate = rng.randint(1, 3), rng.choice([0.3, 1.0])
+        # Limits and remote queues rule out most batching and inlining, so some plans have few.
+        self.carries = rng.random() < 0.3
+        self.most_items = 9 if self.carries else self.most_items
         self.flows, self.workflows = {}, {}
         self.flows["leaf"] = self._flow(rng.randint(1, 2))
         if not timeless:
@@ -109,21 +113,22 @@ class Plan:
         elif kind == "fan_out" and self.flows and rng.random() < 0.3:
             node.target = rng.choice(list(self.flows))
         else:
-            node.target = rng.choice([*TASKS, *self.workflows, *self.workflows])
+            tasks = UNLIMITED if self.carries else TASKS
+            node.target = rng.choice([*tasks, *self.workflows, *self.workflows])
             node.options = self.node_options(rng, node.target)
         if kind == "fan_out":
             node.keyed = rng.random() < 0.4
             node.options |= {
                 "collect": rng.random() < 0.5,
                 "max_failures": rng.choice([None, None, 0, 1]),
-                "max_parallel": rng.choice([None, None, 1, 2]),
-                "batch": rng.choice([1, 1, 2, 3]),
+                "max_parallel": None if self.carries else rng.choice([None, None, 1, 2]),
+                "batch": rng.choice([3, 5] if self.carries else [1, 1, 2, 3]),
             }
         return node
 
     def node_options(self, rng, target):
         choices = [
-            (0.3, "inline", True),
+            (0.8 if self.carries else 0.3, "inline", True),
             (0.2, "priority", rng.randint(1, 3)),
             (0.1, "delay", rng.choice([0.1, 2])),
             (0.1, "backoff", lambda attempt: attempt / 2),
