@@ -1,6 +1,7 @@
 """From "may run" to a message: through the delay, the backoff and the lanes."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from itertools import islice
 
 from celery_tsumugi.engine import children, handover, lanes, limits, moves, subflows
@@ -115,7 +116,9 @@ def messages(draft: Draft) -> Iterator[Message]:
         remaining = iter(queued)
         while batch := list(islice(remaining, size)):
             entries = [_entry(draft, node) for node, _ in batch]
-            yield Message(first.task, first.queue, batch[0][1], first.run.headers, entries)
+            # Signal handlers and tasks may change them.
+            headers = first.run.headers and deepcopy(first.run.headers)
+            yield Message(first.task, first.queue, batch[0][1], headers, entries)
 
 
 def _entry(draft: Draft, node: NodeRecord) -> Entry:

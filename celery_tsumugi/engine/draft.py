@@ -291,7 +291,7 @@ class Draft:
     # Counters. Adding needs no guard, so siblings never retry against each other.
 
     def add(self, cell: Cell, amount: int, start: int = 0, alarm: Ref | None = None) -> None:
-        """If the commit leaves the counter at zero or less, ``alarm`` is tended after it."""
+        """At zero or less, ``alarm`` gets a timer, and the first commit to see that tends it."""
         self._added[cell] = self._added.get(cell, 0) + amount
         if start:
             self._starts[cell] = start

@@ -255,7 +255,8 @@ class Session:
         for (cell, add), total in zip(transaction.counters.items(), reply.totals, strict=True):
             self.known[cell] = str(total)
             # Whoever took it to zero answers the alarm. Later ones would only race with that.
-            if add.alarm and total <= 0 and not total <= add.amount < 0:
+            is_late = add.amount < 0 and total - add.amount <= 0
+            if add.alarm and total <= 0 and not is_late:
                 draft.later(draft.alarms[cell])
         if transaction.reads:
             self._fetched = dict(zip(transaction.reads, reply.values, strict=True))

@@ -4,6 +4,7 @@ The client's own path would cost as much as the round trip itself. It may also r
 whose reply was lost, which the scheduler must get to know of.
 """
 
+import math
 import os
 import time
 from collections import deque
@@ -20,13 +21,17 @@ _WARM = 0.5
 
 
 class _Shelf:
-    def __init__(self, discard: Callable[[Any], object]) -> None:
+    def __init__(self, discard: Callable[[Any], object], room: float = math.inf) -> None:
         self._discard = discard
+        self._room = room
         # Each with its process and the time of its last use.
         self._kept: deque[tuple[Any, int, float]] = deque()
 
     def put(self, item: Any) -> None:
-        self._kept.append((item, os.getpid(), time.monotonic()))
+        if len(self._kept) < self._room:
+            self._kept.append((item, os.getpid(), time.monotonic()))
+        else:
+            self._discard(item)
 
     def take(self, warm: float) -> Any:
         """A warm one, if there is one. Colder ones are discarded."""
@@ -46,7 +51,7 @@ class Line:
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._connections = _Shelf(pool.release)
-        self._subscribers = _Shelf(PubSub.close)
+        self._subscribers = _Shelf(PubSub.close, room=2)
 
     def call(self, *command: Any) -> Any:
         connection = self._connections.take(_WARM) or self._pool.get_connection()

@@ -18,16 +18,21 @@ class Outlet:
     def __init__(self, producer: Any) -> None:
         self.producer = producer
 
-    def publish(self, body: Any, options: dict[str, Any]) -> Any:
+    @property
+    def is_broken(self) -> bool:
+        """kombu may reconnect in order to declare a queue, and then trip over the old channel."""
+        return bool(getattr(self.producer._channel, "closed", False))
+
+    def publish(self, body: Any, options: dict[str, Any]) -> None:
         # kombu keeps this cache too, but copies each queue before it looks.
         declared = self.producer.connection.declared_entities
         options["declare"] = [
             queue for queue in options["declare"] or () if hash(queue) not in declared
         ]
-        return self.producer.publish(body, **options)
+        self.producer.publish(body, **options)
 
     def repeat(self, stencil: Stencil, body: Any, headers: dict[str, Any]) -> None:
-        self.publish(body, stencil.options | {"headers": headers, "correlation_id": headers["id"]})
+        self.publish(body, stencil.options_with(headers))
 
 
 class Outlets:
@@ -52,7 +57,7 @@ class Outlets:
                 yield Outlet(producer)
             return
         try:
-            with outlet:
+            with outlet.open(is_batch=count > 1):
                 yield outlet
         finally:
             shelf.append(outlet)

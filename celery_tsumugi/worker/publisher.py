@@ -83,6 +83,8 @@ class CeleryPublisher:
                     except (*_OUTAGES, *_errors_of(outlet.producer.connection)):
                         raise
                     except Exception as error:
+                        if outlet.is_broken:
+                            raise
                         refused.append(Unsent(message, Failure.of(error)))
         except Exception as error:
             self._note_outage(error)

@@ -7,7 +7,8 @@ commit sends to one list goes as one command.
 
 import json
 from base64 import b64decode, b64encode
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import redis
@@ -16,44 +17,48 @@ from kombu import Producer
 from celery_tsumugi.model.values import dumps
 from celery_tsumugi.store.redis_line import Line
 from celery_tsumugi.worker.outlets import RETRY, Outlet
-from celery_tsumugi.worker.stencils import Stencil
+from celery_tsumugi.worker.stencils import Stencil, is_unpatched
 
 
 class RedisOutlet(Outlet):
     def __init__(self, connection: Any) -> None:
         super().__init__(None)
         self._connection = connection
-        # Lists and messages, as kombu would push them.
+        self._channel: Any = None
+        self._is_batch = False
+        # Lists and messages that wait to be pushed.
         self._pushes: list[tuple[str, str]] = []
         self._firsts: dict[Stencil, tuple[str, dict[str, Any]]] = {}
 
-    def __enter__(self) -> None:
-        if self.producer is None:
-            self._connect()
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pushes, self._pushes = self._pushes, []
-        failed = True
+    @contextmanager
+    def open(self, is_batch: bool) -> Iterator[Outlet]:
+        self._is_batch, self._pushes = is_batch, []
         try:
-            if error is None:
-                self._push(pushes)
-                failed = False
-        finally:
-            if failed:
-                # The next connection may lead to another server.
-                self.producer = None
-                self._connection.collect()
+            # kombu closes it when it reconnects by itself, perhaps to another server.
+            if self._channel is None or self._channel.closed:
+                self._connect()
+            yield self
+            self._flush()
+        except BaseException:
+            self._disconnect()
+            raise
+
+    def publish(self, body: Any, options: dict[str, Any]) -> None:
+        super().publish(body, options)
+        if not self._is_batch:
+            # Celery's `after_task_publish` comes next.
+            self._flush()
 
     def repeat(self, stencil: Stencil, body: Any, headers: dict[str, Any]) -> None:
         if stencil not in self._firsts:
             self._send_first(stencil, body, headers)
             return
         key, first = self._firsts[stencil]
-        properties, task_id = first["properties"], headers["id"]
+        ids = dict.fromkeys(("correlation_id", "delivery_tag"), headers["id"])
         changes = {
             "body": b64encode(dumps(body).encode()).decode(),
             "headers": headers,
-            "properties": properties | {"correlation_id": task_id, "delivery_tag": task_id},
+            "properties": first["properties"] | ids,
         }
         self._pushes.append((key, dumps(first | changes)))
 
@@ -62,33 +67,48 @@ class RedisOutlet(Outlet):
 
     def _send_first(self, stencil: Stencil, body: Any, headers: dict[str, Any]) -> None:
         count = len(self._pushes)
-        super().repeat(stencil, body, headers)
+        super().publish(body, stencil.options_with(headers))
         # An exchange's bindings may change, and for a queue that expires kombu pushes by itself.
-        if stencil.options["exchange"] or len(self._pushes) != count + 1:
-            return
-        key, text = self._pushes[-1]
-        first = json.loads(text)
-        # Not so if it is compressed, signed or in another format: those are left to kombu.
-        with suppress(ValueError):
-            if json.loads(b64decode(first["body"])) == json.loads(dumps(body)):
+        if not stencil.options["exchange"] and len(self._pushes) == count + 1:
+            key, text = self._pushes[-1]
+            if _can_copy(first := json.loads(text), body, headers):
                 self._firsts[stencil] = key, first
 
     def _connect(self) -> None:
         self._connection.ensure_connection(**RETRY)
-        self._channel = channel = self._connection.default_channel
-        self._line = Line(channel.pool)
-        with channel.conn_or_acquire() as kept:
-            kept.lpush = lambda key, text: self._pushes.append((key, text))
-        channel.conn_or_acquire = lambda client=None: nullcontext(client or kept)
-        self.producer = Producer(self._connection)
+        channel = self._connection.default_channel
+        # kombu would make a client for each message. This one only notes what is to be pushed.
+        with channel.conn_or_acquire() as noting:
+            noting.lpush = lambda key, text: self._pushes.append((key, text))
+        channel.conn_or_acquire = lambda client=None: nullcontext(client or noting)
+        self._line, self.producer = Line(channel.pool), Producer(self._connection)
+        self._channel = channel
 
-    def _push(self, pushes: list[tuple[str, str]]) -> None:
+    def _disconnect(self) -> None:
+        self._channel = None
+        self._connection.collect()
+
+    def _flush(self) -> None:
         lists: dict[str, list[str]] = {}
-        for key, text in pushes:
+        for key, text in self._pushes:
             lists.setdefault(self._channel.global_keyprefix + key, []).append(text)
+        self._pushes = []
         for key, texts in lists.items():
             try:
                 self._line.call("LPUSH", key, *texts)
-            except redis.ConnectionError:
-                # It may only have gone stale, and a duplicate does nothing.
+            except (redis.ConnectionError, redis.TimeoutError):
+                # A duplicate does nothing.
+                self._disconnect()
+                self._connect()
                 self._line.call("LPUSH", key, *texts)
+
+
+def _can_copy(first: dict[str, Any], body: Any, headers: dict[str, Any]) -> bool:
+    """Not if it is compressed, signed or more than plain JSON, or if someone watches kombu."""
+    if not all(is_unpatched(method, "kombu.") for method in (Producer.publish, Producer._publish)):
+        return False
+    try:
+        theirs = [json.loads(b64decode(first["body"])), first["headers"]]
+        return bool(theirs == json.loads(dumps([body, headers])))
+    except (TypeError, ValueError):
+        return False

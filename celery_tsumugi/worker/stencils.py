@@ -28,14 +28,17 @@ class Stencil:
     embed: dict[str, Any]
     options: dict[str, Any]
 
+    def options_with(self, headers: dict[str, Any]) -> dict[str, Any]:
+        return self.options | {"headers": headers, "correlation_id": headers["id"]}
+
 
 class Stencils:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._cut: dict[tuple[int, str, str], Stencil] = {}
+        self._cut: dict[object, Stencil] = {}
 
     def find(self, task: Task, message: Message) -> Stencil | None:
-        stencil = self._cut.get((os.getpid(), message.task, message.queue))
+        stencil = self._cut.get(_kind(message))
         return stencil if stencil and self._is_unwatched(task) else None
 
     def keep(self, task: Task, message: Message, stencil: Stencil) -> None:
@@ -44,7 +47,7 @@ class Stencils:
         if not varies and self._is_unwatched(task):
             for name in message.headers or ():
                 del stencil.options["headers"][name]
-            self._cut.setdefault((os.getpid(), message.task, message.queue), stencil)
+            self._cut.setdefault(_kind(message), stencil)
 
     def fill(
         self, stencil: Stencil, message: Message, given: wire.Arguments
@@ -73,8 +76,13 @@ class Stencils:
         # A message sent from inside a task names that as its parent.
         if any(map(_receivers, _WATCHERS)) or app.current_worker_task:
             return False
-        return all(map(_is_celerys_own, (task.apply_async, task.shadow_name, app.send_task)))
+        return all(map(is_unpatched, (task.apply_async, task.shadow_name, app.send_task)))
 
 
-def _is_celerys_own(method: Any) -> bool:
-    return not hasattr(method, "__wrapped__") and method.__module__.startswith("celery.app.")
+def _kind(message: Message) -> object:
+    # A run's headers take the place of the route's.
+    return os.getpid(), message.task, message.queue, bool(message.headers)
+
+
+def is_unpatched(method: Any, package: str = "celery.app.") -> bool:
+    return not hasattr(method, "__wrapped__") and method.__module__.startswith(package)

@@ -1,17 +1,27 @@
 """Claims, retries, timeouts and leases."""
 
+from datetime import timedelta
 from itertools import pairwise
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from celery_tsumugi import Args, Backoff, StoreFormatError, StoreUnavailableError, context, signals
+from celery_tsumugi import (
+    Args,
+    Backoff,
+    Rate,
+    StoreFormatError,
+    StoreUnavailableError,
+    context,
+    signals,
+)
 from celery_tsumugi.engine import history, journal
 from celery_tsumugi.engine.draft import Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.telemetry.meters import Metrics
+from celery_tsumugi.worker.keeper import Keeper
 from tests.support.cluster import states
 
 
@@ -250,3 +260,49 @@ def test_a_message_that_a_lost_worker_had_prefetched_is_sent_again_within_two_le
     assert rig.queued == []
     rig.pass_time(50, work=False)
     assert rig.queued == ["main"]
+
+
+def test_a_timeout_may_be_a_function(memory_rig):
+    rig = memory_rig
+
+    @rig.flow
+    def flow(f):
+        f.node("a", rig.echo, timeout=lambda i, d: timedelta(seconds=i))
+
+    run = flow.start(5)
+    rig.claim()
+    rig.pass_time(4)
+    assert states(run) == {"a": "RUNNING"}
+    rig.pass_time(2)
+    assert "timed out" in run.node("a").error
+
+
+def test_every_duration_may_be_a_timedelta(memory_rig):
+    rig, minute = memory_rig, timedelta(minutes=1)
+
+    @rig.flow(deadline=10 * minute, keep=minute)
+    def flow(f):
+        options = {"backoff": Backoff.fixed(minute), "rate": Rate(1, per=minute)}
+        f.node("a", rig.boom, delay=minute, timeout=minute, max_attempts=2, **options)
+        f.wait_for_event("e", timeout=4 * minute)
+
+    run = flow.start(delay=minute)
+    rig.pass_time(301)
+    assert (states(run), len(rig.calls)) == ({"a": "FAILED", "e": "FAILED"}, 2)
+    rig.pass_time(61)
+    assert rig.tsumugi.runs() == []
+
+
+def test_the_keeper_signals_its_errors(memory_rig):
+    rig, heard = memory_rig, []
+
+    def listen(exception, timer, **_):
+        heard.append(timer)
+
+    run = rig.start(rig.echo, delay=1)
+    rig.store.transact(Transaction(cells={keys.run(run.id): "]"}))
+    rig.clock.now += 2
+    signals.keeper_error.connect(listen)
+    Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Sight.SURE)._turn()
+    signals.keeper_error.disconnect(listen)
+    assert heard == [f"run||{run.id}"]

@@ -87,3 +87,19 @@ def test_messages_do_not_grow_with_the_graph(memory_rig):
         chain(memory_rig, length).start(id="x")
     small, large = (len(str(message.entries)) for message in memory_rig.broker.messages)
     assert large - small <= 5
+
+
+def test_a_huge_run_is_cancelled_resumed_and_deleted_in_bounded_calls(memory_rig):
+    rig = memory_rig
+
+    @rig.flow(keep=60)
+    def flow(f):
+        f.fan_out("each", rig.boom, over=lambda i, d: range(2000), max_failures=0, batch=100)
+
+    run = flow.start()
+    rig.drain()
+    run.resume()
+    run.cancel()
+    rig.pass_time(100)
+    assert rig.tsumugi.runs() == []
+    assert max(len(call.cells) for call in rig.store.calls) <= 1000

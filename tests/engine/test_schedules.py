@@ -123,3 +123,14 @@ def test_bad_schedules_are_refused_at_the_call(memory_rig, given, message):
     with pytest.raises(InvalidInputError, match=message):
         report.upsert_schedule("s", **{"cron": "@daily", **given})
     assert report.schedules() == []
+
+
+def test_a_schedules_group_and_priority_reach_its_runs(memory_rig):
+    rig = memory_rig
+    flow = rig.flow(name="f")(lambda f: f.node("a", rig.echo, input=lambda i, d: Args(i)))
+    flow.upsert_schedule("s", cron="* * * * *", input="urgent", group="g", priority=5)
+    flow.start("plain")
+    rig.pass_time(61, work=False)
+    rig.drain()
+    assert rig.calls == ["urgent", "plain"]
+    assert rig.tsumugi.run(flow.schedules()[0].last_run_id).group == "g"

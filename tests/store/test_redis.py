@@ -1,5 +1,7 @@
 """What only the store on Redis does."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from celery_tsumugi.model.transaction import Transaction
@@ -31,3 +33,11 @@ def test_waits_in_a_row_share_a_connection_and_leave_no_subscription(server):
     eventually(lambda: not server.client.pubsub_channels())
     store.close()
     eventually(lambda: len(server.client.client_list()) == 1)
+
+
+def test_a_crowd_of_waiters_leaves_few_connections(server):
+    store = OpenStore(server.url).store
+    with ExitStack() as stack:
+        for number in range(20):
+            stack.enter_context(store.listen(str(number)))(3600)
+    eventually(lambda: len(server.client.client_list()) == 1 + 2)

@@ -196,7 +196,7 @@ class Rig:
             "task": message.task,
             "hostname": self.boot,
             "ignore_result": True,
-            "delivery_info": {},
+            "delivery_info": {"exchange": "", "routing_key": message.queue},
             STATION: Station(self.boot, os.getpid(), self.queues, limited),
         }
         task, envelope = self.app.tasks[message.task], wire.envelope(message.entries)

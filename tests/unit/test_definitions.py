@@ -1,11 +1,13 @@
 """What is refused when a flow is defined, and when it is started."""
 
+import enum
 from datetime import UTC, datetime
 
 import pytest
 from celery import Celery
 from pydantic import BaseModel
 
+import celery_tsumugi
 from celery_tsumugi import (
     Args,
     Backoff,
@@ -14,10 +16,13 @@ from celery_tsumugi import (
     FlowNotFoundError,
     InvalidInputError,
     NodeNotFoundError,
+    NodeState,
     NotInRunError,
     Rate,
     RunNotFoundError,
+    RunState,
     Tsumugi,
+    TsumugiError,
     context,
 )
 
@@ -185,3 +190,11 @@ def test_a_group_function_that_raises_refuses_the_input(rig):
     workflow = rig.workflow(name="w", group=lambda i: i["user"])(lambda i, step: None)
     with pytest.raises(InvalidInputError, match="group function of 'w' raised KeyError: 'user'"):
         workflow.start({})
+
+
+def test_states_are_str_enums_and_exceptions_share_a_base():
+    exported = [getattr(celery_tsumugi, name) for name in celery_tsumugi.__all__]
+    errors = [x for x in exported if isinstance(x, type) and issubclass(x, Exception)]
+    assert errors
+    assert [error for error in errors if not issubclass(error, TsumugiError)] == []
+    assert all(issubclass(kind, enum.StrEnum) for kind in (RunState, NodeState))

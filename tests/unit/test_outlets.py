@@ -3,10 +3,12 @@
 import threading
 from contextlib import ExitStack
 from unittest import mock
+from uuid import UUID
 
 import pytest
-from celery import Celery
+from celery import Celery, signals
 from kombu import Exchange, Producer, Queue
+from kombu.transport.redis import Channel
 
 from celery_tsumugi import Args, Tsumugi
 from celery_tsumugi.worker import wire
@@ -66,7 +68,7 @@ TOPIC = Queue("celery", Exchange("topics", "topic"), "tasks.all")
 )
 def test_a_copy_is_the_message_that_kombu_would_have_made(connect, settings, worded_by_kombu):
     tsumugi, headers = connect(**settings), {"tenant": "紬 \ud800"}
-    with mock.patch.object(Producer, "publish", autospec=True, side_effect=Producer.publish) as spy:
+    with mock.patch.object(Channel, "_put", autospec=True, side_effect=Channel._put) as spy:
         runs = [tsumugi.start("task", Args("é"), headers=headers) for _ in range(4)]
     messages = received(tsumugi, "celery")
     assert spy.call_count == worded_by_kombu
@@ -77,6 +79,54 @@ def test_a_copy_is_the_message_that_kombu_would_have_made(connect, settings, wor
     for name in "id", "root_id", "correlation_id", "delivery_tag":
         assert len({each.pop(name) for each in described}) == 4
     assert described == described[:1] * 4
+
+
+def test_a_routes_headers_keep_their_type(connect):
+    tsumugi = connect(task_routes={"task": {"headers": {"shop": UUID(int=7)}}})
+    tsumugi.start("task", Args(0), headers={"shop": "its own"})
+    start(tsumugi, 4)
+    shops = [message.headers["shop"] for message in received(tsumugi, "celery")]
+    assert shops == ["its own", *[UUID(int=7)] * 4]
+
+
+def test_a_patch_on_kombus_producer_sees_every_message(connect):
+    with mock.patch.object(Producer, "publish", autospec=True, side_effect=Producer.publish) as spy:
+        start(connect(), 4)
+    assert spy.call_count == 4
+
+
+def test_a_lone_message_has_left_by_the_signal_and_its_headers_are_its_own(broker, connect):
+    tsumugi, seen = connect(), []
+
+    def watch(headers, **_):
+        headers["hops"].append("one")
+        seen.append((broker.client.llen("celery"), headers["hops"]))
+
+    signals.after_task_publish.connect(watch)
+    run = tsumugi.start("task", Args(1), headers={"hops": []}, delay=0)
+    signals.after_task_publish.disconnect(watch)
+    assert seen == [(1, ["one"])]
+    assert tsumugi._cluster.read(lambda draft: draft.run(run.id).headers) == {"hops": []}
+
+
+def test_it_goes_on_to_the_next_broker(broker, connect):
+    with Redis() as second:
+        tsumugi = connect(broker_url=f"{broker.url};{second.url}")
+        start(tsumugi, 3)
+        broker.kill()
+        start(tsumugi, 3)
+        assert second.client.llen("celery") == 3
+
+
+@pytest.mark.parametrize("limit", [10, None])
+def test_a_reconnect_in_the_middle_of_a_publish_fails_no_node(connect, limit):
+    def reconnect(producer, *_, **__):
+        producer.connection.collect()
+
+    tsumugi = connect(broker_pool_limit=limit)
+    with mock.patch.object(Producer, "maybe_declare", reconnect):
+        (run,) = start(tsumugi)
+    assert run.node("main").state == "QUEUED"
 
 
 def test_the_messages_of_one_commit_go_in_order_and_in_one_command(broker, connect):

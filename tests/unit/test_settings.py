@@ -8,6 +8,7 @@ import pytest
 from celery import Celery
 
 from celery_tsumugi import Args, ConfigurationError, StoreUnavailableError, Tsumugi
+from celery_tsumugi.worker.publisher import CeleryPublisher
 from tests.support.cluster import unique
 from tests.support.servers import Redis, eventually, free_port, program
 
@@ -143,3 +144,13 @@ def test_redis_over_tls(tmp_path):
             f"rediss://127.0.0.1:{port}/0?ssl_cert_reqs=required&ssl_ca_certs={certificate}"
         )
         assert start(tsumugi).status().state == "SCHEDULED"
+
+
+def test_the_schedulers_messages_go_to_its_queue(memory_rig, monkeypatch):
+    rig, sent = memory_rig, []
+    rig.configure(scheduler_queue="planning")
+    rig.app.conf.broker_url = "memory://"
+    monkeypatch.setattr(rig.app, "send_task", lambda *_, queue, **__: sent.append(queue))
+    rig.flow(name="f")(lambda f: f.fan_out("each", rig.echo, over=lambda i, d: [1])).start()
+    CeleryPublisher(rig.runtime.registry).advance(rig.broker.refs)
+    assert sent == ["planning"]

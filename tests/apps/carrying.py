@@ -1,0 +1,44 @@
+"""Flows with `batch` and `inline`, and tasks that must not ride along."""
+
+import os
+import signal
+
+from celery_tsumugi import Tsumugi, context
+from tests.apps.kit import Kit
+
+kit = Kit()
+app = kit.app
+tsumugi = Tsumugi(app)
+
+
+def _nothing(number=None):
+    pass
+
+
+LIMITS = {"time_limit": 50, "soft_time_limit": 50, "rate_limit": "100/s"}
+first = app.task(name="first")(_nothing)
+second = app.task(name="second")(_nothing)
+
+
+@app.task
+def dies_at_one(number):
+    kit.record(context().run_id, number)
+    if number == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@tsumugi.flow
+def deadly_batch(f):
+    f.fan_out("each", dies_at_one, over=lambda i, d: range(4), batch=4)
+
+
+def declare(name, task):
+    @tsumugi.flow(name=name)
+    def flow(f):
+        each = f.fan_out("each", task, over=lambda i, d: range(3), batch=3)
+        f.node("last", second, after=[each], inline=True)
+
+
+declare("plain", first)
+for option, value in LIMITS.items():
+    declare(f"with_{option}", app.task(name=option, **{option: value})(_nothing))
