@@ -3,12 +3,20 @@
 import os
 import signal
 
+from celery import signals
+
 from celery_tsumugi import Tsumugi, context
+from celery_tsumugi.worker import executor
 from tests.apps.kit import Kit
 
 kit = Kit()
 app = kit.app
 tsumugi = Tsumugi(app)
+
+
+@signals.worker_init.connect
+def carry_however_slow_the_machine(**_):
+    executor._CARRY_SECONDS = 3600
 
 
 def _nothing(number=None):

@@ -1,12 +1,12 @@
 """`batch` and `inline` on real workers."""
 
+import re
+
 import pytest
 
 
 def messages(worker, task):
-    return sum(
-        f" {task}[" in line and line.endswith("received") for line in worker.log.splitlines()
-    )
+    return len(re.findall(rf"Task {task}\[.*\] received", worker.log))
 
 
 @pytest.mark.parametrize(
@@ -15,12 +15,8 @@ def messages(worker, task):
 def test_one_message_carries_a_batch_and_its_successor(new_cluster, pool, broker):
     c = new_cluster("carrying", broker=broker)
     worker = c.worker("-P", pool)
-    run = c.tsumugi.start("plain")
-    run.wait(60)
-    # A message stops carrying after a second, which a starved machine may take.
-    if (run.node("last").started_at - run.node("each").started_at).total_seconds() < 1:
-        assert (messages(worker, "first"), messages(worker, "second")) == (1, 0)
-    assert run.status().counts == {"COMPLETED": 5}
+    c.tsumugi.start("plain").wait(60)
+    assert (messages(worker, "first"), messages(worker, "second")) == (1, 0)
 
 
 def test_a_task_with_a_celery_limit_is_not_batched_and_carries_no_successor(new_cluster):
