@@ -24,7 +24,6 @@ class Replay:
         self.searching = attempt.node.undoing
         self._used: set[str] = set()
         self._count = 0
-        self.last: StepRecord | None = None
 
     @property
     def scope(self) -> Scope:
@@ -42,7 +41,6 @@ class Replay:
             while page := attempt.session.view(partial(read, first=self._count)):
                 found |= {step.name: step for step in page}
                 self._count += len(page)
-                self.last = page[-1]
         return found
 
     def enter(self, name: object) -> tuple[str, StepRecord | None]:
@@ -67,7 +65,10 @@ class Replay:
         raised = self.scope.raised
         while raised:
             name, error = raised.pop(0)
-            self.store(name, "raised", caught.freeze(error))
+            if (record := self.stored.get(name)) and record.kind == "timed out":
+                self.store(name, record.kind, at=record.at)
+            else:
+                self.store(name, "raised", caught.freeze(error))
 
     def halt(self, outcome: Outcome) -> NoReturn:
         self.scope.halt = halt = Halt(outcome)
@@ -106,7 +107,7 @@ class Replay:
                 )
             self.attempt.commit(change)
             self._require_lease()
-            self.stored[name] = self.last = record
+            self.stored[name] = record
             self._count += 1
         return record
 

@@ -132,13 +132,8 @@ class Step:
         replay, attempt = self._replay, self._attempt
         full, record = replay.enter(name)
         epoch = str(attempt.node.run.epoch)
-        if (
-            record
-            and record is replay.last
-            and record.kind == "timed out"
-            and record.value != epoch
-        ):
-            # The timeout failed the run, and a resume waits anew.
+        if record and record.kind == "timed out" and record.value not in (None, epoch):
+            # No step has followed the timeout, so a resume waits anew.
             record = None
         if record is None or record.kind == "waiting":
             replay.require_go_ahead()
@@ -155,7 +150,10 @@ class Step:
                     replay.store(full, "waiting", repr(attempt.now), at=due)
                 self._replay.halt(Suspended(None if due == math.inf else due, events=[name]))
         if record.kind == "timed out":
-            raise EventTimeoutError(f"timed out waiting for the event {name!r}")
+            error = EventTimeoutError(f"timed out waiting for the event {name!r}")
+            if record.value is not None:
+                replay.scope.raised.append((full, error))
+            raise error
         return decode(record.value)
 
     def on_abort(

@@ -55,6 +55,31 @@ def test_events_may_come_early_late_or_never(rig):
         run.send("more", 1)
 
 
+@pytest.mark.parametrize(("goes_on", "result"), [(True, "reminded"), (False, "paid")])
+def test_a_resume_waits_anew_unless_a_step_followed_the_timeout(rig, goes_on, result):
+    def remind():
+        if not rig.calls:
+            rig.calls.append("tried")
+            raise ConnectionError
+        return "reminded"
+
+    @rig.workflow
+    def flow(i, step):
+        try:
+            return step.wait_for_event("payment", timeout=10)
+        except EventTimeoutError:
+            if not goes_on:
+                raise
+            return step.do("remind", remind)
+
+    run = flow.start()
+    rig.pass_time(11)
+    run.resume()
+    run.send("payment", "paid")
+    rig.drain()
+    assert run.wait(0) == result
+
+
 def test_an_event_nodes_timeout_fails_it_and_a_redo_waits_anew(rig):
     @rig.flow
     def flow(f):

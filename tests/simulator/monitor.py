@@ -116,7 +116,9 @@ class Monitor:
         runnable = self.program.runnables.get(record.flow)
         record.id, record.shape = run_id, runnable.shape if runnable else Shape.single(record.flow)
         view = self.runs.get(run_id)
-        if view is None or view.record.nonce != record.nonce:
+        # A start's lost try may arrive after the run has been deleted, and make it again.
+        again = view and view.record.deleting and not record.deleting
+        if view is None or view.record.nonce != record.nonce or again:
             self.check(view is None or view.record.deleting, "a run was overwritten:", run_id)
             path = decode(self.memory.text(keys.run(run_id, "input")) or None)
             nodes = {node_id: NodeRecord().place(record, node_id) for node_id in record.shape.by_id}
@@ -141,6 +143,8 @@ class Monitor:
 
     def _load_step(self, view, node_id, generation, text):
         name, kind, _ = json.loads(text.partition("\n")[0])
+        # A timeout is final only once it has been stored with no epoch.
+        kind = "timing out" if kind == "timed out" and not text.endswith("\n") else kind
         steps = view.steps[node_id, generation]
         earlier, _ = steps.get(name, (None, None))
         if earlier in outcomes.STEP_OVER:
