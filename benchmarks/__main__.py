@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -41,6 +42,11 @@ class Report:
         self.figure(name, value, f"<= {target}", value <= target)
 
 
+def cpu_ticks():
+    """Of the whole machine, by kind. The last is stolen time."""
+    return list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+
+
 parser = argparse.ArgumentParser(description="Run it on a machine that is doing nothing else.")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
 chosen = parser.parse_args().parts or list(PARTS)
@@ -51,5 +57,9 @@ console = Console(width=120)
 console.print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
 for part in chosen:
     report = Report()
+    before = cpu_ticks()
     PARTS[part](report)
+    spent = [after - then for after, then in zip(cpu_ticks(), before, strict=True)]
+    # On a virtual machine, more than a few percent makes the ratios worthless.
+    report.figure("CPU time that the host took away, %", 100 * spent[-1] / sum(spent))
     console.print(f"\n[bold]{part}", *(t for t in (report.timings, report.figures) if t.rows))

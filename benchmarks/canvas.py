@@ -42,7 +42,7 @@ def run(report):
     with Bench() as bench:
         c = bench.c
         cases = [
-            ("chain of 100", 100, 15, {
+            ("chain of 100", 100, 41, {
                 "canvas": partial(canvas_chain, c, 100),
                 "bare": partial(bench.bare_chain, 100),
                 "flow": partial(flow, c, "chain100"),
@@ -52,7 +52,7 @@ def run(report):
                 "canvas": partial(canvas_chain, c, 1000),
                 "flow": partial(flow, c, "chain1000"),
             }, {"flow": 4}),
-            ("fan-out of 10,000", 10_001, 3, {
+            ("fan-out of 10,000", 10_001, 5, {
                 "canvas": partial(canvas_chord, c, 10_000),
                 "bare": partial(bare_tasks, bench, 10_000),
                 "flow": partial(flow, c, "fan-out1", 10_000),
