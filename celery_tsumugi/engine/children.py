@@ -1,8 +1,8 @@
 """A node's children: built from staged chunks, let out through a window, stopped, counted.
 
-Each tending does one bounded piece. The *window* bounds how many children are in the broker: a
-child holds a seat until it is claimed or parks, and when half the seats are free, an alarm has
-the parent let more out.
+Each tending does one bounded piece. The *window* bounds how many messages the children have in
+the broker: the first child of each holds a seat until it is claimed or parks, and when half the
+seats are free, an alarm has the parent let more out.
 """
 
 import json
@@ -109,11 +109,14 @@ def tend(draft: Draft, node: NodeRecord) -> None:
 
 def _start_walk(draft: Draft, node: NodeRecord, walk: str, count: int) -> None:
     node.walk, node.cursor = walk, -1
-    batch = node.declared.batch if node.declared else 1
-    if count > MIN_WINDOW * batch:
+    if count > MIN_WINDOW * _batch(node):
         # Workers prefetch, so a window smaller than what they hold would leave some idle.
-        node.window = batch * max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
+        node.window = max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
         draft.put(keys.seats(node.run.id, node.id), str(-(node.window // 2)))
+
+
+def _batch(node: NodeRecord) -> int:
+    return node.declared.batch if node.declared else 1
 
 
 def _end_walk(draft: Draft, node: NodeRecord) -> None:
@@ -131,14 +134,14 @@ def _let_out(draft: Draft, node: NodeRecord) -> None:
     room = min(PAGE, max(1, _BYTES_PER_PIECE // (node.weight or 1)))
     page_size = room
     if node.window:
-        room = max(0, min(room, node.window // 2 - draft.counter(seats, exact=False)))
+        free = node.window // 2 - draft.counter(seats, exact=False)
+        room = max(0, min(room, free * _batch(node)))
     chosen, exhausted = (_revive_page if node.walk == _REVIVE else _release_page)(draft, node, room)
     for child in chosen:
         node.cursor = child.index
-        child.seat = (node.run.id, node.id) if node.window else None
         draft.wake(child.ref)
     if node.window:
-        draft.add(seats, len(chosen), alarm=node.ref)
+        draft.add(seats, _seat(node, chosen), alarm=node.ref)
     if exhausted:
         _end_walk(draft, node)
         # New children may all have finished, or there may have been none to revive.
@@ -146,6 +149,17 @@ def _let_out(draft: Draft, node: NodeRecord) -> None:
             draft.wake(node.ref)
     elif node.built < node.chunks or len(chosen) == page_size or not node.window:
         draft.later(node.ref)
+
+
+def _seat(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
+    """Gives the number of seats taken."""
+    by_queue: dict[str, list[NodeRecord]] = {}
+    for child in chosen:
+        by_queue.setdefault(child.queue, []).append(child)
+    firsts = [child for group in by_queue.values() for child in group[:: _batch(node)]]
+    for child in firsts:
+        child.seat = node.run.id, node.id
+    return len(firsts)
 
 
 def _release_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
