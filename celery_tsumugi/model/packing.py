@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from enum import EnumType
-from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeVar
 
 from celery_tsumugi.errors import StoreFormatError
@@ -12,7 +11,9 @@ from celery_tsumugi.model.values import dumps
 
 FORMAT = 1
 
-# Each commit reads its run's record again, and a rule that lacked something reads all again.
+# A commit mostly reads what the one before it read or wrote. Records of one text share their
+# fields' values through this, so those are replaced, never changed.
+_recent: dict[tuple[type, str], dict[str, Any]] = {}
 _TEXTS_KEPT = 256
 
 _parse = json.JSONDecoder().raw_decode
@@ -52,18 +53,26 @@ class Record:
         for name, value in self.__dict__.items():
             if (entry := known.get(name)) and value != entry.default:
                 data[entry.code] = value if entry.simplify is None else entry.simplify(value)
-        return dumps(data)
+        text = dumps(data)
+        _keep(type(self), text, self.__dict__.copy())
+        return text
 
     @classmethod
     def unpack(cls, text: str) -> Self:
         record = cls.__new__(cls)
-        record.__dict__ = _values(cls, text).copy()  # type: ignore[arg-type]
+        if (values := _recent.get((cls, text))) is None:
+            _keep(cls, text, values := _values(cls, text))
+        record.__dict__ = values.copy()
         return record
 
 
-@lru_cache(maxsize=_TEXTS_KEPT)
+def _keep(cls: type, text: str, values: dict[str, Any]) -> None:
+    _recent[cls, text] = values
+    if len(_recent) > _TEXTS_KEPT:
+        _recent.clear()
+
+
 def _values(cls: type[Record], text: str) -> dict[str, Any]:
-    """Records of one text share their fields' values, so those are replaced, never changed."""
     data, _ = _parse(text)
     if cls.versioned and (version := data.pop("v")) > FORMAT:
         raise StoreFormatError(

@@ -11,7 +11,7 @@ import pytest
 from greenlet import GreenletExit, getcurrent
 
 from celery_tsumugi.engine import children, decide, draft, lanes, retention
-from celery_tsumugi.model import failure
+from celery_tsumugi.model import failure, packing
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
 from celery_tsumugi.worker import attempt, body, executor, keeper, renewer, steps
@@ -27,6 +27,8 @@ _SMALL = [
     (session, "_CELLS_KEPT", [8]),
     (session, "_READS_PER_CALL", [3]),
     (timers, "_BATCH", [3]),
+    # Here all processes share what they have written, which real ones would have to parse.
+    (packing, "_TEXTS_KEPT", [0]),
     (memory, "CLEAR_LIMIT", [25]),
 ]
 _PAGED = [
@@ -84,6 +86,7 @@ def stubbed(world):
         for name in "celery_tsumugi", "celery":
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
+        patch.setattr(packing, "_recent", {})
         if world.random.random() < 0.7:
             page = world.random.randint(2, 3)
             for module in _PAGED:
