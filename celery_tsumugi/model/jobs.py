@@ -84,6 +84,8 @@ class Message(NamedTuple):
     payload: str
     headers: Mapping[str, Any] | None
     entries: Sequence[Entry]
+    # What the publisher has worked out ahead.
+    prepared: Any = None
 
 
 class Notice(NamedTuple):

@@ -6,6 +6,7 @@ is a read with the answer that it must give.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,6 +94,8 @@ class Transaction:
     counters: dict[Cell, Add] = field(default_factory=dict)
     notify: list[str] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
+    # Work that a store may do while it waits for its server.
+    meanwhile: Callable[[], object] | None = None
 
     @property
     def writes(self) -> bool:

@@ -17,6 +17,10 @@ class Unsent(NamedTuple):
 class Publisher(Protocol):
     """No method raises in an outage: timers make up for whatever is not sent."""
 
+    def prepare(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Does some of the work of `send` ahead, with no effect: they may never be sent."""
+        return messages
+
     def send(self, messages: Sequence[Message]) -> list[Unsent]: ...
 
     def advance(self, refs: Sequence[Ref]) -> None:

@@ -177,16 +177,24 @@ class Session:
         transaction = draft.seal()
         if self._is_settled(transaction):
             return draft, value
+        if draft.outbox:
+            transaction.meanwhile = partial(self._prepare_messages, draft)
         try:
             reply = self.scheduler.transact(transaction)
         except StoreUnavailableError:
             doubts.append((draft, value))
             raise
+        finally:
+            # Or only the garbage collector could free the draft.
+            transaction.meanwhile = None
         if not reply.committed:
             self._refresh(transaction.guards, reply)
             return None
         self._remember(draft, reply)
         return draft, value
+
+    def _prepare_messages(self, draft: Draft) -> None:
+        draft.messages = self.scheduler.publisher.prepare(list(dispatch.messages(draft)))
 
     def _holds(self, check: Transaction) -> bool:
         if self._is_settled(check) or (reply := self.scheduler.transact(check)).committed:
@@ -264,7 +272,9 @@ class Session:
 
     def _carry_out(self, draft: Draft) -> None:
         scheduler = self.scheduler
-        unsent = scheduler.publisher.send(list(dispatch.messages(draft))) if draft.outbox else ()
+        unsent = []
+        if draft.outbox:
+            unsent = scheduler.publisher.send(draft.messages or list(dispatch.messages(draft)))
         by_message = []
         for ref, time in draft.timers.items():
             if time is Soon.BY_MESSAGE:

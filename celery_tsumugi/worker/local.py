@@ -24,7 +24,7 @@ from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Unsent
+from celery_tsumugi.scheduler.ports import Publisher, Unsent
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import wire, wrapper
@@ -41,7 +41,7 @@ _CENTURIES = 1e10
 driving: ContextVar["LocalRuntime | None"] = ContextVar("tsumugi_driving", default=None)
 
 
-class _Queue:
+class _Queue(Publisher):
     """Stands in for the broker."""
 
     def __init__(self) -> None:

@@ -72,8 +72,17 @@ class CeleryPublisher:
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
 
+    def prepare(self, messages: Sequence[Message]) -> Sequence[Message]:
+        try:
+            return [m._replace(prepared=self._repetition(m)) for m in self._split(messages)]
+        except SoftTimeLimitExceeded:
+            raise
+        except Exception:
+            # `send` will meet it again, and knows what to do.
+            return messages
+
     def send(self, messages: Sequence[Message]) -> list[Unsent]:
-        messages = [part for message in messages for part in self._split(message)]
+        messages = self._split(messages)
         refused = []
         try:
             with self._outlets.lend(len(messages)) as outlet:
@@ -138,26 +147,37 @@ class CeleryPublisher:
                 connection.collect()
                 raise
 
-    def _split(self, message: Message) -> list[Message]:
-        if message.entries[1:] and (task := self._registry.task(message.task)) and is_limited(task):
-            return [message._replace(entries=[entry]) for entry in message.entries]
-        return [message]
+    def _split(self, messages: Sequence[Message]) -> list[Message]:
+        parts = []
+        for message in messages:
+            task = self._registry.task(message.task) if message.entries[1:] else None
+            if task and is_limited(task):
+                parts += [message._replace(entries=[entry]) for entry in message.entries]
+            else:
+                parts.append(message)
+        return parts
 
-    def _send(self, outlet: Outlet, message: Message) -> None:
+    def _arguments(self, message: Message) -> wire.Arguments:
         try:
-            args, kwargs = self._registry.arguments(message.task, message.payload)
+            return self._registry.arguments(message.task, message.payload)
         except InvalidInputError:
             # The worker that runs it may have other types, and has the last word.
-            args, kwargs = decode_payload(message.payload)
+            return decode_payload(message.payload)
+
+    def _repetition(self, message: Message) -> tuple[Stencil, Any, dict[str, Any]] | None:
         task = self._registry.task(message.task)
-        # Celery's repr of the arguments raises for an integer that is too long to print.
-        printable = '{"$":["int",' not in message.payload
-        if printable and task and (stencil := self._stencils.find(task, message)):
-            outlet.repeat(stencil, *self._stencils.fill(stencil, message, (args, kwargs)))
+        if task and _is_printable(message) and (stencil := self._stencils.find(task, message)):
+            return stencil, *self._stencils.fill(stencil, message, self._arguments(message))
+        return None
+
+    def _send(self, outlet: Outlet, message: Message) -> None:
+        if repetition := message.prepared or self._repetition(message):
+            outlet.repeat(*repetition)
             return
+        task, (args, kwargs) = self._registry.task(message.task), self._arguments(message)
         enveloping = _Enveloping(outlet, message, (args, kwargs))
         options = _options(enveloping)
-        if not printable:
+        if not _is_printable(message):
             options |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         if message.queue:
             options["queue"] = message.queue
@@ -182,6 +202,11 @@ class CeleryPublisher:
             self._note_outage(error)
             return False
         return True
+
+
+def _is_printable(message: Message) -> bool:
+    """Celery's repr of the arguments raises for an integer that is too long to print."""
+    return '{"$":["int",' not in message.payload
 
 
 def _options(producer: Any) -> dict[str, Any]:

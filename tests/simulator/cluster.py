@@ -12,7 +12,7 @@ from celery_tsumugi.model.jobs import Lost, Message
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Unsent
+from celery_tsumugi.scheduler.ports import Publisher, Unsent
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import body, wire
 from celery_tsumugi.worker.advance import Advance
@@ -62,7 +62,7 @@ class FaultyStore:
         return next((at for _, at in self.memory.range(_FIRST_TIMER)), math.inf)
 
 
-class FaultyBroker:
+class FaultyBroker(Publisher):
     def __init__(self, world):
         self.world = world
         self.queues = defaultdict(list)

@@ -20,6 +20,7 @@ from celery_tsumugi.model.records import Holder, NodeRecord, Pulse
 from celery_tsumugi.model.transaction import Range, Transaction
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.worker import local, wire
@@ -53,7 +54,7 @@ class ClockedStore:
         return getattr(self.inner, name)
 
 
-class ListBroker:
+class ListBroker(Publisher):
     def __init__(self):
         self.messages = []
         self.sent = []
