@@ -123,6 +123,7 @@ class Draft:
         self.alarms: dict[Cell, Ref] = {}
         # Effects, for after the commit.
         self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}
+        # The outbox as messages, if the scheduler has prepared them.
         self.messages: Sequence[Message] = ()
         self.expansions: list[Expansion] = []
         self.markers: list[str] = []

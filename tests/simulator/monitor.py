@@ -39,6 +39,7 @@ class RunView:
     # By node, and for steps by node and generation.
     executions: dict = field(default_factory=lambda: defaultdict(list))
     steps: dict = field(default_factory=lambda: defaultdict(dict))
+    step_cells: set = field(default_factory=set)
 
     def children(self, node):
         found = [other for other in self.nodes.values() if other.parent_id == node.id]
@@ -99,7 +100,9 @@ class Monitor:
                 part, _, node_id = name.partition("|")
                 if not part:
                     nodes.append((view, *self._load_node(view, node_id, text)))
-                elif part.startswith("step:"):
+                # A late try may write a step's cell once more, with the same text.
+                elif part.startswith("step:") and (name, text) not in view.step_cells:
+                    view.step_cells.add((name, text))
                     self._load_step(view, node_id, part.split(":")[1], text)
         for view, before, node in nodes:
             self._node_changed(view, before, node)
