@@ -44,7 +44,7 @@ class Outlets:
         self._kept: dict[int, list[Any]] = {}
 
     @contextmanager
-    def lend(self, count: int = 1) -> Iterator[Outlet]:
+    def lend(self, *, is_batch: bool = False) -> Iterator[Outlet]:
         """The messages are sure to have left only when the block has ended."""
         if (shelf := self._kept.get(os.getpid())) is None:
             shelf = self._kept.setdefault(os.getpid(), self._to_keep())
@@ -53,11 +53,11 @@ class Outlets:
         except IndexError:
             outlet = None
         if outlet is None:
-            with self.producer() as producer, producer.batch() if count > 1 else nullcontext():
+            with self.producer() as producer, producer.batch() if is_batch else nullcontext():
                 yield Outlet(producer)
             return
         try:
-            with outlet.open(is_batch=count > 1):
+            with outlet.open(is_batch):
                 yield outlet
         finally:
             shelf.append(outlet)

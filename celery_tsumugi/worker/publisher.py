@@ -85,7 +85,7 @@ class CeleryPublisher:
         messages = self._split(messages)
         refused = []
         try:
-            with self._outlets.lend(len(messages)) as outlet:
+            with self._outlets.lend(is_batch=len(messages) > 1) as outlet:
                 for message in messages:
                     try:
                         self._send(outlet, message)

@@ -28,7 +28,8 @@ class RedisOutlet(Outlet):
         self._is_batch = False
         # Lists and messages that wait to be pushed.
         self._pushes: list[tuple[str, str]] = []
-        self._firsts: dict[Stencil, tuple[str, dict[str, Any]]] = {}
+        # None for a stencil whose messages cannot be copied.
+        self._firsts: dict[Stencil, tuple[str, dict[str, Any]] | None] = {}
 
     @contextmanager
     def open(self, is_batch: bool) -> Iterator[Outlet]:
@@ -52,8 +53,15 @@ class RedisOutlet(Outlet):
     def repeat(self, stencil: Stencil, body: Any, headers: dict[str, Any]) -> None:
         if stencil not in self._firsts:
             self._send_first(stencil, body, headers)
-            return
-        key, first = self._firsts[stencil]
+        elif original := self._firsts[stencil]:
+            self._copy(*original, body, headers)
+        else:
+            super().repeat(stencil, body, headers)
+
+    def close(self) -> None:
+        self._connection.release()
+
+    def _copy(self, key: str, first: dict[str, Any], body: Any, headers: dict[str, Any]) -> None:
         ids = dict.fromkeys(("correlation_id", "delivery_tag"), headers["id"])
         changes = {
             "body": b64encode(dumps(body).encode()).decode(),
@@ -62,17 +70,14 @@ class RedisOutlet(Outlet):
         }
         self._pushes.append((key, dumps(first | changes)))
 
-    def close(self) -> None:
-        self._connection.release()
-
     def _send_first(self, stencil: Stencil, body: Any, headers: dict[str, Any]) -> None:
         count = len(self._pushes)
         super().publish(body, stencil.options_with(headers))
         # An exchange's bindings may change, and for a queue that expires kombu pushes by itself.
         if not stencil.options["exchange"] and len(self._pushes) == count + 1:
             key, text = self._pushes[-1]
-            if _can_copy(first := json.loads(text), body, headers):
-                self._firsts[stencil] = key, first
+            first = json.loads(text)
+            self._firsts[stencil] = (key, first) if _can_copy(first, body, headers) else None
 
     def _connect(self) -> None:
         self._connection.ensure_connection(**RETRY)
