@@ -61,5 +61,6 @@ class Scheduler:
     def estimated_now(self) -> float:
         """The store's time without asking it. There must have been contact."""
         then, elapsed_then = self._reading or (0.0, 0.0)
-        # Rounded up, so that a timer which the store calls due is due here too.
-        return math.ceil((then + self.elapsed() - elapsed_then) * 10_000) / 10_000
+        # Round times are shorter to store. Never before the reading, though: a timer that the
+        # store calls due must be due here too.
+        return max(then, math.ceil((then + self.elapsed() - elapsed_then) * 10_000) / 10_000)

@@ -1,6 +1,7 @@
 """Claims, retries, timeouts and leases."""
 
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -17,8 +18,10 @@ from celery_tsumugi import (
     signals,
 )
 from celery_tsumugi.engine import history, journal
+from celery_tsumugi.engine.decide import tend
 from celery_tsumugi.engine.draft import Sight
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.telemetry.meters import Metrics
 from celery_tsumugi.worker.keeper import Keeper
@@ -86,6 +89,18 @@ def test_the_default_backoff_doubles_with_jitter(memory_rig):
     memory_rig.pass_time(60)
     assert all(2**n / 2 <= gap <= 2**n for run in runs for n, gap in enumerate(gaps(run)))
     assert len({gaps(run)[4] for run in runs}) > 1
+
+
+def test_a_timer_that_the_store_calls_due_fires(memory_rig):
+    rig = memory_rig
+    # One float step past a round time, where rounding up gives the round time itself.
+    due = 1_767_225_601.5988002
+    run = rig.start(rig.echo, delay=due - rig.clock.now)
+    (timer,) = [Ref.parse(name) for name, at in rig.timers.items() if at == due]
+    rig.clock.now = due
+    rig.pulse()
+    rig.commit(partial(tend, ref=timer))
+    assert run.status().state == "RUNNING"
 
 
 def test_the_node_beats_the_performer_which_beats_the_defaults(memory_rig):

@@ -6,6 +6,7 @@ Nothing moves unless the test moves it, so a race is written as an order of call
 import os
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 
 from celery import Celery
 
@@ -45,6 +46,11 @@ class ClockedStore:
         self.inner = store
         self.clock = clock
         self.calls = []
+        self._chance = Random(0)
+
+    def nonce(self):
+        """Seeded, because the jitter of a backoff comes from it."""
+        return self._chance.randbytes(8).hex()
 
     def transact(self, transaction):
         self.calls.append(transaction)
@@ -83,7 +89,8 @@ class RigRuntime(Runtime):
 
     def _open(self):
         store, broker = self.parts
-        return Scheduler(store, broker, self.code, self.registry.settings, announce, store.clock)
+        parts = store, broker, self.code, self.registry.settings, announce
+        return Scheduler(*parts, store.clock, nonce=store.nonce)
 
 
 @dataclass
