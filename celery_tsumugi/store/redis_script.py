@@ -1,5 +1,6 @@
 """A transaction in the words that ``transact.lua`` takes, and the script's answer as a reply."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from hashlib import sha1
 from importlib.resources import files
@@ -22,6 +23,12 @@ from celery_tsumugi.model.transaction import (
 SCRIPT = files(__package__).joinpath("transact.lua").read_text(encoding="utf-8")
 SCRIPT_ID = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
+# Lua's stack bounds a call's arguments. Even, so that pairs stay together.
+_ARGUMENTS = 2000
+
+# Arguments that can go to Redis as one command, by command and key.
+Merged = dict[tuple[str, str], list[str]]
+
 
 def words_of(transaction: Transaction, prefix: str) -> list[str]:
     words = ["", ""]
@@ -41,8 +48,7 @@ def words_of(transaction: Transaction, prefix: str) -> list[str]:
         words += "4", "HINCRBY", prefix + key, field, str(amount)
         if alarm:
             words += "alarm", prefix + alarm.key, alarm.name, repr(alarm_at)
-    for read in transaction.reads:
-        words += _reading(read, prefix + read.key)
+    _add_reads(words, transaction.reads, prefix)
     return words
 
 
@@ -56,20 +62,24 @@ def _sizes_that_read_as(value: int | None, size: Size) -> tuple[str, str]:
 def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None:
     for key in transaction.clears:
         words += "2", "UNLINK", prefix + key
+    merged: Merged = defaultdict(list)
     for (key, field), text in transaction.cells.items():
         if text is None:
-            words += "3", "HDEL", prefix + key, field
+            merged["HDEL", key].append(field)
         else:
-            words += "4", "HSET", prefix + key, field, text
+            merged["HSET", key] += field, text
     for (key, name), score in transaction.members.items():
         if score is None:
-            words += "3", "ZREM", prefix + key, name
+            merged["ZREM", key].append(name)
         elif isinstance(score, Next):
+            _flush(words, merged, prefix)
             words += "next", prefix + key, name, str(score.base), str(score.base + BAND - 1)
         elif isinstance(score, Like):
+            _flush(words, merged, prefix)
             words += "like", prefix + key, name, prefix + score.key
         else:
-            words += "4", "ZADD", prefix + key, repr(score), name
+            merged["ZADD", key] += repr(score), name
+    _flush(words, merged, prefix)
     for (key, field), add in transaction.counters.items():
         if add.start:
             words += "4", "HSETNX", prefix + key, field, str(add.start)
@@ -78,9 +88,29 @@ def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None
         words += "3", "PUBLISH", prefix + channel, ""
 
 
+def _add_reads(words: list[str], reads: Iterable[Read], prefix: str) -> None:
+    merged: Merged = defaultdict(list)
+    for read in reads:
+        # Answers come in the order of the commands, so only neighbours are merged.
+        if not isinstance(read, Cell):
+            _flush(words, merged, prefix)
+            words += _reading(read, prefix + read.key)
+            continue
+        if ("HMGET", read.key) not in merged:
+            _flush(words, merged, prefix)
+        merged["HMGET", read.key].append(read.field)
+    _flush(words, merged, prefix)
+
+
+def _flush(words: list[str], merged: Merged, prefix: str) -> None:
+    for (command, key), arguments in merged.items():
+        for first in range(0, len(arguments), _ARGUMENTS):
+            part = arguments[first : first + _ARGUMENTS]
+            words += str(len(part) + 2), command, prefix + key, *part
+    merged.clear()
+
+
 def _reading(read: Read, key: str) -> tuple[str, ...]:
-    if isinstance(read, Cell):
-        return "3", "HGET", key, read.field
     if isinstance(read, Member):
         return "3", "ZSCORE", key, read.name
     if not isinstance(read, Range):

@@ -2,6 +2,7 @@
 -- ARGV is flat, since decoding a nested plan would cost as much as carrying it out:
 --   where the guards end; where the answers begin; four words for each guard; the steps.
 -- A step is a command after its length, or one of three words that need an earlier reply.
+-- The answers are flat too: one for each counter, then one for each read.
 -- Scores travel as text, to keep every digit.
 -- Lua has no rollback: no write happens before all guards have held.
 
@@ -51,7 +52,11 @@ while i <= last do
     i = i + 5
   else
     local answer = call(unpack(words, i + 1, i + step))
-    if i >= first_answer then
+    if key == 'HMGET' then
+      for _, text in ipairs(answer) do
+        reply[#reply + 1] = text
+      end
+    elseif i >= first_answer then
       reply[#reply + 1] = answer
     end
     i = i + step + 1

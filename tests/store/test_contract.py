@@ -50,6 +50,13 @@ def test_reads_see_the_writes_of_their_own_transaction(store):
     assert reply.values == ["1", 2.5, True, True]
 
 
+def test_a_transaction_may_be_wider_than_luas_stack(store):
+    cells = {Cell("h", str(n)): str(n) if n % 7 else None for n in range(9001)}
+    members = {Member("s", str(n)): n for n in range(4501)}
+    reply = commit(store, cells=cells, members=members, reads=[*cells, Size("s"), A])
+    assert reply.values == [*cells.values(), 4501, None]
+
+
 def test_now_is_the_time(store):
     before = time.time()
     assert before - 0.001 <= commit(store).now <= time.time() + 0.001
