@@ -139,7 +139,7 @@ def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> 
 
 def _store(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
     def rule(draft: Draft) -> tuple[RunRecord, bool]:
-        run = runs.start(draft, run_id, launch)
+        run = runs.start_once(draft, run_id, launch)
         return run, run.nonce == draft.nonce
 
     record, created = runtime.change(rule)

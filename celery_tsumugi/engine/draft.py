@@ -114,6 +114,8 @@ class Draft:
         self.now = now
         # Unique to this commit: finding it in the store shows that the commit happened.
         self.nonce = nonce
+        # An earlier try of this commit got no reply. It may have happened, or may yet.
+        self.in_doubt = False
         self.transaction = Transaction()
         self.timers: dict[Ref, float | Soon | None] = {}
         self.agenda: dict[Ref, None] = {}

@@ -11,6 +11,8 @@ from celery_tsumugi.model.transaction import Exists, Range
 # Each may cost the store `CLEAR_LIMIT` rows, but all except a few sets are tiny.
 _SETS_PER_COMMIT = 10
 _CHILD_RUNS_PER_COMMIT = PAGE // 10
+# For about this long, TCP goes on trying to deliver a request.
+_LATEST_ARRIVAL = 900
 
 
 def indexes(run: RunRecord) -> list[str]:
@@ -25,6 +27,12 @@ def keep(draft: Draft, run: RunRecord) -> None:
     default = settings.keep_failed if run.state is RunState.FAILED else settings.keep_finished
     run.due = None if run.parent else draft.now + (default if run.keep is None else run.keep)
     draft.set_timer(run.ref, run.due)
+
+
+def is_brief(draft: Draft, own_keep: float | None) -> bool:
+    """Whether such a run may be over and deleted while a request to start it is on its way."""
+    shortest = min(draft.settings.keep_failed, draft.settings.keep_finished)
+    return (shortest if own_keep is None else own_keep) < _LATEST_ARRIVAL
 
 
 def tend_run(draft: Draft, run: RunRecord) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine import lanes, moves, retention
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import InvalidStateError, RunNotFoundError
+from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
@@ -36,6 +36,16 @@ def start(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
     if run.deleting:
         draft.wake(run.ref)
     return run
+
+
+def start_once(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
+    """For a call from outside, where only the run's own record can stop a second try."""
+    if retention.is_brief(draft, launch.keep) and draft.run(run_id) is None and draft.in_doubt:
+        raise StoreUnavailableError(
+            f"the store did not answer when {run_id!r} was started, so it may or may not run. "
+            "With a keep time of 15 minutes or more, the start could be repeated safely."
+        )
+    return start(draft, run_id, launch)
 
 
 def create(

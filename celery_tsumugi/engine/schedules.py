@@ -73,7 +73,7 @@ def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
         raise InvalidInputError(str(error)) from None
     if launch is None:
         raise FlowNotFoundError(f"no flow or workflow {flow!r}")
-    return runs.start(draft, f"{flow}:{schedule_id}-{draft.nonce}", launch)
+    return runs.start_once(draft, f"{flow}:{schedule_id}-{draft.nonce}", launch)
 
 
 def _launch(draft: Draft, flow: str, schedule: ScheduleRecord, due: float) -> Launch | None:

@@ -161,6 +161,7 @@ class Session:
         set_aside: set[Ref] = set()
         while True:
             draft = Draft(self.world, self.known, now, nonce, set_aside)
+            draft.in_doubt = bool(doubts)
             try:
                 value = decide(draft, rule)
                 break

@@ -55,7 +55,7 @@ class Monitor:
         self._running = {}
         self._rated = []
         self._queues = defaultdict(list)
-        self._occurrences = set()
+        self._started, self._occurrences = set(), set()
         self._finishes, self._announced = Counter(), Counter()
 
     def check(self, holds, message, *details):
@@ -119,9 +119,10 @@ class Monitor:
         runnable = self.program.runnables.get(record.flow)
         record.id, record.shape = run_id, runnable.shape if runnable else Shape.single(record.flow)
         view = self.runs.get(run_id)
-        # A start's lost try may arrive after the run has been deleted, and make it again.
-        again = view and view.record.deleting and not record.deleting
-        if view is None or view.record.nonce != record.nonce or again:
+        reborn = view and view.record.deleting and not record.deleting
+        if view is None or view.record.nonce != record.nonce or reborn:
+            self.check((run_id, record.nonce) not in self._started, "started twice:", run_id)
+            self._started.add((run_id, record.nonce))
             self.check(view is None or view.record.deleting, "a run was overwritten:", run_id)
             path = decode(self.memory.text(keys.run(run_id, "input")) or None)
             nodes = {node_id: NodeRecord().place(record, node_id) for node_id in record.shape.by_id}

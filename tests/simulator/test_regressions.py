@@ -44,6 +44,25 @@ def test_a_lost_reply_gives_the_claim_that_was_stored(rig):
     assert claimed is not None
 
 
+def test_a_start_whose_run_is_gone_before_the_retry_does_not_run_again(rig):
+    @rig.flow(keep=1)
+    def flow(f):
+        f.node("only", rig.echo, input=lambda i, d: Args(i))
+
+    lose_next_reply(rig, lambda: rig.pass_time(200))
+    with pytest.raises(StoreUnavailableError, match="may or may not run"):
+        flow.start("once")
+    rig.pass_time(200)
+    assert rig.calls.count("once") == 1
+
+
+@pytest.mark.parametrize("keep", [1, 3600])
+def test_a_start_finds_its_own_run_after_a_lost_reply(rig, keep):
+    flow = rig.flow(name="flow", keep=keep)(lambda f: f.node("only", rig.echo))
+    lose_next_reply(rig)
+    assert flow.start().created
+
+
 def test_a_lost_reply_does_not_lose_the_payload(rig):
     run = rig.start(rig.echo, "x")
     transact = rig.store.transact
