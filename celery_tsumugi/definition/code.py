@@ -1,6 +1,6 @@
 """The engine's `Code`, answered from the registry by calling the user's callbacks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -101,6 +101,16 @@ class RegistryCode:
 
     def policy(self, task: str) -> Mapping[str, Any]:
         return self.registry.options(task).values
+
+    def late_options(self, node: NodeRecord, payload: Callable[[], str]) -> Mapping[str, Any]:
+        if not (functions := self.registry.options(node.task).functions):
+            return {}
+        source = node.declared or node.fan_out
+        settled = {"backoff", "queue", *(node.options or ()), *(source.options if source else ())}
+        if not (wanted := {name: f for name, f in functions.items() if name not in settled}):
+            return {}
+        with _callbacks:
+            return jobs.options_from_payload(self.registry, node.task, wanted, payload())
 
     def backoff(self, node: NodeRecord, attempt: int) -> float | None:
         source = node.declared or node.fan_out

@@ -119,11 +119,30 @@ def _task_job(
             result = _fitting(name, option, function, callback_args)(*callback_args)
         else:
             result = _fitting(name, option, function, [value])(value)
-        with refusing(InvalidInputError, f"the {option} function of {name!r} gave a bad value"):
-            computed[option] = check_option(option, result)
+        computed[option] = _checked(name, option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
     # Routed once, since the worker that re-sends a node may not know its task or routes.
     return Job(payload, registry.route(name, arguments, queue), computed or None)
+
+
+def options_from_payload(
+    registry: Registry, name: str, functions: Mapping[str, Callable[..., Any]], payload: str
+) -> dict[str, Any]:
+    """A function that wants a flow's ``(i, d)`` cannot be called from here, and is left out."""
+    args, kwargs = registry.arguments(name, payload)
+    signature = registry.signature(name)
+    computed = {}
+    for option, function in functions.items():
+        if registry.workflow(name):
+            computed[option] = _checked(name, option, function(*args, **kwargs))
+        elif signature and (named := _named(function, signature.by_name(Args(*args, **kwargs)))):
+            computed[option] = _checked(name, option, function(**named))
+    return computed
+
+
+def _checked(task: str, option: str, value: object) -> Any:
+    with refusing(InvalidInputError, f"the {option} function of {task!r} gave a bad value"):
+        return check_option(option, value)
 
 
 def _fitting(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from celery_tsumugi.engine import attempts, dispatch, lanes, limits, moves, runs
+from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model import keys
@@ -77,9 +78,15 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     if node.abort:
         moves.stop(draft, node)
         return None
-    # Only this worker is sure to know the performer's options.
-    node.policy = draft.code.policy(node.task)
-    options = limits.options_of(draft, node)
+    try:
+        options = _learn_options(draft, node)
+    except CallbackError as error:
+        moves.conclude(draft, node, NodeState.FAILED, error.failure)
+        return None
+    if (due := dispatch.end_of_delay(node, options)) and draft.now < due:
+        moves.leave_attempt_lanes(draft, node)
+        moves.schedule(draft, node, due)
+        return None
     if full := _take_places(draft, node, options):
         dispatch.park(draft, node, full)
         return None
@@ -94,6 +101,16 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     attempts.tend(draft, node)
     draft.fetch(_needed_later(node))
     return node
+
+
+def _learn_options(draft: Draft, node: NodeRecord) -> Options:
+    """Only the worker that claims a node is sure to know its performer."""
+    node.policy = draft.code.policy(node.task)
+    if late := draft.code.late_options(
+        node, lambda: draft.peek(keys.payload(node.run.id, node.id))
+    ):
+        node.options = {**(node.options or {}), **late}
+    return limits.options_of(draft, node)
 
 
 def _take_places(draft: Draft, node: NodeRecord, options: Options) -> Lane | None:

@@ -1,6 +1,6 @@
 """What the engine asks of the user's code. A worker may have only part of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from celery_tsumugi.model.failure import Failure
@@ -36,6 +36,9 @@ class Code(Protocol):
 
     def policy(self, task: str) -> Mapping[str, Any]:
         """The performer's options over the defaults, in stored form."""
+
+    def late_options(self, node: NodeRecord, payload: Callable[[], str]) -> Mapping[str, Any]:
+        """What the performer's functions give, where whoever decided the node lacked them."""
 
     def backoff(self, node: NodeRecord, attempt: int) -> float | None:
         """Calls the node's backoff function, or gives None if it is not known here."""

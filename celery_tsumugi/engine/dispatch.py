@@ -19,11 +19,16 @@ from celery_tsumugi.model.transaction import BAND, Next
 def begin(draft: Draft, node: NodeRecord) -> None:
     """For a PENDING node that has its job."""
     options = limits.options_of(draft, node)
-    if options.delay and not node.attempts and node.kind is Kind.TASK:
-        ready_at = max(node.created_at or 0, node.run.started_at or 0)
-        moves.schedule(draft, node, ready_at + options.delay)
+    if due := end_of_delay(node, options):
+        moves.schedule(draft, node, due)
     else:
         _through_lanes(draft, node, options)
+
+
+def end_of_delay(node: NodeRecord, options: Options) -> float | None:
+    if options.delay and not node.attempts and node.kind is Kind.TASK:
+        return max(node.created_at or 0, node.run.started_at or 0) + options.delay
+    return None
 
 
 def tend(draft: Draft, node: NodeRecord) -> None:

@@ -18,7 +18,7 @@ from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Message, Notice, Outcome, Raised, Succeeded
 from celery_tsumugi.model.names import suggestion
-from celery_tsumugi.model.records import Holder
+from celery_tsumugi.model.records import Holder, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.values import encode
@@ -120,6 +120,9 @@ class _OpaqueCode(RegistryCode):
             yield Job(job.payload, key=job.key)
 
     def policy(self, task: str) -> Mapping[str, Any]:
+        return {}
+
+    def late_options(self, node: NodeRecord, payload: Callable[[], str]) -> Mapping[str, Any]:
         return {}
 
 
