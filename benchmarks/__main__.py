@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -12,6 +13,7 @@ from benchmarks import canvas, overhead, scale, steps
 
 PARTS = {
     "canvas": canvas.run,
+    "watched": partial(canvas.run, watched=True),
     "steps": steps.run,
     "scale": scale.run,
     "life-cycle": scale.run_life_cycle,

@@ -38,35 +38,42 @@ def flow(c, name, value=None, count=1):
         run.wait(600)
 
 
-def run(report):
-    with Bench() as bench:
-        c = bench.c
-        cases = [
-            ("chain of 100", 100, 41, {
-                "canvas": partial(canvas_chain, c, 100),
-                "bare": partial(bench.bare_chain, 100),
-                "flow": partial(flow, c, "chain100"),
-                "inline": partial(flow, c, "chain100-inline"),
-            }, {"flow": 1.2, "inline": 4}),
-            ("chain of 1,000", 1000, 3, {
-                "canvas": partial(canvas_chain, c, 1000),
-                "flow": partial(flow, c, "chain1000"),
-            }, {"flow": 4}),
-            ("fan-out of 10,000", 10_001, 5, {
-                "canvas": partial(canvas_chord, c, 10_000),
-                "bare": partial(bare_tasks, bench, 10_000),
-                "flow": partial(flow, c, "fan-out1", 10_000),
-                "batch=20": partial(flow, c, "fan-out20", 10_000),
-            }, {"flow": 1.2, "batch=20": 5}),
-            ("200 diamonds", 800, 7, {
-                "canvas": partial(canvas_diamonds, c, 200),
-                "flow": partial(flow, c, "diamond", count=200),
-            }, {"flow": 1.2}),
-        ]  # fmt: skip
-        for title, nodes, rounds, works, targets in cases:
+def run(report, watched=False):
+    with Bench(watched=watched) as bench:
+        for title, nodes, rounds, works, targets in _cases(bench):
             medians = interleaved(rounds, {n: partial(bench.measure, w) for n, w in works.items()})
             for name, sample in medians.items():
                 report.timing(title, name, sample, nodes)
             for name, target in targets.items():
+                figure = f"{title}, {name}: times canvas"
                 ratio = medians["canvas"].seconds / medians[name].seconds
-                report.at_least(f"{title}, {name}: times canvas", ratio, target)
+                if watched:
+                    report.figure(figure, ratio)
+                else:
+                    report.at_least(figure, ratio, target)
+
+
+def _cases(bench):
+    c = bench.c
+    return [
+        ("chain of 100", 100, 41, {
+            "canvas": partial(canvas_chain, c, 100),
+            "bare": partial(bench.bare_chain, 100),
+            "flow": partial(flow, c, "chain100"),
+            "inline": partial(flow, c, "chain100-inline"),
+        }, {"flow": 1.2, "inline": 4}),
+        ("chain of 1,000", 1000, 3, {
+            "canvas": partial(canvas_chain, c, 1000),
+            "flow": partial(flow, c, "chain1000"),
+        }, {"flow": 4}),
+        ("fan-out of 10,000", 10_001, 5, {
+            "canvas": partial(canvas_chord, c, 10_000),
+            "bare": partial(bare_tasks, bench, 10_000),
+            "flow": partial(flow, c, "fan-out1", 10_000),
+            "batch=20": partial(flow, c, "fan-out20", 10_000),
+        }, {"flow": 1.2, "batch=20": 5}),
+        ("200 diamonds", 800, 7, {
+            "canvas": partial(canvas_diamonds, c, 200),
+            "flow": partial(flow, c, "diamond", count=200),
+        }, {"flow": 1.2}),
+    ]  # fmt: skip
