@@ -18,10 +18,11 @@ from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.engine import cron as cron_times
 from celery_tsumugi.engine import schedules
-from celery_tsumugi.errors import InvalidInputError, NonRecoverableError
+from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.names import Id, check_id, check_text
 from celery_tsumugi.model.options import check_option
 from celery_tsumugi.model.records import ScheduleRecord
+from celery_tsumugi.worker.body import UnfitInputError
 from celery_tsumugi.worker.context import context
 from celery_tsumugi.worker.runtime import Runtime
 
@@ -139,7 +140,7 @@ class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
             try:
                 value = self.check_again(input)
             except InvalidInputError as error:
-                raise NonRecoverableError(str(error)) from error
+                raise UnfitInputError(str(error)) from error
             return function(value, context().step)
 
         run.__module__, run.__doc__ = function.__module__, function.__doc__

@@ -15,6 +15,7 @@ from celery_tsumugi.engine import events, resume, runs, workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import (
     InvalidInputError,
+    InvalidStateError,
     NodeNotFoundError,
     ResultExpiredError,
     RunCancelledError,
@@ -36,6 +37,7 @@ from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range
 from celery_tsumugi.model.values import encode
+from celery_tsumugi.worker.local import driving
 from celery_tsumugi.worker.runtime import Runtime
 
 R_co = TypeVar("R_co", covariant=True)
@@ -77,6 +79,11 @@ class Run(Generic[R_co]):
                     trouble = ""
                 except StoreUnavailableError as error:
                     trouble = f" ({error})"
+                if driving.get() is self._runtime:
+                    raise InvalidStateError(
+                        f"run {self.id!r} goes on only after the task that waits for it, since "
+                        "both run in this process. Use step.do(name, flow, input) or a subflow."
+                    )
                 if (left := give_up - time.monotonic()) <= 0:
                     trouble = trouble or self._lack_of_workers()
                     raise TimeoutError(
@@ -138,9 +145,10 @@ class Run(Generic[R_co]):
             seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
         self._runtime.change(lambda draft: runs.cancel(draft, self._record(draft), seconds))
 
-    def resume(self, from_node: str | None = None) -> None:
+    def resume(self, from_node: Id | None = None) -> None:
         """Keeps what has completed. ``from_node`` also redoes that node and all downstream."""
-        self._runtime.change(lambda draft: resume.resume(draft, self._record(draft), from_node))
+        node_id = None if from_node is None else str(from_node)
+        self._runtime.change(lambda draft: resume.resume(draft, self._record(draft), node_id))
 
     def send(self, name: str, value: object = None) -> None:
         """The value is kept until the run asks for it."""

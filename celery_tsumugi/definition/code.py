@@ -93,6 +93,10 @@ class RegistryCode:
                 )
                 yield job._replace(key=key)
 
+    def version(self, flow: str) -> str | None:
+        runnable = self.registry.runnables.get(flow)
+        return runnable.shape.version if runnable else None
+
     def launch(self, flow: str, value: Stored) -> Launch | None:
         if (runnable := self.registry.runnables.get(flow)) is None:
             return None

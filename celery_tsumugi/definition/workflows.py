@@ -18,6 +18,7 @@ from celery_tsumugi.definition.runnable import (
 )
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 from celery_tsumugi.model import hints, restoring
+from celery_tsumugi.model.labels import type_digest
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.values import decode, encode
@@ -58,7 +59,7 @@ class WorkflowDefinition(Runnable[I, R_co]):
 
     @cached_property
     def shape(self) -> Shape:
-        return Shape.single(self.name)
+        return Shape.single(self.name, type_digest(self.input_type))
 
     @cached_property
     def input_type(self) -> Any:

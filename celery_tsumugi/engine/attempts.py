@@ -1,6 +1,6 @@
 """A running node: its lease, its timeout, and what follows from each way that it can end."""
 
-from celery_tsumugi.engine import children, history, limits, moves, runs, sleeps, workers
+from celery_tsumugi.engine import children, handover, history, limits, moves, runs, sleeps, workers
 from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -126,8 +126,12 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
 def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
     options = limits.options_of(draft, node)
     repeatable = options.guarantee == "at-least-once"
-    if not repeatable and isinstance(outcome, Lost | TimedOut | Stopped):
-        sleeps.forbid_restart(draft, node.run, node.id)
+    if isinstance(outcome, Raised) and outcome.unfit and _awaits_newer_worker(draft, node):
+        moves.schedule(draft, node, draft.now + min(draft.settings.lease / 2, 1))
+        return
+    given_up = not repeatable and isinstance(outcome, Lost | TimedOut | Stopped)
+    if given_up or (isinstance(outcome, Raised) and not outcome.recoverable):
+        moves.forbid_restart(draft, node.run, node.id)
     if isinstance(outcome, Lost) and repeatable and node.stalls < options.max_stalls:
         node.stalls += 1
         moves.schedule(draft, node, draft.now)
@@ -136,9 +140,10 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         node.failures += 1
         moves.schedule(draft, node, draft.now)
     elif node.undoing or node.abort:
+        clean_up_failed = node.undoing and not isinstance(outcome, Stopped)
         node.has_undo &= not node.undoing
         node.undoing = False
-        moves.stop(draft, node)
+        moves.stop(draft, node, failure.text if clean_up_failed else "")
     elif isinstance(outcome, Lost):
         why = f"it has used its {options.max_stalls} reruns (max_stalls)"
         why = why if repeatable else "it is at-most-once"
@@ -159,6 +164,11 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
             moves.schedule(draft, node, _retry_time(draft, node, options))
         else:
             moves.conclude(draft, node, NodeState.FAILED, failure)
+
+
+def _awaits_newer_worker(draft: Draft, node: NodeRecord) -> bool:
+    need = handover.newer_version(draft, node.task)
+    return not node.abort and need is not None and handover.is_live(draft, need, node.queue)
 
 
 def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:

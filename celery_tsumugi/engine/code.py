@@ -31,6 +31,9 @@ class Code(Protocol):
 
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]: ...
 
+    def version(self, flow: str) -> str | None:
+        """Of a flow or workflow, or None if it is not known here."""
+
     def launch(self, flow: str, value: Stored) -> Launch | None:
         """A run of a flow or workflow with a stored input, or None if it is not known here."""
 

@@ -24,8 +24,10 @@ def check(pattern: object, zone: str, now: float) -> None:
     except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
         raise ValueError(f"unknown time zone {zone!r}; use a name like 'Europe/Paris'") from None
     try:
-        if not isinstance(pattern, str) or len(pattern) > 1000:
-            raise CronSimError("Not a short string")
+        if not isinstance(pattern, str):
+            raise CronSimError("It must be text, such as '30 7 * * 1'")
+        if len(pattern) > 1000:
+            raise CronSimError("It is too long")
         if next_time(pattern, zone, now) is None:
             raise CronSimError("It never matches")
     except CronSimError as error:

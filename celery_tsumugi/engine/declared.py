@@ -28,7 +28,7 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         _skip(draft, node, skip)
     elif not draft.code.has(run.flow, shape):
         handover.defer(draft, node, handover.flow_node(node))
-    elif need := handover.newer_code(draft, node, shape):
+    elif need := handover.newer_code(draft, node, shape) or handover.newer_target(draft, node):
         handover.defer(draft, node, need)
     elif shape.kind is Kind.FAN_OUT and not draft.world.may_expand:
         # The message lets a pool process do it; failing that, a keeper will.

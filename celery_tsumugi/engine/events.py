@@ -17,13 +17,16 @@ def send(draft: Draft, run: RunRecord, name: str, value: str) -> None:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run takes events")
     if draft.read(cell) is not None:
         raise InvalidStateError(f"run {run.id!r} already has a value for the event {name!r}")
-    draft.put(cell, f"{draft.nonce} {value}")
+    draft.put(cell, f"{draft.nonce} {draft.now!r} {value}")
     draft.later(Ref("event", run.id, keys.escaped(name)))
 
 
-def received(draft: Draft, run_id: str, name: str) -> str | None:
-    text = draft.read(keys.event(run_id, name))
-    return text.partition(" ")[2] if text else None
+def received(draft: Draft, run_id: str, name: str, until: float | None = None) -> str | None:
+    """A value sent after ``until`` came too late, however late the waiter itself looks."""
+    if (text := draft.read(keys.event(run_id, name))) is None:
+        return None
+    _, sent_at, value = text.split(" ", 2)
+    return value if until is None or float(sent_at) <= until else None
 
 
 def enlist(draft: Draft, node: NodeRecord, name: str) -> None:
@@ -54,7 +57,7 @@ def begin(draft: Draft, node: NodeRecord, timeout: float | None) -> None:
 
 
 def tend_node(draft: Draft, node: NodeRecord) -> None:
-    if (value := received(draft, node.run.id, node.id)) is not None:
+    if (value := received(draft, node.run.id, node.id, node.due)) is not None:
         draft.put(keys.result(node.run.id, node.id), value)
         node.produced = True
         moves.finish(draft, node, NodeState.COMPLETED)

@@ -8,14 +8,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from celery_tsumugi.engine import moves, workers
+from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft, Sight, Soon
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Advert, NodeRecord
 from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Member
+from celery_tsumugi.model.values import Stored
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
 # worker once had was removed. Code that none ever had is more likely being deployed.
@@ -57,12 +60,41 @@ def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
         return need if changed and is_expected and draft.now < expected_until else None
     if own_since > served[run.version]:
         return None
-    adverts = workers.adverts(draft, workers.live(draft))
-    return need if any(map(need.is_met_by, adverts.values())) else None
+    return need if is_live(draft, need) else None
 
 
-def flow(name: str) -> Need:
-    return Need(f"flow {name!r}", lambda advert: name in advert.flows)
+def newer_version(draft: Draft, name: str) -> Need | None:
+    """Of a flow or workflow, if some worker has had one. It may take an input that ours refuses."""
+    own = draft.code.version(name)
+    served = workers.served(draft, name) if own else {}
+    newer = {version for version, since in served.items() if since > served.get(own or "", since)}
+    what = f"the newest version of {name!r}"
+    return Need(what, lambda advert: advert.versions.get(name) in newer) if newer else None
+
+
+def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
+    """For a declared node that starts flows or workflows, and so validates their input."""
+    if (newer := newer_version(draft, node.task)) is None:
+        return None
+    callbacks = flow_node(node)
+    need = Need(newer.what, lambda advert: newer.is_met_by(advert) and callbacks.is_met_by(advert))
+    return need if is_live(draft, need) else None
+
+
+def is_live(draft: Draft, need: Need, queue: str = "") -> bool:
+    live = {b: p for b, p in workers.live(draft).items() if not queue or queue in p.queues}
+    return any(map(need.is_met_by, workers.adverts(draft, live).values()))
+
+
+def launch(draft: Draft, name: str, value: Stored) -> Launch | Need:
+    """A run with a stored input, or what another worker must have in order to start it."""
+    try:
+        plan = draft.code.launch(name, value)
+    except CallbackError:
+        if (need := newer_version(draft, name)) and is_live(draft, need):
+            return need
+        raise
+    return plan or Need(f"flow {name!r}", lambda advert: name in advert.flows)
 
 
 def task(name: str) -> Need:

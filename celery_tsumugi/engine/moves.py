@@ -6,7 +6,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Hold, NodeRecord
+from celery_tsumugi.model.records import Hold, NodeRecord, RunRecord
 from celery_tsumugi.model.states import FAILED, NODE_MOVES, NodeState, RunState
 
 # A node keeps its seat in a fan-out's window while it is, or is about to be, in the broker.
@@ -86,12 +86,12 @@ def conclude(
         close(draft, node, state, error)
 
 
-def stop(draft: Draft, node: NodeRecord) -> None:
+def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
     """Concludes a node of an aborted run."""
     if node.kept:
         finish(draft, node, NodeState.COMPLETED)
     elif abort := node.run.abort:
-        conclude(draft, node, abort.state, Failure(abort.reason))
+        conclude(draft, node, abort.state, Failure(abort.reason, traceback=details))
 
 
 def close(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None) -> None:
@@ -105,6 +105,9 @@ def close(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | Non
 
 
 def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None = None) -> None:
+    # With no abort, it is cancelled because someone has cancelled its subflow or revoked its task.
+    if state is NodeState.STALLED or (state is NodeState.CANCELLED and not node.run.abort):
+        forbid_restart(draft, node.run, node.id)
     lanes.leave(draft, node.ref, node.lanes)
     move(draft, node, state)
     forget(node, _UNTIL_FINISHED)
@@ -121,6 +124,19 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
         _tell_parent(draft, node, parent_id)
     else:
         _tell_successors(draft, node)
+
+
+def forbid_restart(draft: Draft, run: RunRecord, node_id: str) -> None:
+    """Only a resume may run the node again, which a retry of any step above it would do."""
+    while ":" in node_id:
+        draft.put(keys.unrepeatable(run.id, node_id), str(run.epoch))
+        node_id = node_id.rpartition(":")[0]
+    if run.parent and (parent := draft.run(run.parent[0])):
+        forbid_restart(draft, parent, run.parent[1])
+
+
+def may_restart(draft: Draft, child: NodeRecord) -> bool:
+    return bool(draft.read(keys.unrepeatable(child.run.id, child.id)) != str(child.run.epoch))
 
 
 def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:

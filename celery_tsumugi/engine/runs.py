@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine import lanes, moves, retention
+from celery_tsumugi.engine import lanes, moves, retention, turns
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
@@ -114,11 +114,24 @@ def tend(draft: Draft, ref: Ref) -> None:
 
 def _tend_scheduled(draft: Draft, run: RunRecord) -> None:
     if run.due is not None and draft.now < run.due:
+        turns.take(draft, run, run.due)
         draft.set_timer(run.ref, run.due)
         return
+    ahead, more = turns.ahead_of(draft, run)
+    for other in ahead:
+        _arrive(draft, other)
+    if more:
+        turns.take(draft, run, draft.now)
+        draft.later(run.ref)
+    else:
+        _arrive(draft, run)
+
+
+def _arrive(draft: Draft, run: RunRecord) -> None:
+    turns.give_up(draft, run)
     run.due = None
     if run.group is not None:
-        lane = lanes.group(run.flow, run.group, run.group_concurrency)
+        lane = turns.lane_of(run)
         if run.parked:
             run.parked = lanes.is_parked(draft, run.ref, lane.name)
         else:
@@ -174,14 +187,14 @@ def _close(draft: Draft, run: RunRecord) -> None:
         failed = [node for node in draft.nodes(run, run.shape.by_id) if node.state in FAILED]
         # After an abort, blame the node that it caught at work.
         first = min(
-            (node for node in failed if run.error in (None, node.error)),
+            (node for node in failed if not run.abort or _was_stopped(node, run.abort)),
             key=lambda node: (bool(run.abort) and not node.created_at, node.finished_at),
             default=None,
         )
         if first:
             run.error, run.error_node = first.error, first.id
     if run.group is not None:
-        lanes.leave(draft, run.ref, [lanes.group(run.flow, run.group, run.group_concurrency)])
+        lanes.leave(draft, run.ref, [turns.lane_of(run)])
     set_state(draft, run, state)
     run.finished_at, run.parked = draft.now, False
     retention.keep(draft, run)
@@ -189,6 +202,10 @@ def _close(draft: Draft, run: RunRecord) -> None:
     draft.notice("run_finished", run, state=state, error=run.error.text if run.error else None)
     if run.parent:
         draft.wake(Ref("node", *run.parent))
+
+
+def _was_stopped(node: NodeRecord, abort: Abort) -> bool:
+    return node.error is not None and node.error[:2] == (abort.reason, "")
 
 
 def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
@@ -240,6 +257,7 @@ def abort(
             return
         state, reason = run.abort.state, run.abort.reason
     run.abort, run.due = Abort(state, reason, grace_until), None
+    turns.give_up(draft, run)
     draft.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
         draft.wake(Ref("node", run.id, node_id))

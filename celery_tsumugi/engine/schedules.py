@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from celery_tsumugi.engine import cron, handover, runs
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.handover import Need
 from celery_tsumugi.errors import FlowNotFoundError, InvalidInputError, NotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Launch, Notice
@@ -54,8 +55,8 @@ def tend(draft: Draft, ref: Ref) -> None:
         )
         schedule.skipped += 1
     else:
-        if launch is None:
-            handover.offer(draft, ref, handover.flow(ref.owner))
+        if isinstance(launch, Need):
+            handover.offer(draft, ref, launch)
             return
         if not _fire(draft, ref, schedule, launch, due):
             schedule.skipped += 1
@@ -71,16 +72,16 @@ def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
         launch = _launch(draft, flow, schedule, draft.now)
     except CallbackError as error:
         raise InvalidInputError(str(error)) from None
-    if launch is None:
-        raise FlowNotFoundError(f"no flow or workflow {flow!r}")
+    if isinstance(launch, Need):
+        raise FlowNotFoundError(f"this process lacks {launch.what}")
     return runs.start_once(draft, f"{flow}:{schedule_id}-{draft.nonce}", launch)
 
 
-def _launch(draft: Draft, flow: str, schedule: ScheduleRecord, due: float) -> Launch | None:
-    launch = draft.code.launch(flow, Stored(schedule.input))
-    return launch and replace(
-        launch, group=schedule.group, priority=schedule.priority, scheduled_for=due
-    )
+def _launch(draft: Draft, flow: str, schedule: ScheduleRecord, due: float) -> Launch | Need:
+    launch = handover.launch(draft, flow, Stored(schedule.input))
+    if isinstance(launch, Need):
+        return launch
+    return replace(launch, group=schedule.group, priority=schedule.priority, scheduled_for=due)
 
 
 def _fire(draft: Draft, ref: Ref, schedule: ScheduleRecord, launch: Launch, due: float) -> bool:

@@ -5,7 +5,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job, Suspended
-from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import FAILED, NodeState
 
 
@@ -33,28 +33,14 @@ def _start_child(draft: Draft, node: NodeRecord, job: Job) -> None:
         child = children.create(draft, node, job)
         child.awaited = True
         draft.add(keys.run(node.run.id, "total"), 1)
-    elif child.state in FAILED and _may_restart(draft, child):
+    elif child.state in FAILED and moves.may_restart(draft, child):
         resume.reopen(draft, child)
         moves.assign(draft, child, job)
         draft.add(keys.open_children(node.run.id, node.id), 1)
-    child.started_by = node.run.epoch, node.attempts
+    child.started_in = node.attempts
     # The child may complete after an abort; only a replay finds the clean-up for its work.
     node.has_undo = True
     draft.wake(child.ref)
-
-
-def forbid_restart(draft: Draft, run: RunRecord, node_id: str) -> None:
-    """The node may have had its effect. A retry of any step above it would run it again."""
-    while ":" in node_id:
-        draft.put(keys.unrepeatable(run.id, node_id), str(run.epoch))
-        node_id = node_id.rpartition(":")[0]
-    if run.parent:
-        forbid_restart(draft, runs.existing(draft, run.parent[0]), run.parent[1])
-
-
-def _may_restart(draft: Draft, child: NodeRecord) -> bool:
-    """If not, the step fails again, until the run is resumed."""
-    return bool(draft.read(keys.unrepeatable(child.run.id, child.id)) != str(child.run.epoch))
 
 
 def tend(draft: Draft, node: NodeRecord) -> None:

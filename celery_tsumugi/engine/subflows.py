@@ -39,15 +39,15 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
             message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
             raise CallbackError(Failure(message))
         payload = draft.peek(keys.payload(run.id, node.id))
-        plan = draft.code.launch(node.task, only_argument(payload))
+        plan = handover.launch(draft, node.task, only_argument(payload))
     except CallbackError as error:
         moves.conclude(draft, node, NodeState.FAILED, error.failure)
         return None
-    if plan is None:
+    if isinstance(plan, handover.Need):
         if not node.deferred:
             moves.move(draft, node, NodeState.SCHEDULED)
             node.due = draft.now
-        handover.defer(draft, node, handover.flow(node.task))
+        handover.defer(draft, node, plan)
         return None
     plan = replace(
         plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for

@@ -111,6 +111,8 @@ class Succeeded:
 class Raised:
     failure: Failure
     recoverable: bool = True
+    # This worker's code refused the input, before the body. Newer code may take it.
+    unfit: bool = False
 
 
 @dataclass(frozen=True)

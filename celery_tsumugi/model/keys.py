@@ -140,7 +140,7 @@ def seats(run_id: str, node_id: str) -> Cell:
 
 
 def unrepeatable(run_id: str, node_id: str) -> Cell:
-    """The epoch in which an at-most-once attempt at or below this node was given up."""
+    """The epoch in which something at or below this node ended that no retry may repeat."""
     return node(run_id, node_id, "unrepeatable")
 
 

@@ -103,6 +103,8 @@ class RunRecord(Record):
     keep: float | None = stored("k", None)
     group: str | None = stored("g", None)
     group_concurrency: int = stored("gc", 1)
+    # Its number among the group's runs that are due at one time, until it joins the group.
+    turn: str | None = stored("tu", None)
     parked: bool = stored("pk", False)
     priority: int | None = stored("pr", None)
     headers: Mapping[str, Any] | None = stored("h", None)
@@ -168,8 +170,8 @@ class NodeRecord(Record):
     index: int = stored("i", 0)
     # A workflow's step waits for this child, and deals with its failure.
     awaited: bool = stored("aw", False)
-    # The epoch, and the attempt of the parent, that last started it.
-    started_by: Sequence[int] = stored("sb", (0, 0))
+    # The attempt of the parent that last started it.
+    started_in: int = stored("si", 0)
     # Options given to this node alone, or computed for it.
     options: Mapping[str, Any] | None = stored("o", None)
     # The performer's options as the claimant knew them, for workers that lack the task.

@@ -83,8 +83,8 @@ class Shape:
         return found
 
     @classmethod
-    def single(cls, name: str) -> "Shape":
-        return cls(name, (NodeShape(MAIN, task=name),), MAIN, is_flow=False)
+    def single(cls, name: str, input: str = "") -> "Shape":
+        return cls(name, (NodeShape(MAIN, task=name),), MAIN, is_flow=False, input=input)
 
     @classmethod
     def parse(cls, text: str) -> "Shape":

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from celery_tsumugi.api import starting
 from celery_tsumugi.api.run import Run
-from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.definition.registry import Registry, as_runnable
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.engine import events as event_rules
 from celery_tsumugi.engine import runs
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import InvalidStateError
+from celery_tsumugi.errors import InvalidInputError, InvalidStateError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.model.states import RUN_FINISHED
 from celery_tsumugi.model.values import encode
@@ -48,6 +48,11 @@ def run_locally(
     events: Mapping[str, object] | None = None,
 ) -> Run[R]:
     """Runs the real tasks in this process, skipping sleeps and backoff."""
+    if as_runnable(flow) is None:
+        raise InvalidInputError(
+            f"run_locally takes a flow or a workflow, not {flow!r}; "
+            "call a task directly, under fake_context()"
+        )
     run = starting.prepare(_WithEvents(flow.owner, events or {}), flow, input, {})()
     if run.status(detail="none").state not in RUN_FINISHED:
         waiting = (node for node in run.nodes(detail="none") if node.waiting_for)

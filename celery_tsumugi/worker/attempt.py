@@ -65,8 +65,8 @@ class Attempt:
         # The signature that `Task.retry` would have sent.
         self.retry: Any = None
         self.spawned: dict[str, Job] = {}
-        # Each gives its error, if it has one.
-        self.clean_ups: list[Callable[[], str | None]] = []
+        # By name. Each gives its error, if it has one.
+        self.clean_ups: dict[str, Callable[[], str | None]] = {}
         # As of the last contact with the store.
         self.lost = False
         self.aborted = False

@@ -1,6 +1,7 @@
 """Calls a task's body, and says how it ended: to the run as an outcome, to Celery as usual."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from datetime import datetime
@@ -15,19 +16,26 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import AttemptTimeoutError, NonRecoverableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
-from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.failure import MAX_TRACEBACK, Failure, clip
 from celery_tsumugi.model.jobs import Outcome, Raised, Retried, Stopped, Succeeded, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.worker.attempt import Attempt, Halt
 from celery_tsumugi.worker.coroutines import run_to_end
+from celery_tsumugi.worker.replay import Replay
 from celery_tsumugi.worker.timeouts import Interrupted, interrupting
+
+logger = logging.getLogger("celery_tsumugi")
 
 _INSTEAD = {
     Ignore: "return a value, or raise NonRecoverableError to fail the node",
     Reject: "call self.retry(), or raise NonRecoverableError to fail the node",
     Retry: "call self.retry() and raise what it raises",
 }
+
+
+class UnfitInputError(NonRecoverableError):
+    """A workflow's stored input does not fit this worker's type."""
 
 
 def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
@@ -81,7 +89,8 @@ def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     error = _meant(attempt, error)
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)
-    return Raised(Failure.of(error), recoverable=not isinstance(error, NonRecoverableError))
+    recoverable = not isinstance(error, NonRecoverableError)
+    return Raised(Failure.of(error), recoverable, unfit=isinstance(error, UnfitInputError))
 
 
 def _meant(attempt: Attempt, error: BaseException) -> BaseException:
@@ -140,9 +149,18 @@ def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
 
 def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
     """Replays the stored steps to find their clean-ups, and runs those."""
-    # However the replay ends, it has come as far as the run had.
-    with suppress(Halt, Exception):
-        _run(attempt, body)
+    cause = "the replay did not come to its on_abort"
+    try:
+        with suppress(Halt):
+            _run(attempt, body)
+    except Exception as error:
+        cause += f", because of {Failure.of(error).summary}"
     attempt.scope.halt = None
-    errors = list(filter(None, (clean_up() for clean_up in reversed(attempt.clean_ups))))
-    raise Halt(Stopped("\n\n".join(errors) or "the clean-ups have run"))
+    unfound = Replay(attempt).unfound_clean_ups()
+    errors = [f"clean-up {name!r} did not run: {cause}" for name in unfound]
+    errors += filter(None, (clean_up() for clean_up in reversed(attempt.clean_ups.values())))
+    if not errors:
+        raise Halt(Stopped("the clean-ups have run"))
+    text = clip("\n\n".join(errors), MAX_TRACEBACK)
+    logger.error("Run %s: %s", attempt.node.run.id, text)
+    raise Halt(Raised(Failure(text)))

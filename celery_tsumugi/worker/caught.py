@@ -19,19 +19,20 @@ _MAX_PART = 65_536
 _MAX_DEPTH = 5
 # Built-in exceptions keep these outside `__dict__`.
 _SLOTS = ("errno", "strerror", "filename", "name", "path", "__cause__")
+_UNSTORABLE = (
+    "of a caught error cannot be stored, so a replay does not have it. "
+    "Catch the error inside the step, and return what the workflow needs to know."
+)
 
 
 class Forgotten:
-    """An attribute that could not be stored. Using it must not lead to another branch."""
+    """A value that a replay lacks. Using it must not lead to another branch."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, why: str) -> None:
+        self._why = why
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise NonRecoverableError(
-            f"{self._name} of a caught error cannot be stored, so a replay does not have it. "
-            "Catch the error inside the step, and return what the workflow needs to know."
-        )
+        raise NonRecoverableError(self._why)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -109,7 +110,7 @@ def _construct(data: dict[str, Any]) -> Any:
     error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
     error.args = args
     for name, part in data["attributes"].items():
-        value = _revive_part(part) if part else Forgotten(f"{kind.__name__}.{name}")
+        value = _revive_part(part) if part else Forgotten(f"{kind.__name__}.{name} {_UNSTORABLE}")
         with suppress(AttributeError, TypeError):
             setattr(error, name, value)
     return error

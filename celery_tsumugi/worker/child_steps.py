@@ -5,6 +5,7 @@ from typing import Any
 
 from celery_tsumugi.definition import jobs
 from celery_tsumugi.definition.registry import as_runnable, is_flow
+from celery_tsumugi.engine import moves
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.results import results_of
 from celery_tsumugi.errors import (
@@ -24,8 +25,8 @@ from celery_tsumugi.worker.replay import Replay
 _NO_CHILD: tuple[None, Any] = None, None
 
 
-class StepStalledError(StepFailedError, NonRecoverableError):
-    """The task behind a step may have had its effect, so only a resume runs it again."""
+class FinalStepError(StepFailedError, NonRecoverableError):
+    """Only a resume runs the step again: it may have had its effect, or was ended on purpose."""
 
 
 def _child_key(step_name: str) -> str:
@@ -51,11 +52,10 @@ def delegate(
     if child and not child.finished:
         replay.halt(Suspended(children=[key]))
     if child:
-        epoch, started_in = child.started_by
         message = f"step {name!r} failed: {child.error.text if child.error else child.state}"
-        if child.state is NodeState.STALLED and epoch == attempt.node.run.epoch:
-            raise StepStalledError(message)
-        if started_in == attempt.node.attempts:
+        if attempt.commit(lambda draft, _: not moves.may_restart(draft, child)):
+            raise FinalStepError(message)
+        if child.started_in == attempt.node.attempts:
             raise StepFailedError(message)
     value = _input_of(name, given) if as_runnable(target) else given
     job = jobs.child_job(registry, key, target, value, {})

@@ -184,7 +184,7 @@ class Delivery:
         try:
             args, kwargs = self._registry.arguments(task.name, payload)
         except Exception as error:
-            return Raised(Failure.of(error), recoverable=False), _failed(error)
+            return Raised(Failure.of(error), recoverable=False, unfit=True), _failed(error)
         if task.name == self._request["task"]:
             args, kwargs = wire.with_additions(self._message, args, kwargs)
         current_attempt.set(attempt)

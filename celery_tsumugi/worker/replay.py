@@ -15,6 +15,8 @@ from celery_tsumugi.worker.attempt import Attempt, Halt, Scope, current_scope
 # Steps that follow each other at once learn of an abort from the commit between them.
 _FRESH_ENOUGH = 0.001
 _MAX_NAME = 1024
+# Or an endless loop of steps would never end.
+_MOST_PASSED_OVER = 100
 
 
 class Replay:
@@ -22,12 +24,17 @@ class Replay:
         self.attempt = attempt
         # While true, stored steps are replayed only to find the clean-ups.
         self.searching = attempt.node.undoing
+        self.passed_over = 0
         self._used: set[str] = set()
         self._count = 0
 
     @property
     def scope(self) -> Scope:
         return current_scope.get() or self.attempt.scope
+
+    @property
+    def is_cleaning_up(self) -> bool:
+        return self.attempt.node.undoing and not self.searching
 
     @cached_property
     def stored(self) -> dict[str, StepRecord]:
@@ -60,6 +67,18 @@ class Replay:
             self._used.add(full)
         self.store_caught()
         return full, record
+
+    def unfound_clean_ups(self) -> list[str]:
+        waiting = (name for name, step in self.stored.items() if step.kind == "clean-up")
+        return [name for name in waiting if name not in self.attempt.clean_ups]
+
+    def passes_over(self, record: StepRecord | None) -> bool:
+        """A step that a deploy has added or renamed must not hide the clean-ups below it."""
+        if record or not self.searching or self.passed_over >= _MOST_PASSED_OVER:
+            return False
+        passes = bool(self.unfound_clean_ups())
+        self.passed_over += passes
+        return passes
 
     def store_caught(self) -> None:
         raised = self.scope.raised

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
 from celery import Signature
+from celery.exceptions import Retry
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.definition.registry import as_runnable, is_task
@@ -70,6 +71,8 @@ class Step:
                 "not a signature"
             )
         full, record = self._replay.enter(name)
+        if self._replay.passes_over(record):
+            return _not_run(full)
         if record and record.kind == "raised":
             raise caught.thaw(record.value or "")
         try:
@@ -79,10 +82,14 @@ class Step:
                 and record.at >= (self._attempt.node.attempt_at or 0)
             ):
                 raise caught.thaw(record.value or "")
-            if is_task(fn) or as_runnable(fn):
+            # An aborted run starts no child, so a clean-up calls a task like any function.
+            if (is_task(fn) and not self._replay.is_cleaning_up) or as_runnable(fn):
                 return delegate(self._replay, full, record, fn, Args(*args, **kwargs))
             if record is None or record.kind != "done":
                 record = self._call(full, partial(fn, *args, **kwargs))
+        except Retry:
+            # No failure to remember: the step runs again in the attempt that it asks for.
+            raise
         except Exception as error:
             self._replay.scope.raised.append((full, error))
             raise
@@ -96,10 +103,17 @@ class Step:
         outer.raise_halt()
         self._replay.store_caught()
         scopes = {name: Scope(outer.name) for name in steps}
+        requests = self._attempt.task.request_stack
+        request = requests.top
 
         def run(name: str) -> R:
             current_scope.set(scopes[name])
-            return self.do(name, steps[name])
+            # Celery keeps `self.request` by thread, and `self.retry()` needs it.
+            requests.push(request)
+            try:
+                return self.do(name, steps[name])
+            finally:
+                requests.pop()
 
         with ThreadPoolExecutor(min(_MAX_THREADS, len(steps) or 1), "tsumugi-step") as pool:
             futures = {name: pool.submit(copy_context().run, run, name) for name in steps}
@@ -131,14 +145,17 @@ class Step:
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
         replay, attempt = self._replay, self._attempt
         full, record = replay.enter(name)
+        if replay.passes_over(record):
+            return _not_run(full)
         epoch = str(attempt.node.run.epoch)
         if record and record.kind == "timed out" and record.value not in (None, epoch):
             # No step has followed the timeout, so a resume waits anew.
             record = None
         if record is None or record.kind == "waiting":
             replay.require_go_ahead()
-            value = attempt.commit(lambda draft, node: events.received(draft, node.run.id, name))
             due = record.at if record else attempt.now + seconds
+            until = record.at if record else None
+            value = attempt.commit(lambda d, node: events.received(d, node.run.id, name, until))
             if value is not None or attempt.now >= due:
                 _trace_wait(record, attempt.now)
             if value is not None:
@@ -168,9 +185,12 @@ class Step:
                 "call it from the workflow's own function"
             )
         full, record = self._replay.enter(name)
+        if record is None and self._replay.passed_over:
+            # The work that it would undo was never done.
+            return
         if record is None:
             self._replay.store(full, "clean-up", also=_note_clean_up)
-        self._attempt.clean_ups.append(partial(self._clean_up, full, partial(fn, *args, **kwargs)))
+        self._attempt.clean_ups[full] = partial(self._clean_up, full, partial(fn, *args, **kwargs))
 
     def _clean_up(self, name: str, call: Callable[[], object]) -> str | None:
         """Each has the whole timeout to itself."""
@@ -211,7 +231,7 @@ class Step:
 
     def _sleep(self, name: str, wake_at: float) -> None:
         full, record = self._replay.enter(name)
-        if record and record.kind == "done":
+        if (record and record.kind == "done") or self._replay.passes_over(record):
             return
         self._replay.require_go_ahead()
         wake_at = record.at if record else wake_at
@@ -222,6 +242,10 @@ class Step:
         if record is None:
             self._replay.store(full, "sleeping", repr(self._attempt.now), at=wake_at)
         self._replay.halt(Suspended(wake_at))
+
+
+def _not_run(name: str) -> caught.Forgotten:
+    return caught.Forgotten(f"step {name!r} has no result: it is newer than this aborted run")
 
 
 def _trace_wait(record: StepRecord | None, now: float) -> None:

@@ -1,5 +1,7 @@
 """Two versions of the code, side by side."""
 
+from typing import Literal
+
 import pytest
 
 from celery_tsumugi import Args, FlowBuilder
@@ -125,3 +127,63 @@ def test_an_inputs_type_is_part_of_the_version(rig):
     rig.drain()
     new.pass_time(1)
     assert run.status().state == "COMPLETED"
+
+
+def define_plans(rig, plans):
+    @rig.workflow
+    def workflow(plan: plans, step):
+        return plan
+
+    @rig.flow
+    def child(f: FlowBuilder[plans]):
+        f.node("a", rig.echo)
+
+    @rig.flow
+    def parent(f):
+        first = f.node("first", rig.echo)
+        f.subflow("one", child, after=[first], input=lambda i, d: i)
+        f.node("two", workflow, after=[first], input=lambda i, d: i)
+        f.fan_out("many", child, after=[first], over=lambda i, d: [i], max_failures=0)
+
+    rig.pulse()
+    rig.clock.now += 1
+    return workflow, child, parent
+
+
+def take_turns(old, new):
+    """The old worker is first at every message and timer."""
+    for _ in range(3):
+        old.pass_time(2, others=[new])
+        new.pass_time(2, others=[old])
+
+
+@pytest.mark.parametrize("target", [0, 2], ids=["workflow", "below-a-flow"])
+def test_an_older_worker_leaves_an_input_that_it_refuses_to_a_newer_one(rig, target):
+    new = rig.twin()
+    define_plans(rig, Literal["free"])
+    run = define_plans(new, Literal["free", "pro"])[target].start("pro")
+    take_turns(rig, new)
+    assert run.status().state == "COMPLETED"
+
+
+def test_an_older_worker_leaves_a_schedule_that_it_cannot_fire_to_a_newer_one(rig):
+    new = rig.twin()
+    define_plans(rig, Literal["free"])
+    child = define_plans(new, Literal["free", "pro"])[1]
+    child.upsert_schedule("tick", cron="3 0 * * * *", input="pro")
+    take_turns(rig, new)
+    assert [run.state for run in new.tsumugi.runs()] == ["COMPLETED"]
+
+
+@pytest.mark.parametrize("queues", [["celery"], ["other"]], ids=["refuses-too", "is-elsewhere"])
+def test_an_input_that_no_worker_can_take_fails_the_workflow(rig, queues):
+    new, producer = rig.twin(), rig.twin("producer")
+    new.queues = queues
+    define_plans(rig, Literal["free"])
+    define_plans(new, Literal["free", "pro"])
+    run = producer.tsumugi.define_workflow("workflow").start("gold")
+    if queues == ["celery"]:
+        take_turns(rig, new)
+    else:
+        rig.pass_time(5, others=[new])
+    assert "the input of 'workflow'" in run.status().error

@@ -1,5 +1,7 @@
 """Groups, keys, caps, rates, pauses and priorities."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from celery_tsumugi import Args, Backoff, FlowNotFoundError, Rate
@@ -41,6 +43,31 @@ def test_a_delayed_run_joins_its_group_when_it_is_due(rig):
     rig.start(rig.echo, "late", group="g")
     rig.drain()
     assert rig.calls == ["head", "early", "delayed", "late"]
+
+
+@pytest.fixture
+def in_group(rig):
+    return rig.workflow(name="flow", group="g")(lambda i, step: rig.calls.append(i))
+
+
+def test_runs_that_are_due_at_one_time_keep_the_order_of_their_starts(rig, in_group):
+    at = datetime.fromtimestamp(rig.clock.now + 60, UTC)
+    runs = [in_group.start(number, at=at) for number in range(60)]
+    runs[3].cancel()
+    in_group.start("undelayed")
+    rig.pass_time(61)
+    assert rig.calls == ["undelayed", 0, 1, 2, *range(4, 60)]
+
+
+@pytest.mark.parametrize("overdue", [1, 60])
+def test_a_start_does_not_overtake_runs_that_came_due_with_no_worker_up(rig, in_group, overdue):
+    for number in reversed(range(overdue)):
+        in_group.start(number, delay=10 + number)
+    in_group.start("tomorrow", delay=86400)
+    rig.clock.now += 100
+    in_group.start("first"), in_group.start("second")
+    rig.pass_time(5)
+    assert rig.calls == [*range(overdue), "first", "second"]
 
 
 @pytest.mark.parametrize(

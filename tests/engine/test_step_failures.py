@@ -9,6 +9,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from celery_tsumugi import (
+    NonRecoverableError,
     RunFailedError,
     StepFailedError,
     context,
@@ -195,3 +196,65 @@ def test_a_replay_sees_in_a_caught_error_what_the_first_pass_saw(memory_rig, cal
     memory_rig.pass_time(2)
     first, replayed = memory_rig.calls
     assert first == replayed
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["task", "in-a-flow"])
+def test_a_task_that_cannot_recover_is_not_run_again_by_the_workflows_retry(rig, nested):
+    @rig.performer
+    def charge():
+        rig.calls.append("charge")
+        raise NonRecoverableError("the card is stolen")
+
+    payment = rig.flow(name="payment")(lambda f: f.node("charge", charge))
+
+    @rig.workflow(max_attempts=3)
+    def flow(i, step):
+        step.do("pay", payment if nested else charge)
+
+    run = flow.start()
+    rig.pass_time(60)
+    assert "the card is stolen" in run.status().error
+    assert (rig.calls, run.node("main").attempts) == (["charge"], 1)
+    run.resume()
+    rig.drain()
+    assert rig.calls == ["charge", "charge"]
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["child", "grandchild"])
+def test_a_cancelled_run_behind_a_step_is_not_revived_by_the_workflows_retry(rig, nested):
+    payout = rig.flow(name="payout")(lambda f: f.node("pay", rig.echo, delay=100))
+    wrapper = rig.flow(name="wrapper")(lambda f: f.subflow("inner", payout))
+
+    @rig.workflow(max_attempts=3)
+    def flow(i, step):
+        step.do("pay", wrapper if nested else payout)
+
+    run = flow.start()
+    rig.drain()
+    [child] = rig.tsumugi.runs(flow="payout")
+    rig.tsumugi.run(child.id).cancel()
+    rig.pass_time(300)
+    assert (run.status().state, rig.calls) == ("FAILED", [])
+    run.resume()
+    rig.pass_time(300)
+    assert (run.status().state, rig.calls) == ("COMPLETED", [None])
+
+
+@pytest.mark.parametrize("parallel", [False, True], ids=["before-finally", "parallel"])
+def test_a_step_may_call_retry(rig, parallel):
+    @rig.task(bind=True)
+    def fetch(self):
+        def ask():
+            if not self.request.retries:
+                raise self.retry(countdown=5)
+            return "answer"
+
+        step = context().step
+        try:
+            return step.parallel({"ask": ask})["ask"] if parallel else step.do("ask", ask)
+        finally:
+            step.do("log", rig.calls.append, "log")
+
+    run = rig.start(fetch)
+    rig.pass_time(10)
+    assert (run.wait(0), rig.calls) == ("answer", ["log"])

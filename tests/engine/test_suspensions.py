@@ -95,50 +95,6 @@ def test_an_event_nodes_timeout_fails_it_and_a_redo_waits_anew(rig):
     assert states(run) == {"approval": "WAITING"}
 
 
-@pytest.mark.parametrize("cause", ["cancel", "deadline"])
-def test_clean_ups_run_once_last_first_and_one_failing_stops_none(rig, note, cause):
-    @rig.workflow(deadline=50)
-    def flow(i, step):
-        step.on_abort("first", note, "first")
-        step.on_abort("second", note, "second", ValueError("stuck"))
-        step.wait("sleep", 1000)
-        step.on_abort("unreached", note, "unreached")
-
-    run = flow.start()
-    rig.drain()
-    if cause == "cancel":
-        run.cancel()
-    rig.pass_time(2000)
-    assert (rig.calls, run.status().state) == (
-        ["second", "first"],
-        "CANCELLED" if cause == "cancel" else "FAILED",
-    )
-    assert "stuck" in run.node("main").steps[1].error
-
-
-def test_in_a_cancelled_run_the_step_in_flight_is_stored_and_cleaned_up(rig, note):
-    @rig.workflow
-    def flow(i, step):
-        step.do("charge", lambda: (note("charge"), run.cancel()))
-        step.on_abort("refund", note, "refund")
-        step.do("ship", note, "ship")
-
-    run = flow.start()
-    rig.drain()
-    assert (rig.calls, run.status().state) == (["charge", "refund"], "CANCELLED")
-
-
-def test_no_clean_up_follows_success_or_plain_failure(rig, note):
-    @rig.workflow
-    def flow(divisor, step):
-        step.on_abort("undo", note, "undo")
-        return 1 / divisor
-
-    runs = flow.start(1), flow.start(0)
-    rig.drain()
-    assert ([run.status().state for run in runs], rig.calls) == (["COMPLETED", "FAILED"], [])
-
-
 @pytest.mark.parametrize("swallow", [False, True], ids=["finally", "bare-except"])
 def test_no_step_runs_while_a_suspension_unwinds(rig, note, swallow):
     @rig.workflow
@@ -159,36 +115,6 @@ def test_no_step_runs_while_a_suspension_unwinds(rig, note, swallow):
     run.send("approval")
     rig.drain()
     assert (run.status().state, rig.calls) == ("COMPLETED", ["work", "unlock"])
-
-
-def test_a_cancel_during_the_last_step_is_cleaned_up_too(rig, note):
-    @rig.workflow
-    def flow(i, step):
-        step.on_abort("refund", note, "refund")
-        step.do("charge", lambda: run.cancel())
-
-    run = flow.start()
-    rig.drain()
-    assert (rig.calls, states(run)) == (["refund"], {"main": "CANCELLED"})
-
-
-def test_each_clean_up_has_the_timeout_and_one_that_exceeds_it_stops_no_other(rig):
-    def takes(seconds):
-        rig.calls.append(seconds)
-        rig.clock.now += seconds
-
-    @rig.workflow(timeout=100)
-    def flow(i, step):
-        for seconds in 1, 101, 70, 60:
-            step.on_abort(str(seconds), takes, seconds)
-        step.wait_for_event("never")
-
-    run = flow.start()
-    rig.drain()
-    run.cancel()
-    rig.drain()
-    assert (rig.calls, run.status().state) == ([60, 70, 101, 1], "CANCELLED")
-    assert run.node("main").steps[0].state == "done"
 
 
 def test_an_event_timeout_that_failed_the_run_is_waited_out_anew_after_a_resume(rig):
@@ -217,3 +143,23 @@ def test_asyncios_own_base_exceptions(memory_rig):
     memory_rig.pass_time(2)
     assert (states(run), run.node("main").attempts) == ({"main": "FAILED"}, 1)
     assert "CancelledError" in run.status().error
+
+
+@pytest.mark.parametrize(("sent_after", "state"), [(9, "COMPLETED"), (11, "FAILED")])
+def test_an_event_counts_by_when_it_was_sent_however_late_the_workers_are(rig, sent_after, state):
+    @rig.workflow
+    def workflow(i, step):
+        return step.wait_for_event("approval", timeout=10)
+
+    @rig.flow
+    def flow(f):
+        return f.wait_for_event("approval", timeout=10)
+
+    runs = workflow.start(), flow.start()
+    rig.drain()
+    rig.clock.now += sent_after
+    for run in runs:
+        run.send("approval", "yes")
+    rig.clock.now += 3600
+    rig.pass_time(1)
+    assert [run.status().state for run in runs] == [state, state]

@@ -168,5 +168,5 @@ def _has_cause(monitor, view, node):
         return True
     if error.message in ("input", "over"):
         return monitor.plan.has_bad_callback(f"{view.path}/{node.id}")
-    planned = error.type in ("PlannedError", "StepFailedError", "StepStalledError")
+    planned = error.type in ("PlannedError", "StepFailedError", "FinalStepError")
     return planned and executions[-1].raised and len(executions) >= TASKS.get(node.task, 1)

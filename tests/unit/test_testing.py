@@ -159,6 +159,18 @@ def test_with_task_always_eager_start_runs_here(rig):
     assert (rig.tsumugi.run(waiting.id).wait(0), failed.status().state) == (1, "FAILED")
 
 
+def test_waiting_for_an_eager_run_inside_another_is_refused(rig):
+    rig.app.conf.task_always_eager = True
+    inner = rig.workflow(name="inner")(lambda i, step: 1)
+    outer = rig.workflow(name="outer")(lambda i, step: inner.start().wait(10))
+    assert "Use step.do(name, flow, input)" in outer.start().status().error
+
+
+def test_run_locally_refuses_a_task(rig):
+    with pytest.raises(InvalidInputError, match="fake_context"):
+        run_locally(rig.echo)
+
+
 def test_fake_context(rig):
     @rig.task
     def crawl(url):
