@@ -220,6 +220,8 @@ class FlowBuilder(Generic[I]):
         for name, callback in callbacks.items():
             if callback is not None and not callable(callback):
                 raise ValueError(f"{name} must be a function, such as a lambda, not {callback!r}")
+            if inspect.iscoroutinefunction(callback):
+                raise ValueError(f"{name} cannot be async; do what needs awaiting in a node")
             if inspect.isfunction(callback):
                 _check_parameters(name, callback, shape.kind)
         after, trigger = self._placement(options)

@@ -84,7 +84,7 @@ def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs)
     elif shape.kind is Kind.EVENT:
         events.begin(draft, node, shape.timeout)
     else:
-        moves.assign(draft, node, draft.code.job(flow, shape, inputs))
+        moves.assign(draft, node, draft.ask(node.ref, draft.code.job, flow, shape, inputs))
         dispatch.begin(draft, node)
 
 

@@ -116,6 +116,8 @@ class Draft:
         self.nonce = nonce
         # An earlier try of this commit got no reply. It may have happened, or may yet.
         self.in_doubt = False
+        # Shared by the drafts that one rule needs until it has all its reads.
+        self.answers: dict[object, tuple[object, Any]] = {}
         self.transaction = Transaction()
         self.timers: dict[Ref, float | Soon | None] = {}
         self.agenda: dict[Ref, None] = {}
@@ -143,6 +145,13 @@ class Draft:
         """A new token or ticket."""
         self._minted += 1
         return f"{self.nonce}{self._minted:x}"
+
+    def ask(self, subject: Ref, callback: Callable[..., T], *given: object) -> T:
+        """Calls user code once. Were its key random, each rerun would lack another lane's reads."""
+        earlier = self.answers.get((subject, callback))
+        if earlier is None or earlier[0] != given:
+            earlier = self.answers[subject, callback] = given, callback(*given)
+        return earlier[1]
 
     # Reading.
 

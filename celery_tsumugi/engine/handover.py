@@ -86,10 +86,10 @@ def is_live(draft: Draft, need: Need, queue: str = "") -> bool:
     return any(map(need.is_met_by, workers.adverts(draft, live).values()))
 
 
-def launch(draft: Draft, name: str, value: Stored) -> Launch | Need:
+def launch(draft: Draft, ref: Ref, name: str, value: Stored) -> Launch | Need:
     """A run with a stored input, or what another worker must have in order to start it."""
     try:
-        plan = draft.code.launch(name, value)
+        plan = draft.ask(ref, draft.code.launch, name, value)
     except CallbackError:
         if (need := newer_version(draft, name)) and is_live(draft, need):
             return need

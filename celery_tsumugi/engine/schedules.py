@@ -46,7 +46,7 @@ def tend(draft: Draft, ref: Ref) -> None:
         return
     due = cron.latest_time(schedule.cron, schedule.tz, due, draft.now)
     try:
-        launch = _launch(draft, ref.owner, schedule, due)
+        launch = _launch(draft, ref, schedule, due)
     except CallbackError as error:
         # The stored input no longer fits today's code.
         problem = InvalidInputError(f"schedule {ref.part!r} of {ref.owner!r}: {error}")
@@ -69,7 +69,7 @@ def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
     if (schedule := load(draft, flow, schedule_id)) is None:
         raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
     try:
-        launch = _launch(draft, flow, schedule, draft.now)
+        launch = _launch(draft, Ref("schedule", flow, schedule_id), schedule, draft.now)
     except CallbackError as error:
         raise InvalidInputError(str(error)) from None
     if isinstance(launch, Need):
@@ -77,8 +77,8 @@ def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
     return runs.start_once(draft, f"{flow}:{schedule_id}-{draft.nonce}", launch)
 
 
-def _launch(draft: Draft, flow: str, schedule: ScheduleRecord, due: float) -> Launch | Need:
-    launch = handover.launch(draft, flow, Stored(schedule.input))
+def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch | Need:
+    launch = handover.launch(draft, ref, ref.owner, Stored(schedule.input))
     if isinstance(launch, Need):
         return launch
     return replace(launch, group=schedule.group, priority=schedule.priority, scheduled_for=due)

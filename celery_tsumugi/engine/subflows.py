@@ -39,7 +39,7 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
             message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
             raise CallbackError(Failure(message))
         payload = draft.peek(keys.payload(run.id, node.id))
-        plan = handover.launch(draft, node.task, only_argument(payload))
+        plan = handover.launch(draft, node.ref, node.task, only_argument(payload))
     except CallbackError as error:
         moves.conclude(draft, node, NodeState.FAILED, error.failure)
         return None

@@ -12,7 +12,7 @@ _URL_PASSWORD = re.compile(
     (://[^\s:/@\[]{0,256}:)                 # the user
     (?!\d{1,5}[/?\#,'])                     # but not a host and its port
     [^\s"<>@]{1,1024}(?:@[^\s"<>/@]{0,256}){0,8}(?=@)
-    | ([?&]password=)[^\s&"<>']+
+    | ([?&\s]password=)[^\s&"<>']+
     """,
     re.VERBOSE,
 )

@@ -53,11 +53,13 @@ def _look_up(conf: Mapping[str, Any], name: str) -> Any:
 
 
 def _refuse_unknown(conf: Mapping[str, Any]) -> None:
-    prefix = (getattr(conf, "prefix", None) or "celery_").lower()
+    has_prefix = getattr(conf, "prefix", None)
+    prefix = (has_prefix or "celery_").lower()
     known = [f"tsumugi_{name}" for name in _CHECKS]
     for key in map(str, conf):
         # Django's settings hold other TSUMUGI_* names, without the prefix, that are not ours.
-        if key in _DJANGO_APP or (key.isupper() and not key.lower().startswith(prefix)):
+        is_foreign = key.isupper() and not key.lower().startswith(prefix)
+        if key in _DJANGO_APP or (is_foreign and (has_prefix or key.lower() not in known)):
             continue
         name = key.lower().removeprefix(prefix)
         if name.startswith("tsumugi_") and (

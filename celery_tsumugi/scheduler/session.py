@@ -159,9 +159,10 @@ class Session:
         # Taken before the reads, so that what they show is never older than the draft's time.
         now = self.scheduler.now()
         set_aside: set[Ref] = set()
+        answers: dict[object, tuple[object, Any]] = {}
         while True:
             draft = Draft(self.world, self.known, now, nonce, set_aside)
-            draft.in_doubt = bool(doubts)
+            draft.in_doubt, draft.answers = bool(doubts), answers
             try:
                 value = decide(draft, rule)
                 break

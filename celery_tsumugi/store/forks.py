@@ -1,17 +1,24 @@
-"""Keeps SQLite away from ``fork()``.
+"""Keeps our threads, and SQLite, away from ``fork()``.
 
-SQLite tracks its file locks in process memory. A pool child that is forked while another thread
-uses a database inherits locks that nobody in it will release.
+A pool's new process inherits every lock that another thread holds, and nobody in it will release
+that. SQLite tracks its file locks in process memory, and each of kombu's cached properties has one
+lock for all instances.
 """
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from weakref import WeakMethod
+from weakref import WeakKeyDictionary, WeakMethod
+
+# A turn that takes longer is waiting for a server or a callback, which may never end.
+_LONGEST_TURN = 1.0
 
 _lock = threading.RLock()
 _before_fork: list[WeakMethod[Callable[[], None]]] = []
+_turns: "WeakKeyDictionary[threading.Thread, threading.RLock]" = WeakKeyDictionary()
+_paused: "list[threading.RLock]" = []
 
 
 def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractContextManager[object]:
@@ -21,16 +28,35 @@ def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractCont
     return _lock
 
 
+def turn() -> AbstractContextManager[object]:
+    """For a short stretch of a background thread's work. A fork waits for its end."""
+    return _turns.setdefault(threading.current_thread(), threading.RLock())
+
+
 def _prepare() -> None:
+    give_up = time.monotonic() + _LONGEST_TURN
+    # The oldest last: that is the renewer, which must not pause for long.
+    locks = reversed(list(_turns.values()))
+    paused = [lock for lock in locks if lock.acquire(timeout=max(0, give_up - time.monotonic()))]
     _lock.acquire()
+    _paused[:] = paused
     for reference in list(_before_fork):
         if method := reference():
             method()
 
 
+def _go_on_in_parent() -> None:
+    while _paused:
+        _paused.pop().release()
+    _lock.release()
+
+
+def _go_on_in_child() -> None:
+    _turns.clear()
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_prepare,
-        after_in_parent=_lock.release,
-        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+        before=_prepare, after_in_parent=_go_on_in_parent, after_in_child=_go_on_in_child
     )

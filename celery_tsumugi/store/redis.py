@@ -7,6 +7,7 @@ from typing import Any
 import redis
 from redis.exceptions import (
     MasterDownError,
+    NoPermissionError,
     NoScriptError,
     OutOfMemoryError,
     ReadOnlyError,
@@ -50,6 +51,11 @@ class RedisStore:
             except NoScriptError:
                 answer = self._line.call("EVAL", SCRIPT, "0", *words)
         except RedisError as error:
+            if isinstance(error, NoPermissionError) or "DB index" in str(error):
+                raise ConfigurationError(
+                    f"Redis refuses: {error}. Name a database that exists, and a user who may "
+                    "run scripts, in the store's URL."
+                ) from error
             if not isinstance(error, _OUTAGES) and not str(error).startswith(_PASSING_REFUSALS):
                 raise
             if isinstance(error, ReadOnlyError):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
-from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
 from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
 from celery_tsumugi.store.forks import between_forks
 from celery_tsumugi.store.polling import poll
@@ -45,6 +45,12 @@ class SQLiteStore:
             return self._transact(transaction)
         except sqlite3.OperationalError as error:
             raise StoreUnavailableError(f"SQLite: {error}") from error
+        except sqlite3.DatabaseError as error:
+            if "not a database" not in str(error):
+                raise
+            raise ConfigurationError(
+                "the store's file is not an SQLite database; name a new file, or one that is"
+            ) from error
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return poll()

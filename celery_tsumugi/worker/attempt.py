@@ -64,6 +64,9 @@ class Attempt:
         self.entered = False
         # The signature that `Task.retry` would have sent.
         self.retry: Any = None
+        # With `pydantic=True`: what the function returned, and what Celery made of that.
+        self.undumped: Any = None
+        self.dumped: Any = None
         self.spawned: dict[str, Job] = {}
         # By name. Each gives its error, if it has one.
         self.clean_ups: dict[str, Callable[[], str | None]] = {}

@@ -26,7 +26,8 @@ def open_store(app: Celery, settings: Settings) -> Store:
     source = settings.store_url or app.backend_cls or app.conf.result_backend
     if not source or source == "disabled":
         raise ConfigurationError(f"the app has no result backend to keep runs in. {_CURE}")
-    kind = re.split("[:+]", source)[0] if isinstance(source, str) else source
+    # Without a scheme, a password may come first.
+    kind = re.split("[:+]", re.sub("^[^/]*@", "", source))[0] if isinstance(source, str) else source
     if kind == "django-db" or re.fullmatch(
         r"django_celery_results\..*DatabaseBackend", str(source)
     ):
@@ -41,7 +42,7 @@ def open_store(app: Celery, settings: Settings) -> Store:
     ancestry = {cls.__module__ for cls in backend_class.__mro__}
     try:
         if "celery.backends.redis" in ancestry:
-            return _open_redis(backend_class(app=app, url=url), settings)
+            return _open_redis(backend_class, _without_redis_settings(app, settings), url, settings)
         if "celery.backends.database" in ancestry:
             from celery_tsumugi.worker.sql_engines import open_sql_store
 
@@ -53,9 +54,30 @@ def open_store(app: Celery, settings: Settings) -> Store:
     raise refusal
 
 
-def _open_redis(backend: Any, settings: Settings) -> Store:
+def _without_redis_settings(app: Celery, settings: Settings) -> Celery:
+    """The backend's password and certificates are not meant for another server."""
+    if settings.store_url is None:
+        return app
+    bare = Celery(set_as_current=False, fixups=[])
+    bare.conf.result_backend_transport_options = app.conf.result_backend_transport_options
+    return bare
+
+
+def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Settings) -> Store:
+    from celery.backends import redis as celerys
+
     from celery_tsumugi.store.redis import RedisStore
 
+    try:
+        backend: Any = backend_class(app=app, url=url)
+    except ValueError as error:
+        advice = (
+            celerys.E_REDIS_SSL_CERT_REQS_MISSING_INVALID,
+            celerys.E_REDIS_SSL_PARAMS_AND_SCHEME_MISMATCH,
+        )
+        if str(error) in advice:
+            raise ConfigurationError(" ".join(str(error).split())) from None
+        raise
     # A pool of our own: the backend's belongs to one thread, is capped, and waits two minutes.
     ours = {
         "decode_responses": True,

@@ -13,7 +13,7 @@ from celery.utils.time import maybe_make_aware
 from celery_tsumugi import telemetry
 from celery_tsumugi.engine.attempts import TIMED_OUT
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import AttemptTimeoutError, NonRecoverableError
+from celery_tsumugi.errors import AttemptTimeoutError, NonRecoverableError, UnstorableValueError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import MAX_TRACEBACK, Failure, clip
@@ -108,11 +108,19 @@ def _meant(attempt: Attempt, error: BaseException) -> BaseException:
 def _success(attempt: Attempt, value: object) -> Outcome:
     if attempt.retry is not None:
         return _retry(attempt, None)
-    limit = attempt.registry.settings.max_value_size
-    result = encode(value, limit, f"the result of {attempt.task.name!r}")
+    result = _encode_result(attempt, value)
     if attempt.spawned and attempt.node.children:
         _refuse_clash(attempt)
     return Succeeded(result, list(attempt.spawned.values()), undoable=bool(attempt.clean_ups))
+
+
+def _encode_result(attempt: Attempt, value: object) -> str:
+    limit, what = attempt.registry.settings.max_value_size, f"the result of {attempt.task.name!r}"
+    if value is attempt.dumped and value is not attempt.undumped:
+        # Some models hold what only their own serializers can write.
+        with suppress(UnstorableValueError):
+            return encode(attempt.undumped, limit, what)
+    return encode(value, limit, what)
 
 
 def _refuse_clash(attempt: Attempt) -> None:

@@ -136,6 +136,10 @@ class NodeContext(Context):
             raise NonRecoverableError(
                 f"spawn({key!r}) is inside a step, so a replay would lose it; spawn after the step"
             )
+        if self._attempt.outcome:
+            raise InvalidStateError(
+                f"spawn({key!r}) comes after the task's end; call it in its body"
+            )
         spawned = self._attempt.spawned
         if key not in spawned:
             if len(spawned) == MAX_SPAWNS:

@@ -12,6 +12,7 @@ from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Rule, Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
+from celery_tsumugi.store import forks
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -46,7 +47,8 @@ class Keeper(threading.Thread):
     def run(self) -> None:
         while not self._stopping:
             try:
-                pause = self._turn()
+                with forks.turn():
+                    pause = self._turn()
             except StoreUnavailableError:
                 pause = _POLL
             except BaseException as error:

@@ -12,6 +12,7 @@ from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import Advert, Pulse
 from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.store import forks
 from celery_tsumugi.worker.runtime import Runtime
 
 logger = logging.getLogger("celery_tsumugi")
@@ -52,7 +53,8 @@ class Renewer(threading.Thread):
         interval = self._lease / _RENEWALS_PER_LEASE
         while not self._stopping.wait(min(interval, 0.25) if self._failing else interval):
             try:
-                self.renew()
+                with forks.turn():
+                    self.renew()
             except Exception:
                 logger.exception("Could not renew the worker's lease.")
 

@@ -7,12 +7,13 @@ from typing import Any, Protocol
 
 from billiard.einfo import ExceptionWithTraceback
 from celery import Task
-from celery.exceptions import Ignore, Terminated, TimeLimitExceeded
+from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
+from celery.worker.state import task_ready
 
 from celery_tsumugi.engine import attempts, delivery
-from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.draft import Draft, each
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -90,7 +91,13 @@ class NodeRequest(Request):  # type: ignore[misc]
             self.send_event("task-succeeded", result="'suspended, or not needed'", runtime=0)
         # With `return_ok`, the tracer has returned, so the outcome is stored.
         if self.entries and not return_ok and not isinstance(error, Terminated | TimeLimitExceeded):
-            self._report_death(Lost(f"its worker process was lost ({Failure.of(error).summary})"))
+            lost = Lost(f"its worker process was lost ({Failure.of(error).summary})")
+            if not self._report_death(lost) and isinstance(error, WorkerLostError | SystemExit):
+                # Celery would send `task_failure` for a task that has ended well, or never began.
+                logger.error("A process was lost outside the body of %s: %s", self.name, error)
+                self.send_event("task-succeeded", result="'its process was lost later'", runtime=0)
+                task_ready(self)
+                return self.acknowledge()
         return super().on_failure(exc_info, send_failed_event, return_ok)
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
@@ -108,19 +115,30 @@ class NodeRequest(Request):  # type: ignore[misc]
             hosts[self.hostname].report(rule)
         super()._announce_revoked(reason, terminated, signum, expired)
 
-    def _report_death(self, outcome: Outcome) -> None:
+    def _report_death(self, outcome: Outcome) -> bool:
+        """False if none of the message's own nodes was running."""
         host, entries = hosts[self.hostname], self.entries or []
         # Under gevent, `worker_pid` names a greenlet.
         pid = self.worker_pid if host.forks else None
-        self._show_real_arguments(host.runtime, entries[0])
-        host.report(partial(report_death, host.boot, pid, entries, outcome))
-
-    def _show_real_arguments(self, runtime: Runtime, entry: Entry) -> None:
-        """For the hooks and signals that Celery is about to call in this process."""
-        cell = keys.payload(entry.run_id, entry.node_id)
+        hit = True
         try:
-            payload = Session(runtime.scheduler, no_patience).commit(lambda draft: draft.peek(cell))
-            arguments = runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
-            self._args, self._kwargs = wire.with_additions(self.request_dict["kwargs"], *arguments)
+            hit = self._show_real_arguments(host, entries)
         except TsumugiError as error:
             logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)
+        host.report(partial(report_death, host.boot, pid, entries, outcome))
+        return hit
+
+    def _show_real_arguments(self, host: Host, entries: Sequence[Entry]) -> bool:
+        """Those of the running node, for the hooks that Celery is about to call in this process."""
+
+        def read(draft: Draft) -> tuple[bool, str | None]:
+            nodes = each(entries, lambda entry: draft.locate(entry.run_id, entry.node_id))
+            ours = host.boot, entries[0].ticket
+            running = [node.id for node in nodes if node and (node.holder or ())[:2] == ours]
+            shown = running[0] if running else entries[0].node_id
+            return bool(running), draft.peek(keys.payload(entries[0].run_id, shown))
+
+        hit, payload = Session(host.runtime.scheduler, no_patience).commit(read)
+        arguments = host.runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
+        self._args, self._kwargs = wire.with_additions(self.request_dict["kwargs"], *arguments)
+        return hit

@@ -32,9 +32,14 @@ def fit(task: Task) -> None:
         setattr(cls, _FITTED, True)
         for name, patch in _PATCHES.items():
             setattr(cls, name, _patched(cls, name, patch))
-    if inspect.iscoroutinefunction(run := vars(task).get("_orig_run")):
-        # `autoretry_for` must see what the coroutine raises.
-        task._orig_run = _awaiting(task, run)
+    if _FITTED not in vars(task):
+        vars(task)[_FITTED] = True
+        retries = "_orig_run" in vars(task)
+        if task._dump_pydantic_arguments:
+            _note_undumped(task, "_orig_run" if retries else "run")
+        if retries and inspect.iscoroutinefunction(inspect.unwrap(task._orig_run)):
+            # `autoretry_for` must see what the coroutine raises.
+            task._orig_run = _awaiting(task, task._orig_run)
 
 
 def intercept(task: Task, deliver: Deliver) -> None:
@@ -123,6 +128,26 @@ def _awaiting(task: Task, run: Callable[..., Any]) -> Callable[..., Any]:
         return run_to_end(coroutine) if _attempt_of(task) else coroutine
 
     return wrapper
+
+
+def _note_undumped(task: Task, name: str) -> None:
+    """``pydantic=True`` dumps a returned model, and no dump gives back every model as it was."""
+
+    def noting(call: Callable[..., Any], field: str) -> Callable[..., Any]:
+        @wraps(call)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            value = call(*args, **kwargs)
+            if attempt := _attempt_of(task):
+                setattr(attempt, field, value)
+            return value
+
+        return wrapper
+
+    # Celery's wrapper has the function only in its closure.
+    for cell in type(task).run.__closure__ or ():
+        if cell.cell_contents is task._decorated_fun:
+            cell.cell_contents = noting(task._decorated_fun, "undumped")
+            setattr(task, name, noting(getattr(task, name), "dumped"))
 
 
 _PATCHES = {

@@ -56,6 +56,7 @@ def test_values_become_json_without_secrets(value, expected):
     [
         ("redis://:pw@h/0 and amqp://u:p@ss@h//", "redis://:***@h/0 and amqp://u:***@h//"),
         ("postgresql://u:a/b@h/db?x=1&password=pw&y", "postgresql://u:***@h/db?x=1&password=***&y"),
+        ("host=h password=pw user=u", "host=h password=*** user=u"),
         ("redis://:12345@h/a@b", "redis://:***@h/a@b"),
         ("https://shop.example:8443?to=ann@example.com", None),
         ("http://[::1]:80/a@b", None),

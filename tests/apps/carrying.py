@@ -5,7 +5,7 @@ import signal
 
 from celery import signals
 
-from celery_tsumugi import Tsumugi, context
+from celery_tsumugi import Args, Tsumugi, context
 from celery_tsumugi.worker import executor
 from tests.apps.kit import Kit
 
@@ -38,6 +38,17 @@ def dies_at_one(number):
 @tsumugi.flow
 def deadly_batch(f):
     f.fan_out("each", dies_at_one, over=lambda i, d: range(4), batch=4)
+
+
+@tsumugi.flow
+def deadly_successor(f):
+    before = f.node("before", first)
+    f.node("dies", dies_at_one, after=[before], input=lambda i, d: Args(1), inline=True)
+
+
+@signals.task_failure.connect
+def note_failure(sender, args, **_):
+    kit.record("task_failure", sender.name, args)
 
 
 def declare(name, task):

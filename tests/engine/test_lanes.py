@@ -222,3 +222,20 @@ def test_a_runs_priority_reaches_every_node_but_not_another_queue(rig):
     rig.deliver()
     assert rig.calls[0] == "urgent"
     assert "elsewhere" not in rig.calls
+
+
+def test_a_key_that_is_new_at_each_call_holds_nothing_up(rig):
+    numbers = iter(range(100))
+
+    def key(*_):
+        return str(next(numbers))
+
+    child = rig.workflow(name="child", concurrency_key=key)(lambda i, step: None)
+
+    @rig.flow
+    def flow(f):
+        f.subflow("second", child, after=[f.node("first", rig.echo, concurrency_key=key)])
+
+    run = flow.start()
+    rig.drain()
+    assert run.status().state == "COMPLETED"

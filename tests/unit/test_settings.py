@@ -47,6 +47,7 @@ def test_settings_under_a_prefix():
     ("settings", "message"),
     [
         ({"tsumugi_leese": 5}, "did you mean 'tsumugi_lease'"),
+        ({"TSUMUGI_NAMESPACE": "prod"}, "did you mean 'tsumugi_namespace'"),
         ({"tsumugi_lease": 0}, "tsumugi_lease must be positive"),
         ({"tsumugi_max_nodes": "many"}, "whole number"),
         ({"tsumugi_namespace": "a}b"}, "ASCII"),
@@ -71,6 +72,7 @@ def test_bad_settings(settings, message):
         "db+:hunter2",
         "nonsense://user:hunter2@127.0.0.1:1",
         "user:hunter2@127.0.0.1:1",
+        "hunter2@127.0.0.1:1",
         "redis://:hunter2@127.0.0.1:1/not-a-number",
         "redis://:hunter2/more@127.0.0.1:1",
     ],
@@ -102,6 +104,34 @@ def test_the_store_url_stands_in_and_namespaces_separate_apps(tmp_path):
     first, same, other = (make("rpc://", tsumugi_store_url=url, tsumugi_namespace=n) for n in "aab")
     run = start(first)
     assert ([status.id for status in same.runs()], other.runs()) == ([run.id], [])
+
+
+def test_the_store_url_gets_neither_the_backends_password_nor_its_tls(redis_server):
+    backends = {"redis_password": "hunter2", "redis_backend_use_ssl": {"ssl_cert_reqs": "required"}}
+    ours = {"tsumugi_store_url": redis_server.url, "tsumugi_namespace": unique()}
+    assert start(make("rediss://127.0.0.1:1", **backends, **ours)).created
+
+
+@pytest.mark.parametrize("url", ["rediss://127.0.0.1:1", "redis://127.0.0.1:1?ssl_cert_reqs=none"])
+def test_a_mistake_in_tls_options_gets_celerys_advice(url):
+    with pytest.raises(ConfigurationError, match=r"rediss://") as refused:
+        start(make(url))
+    assert "malformed" not in str(refused.value)
+
+
+def test_a_redis_that_refuses_the_database_or_scripts_says_so():
+    with Redis() as server:
+        server.client.execute_command("ACL SETUSER app on >hunter2 ~* &* +@all -@scripting")
+        for url in f"127.0.0.1:{server.port}/99", f"app:hunter2@127.0.0.1:{server.port}/0":
+            with pytest.raises(ConfigurationError, match="a user who may run scripts"):
+                start(make(f"redis://{url}"))
+
+
+def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("notes\n" * 100)
+    with pytest.raises(ConfigurationError, match="not an SQLite database"):
+        start(make(f"db+sqlite:///{path}"))
+    assert path.read_text() == "notes\n" * 100
 
 
 def test_the_engine_callback_is_honoured(tmp_path):

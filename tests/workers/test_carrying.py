@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from tests.support.cluster import settle, states
+from tests.support.servers import eventually
+
 
 def messages(worker, task):
     return len(re.findall(rf"Task {task}\[.*\] received", worker.log))
@@ -49,3 +52,16 @@ def test_a_killed_child_of_a_batch_stalls_alone(new_cluster):
     run.wait(60)
     assert [n.state for n in run.children("each")] == ["COMPLETED", "STALLED", *["COMPLETED"] * 2]
     assert c.kit.effects(run.id) == [(0,), (1,), (2,), (3,)]
+    failures = eventually(lambda: c.kit.effects("task_failure"))
+    assert failures == [(c.dies_at_one.name, [1])]
+
+
+def test_a_killed_inline_node_stalls_and_its_predecessor_is_not_blamed(new_cluster):
+    c = new_cluster("carrying", tsumugi_lease=4)
+    worker = c.worker("-c", "1")
+    run = c.deadly_successor.start()
+    assert settle(run).error_node == "dies"
+    assert states(run) == {"before": "COMPLETED", "dies": "STALLED"}
+    eventually(lambda: "lost outside the body of first" in worker.log)
+    c.tsumugi.start("plain").wait(60)
+    assert c.kit.effects("task_failure") == []

@@ -6,10 +6,11 @@ import textwrap
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 
 from celery_tsumugi import Args
 from tests.support.cluster import ROOT, unique
-from tests.support.servers import Postgres, eventually
+from tests.support.servers import Postgres, Redis, eventually
 
 
 def test_every_pass_of_a_body_has_its_task_events(new_cluster):
@@ -43,6 +44,19 @@ def test_accept_content_is_not_bypassed(new_cluster):
     picky.kill()
     c.worker(accept_content=["pickle"])
     assert c.tsumugi.start(c.echo, Args({1})).wait(60) == {1}
+
+
+def test_redis_on_a_unix_socket_and_under_a_key_prefix(new_cluster):
+    with TemporaryDirectory() as folder, Redis("--unixsocket", f"{folder}/socket") as server:
+        url, prefix = f"redis+socket://{folder}/socket", {"global_keyprefix": "shop:"}
+        options = {"broker_transport_options": prefix, "result_backend_transport_options": prefix}
+        c = new_cluster("carrying", store=url, broker=url, **options)
+        worker = c.worker()
+        # A task's later messages are copies of its first.
+        for _ in range(3):
+            c.tsumugi.start("with_time_limit").wait(60)
+        assert all(key.startswith("shop:") for key in server.client.scan_iter())
+        worker.kill()
 
 
 def test_more_waiters_than_postgres_has_connections(new_cluster):
