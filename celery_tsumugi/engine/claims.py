@@ -40,6 +40,9 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     if node is None or node.ticket != entry.ticket:
         return Claim(None)
     better = _more_urgent(draft, node) if claimant.may_swap else None
+    if better:
+        # Another try of this commit may choose otherwise, and only one of them must land.
+        node.gave_way = draft.nonce
     return Claim(take(draft, better or node, claimant), displaced=better is not None)
 
 

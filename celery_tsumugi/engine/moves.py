@@ -15,7 +15,7 @@ _SEATED = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED})
 # Fields that mean something in one state only.
 _PASSING = frozenset({
     "note", "due", "ticket", "sent_at", "resends", "suspected_at", "urgent", "token", "holder",
-    "claimed_at", "deferred", "orphaned_at", "awaits_events", "awaits_children",
+    "claimed_at", "deferred", "orphaned_at", "awaits_events", "awaits_children", "gave_way",
 })  # fmt: skip
 # Fields that a finished node, and so a resumed one, does without.
 _UNTIL_FINISHED = frozenset({

@@ -187,6 +187,8 @@ class NodeRecord(Record):
     resends: int = stored("rs", 0)
     suspected_at: float | None = stored("su", None)
     urgent: bool = stored("ur", False)
+    # The last commit in which its message claimed a more urgent node.
+    gave_way: str | None = stored("gw", None)
     # The run and the fan-out in whose window this node sits.
     seat: Sequence[str] | None = stored("se", None)
 

@@ -108,6 +108,8 @@ class Monitor:
             self._node_changed(view, before, node)
         # Runs that one commit starts are in the order of the list of all runs.
         runs.sort(key=lambda pair: self.memory.score(Member(keys.index(), pair[0].record.id)) or 0)
+        # Delayed ones that were due come before them.
+        runs.sort(key=lambda pair: not (pair[1] and pair[1].turn))
         for view, before in runs:
             self._run_changed(view, before)
         for view in {id(view): view for view, *_ in runs + nodes}.values():

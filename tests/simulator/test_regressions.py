@@ -77,6 +77,21 @@ def test_a_lost_reply_does_not_lose_the_payload(rig):
     assert run.status().result == "x"
 
 
+def test_a_late_claim_and_its_retry_do_not_take_a_node_each(rig):
+    own, transact = rig.start(rig.echo), rig.store.transact
+    message, late = rig.take_message(), []
+
+    def delay_and_start_an_urgent_run(transaction):
+        del rig.store.transact
+        late.append(transaction)
+        rig.start(rig.echo, priority=1)
+        raise StoreUnavailableError("the request timed out, and is still on its way")
+
+    rig.store.transact = delay_and_start_an_urgent_run
+    assert rig.claim(message=message).node.run.id != own.id
+    assert not transact(late[0]).committed
+
+
 def test_children_are_sent_after_a_lost_reply(rig):
     rig.start(rig.echo)
     claimed = rig.claim()
