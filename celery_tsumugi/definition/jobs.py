@@ -128,14 +128,20 @@ def _task_job(
 def options_from_payload(
     registry: Registry, name: str, functions: Mapping[str, Callable[..., Any]], payload: str
 ) -> dict[str, Any]:
-    """A function that wants a flow's ``(i, d)`` cannot be called from here, and is left out."""
-    args, kwargs = registry.arguments(name, payload)
-    signature = registry.signature(name)
+    """For a workflow's functions, and those that name parameters of the task."""
+    workflow, signature = registry.workflow(name), registry.signature(name)
+    try:
+        args, kwargs = registry.arguments(name, payload)
+        value = workflow.restore_input(*args, *kwargs.values()) if workflow else None
+    except InvalidInputError:
+        # The attempt will refuse it too, and knows what follows from that.
+        return {}
+    by_name = signature.by_name(Args(*args, **kwargs)) if signature else {}
     computed = {}
     for option, function in functions.items():
-        if registry.workflow(name):
-            computed[option] = _checked(name, option, function(*args, **kwargs))
-        elif signature and (named := _named(function, signature.by_name(Args(*args, **kwargs)))):
+        if workflow:
+            computed[option] = _checked(name, option, function(value))
+        elif named := _named(function, by_name):
             computed[option] = _checked(name, option, function(**named))
     return computed
 

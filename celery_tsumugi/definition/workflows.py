@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -59,7 +60,10 @@ class WorkflowDefinition(Runnable[I, R_co]):
 
     @cached_property
     def shape(self) -> Shape:
-        return Shape.single(self.name, type_digest(self.input_type))
+        # An annotation that does not resolve fails this workflow, not the worker that lists it.
+        with suppress(FlowDefinitionError):
+            return Shape.single(self.name, type_digest(self.input_type))
+        return Shape.single(self.name)
 
     @cached_property
     def input_type(self) -> Any:

@@ -94,6 +94,9 @@ def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
         _succeed(draft, node, outcome)
     elif isinstance(outcome, Suspended):
         sleeps.suspend(draft, node, outcome)
+    elif isinstance(outcome, Raised) and outcome.unfit and _awaits_newer_worker(draft, node):
+        # As after a sleep, the same attempt goes on.
+        moves.schedule(draft, node, draft.now + min(draft.settings.lease / 2, 1))
     else:
         failure = (
             Failure(outcome.reason) if isinstance(outcome, Lost | Stopped) else outcome.failure
@@ -126,9 +129,6 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
 def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
     options = limits.options_of(draft, node)
     repeatable = options.guarantee == "at-least-once"
-    if isinstance(outcome, Raised) and outcome.unfit and _awaits_newer_worker(draft, node):
-        moves.schedule(draft, node, draft.now + min(draft.settings.lease / 2, 1))
-        return
     given_up = not repeatable and isinstance(outcome, Lost | TimedOut | Stopped)
     if given_up or (isinstance(outcome, Raised) and not outcome.recoverable):
         moves.forbid_restart(draft, node.run, node.id)
@@ -167,8 +167,7 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
 
 
 def _awaits_newer_worker(draft: Draft, node: NodeRecord) -> bool:
-    need = handover.newer_version(draft, node.task)
-    return not node.abort and need is not None and handover.is_live(draft, need, node.queue)
+    return not node.abort and bool(handover.newer_version(draft, node.task, queue=node.queue))
 
 
 def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:

@@ -60,28 +60,30 @@ def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
         return need if changed and is_expected and draft.now < expected_until else None
     if own_since > served[run.version]:
         return None
-    return need if is_live(draft, need) else None
+    return need if _is_live(draft, need) else None
 
 
-def newer_version(draft: Draft, name: str) -> Need | None:
-    """Of a flow or workflow, if some worker has had one. It may take an input that ours refuses."""
+def newer_version(
+    draft: Draft, name: str, *, queue: str = "", also: Need | None = None
+) -> Need | None:
+    """Of a flow or workflow, if a live worker has one. It may take an input that ours refuses."""
     own = draft.code.version(name)
     served = workers.served(draft, name) if own else {}
     newer = {version for version, since in served.items() if since > served.get(own or "", since)}
-    what = f"the newest version of {name!r}"
-    return Need(what, lambda advert: advert.versions.get(name) in newer) if newer else None
+    need = Need(
+        f"the newest version of {name!r}",
+        lambda advert: advert.versions.get(name) in newer and (not also or also.is_met_by(advert)),
+    )
+    return need if newer and _is_live(draft, need, queue) else None
 
 
 def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
     """For a declared node that starts flows or workflows, and so validates their input."""
-    if (newer := newer_version(draft, node.task)) is None:
-        return None
-    callbacks = flow_node(node)
-    need = Need(newer.what, lambda advert: newer.is_met_by(advert) and callbacks.is_met_by(advert))
-    return need if is_live(draft, need) else None
+    starts_runs = draft.code.version(node.task)
+    return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
 
 
-def is_live(draft: Draft, need: Need, queue: str = "") -> bool:
+def _is_live(draft: Draft, need: Need, queue: str = "") -> bool:
     live = {b: p for b, p in workers.live(draft).items() if not queue or queue in p.queues}
     return any(map(need.is_met_by, workers.adverts(draft, live).values()))
 
@@ -91,7 +93,7 @@ def launch(draft: Draft, ref: Ref, name: str, value: Stored) -> Launch | Need:
     try:
         plan = draft.ask(ref, draft.code.launch, name, value)
     except CallbackError:
-        if (need := newer_version(draft, name)) and is_live(draft, need):
+        if need := newer_version(draft, name):
             return need
         raise
     return plan or Need(f"flow {name!r}", lambda advert: name in advert.flows)

@@ -20,7 +20,8 @@ def label(kind: Any) -> str:
 
 def type_digest(hint: Any) -> str:
     # Without subclasses, of which each process may have loaded others.
-    return _digest([hint, *map(_fields, classes_in(hint, with_subclasses=False))])
+    kinds = classes_in(hint, with_subclasses=False)
+    return _digest([hint, *(list(k) if issubclass(k, Enum) else _fields(k) for k in kinds)])
 
 
 def _fields(kind: Any) -> list[object]:

@@ -267,7 +267,7 @@ class NodeRecord(Record):
     @property
     def is_on_first_pass(self) -> bool:
         """Of a running node: no earlier pass can have stored a step."""
-        return self.attempts == 1 and not self.has_slept
+        return self.attempts == 1 and not (self.has_slept or self.undoing)
 
     @property
     def abort(self) -> Abort | None:

@@ -17,8 +17,8 @@ _LONGEST_TURN = 1.0
 
 _lock = threading.RLock()
 _before_fork: list[WeakMethod[Callable[[], None]]] = []
-_turns: "WeakKeyDictionary[threading.Thread, threading.RLock]" = WeakKeyDictionary()
-_paused: "list[threading.RLock]" = []
+_turns: WeakKeyDictionary["Turns", None] = WeakKeyDictionary()
+_paused: list["Turns"] = []
 
 
 def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractContextManager[object]:
@@ -28,16 +28,31 @@ def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractCont
     return _lock
 
 
-def turn() -> AbstractContextManager[object]:
-    """For a short stretch of a background thread's work. A fork waits for its end."""
-    return _turns.setdefault(threading.current_thread(), threading.RLock())
+class Turns:
+    """Entered for each short stretch of one thread's work. A fork waits for its end."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._began = 0.0
+        _turns[self] = None
+
+    def __enter__(self) -> None:
+        self._began = time.monotonic()
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def pause(self) -> bool:
+        while not self._lock.acquire(timeout=0.01):
+            if time.monotonic() > self._began + _LONGEST_TURN:
+                return False
+        return True
 
 
 def _prepare() -> None:
-    give_up = time.monotonic() + _LONGEST_TURN
-    # The oldest last: that is the renewer, which must not pause for long.
-    locks = reversed(list(_turns.values()))
-    paused = [lock for lock in locks if lock.acquire(timeout=max(0, give_up - time.monotonic()))]
+    # The oldest last: that is the renewer's, which must not pause for long.
+    paused = [turns for turns in reversed(list(_turns)) if turns.pause()]
     _lock.acquire()
     _paused[:] = paused
     for reference in list(_before_fork):
@@ -47,7 +62,7 @@ def _prepare() -> None:
 
 def _go_on_in_parent() -> None:
     while _paused:
-        _paused.pop().release()
+        _paused.pop().__exit__()
     _lock.release()
 
 

@@ -39,6 +39,8 @@ class Scope:
     raised: list[tuple[str, Exception]] = field(default_factory=list)
     # It stands even if the code catches it, or takes more steps in a `finally` block.
     halt: Halt | None = None
+    # The search for clean-ups has passed over its latest step.
+    passed_over: bool = False
 
     def raise_halt(self) -> None:
         if self.halt:

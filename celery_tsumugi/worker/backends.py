@@ -58,9 +58,8 @@ def _without_redis_settings(app: Celery, settings: Settings) -> Celery:
     """The backend's password and certificates are not meant for another server."""
     if settings.store_url is None:
         return app
-    bare = Celery(set_as_current=False, fixups=[])
-    bare.conf.result_backend_transport_options = app.conf.result_backend_transport_options
-    return bare
+    kept = {"result_backend_transport_options": app.conf.result_backend_transport_options}
+    return Celery(set_as_current=False, fixups=[], config_source=kept)
 
 
 def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Settings) -> Store:

@@ -157,12 +157,13 @@ def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
 
 def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
     """Replays the stored steps to find their clean-ups, and runs those."""
-    cause = "the replay did not come to its on_abort"
+    cause, unfit = "the replay did not come to its on_abort", False
     try:
         with suppress(Halt):
             _run(attempt, body)
     except Exception as error:
         cause += f", because of {Failure.of(error).summary}"
+        unfit = isinstance(error, UnfitInputError)
     attempt.scope.halt = None
     unfound = Replay(attempt).unfound_clean_ups()
     errors = [f"clean-up {name!r} did not run: {cause}" for name in unfound]
@@ -170,5 +171,5 @@ def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
     if not errors:
         raise Halt(Stopped("the clean-ups have run"))
     text = clip("\n\n".join(errors), MAX_TRACEBACK)
-    logger.error("Run %s: %s", attempt.node.run.id, text)
-    raise Halt(Raised(Failure(text)))
+    logger.warning("Run %s: %s", attempt.node.run.id, text)
+    raise Halt(Raised(Failure(text), unfit=unfit))

@@ -12,7 +12,7 @@ from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Rule, Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
-from celery_tsumugi.store import forks
+from celery_tsumugi.store.forks import Turns
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -33,6 +33,7 @@ class Keeper(threading.Thread):
         self._reports: deque[Rule[None]] = deque()
         self._roused = threading.Event()
         self._stopping = False
+        self._turns = Turns()
 
     def report(self, rule: Rule[None]) -> None:
         """For the main thread, which must never wait for the store."""
@@ -47,7 +48,7 @@ class Keeper(threading.Thread):
     def run(self) -> None:
         while not self._stopping:
             try:
-                with forks.turn():
+                with self._turns:
                     pause = self._turn()
             except StoreUnavailableError:
                 pause = _POLL

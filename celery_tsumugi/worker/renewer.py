@@ -12,7 +12,7 @@ from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import Advert, Pulse
 from celery_tsumugi.scheduler.session import Session, no_patience
-from celery_tsumugi.store import forks
+from celery_tsumugi.store.forks import Turns
 from celery_tsumugi.worker.runtime import Runtime
 
 logger = logging.getLogger("celery_tsumugi")
@@ -33,6 +33,7 @@ class Renewer(threading.Thread):
         self._stopping = threading.Event()
         self._renewed_at = self._unbroken_since = self._booted_at = time.monotonic()
         self._failing = False
+        self._turns = Turns()
 
     @property
     def sight(self) -> Sight:
@@ -53,7 +54,7 @@ class Renewer(threading.Thread):
         interval = self._lease / _RENEWALS_PER_LEASE
         while not self._stopping.wait(min(interval, 0.25) if self._failing else interval):
             try:
-                with forks.turn():
+                with self._turns:
                     self.renew()
             except Exception:
                 logger.exception("Could not renew the worker's lease.")

@@ -24,7 +24,7 @@ class Replay:
         self.attempt = attempt
         # While true, stored steps are replayed only to find the clean-ups.
         self.searching = attempt.node.undoing
-        self.passed_over = 0
+        self._passed_over = 0
         self._used: set[str] = set()
         self._count = 0
 
@@ -74,10 +74,9 @@ class Replay:
 
     def passes_over(self, record: StepRecord | None) -> bool:
         """A step that a deploy has added or renamed must not hide the clean-ups below it."""
-        if record or not self.searching or self.passed_over >= _MOST_PASSED_OVER:
-            return False
-        passes = bool(self.unfound_clean_ups())
-        self.passed_over += passes
+        may = self.searching and not record and self._passed_over < _MOST_PASSED_OVER
+        self.scope.passed_over = passes = may and bool(self.unfound_clean_ups())
+        self._passed_over += passes
         return passes
 
     def store_caught(self) -> None:

@@ -94,7 +94,9 @@ class NodeRequest(Request):  # type: ignore[misc]
             lost = Lost(f"its worker process was lost ({Failure.of(error).summary})")
             if not self._report_death(lost) and isinstance(error, WorkerLostError | SystemExit):
                 # Celery would send `task_failure` for a task that has ended well, or never began.
-                logger.error("A process was lost outside the body of %s: %s", self.name, error)
+                logger.error(
+                    "A process was lost while it served a message for %s: %s", self.name, error
+                )
                 self.send_event("task-succeeded", result="'its process was lost later'", runtime=0)
                 task_ready(self)
                 return self.acknowledge()

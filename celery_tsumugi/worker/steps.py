@@ -126,6 +126,7 @@ class Step:
                 self._replay.store(name, "failed", caught.freeze(error))
             self._replay.halt(outcome)
         outer.raised += raised
+        outer.passed_over = any(scope.passed_over for scope in scopes.values())
         return {name: future.result() for name, future in futures.items()}
 
     def wait(self, name: str, duration: Duration) -> None:
@@ -185,7 +186,7 @@ class Step:
                 "call it from the workflow's own function"
             )
         full, record = self._replay.enter(name)
-        if record is None and self._replay.passed_over:
+        if record is None and self._replay.scope.passed_over:
             # The work that it would undo was never done.
             return
         if record is None:
@@ -231,7 +232,7 @@ class Step:
 
     def _sleep(self, name: str, wake_at: float) -> None:
         full, record = self._replay.enter(name)
-        if (record and record.kind == "done") or self._replay.passes_over(record):
+        if self._replay.passes_over(record) or (record and record.kind == "done"):
             return
         self._replay.require_go_ahead()
         wake_at = record.at if record else wake_at

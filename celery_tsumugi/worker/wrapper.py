@@ -37,7 +37,8 @@ def fit(task: Task) -> None:
         retries = "_orig_run" in vars(task)
         if task._dump_pydantic_arguments:
             _note_undumped(task, "_orig_run" if retries else "run")
-        if retries and inspect.iscoroutinefunction(inspect.unwrap(task._orig_run)):
+        is_async = inspect.iscoroutinefunction
+        if retries and is_async(inspect.unwrap(task._orig_run, stop=is_async)):
             # `autoretry_for` must see what the coroutine raises.
             task._orig_run = _awaiting(task, task._orig_run)
 
@@ -143,8 +144,12 @@ def _note_undumped(task: Task, name: str) -> None:
 
         return wrapper
 
-    # Celery's wrapper has the function only in its closure.
-    for cell in type(task).run.__closure__ or ():
+    # Celery's wrapper has the function, and `pydantic_dump_kwargs`, only in its closure.
+    dumping = type(task).run
+    # Whoever has said how to dump wants the dump.
+    if inspect.getclosurevars(dumping).nonlocals.get("dump_kwargs") != {"mode": "json"}:
+        return
+    for cell in dumping.__closure__:
         if cell.cell_contents is task._decorated_fun:
             cell.cell_contents = noting(task._decorated_fun, "undumped")
             setattr(task, name, noting(getattr(task, name), "dumped"))

@@ -168,3 +168,39 @@ def test_a_clean_up_that_the_new_code_cannot_find_is_reported(rig, note, rest):
 
     assert "clean-up 'release' did not run" in cancel_after_deploy(rig, note, new_code)
     assert rig.calls == ["first"]
+
+
+def test_work_that_ends_after_a_cancel_is_cleaned_up_below_a_new_step(rig, note):
+    def define(worker, is_new):
+        @worker.workflow
+        def flow(i, step):
+            if is_new:
+                step.do("audit", note, "audit")
+            step.on_abort("first", note, "first")
+            step.do("charge", worker.echo)
+            step.on_abort("refund", note, "refund")
+
+        return flow
+
+    run, new = define(rig, False).start(), rig.twin()
+    define(new, True)
+    rig.deliver()
+    charge = rig.claim()
+    run.cancel()
+    charge.succeed()
+    new.drain()
+    assert rig.calls == ["refund", "first"]
+
+
+def test_a_child_step_past_the_node_limit_still_has_the_clean_ups_run(rig, note):
+    rig.configure(max_nodes=1)
+
+    @rig.workflow
+    def flow(i, step):
+        step.do("reserve", note, "reserve")
+        step.on_abort("release", note, "release")
+        step.do("child", rig.echo)
+
+    run = flow.start()
+    rig.drain()
+    assert (run.status().state, rig.calls) == ("FAILED", ["reserve", "release"])

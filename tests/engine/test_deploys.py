@@ -1,5 +1,6 @@
 """Two versions of the code, side by side."""
 
+from enum import StrEnum
 from typing import Literal
 
 import pytest
@@ -187,3 +188,42 @@ def test_an_input_that_no_worker_can_take_fails_the_workflow(rig, queues):
     else:
         rig.pass_time(5, others=[new])
     assert "the input of 'workflow'" in run.status().error
+
+
+def define_payment(rig, *plans):
+    @rig.workflow
+    def payment(plan: StrEnum("Plan", plans), step):
+        step.on_abort("refund", rig.calls.append, "refund")
+        step.wait_for_event("go")
+        step.do("charge", rig.boom)
+
+    rig.pulse()
+    rig.clock.now += 1
+    return payment
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_an_older_workers_refusal_costs_no_attempt_and_no_clean_up(rig, cancel):
+    new = rig.twin()
+    define_payment(rig, "free")
+    run = define_payment(new, "free", "pro").start("pro")
+    new.drain()
+    if cancel:
+        run.cancel()
+    else:
+        run.send("go")
+        # The workflow, and then its child.
+        new.deliver(), new.deliver()
+    take_turns(rig, new)
+    assert (run.status().state, rig.calls + new.calls) == (
+        ("CANCELLED", ["refund"]) if cancel else ("FAILED", ["boom"])
+    )
+    assert len(run.node("main").history) == 1 + cancel
+
+
+def test_a_workflow_whose_annotation_does_not_resolve_keeps_no_worker_from_joining(memory_rig):
+    @memory_rig.workflow
+    def broken(i: "NotImported", step): ...  # noqa: F821
+
+    memory_rig.pulse()
+    assert len(memory_rig.tsumugi.workers()) == 1

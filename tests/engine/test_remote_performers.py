@@ -1,6 +1,7 @@
 """Options that only the worker which claims a node knows of."""
 
 import pytest
+from pydantic import BaseModel
 
 from celery_tsumugi import Args
 from tests.support.cluster import states
@@ -77,9 +78,12 @@ def test_a_delay_counts_from_when_the_node_was_ready(rig, remote):
 
 
 def test_a_workflows_key_function_takes_the_input(rig, remote):
-    @remote.workflow(concurrency_key=lambda account: account)
-    def pay(account, step): ...
+    class Order(BaseModel):
+        account: str
 
-    run = start_payments(rig, "a", "a")
+    @remote.workflow(concurrency_key=lambda order: order.account)
+    def pay(order: Order, step): ...
+
+    run = start_payments(rig, {"account": "a"}, {"account": "a"})
     remote.claim(), remote.claim()
     assert states(run) == {"0": "RUNNING", "1": "SCHEDULED"}

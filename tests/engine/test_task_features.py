@@ -1,5 +1,6 @@
 """Celery's own wrappers around a task's function."""
 
+from functools import wraps
 from typing import Annotated
 
 import pytest
@@ -43,6 +44,16 @@ def test_with_pydantic_true_a_run_gets_the_model_and_hooks_get_the_dump(memory_r
     assert (memory_rig.calls, bill()["token"]) == ([500], "**********")
 
 
+def test_pydantic_dump_kwargs_decide_what_is_stored(memory_rig):
+    @memory_rig.task(pydantic=True, pydantic_dump_kwargs={"include": {"cents"}})
+    def bill() -> Invoice:
+        return Invoice(cents=5, token="abc")
+
+    run = memory_rig.start(bill)
+    memory_rig.drain()
+    assert memory_rig.twin().tsumugi.run(run.id).wait(0) == {"cents": 500}
+
+
 class Handle:
     pass
 
@@ -63,12 +74,17 @@ def test_with_pydantic_true_a_model_that_cannot_be_stored_goes_as_its_dump(memor
     assert run.wait(0).handle == "open"
 
 
-def test_an_async_task_with_pydantic_true_is_retried_by_autoretry_for(memory_rig):
-    @memory_rig.task(pydantic=True, autoretry_for=(OSError,), default_retry_delay=1)
-    async def fetch(times: int) -> int:
+@pytest.mark.parametrize("pydantic", [False, True])
+def test_autoretry_for_sees_what_a_coroutine_raises(memory_rig, pydantic):
+    def fetch_at_once(times: int) -> int:
         if context().attempt < times:
             raise OSError
         return context().attempt
+
+    @memory_rig.task(pydantic=pydantic, autoretry_for=(OSError,), default_retry_delay=1)
+    @wraps(fetch_at_once)
+    async def fetch(times):
+        return fetch_at_once(times)
 
     run = memory_rig.tsumugi.start(fetch, Args(3))
     memory_rig.pass_time(10)

@@ -62,6 +62,6 @@ def test_a_killed_inline_node_stalls_and_its_predecessor_is_not_blamed(new_clust
     run = c.deadly_successor.start()
     assert settle(run).error_node == "dies"
     assert states(run) == {"before": "COMPLETED", "dies": "STALLED"}
-    eventually(lambda: "lost outside the body of first" in worker.log)
+    eventually(lambda: "served a message for first" in worker.log)
     c.tsumugi.start("plain").wait(60)
     assert c.kit.effects("task_failure") == []
