@@ -11,12 +11,14 @@ from celery_tsumugi.definition.builder import Declaration
 from celery_tsumugi.definition.deps import Deps
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.code import CallbackError
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure, is_users
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
 from celery_tsumugi.model.records import Advert, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
+from celery_tsumugi.model.transaction import Cell
 from celery_tsumugi.model.values import Stored
 
 
@@ -106,15 +108,16 @@ class RegistryCode:
     def policy(self, task: str) -> Mapping[str, Any]:
         return self.registry.options(task).values
 
-    def late_options(self, node: NodeRecord, payload: Callable[[], str]) -> Mapping[str, Any]:
+    def late_options(self, node: NodeRecord, peek: Callable[[Cell], str]) -> Mapping[str, Any]:
         if not (functions := self.registry.options(node.task).functions):
             return {}
         source = node.declared or node.fan_out
         settled = {"backoff", "queue", *(node.options or ()), *(source.options if source else ())}
         if not (wanted := {name: f for name, f in functions.items() if name not in settled}):
             return {}
+        payload = peek(keys.payload(node.run.id, node.id))
         with _callbacks:
-            return jobs.options_from_payload(self.registry, node.task, wanted, payload())
+            return jobs.options_from_payload(self.registry, node.task, wanted, payload)
 
     def backoff(self, node: NodeRecord, attempt: int) -> float | None:
         source = node.declared or node.fan_out

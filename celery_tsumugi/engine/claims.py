@@ -7,11 +7,11 @@ from typing import NamedTuple
 from celery_tsumugi.engine import attempts, dispatch, lanes, limits, moves, runs
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Entry
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.options import Options
+from celery_tsumugi.model.packing import UNREADABLE
 from celery_tsumugi.model.records import Hold, Holder, Lane, NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Cell, Range
@@ -64,7 +64,7 @@ def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
     for name, _ in draft.peek(Range(urgent, 1)):
         _, run_id, node_id = Ref.parse(name)
         # A head that cannot be read here must not hold up the other runs' nodes.
-        with suppress(StoreFormatError, LookupError, TypeError, ValueError):
+        with suppress(*UNREADABLE):
             head = draft.locate(run_id, node_id)
             if head and head.urgent and _priority(draft, head) > _priority(draft, node):
                 return head
@@ -109,9 +109,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
 def _learn_options(draft: Draft, node: NodeRecord) -> Options:
     """Only the worker that claims a node is sure to know its performer."""
     node.policy = draft.code.policy(node.task)
-    if late := draft.code.late_options(
-        node, lambda: draft.peek(keys.payload(node.run.id, node.id))
-    ):
+    if late := draft.code.late_options(node, draft.peek):
         node.options = {**(node.options or {}), **late}
     return limits.options_of(draft, node)
 

@@ -7,6 +7,7 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import NodeShape, Shape
+from celery_tsumugi.model.transaction import Cell
 from celery_tsumugi.model.values import Stored
 
 
@@ -40,7 +41,7 @@ class Code(Protocol):
     def policy(self, task: str) -> Mapping[str, Any]:
         """The performer's options over the defaults, in stored form."""
 
-    def late_options(self, node: NodeRecord, payload: Callable[[], str]) -> Mapping[str, Any]:
+    def late_options(self, node: NodeRecord, peek: Callable[[Cell], str]) -> Mapping[str, Any]:
         """What the performer's functions give, where whoever decided the node lacked them."""
 
     def backoff(self, node: NodeRecord, attempt: int) -> float | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine import lanes, moves, retention, turns
+from celery_tsumugi.engine import arrivals, lanes, moves, retention
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
@@ -114,24 +114,24 @@ def tend(draft: Draft, ref: Ref) -> None:
 
 def _tend_scheduled(draft: Draft, run: RunRecord) -> None:
     if run.due is not None and draft.now < run.due:
-        turns.take(draft, run, run.due)
+        arrivals.expect(draft, run, run.due)
         draft.set_timer(run.ref, run.due)
         return
-    ahead, more = turns.ahead_of(draft, run)
+    ahead, more = arrivals.ahead_of(draft, run)
     for other in ahead:
         _arrive(draft, other)
     if more:
-        turns.take(draft, run, draft.now)
+        arrivals.expect(draft, run, draft.now)
         draft.later(run.ref)
     else:
         _arrive(draft, run)
 
 
 def _arrive(draft: Draft, run: RunRecord) -> None:
-    turns.give_up(draft, run)
+    arrivals.forget(draft, run)
     run.due = None
     if run.group is not None:
-        lane = turns.lane_of(run)
+        lane = arrivals.lane_of(run)
         if run.parked:
             run.parked = lanes.is_parked(draft, run.ref, lane.name)
         else:
@@ -194,7 +194,7 @@ def _close(draft: Draft, run: RunRecord) -> None:
         if first:
             run.error, run.error_node = first.error, first.id
     if run.group is not None:
-        lanes.leave(draft, run.ref, [turns.lane_of(run)])
+        lanes.leave(draft, run.ref, [arrivals.lane_of(run)])
     set_state(draft, run, state)
     run.finished_at, run.parked = draft.now, False
     retention.keep(draft, run)
@@ -257,7 +257,7 @@ def abort(
             return
         state, reason = run.abort.state, run.abort.reason
     run.abort, run.due = Abort(state, reason, grace_until), None
-    turns.give_up(draft, run)
+    arrivals.forget(draft, run)
     draft.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
         draft.wake(Ref("node", run.id, node_id))

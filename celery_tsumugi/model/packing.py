@@ -11,6 +11,9 @@ from celery_tsumugi.model.values import dumps
 
 FORMAT = 1
 
+# What reading a spoilt record, or one of a newer format, may raise.
+UNREADABLE = StoreFormatError, LookupError, TypeError, ValueError
+
 # A commit mostly reads what the one before it read or wrote. Records of one text share their
 # fields' values through this, so those are replaced, never changed.
 _recent: dict[tuple[type, str], dict[str, Any]] = {}

@@ -104,7 +104,7 @@ class RunRecord(Record):
     group: str | None = stored("g", None)
     group_concurrency: int = stored("gc", 1)
     # Its number among the group's runs that are due at one time, until it joins the group.
-    turn: str | None = stored("tu", None)
+    arrival: str | None = stored("ar", None)
     parked: bool = stored("pk", False)
     priority: int | None = stored("pr", None)
     headers: Mapping[str, Any] | None = stored("h", None)

@@ -21,6 +21,7 @@ from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.records import Holder, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 from celery_tsumugi.model.states import RunState
+from celery_tsumugi.model.transaction import Cell
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.worker.local import LocalRuntime
 
@@ -122,7 +123,7 @@ class _OpaqueCode(RegistryCode):
     def policy(self, task: str) -> Mapping[str, Any]:
         return {}
 
-    def late_options(self, node: NodeRecord, payload: Callable[[], str]) -> Mapping[str, Any]:
+    def late_options(self, node: NodeRecord, peek: Callable[[Cell], str]) -> Mapping[str, Any]:
         return {}
 
 

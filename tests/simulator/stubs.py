@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from greenlet import GreenletExit, getcurrent
 
-from celery_tsumugi.engine import children, decide, draft, lanes, retention, turns
+from celery_tsumugi.engine import arrivals, children, decide, draft, lanes, retention
 from celery_tsumugi.model import failure, packing
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
@@ -20,7 +20,7 @@ from celery_tsumugi.worker import attempt, body, executor, keeper, renewer, step
 _SMALL = [
     (children, "MIN_WINDOW", [2, 4]),
     (lanes, "_PAGE", [1, 2]),
-    (turns, "_PAGE", [1]),
+    (arrivals, "_PAGE", [1]),
     (decide, "_TENDS_PER_COMMIT", [2, 5, 12]),
     (retention, "_SETS_PER_COMMIT", [2]),
     (retention, "_CHILD_RUNS_PER_COMMIT", [2]),

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from celery_tsumugi.engine import lanes
 from celery_tsumugi.engine.draft import PAGE, Draft
-from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.packing import UNREADABLE
 from celery_tsumugi.model.records import Lane, RunRecord
 from celery_tsumugi.model.transaction import Range
 
@@ -19,28 +19,28 @@ def lane_of(run: RunRecord) -> Lane:
     return lanes.group(run.flow, run.group or "", run.group_concurrency)
 
 
-def take(draft: Draft, run: RunRecord, due: float) -> None:
-    if run.group is None or run.turn:
+def expect(draft: Draft, run: RunRecord, due: float) -> None:
+    if run.group is None or run.arrival:
         return
     # Members with one score are in the order of their names.
     last = draft.peek(Range(_key(run), 1, until=due, descending=True))
     number = next((int(name.partition("|")[0]) + 1 for name, at in last if at == due), 0)
-    run.turn = f"{number:010}"
+    run.arrival = f"{number:010}"
     draft.insert(_key(run), _member(run), due)
 
 
-def give_up(draft: Draft, run: RunRecord) -> None:
-    if run.turn:
+def forget(draft: Draft, run: RunRecord) -> None:
+    if run.arrival:
         draft.remove(_key(run), _member(run))
-        run.turn = None
+        run.arrival = None
 
 
 def ahead_of(draft: Draft, run: RunRecord) -> tuple[list[RunRecord], bool]:
     """Runs that must join before this one, and whether there may be more."""
-    if run.group is None or run.parked or (not run.turn and draft.has_room(_key(run), 1)):
+    if run.group is None or run.parked or (not run.arrival and draft.has_room(_key(run), 1)):
         return [], False
     members = [name for name, _ in draft.peek(Range(_key(run), _PAGE, until=draft.now))]
-    if run.turn and _member(run) in members:
+    if run.arrival and _member(run) in members:
         del members[members.index(_member(run)) :]
     run_ids = [member.partition("|")[2] for member in members]
     draft.need(map(keys.run, run_ids))
@@ -48,7 +48,7 @@ def ahead_of(draft: Draft, run: RunRecord) -> tuple[list[RunRecord], bool]:
     for member, run_id in zip(members, run_ids, strict=True):
         draft.remove(_key(run), member)
         # One that cannot be read here must not hold up the others. It has a timer of its own.
-        with suppress(StoreFormatError, LookupError, TypeError, ValueError):
+        with suppress(*UNREADABLE):
             if (other := draft.run(run_id)) and _member(other) == member:
                 ahead.append(other)
     return ahead, len(members) == _PAGE
@@ -59,4 +59,4 @@ def _key(run: RunRecord) -> str:
 
 
 def _member(run: RunRecord) -> str:
-    return f"{run.turn}|{run.id}"
+    return f"{run.arrival}|{run.id}"
