@@ -6,8 +6,10 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 POOLS = (["-P", "prefork"], ["-P", "threads", "-c", "4"])
+_STOP_GRACE = 20
 
 
 class Faults:
@@ -48,7 +50,9 @@ class Faults:
         worker.signal_all(signal.SIGCONT)
 
     def purge_queue(self):
-        self.cluster.app.control.purge()
+        # A pooled connection may date from before a restart.
+        with self.cluster.app.connection_for_write() as connection:
+            self.cluster.app.control.purge(connection)
 
     def restart_server(self):
         server = self.chance.choice(self.servers)
@@ -58,5 +62,10 @@ class Faults:
 
     def _replace(self, number):
         slot = self.chance.randrange(len(POOLS))
-        self.workers[slot].stop(number)
+        try:
+            self.workers[slot].stop(number, timeout=_STOP_GRACE)
+        except TimeoutExpired:
+            # As a supervisor would. Its runs must not suffer from that either.
+            self.workers[slot].kill()
+            self.done["kill after a slow stop"] += 1
         self.workers[slot] = self.cluster.worker(*POOLS[slot])

@@ -27,14 +27,15 @@ class Outcome:
     problems: list
 
 
-def soak(store, runs, faults, seed):
+def soak(store, runs, faults, seed, folder=None):
+    """The workers' logs stay in ``folder``, if one is given."""
     with ExitStack() as stack:
         servers = [stack.enter_context(Redis(*Redis.DURABLE))]
         backend = servers[0].url
         if store == "postgres":
             servers.append(stack.enter_context(Postgres()))
             backend = "db+" + servers[1].new_database()
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
         cluster = Cluster("tests.apps.soak", folder, servers[0].url, backend, tsumugi_lease=LEASE)
         stack.enter_context(cluster)
         saboteur = Faults(cluster, servers, random.Random(seed), LEASE)

@@ -82,9 +82,9 @@ class Worker:
             self.signal_all(signal.SIGKILL)
             self.process.wait()
 
-    def stop(self, number=signal.SIGTERM):
+    def stop(self, number=signal.SIGTERM, timeout=60):
         self.process.send_signal(number)
-        self.process.wait(60)
+        self.process.wait(timeout)
 
 
 class Cluster:
