@@ -122,7 +122,7 @@ def _task_job(
         computed[option] = _checked(name, option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
     # Routed once, since the worker that re-sends a node may not know its task or routes.
-    return Job(payload, registry.route(name, arguments, queue), computed or None)
+    return Job(payload, registry.routes.queue_of(name, arguments, queue), computed or None)
 
 
 def options_from_payload(

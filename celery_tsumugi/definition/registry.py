@@ -6,15 +6,15 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from celery import Celery, Signature, Task
-from celery.app.routes import MapRoute
 from celery.local import Proxy
 
+from celery_tsumugi.definition.routes import Routes
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.definition.signatures import TaskSignature
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model import restoring
-from celery_tsumugi.model.args import Args, decode_payload
+from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from celery_tsumugi.definition.flows import FlowDefinition
 
 _AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
-_ROUTES_KEPT = 1000
 # With any of these, Celery itself may run a task twice.
 _REPEATING = ("acks_late", "retry_on_worker_lost")
 
@@ -51,7 +50,7 @@ class Registry:
         self._declared_performers: list[tuple[Any, CheckedOptions]] = []
         self._performers: dict[str, CheckedOptions] | None = None
         self._options: dict[str, CheckedOptions] = {}
-        self._routes: dict[tuple[str, str | None], str] = {}
+        self.routes = Routes(app, self.task)
         self._signatures: dict[str, TaskSignature] = {}
 
     @cached_property
@@ -63,25 +62,6 @@ class Registry:
         """The app's own registry, whose property is slow."""
         tasks: Mapping[str, Task] = self.app.tasks
         return tasks
-
-    @cached_property
-    def has_static_routes(self) -> bool:
-        """No router looks at arguments."""
-        return all(type(router) is MapRoute for router in self.app.amqp.router.routes)
-
-    def route(self, name: str, arguments: Args[...], queue: str | None) -> str:
-        """The queue's name, or nothing for a route that names only an exchange."""
-        if (found := self._routes.get((name, queue))) is not None:
-            return found
-        task = self.task(name)
-        options = dict(task._get_exec_options()) if task else {}
-        if queue:
-            options["queue"] = queue
-        route = self.app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
-        found = str(route["queue"].name) if route.get("queue") else ""
-        if task and self.has_static_routes and len(self._routes) < _ROUTES_KEPT:
-            self._routes[name, queue] = found
-        return found
 
     def add(self, runnable: Runnable[Any, Any]) -> None:
         if runnable.name in self.runnables:

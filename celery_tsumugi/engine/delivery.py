@@ -5,13 +5,13 @@ was sent after it has come through. It must look so twice, since workers report 
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from celery_tsumugi.engine import dispatch, handover, moves, workers
+from celery_tsumugi.engine import handover, messages, moves, workers
 from celery_tsumugi.engine.draft import Backlog, Draft, Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.model.jobs import Entry, Receipt
 from celery_tsumugi.model.records import NodeRecord, Pulse
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.values import dumps
@@ -46,7 +46,7 @@ def tend(draft: Draft, node: NodeRecord) -> None:
         node.suspected_at = None
     elif node.suspected_at:
         node.resends += 1
-        dispatch.send(draft, node)
+        messages.send(draft, node)
     else:
         node.suspected_at = now
         draft.set_timer(node.ref, now + lease / 2)
@@ -57,7 +57,7 @@ def _send_after_outage(draft: Draft, node: NodeRecord) -> None:
         draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 2, 5))
     else:
         node.note = None
-        dispatch.send(draft, node)
+        messages.send(draft, node)
 
 
 def _is_hopeless(draft: Draft, node: NodeRecord, consumers: Mapping[str, Pulse]) -> bool:
@@ -105,7 +105,15 @@ def queued(draft: Draft, entries: Iterable[Entry]) -> list[NodeRecord]:
     return [node for node, ticket in found if node and node.ticket == ticket]
 
 
-def unsent(draft: Draft, entries: Iterable[Entry]) -> None:
+def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
+    """Stores what the publisher has found out."""
+    for message, failure in receipts:
+        if failure:
+            refused(draft, message.entries, NodeState.FAILED, failure)
+    _unsent(draft, [e for message, failure in receipts if not failure for e in message.entries])
+
+
+def _unsent(draft: Draft, entries: Iterable[Entry]) -> None:
     """The broker was out of reach."""
     for node in queued(draft, entries):
         node.sent_at, node.note = None, "the broker to come back"
@@ -117,7 +125,7 @@ def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
     nodes = queued(draft, entries)
     draft.need(keys.payload(node.run.id, node.id) for node in nodes)
     for node in nodes:
-        dispatch.send(draft, node)
+        messages.send(draft, node)
 
 
 def refused(draft: Draft, entries: Iterable[Entry], state: NodeState, failure: Failure) -> None:

@@ -1,13 +1,13 @@
 """One commit in the making: what it has read becomes its guards, what it changes its writes."""
 
-from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, MutableMapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from celery_tsumugi.engine.code import Code
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import Inputs, Message, Notice
+from celery_tsumugi.model.jobs import Inputs, Notice
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.settings import Settings
@@ -127,8 +127,6 @@ class Draft:
         self.alarms: dict[Cell, Ref] = {}
         # Effects, for after the commit.
         self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}
-        # The outbox as messages, if the scheduler has prepared them.
-        self.messages: Sequence[Message] = ()
         self.expansions: list[Expansion] = []
         self.markers: list[str] = []
         self.notices: list[Notice] = []

@@ -64,8 +64,8 @@ def tend(draft: Draft, ref: Ref) -> None:
     _save(draft, ref, schedule)
 
 
-def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
-    """An extra run, beside the pattern."""
+def fire_now(draft: Draft, flow: str, schedule_id: str, suffix: str = "") -> RunRecord:
+    """An extra run, beside the pattern. Calls with the same ``suffix`` give the same run."""
     if (schedule := load(draft, flow, schedule_id)) is None:
         raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
     try:
@@ -74,7 +74,7 @@ def fire_now(draft: Draft, flow: str, schedule_id: str) -> RunRecord:
         raise InvalidInputError(str(error)) from None
     if isinstance(launch, Need):
         raise FlowNotFoundError(f"this process lacks {launch.what}")
-    return runs.start_once(draft, f"{flow}:{schedule_id}-{draft.nonce}", launch)
+    return runs.start_once(draft, f"{flow}:{schedule_id}-{suffix or draft.nonce}", launch)
 
 
 def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch | Need:

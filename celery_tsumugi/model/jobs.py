@@ -84,8 +84,14 @@ class Message(NamedTuple):
     payload: str
     headers: Mapping[str, Any] | None
     entries: Sequence[Entry]
-    # What the publisher has worked out ahead.
-    prepared: Any = None
+
+
+class Receipt(NamedTuple):
+    """What the store must learn of a message that was handed to the publisher."""
+
+    message: Message
+    # None in an outage; otherwise why the message can never be sent.
+    failure: Failure | None
 
 
 class Notice(NamedTuple):

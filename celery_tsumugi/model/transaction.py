@@ -6,7 +6,6 @@ is a read with the answer that it must give.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,8 +93,10 @@ class Transaction:
     counters: dict[Cell, Add] = field(default_factory=dict)
     notify: list[str] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
-    # Work that a store may do while it waits for its server.
-    meanwhile: Callable[[], object] | None = None
+    # Only for one that just reads: the reply may answer the first few reads alone, at least one.
+    may_cut: bool = False
+    # It leads to less data, so a store that is full takes it all the same.
+    frees_space: bool = False
 
     @property
     def writes(self) -> bool:

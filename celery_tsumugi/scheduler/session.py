@@ -2,12 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, TypeVar
 
-from celery_tsumugi.engine import delivery, dispatch
+from celery_tsumugi.engine import delivery, messages
 from celery_tsumugi.engine.decide import decide, tend
 from celery_tsumugi.engine.draft import (
     PAGE,
@@ -22,11 +23,9 @@ from celery_tsumugi.engine.draft import (
 )
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
-from celery_tsumugi.scheduler.ports import Unsent
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -179,24 +178,16 @@ class Session:
         transaction = draft.seal()
         if self._is_settled(transaction):
             return draft, value
-        if draft.outbox:
-            transaction.meanwhile = partial(self._prepare_messages, draft)
         try:
             reply = self.scheduler.transact(transaction)
         except StoreUnavailableError:
             doubts.append((draft, value))
             raise
-        finally:
-            # Or only the garbage collector could free the draft.
-            transaction.meanwhile = None
         if not reply.committed:
             self._refresh(transaction.guards, reply)
             return None
         self._remember(draft, reply)
         return draft, value
-
-    def _prepare_messages(self, draft: Draft) -> None:
-        draft.messages = self.scheduler.publisher.prepare(list(dispatch.messages(draft)))
 
     def _holds(self, check: Transaction) -> bool:
         if self._is_settled(check) or (reply := self.scheduler.transact(check)).committed:
@@ -240,9 +231,10 @@ class Session:
             else:
                 reads.append(question)
         for part in _calls(reads):
-            self._fresh = part
-            reply = self.scheduler.transact(Transaction(reads=part))
-            self.known.update(zip(part, reply.values, strict=True))
+            while part:
+                values = self.scheduler.transact(Transaction(reads=part, may_cut=True)).values
+                self._fresh, part = part[: len(values)], part[len(values) :]
+                self.known.update(zip(self._fresh, values, strict=True))
 
     def _refresh(self, guards: dict[Guard, Any], reply: Reply) -> None:
         """What was read without a guard may be stale as well, so it is forgotten."""
@@ -274,9 +266,7 @@ class Session:
 
     def _carry_out(self, draft: Draft) -> None:
         scheduler = self.scheduler
-        unsent = []
-        if draft.outbox:
-            unsent = scheduler.publisher.send(draft.messages or list(dispatch.messages(draft)))
+        receipts = scheduler.publisher.send(list(messages.of(draft))) if draft.outbox else []
         by_message = []
         for ref, time in draft.timers.items():
             if time is Soon.BY_MESSAGE:
@@ -291,23 +281,10 @@ class Session:
             self.follow_ups.append(Expander(scheduler.code, work))
         for notice in draft.notices:
             scheduler.announce(notice)
-        if unsent:
-            self._own_up(unsent)
-
-    def _own_up(self, unsent: Sequence[Unsent]) -> None:
-        rules: list[Rule[None]] = [
-            partial(delivery.refused, entries=message.entries, state=NodeState.FAILED, failure=why)
-            for message, why in unsent
-            if why
-        ]
-        if entries := [e for message, why in unsent if not why for e in message.entries]:
-            rules.append(partial(delivery.unsent, entries=entries))
-        for rule in rules:
-            try:
-                self.commit(rule, no_patience)
-            except StoreUnavailableError:
-                # The nodes' timers will find them unclaimed.
-                return
+        if receipts:
+            # If it fails, the nodes' timers will find them unclaimed.
+            with suppress(StoreUnavailableError):
+                self.commit(partial(delivery.after_send, receipts=receipts), no_patience)
 
 
 def _calls(reads: Iterable[Read]) -> Iterator[list[Read]]:

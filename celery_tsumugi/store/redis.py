@@ -45,9 +45,7 @@ class RedisStore:
             if not self._policy_checked:
                 self._refuse_eviction()
             try:
-                answer = self._line.call(
-                    "EVALSHA", SCRIPT_ID, "0", *words, meanwhile=transaction.meanwhile
-                )
+                answer = self._line.call("EVALSHA", SCRIPT_ID, "0", *words)
             except NoScriptError:
                 answer = self._line.call("EVAL", SCRIPT, "0", *words)
         except RedisError as error:

@@ -53,12 +53,10 @@ class Line:
         self._connections = _Shelf(pool.release)
         self._subscribers = _Shelf(PubSub.close, room=2)
 
-    def call(self, *command: Any, meanwhile: Callable[[], object] | None = None) -> Any:
+    def call(self, *command: Any) -> Any:
         connection = self._connections.take(_WARM) or self._pool.get_connection()
         try:
             connection.send_packed_command([pack_command(command)], check_health=False)
-            if meanwhile:
-                meanwhile()
             answer = connection.read_response()
         except BaseException as error:
             if not isinstance(error, ResponseError):

@@ -19,12 +19,12 @@ from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.errors import FlowNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Message, Notice
+from celery_tsumugi.model.jobs import Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Publisher, Unsent
+from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import wire, wrapper
@@ -48,7 +48,7 @@ class _Queue(Publisher):
         self.messages: deque[Message] = deque()
         self.refs: list[Ref] = []
 
-    def send(self, messages: Sequence[Message]) -> list[Unsent]:
+    def send(self, messages: Sequence[Message]) -> list[Receipt]:
         self.messages += messages
         return []
 

@@ -15,9 +15,8 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.failure import Failure, mask_passwords
-from celery_tsumugi.model.jobs import Message
+from celery_tsumugi.model.jobs import Message, Receipt
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.scheduler.ports import Unsent
 from celery_tsumugi.worker import wire
 from celery_tsumugi.worker.outlets import RETRY, Outlet, Outlets
 from celery_tsumugi.worker.stencils import Stencil, Stencils
@@ -72,16 +71,7 @@ class CeleryPublisher:
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
 
-    def prepare(self, messages: Sequence[Message]) -> Sequence[Message]:
-        try:
-            return [m._replace(prepared=self._repetition(m)) for m in self._split(messages)]
-        except SoftTimeLimitExceeded:
-            raise
-        except Exception:
-            # `send` will meet it again, and knows what to do.
-            return messages
-
-    def send(self, messages: Sequence[Message]) -> list[Unsent]:
+    def send(self, messages: Sequence[Message]) -> list[Receipt]:
         messages = self._split(messages)
         refused = []
         try:
@@ -94,10 +84,10 @@ class CeleryPublisher:
                     except Exception as error:
                         if outlet.is_broken:
                             raise
-                        refused.append(Unsent(message, Failure.of(error)))
+                        refused.append(Receipt(message, Failure.of(error)))
         except Exception as error:
             self._note_outage(error)
-            return [Unsent(message, None) for message in messages]
+            return [Receipt(message, None) for message in messages]
         return refused
 
     def advance(self, refs: Sequence[Ref]) -> None:
@@ -171,7 +161,7 @@ class CeleryPublisher:
         return None
 
     def _send(self, outlet: Outlet, message: Message) -> None:
-        if repetition := message.prepared or self._repetition(message):
+        if repetition := self._repetition(message):
             outlet.repeat(*repetition)
             return
         task, (args, kwargs) = self._registry.task(message.task), self._arguments(message)

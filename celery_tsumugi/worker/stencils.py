@@ -43,7 +43,7 @@ class Stencils:
 
     def keep(self, task: Task, message: Message, stencil: Stencil) -> None:
         conf = self._registry.app.conf
-        varies = task.expires or conf.task_send_sent_event or not self._registry.has_static_routes
+        varies = task.expires or conf.task_send_sent_event or not self._registry.routes.are_static
         if not varies and self._is_unwatched(task):
             for name in message.headers or ():
                 del stencil.options["headers"][name]

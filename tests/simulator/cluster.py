@@ -8,11 +8,11 @@ from greenlet import getcurrent
 
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import Lost, Message
+from celery_tsumugi.model.jobs import Lost, Message, Receipt
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Publisher, Unsent
+from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import body, wire
 from celery_tsumugi.worker.advance import Advance
@@ -72,7 +72,7 @@ class FaultyBroker(Publisher):
     def send(self, messages):
         if all(self._publish(message.queue, message) for message in messages):
             return []
-        return [Unsent(message, None) for message in messages]
+        return [Receipt(message, None) for message in messages]
 
     def advance(self, refs):
         self._publish("celery", {"timers": [ref.name for ref in refs]})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_tsumugi.engine import attempts, dispatch, journal, lanes, limits, resume, triggers
+from celery_tsumugi.engine import attempts, journal, lanes, limits, messages, resume, triggers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Next
@@ -31,7 +31,7 @@ def no_token_check(patch):
 
 
 def no_timer_for_a_message(patch):
-    after(patch, dispatch, "send", lambda _, draft, node: draft.set_timer(node.ref))
+    after(patch, messages, "send", lambda _, draft, node: draft.set_timer(node.ref))
 
 
 def no_check_of_a_cap(patch):

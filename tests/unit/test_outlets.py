@@ -12,7 +12,6 @@ from kombu.transport.redis import Channel
 
 from celery_tsumugi import Args, Tsumugi
 from celery_tsumugi.worker import wire
-from celery_tsumugi.worker.stencils import Stencils
 from tests.support.servers import Redis, eventually
 
 
@@ -80,15 +79,6 @@ def test_a_copy_is_the_message_that_kombu_would_have_made(connect, settings, wor
     for name in "id", "root_id", "correlation_id", "delivery_tag":
         assert len({each.pop(name) for each in described}) == 4
     assert described == described[:1] * 4
-
-
-def test_a_message_is_prepared_during_its_commit_and_sent_only_if_that_holds(broker, connect):
-    tsumugi = connect(tsumugi_store_url=broker.url)
-    start(tsumugi, 2)
-    with mock.patch.object(Stencils, "fill", autospec=True, side_effect=Stencils.fill) as fill:
-        runs = [tsumugi.start("task", Args(7), id="twice") for _ in range(2)]
-    assert ([run.created for run in runs], fill.call_count) == ([True, False], 2)
-    assert [m.headers["argsrepr"] for m in received(tsumugi, "celery")] == ["[0]", "[1]", "[7]"]
 
 
 def test_a_routes_headers_keep_their_type(connect):
