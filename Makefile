@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
 
-.PHONY: admin-demo bench demo simulate soak test
+.PHONY: admin-demo bench demo simulate slow soak test
 
 # Each target has a virtualenv of its own, made again when the metadata changes.
 .venv-demo/ready: setup.cfg
@@ -27,6 +27,9 @@ admin-demo: .venv-admin-demo/ready
 
 test: .venv-test/ready
 	.venv-test/bin/tox -e lint,py
+
+slow: .venv-test/ready
+	.venv-test/bin/tox -e py -- -m slow
 
 # These three take options in ARGS, such as: make soak ARGS="--store redis --seed 7"
 bench simulate soak: .venv-test/ready
