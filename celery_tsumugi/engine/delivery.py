@@ -42,7 +42,9 @@ def tend(draft: Draft, node: NodeRecord) -> None:
     consumers = {boot: pulse for boot, pulse in live.items() if node.queue in pulse.queues}
     if _is_hopeless(draft, node, consumers):
         return
-    if not _seems_lost(draft, node, node.sent_at, bool(consumers)):
+    if node.queue and draft.peek(Backlog(node.queue)) is None:
+        draft.set_timer(node.ref, now + lease / 4)
+    elif not _seems_lost(draft, node, node.sent_at, bool(consumers)):
         node.suspected_at = None
     elif node.suspected_at:
         node.resends += 1
@@ -54,7 +56,7 @@ def tend(draft: Draft, node: NodeRecord) -> None:
 
 def _send_after_outage(draft: Draft, node: NodeRecord) -> None:
     if draft.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
-        draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 2, 5))
+        draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 4, 5))
     else:
         node.note = None
         messages.send(draft, node)

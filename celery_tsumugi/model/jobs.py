@@ -94,6 +94,10 @@ class Receipt(NamedTuple):
     failure: Failure | None
 
 
+# The backlog of a queue whose transport cannot tell its length.
+UNKNOWN = -1
+
+
 class Notice(NamedTuple):
     """A public signal to be sent after the commit."""
 

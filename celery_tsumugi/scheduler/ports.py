@@ -8,14 +8,22 @@ from celery_tsumugi.model.keys import Ref
 
 
 class Publisher(Protocol):
-    """No method raises in an outage: timers make up for whatever is not sent."""
+    """No method raises in an outage: timers make up for whatever is not sent.
+
+    Several threads may call it at once, and a call that is stuck must not hold up the others.
+    """
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]: ...
 
-    def advance(self, refs: Sequence[Ref]) -> None:
-        """Asks a worker on the scheduler's queue to tend these."""
+    def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
+        """Asks a worker on a queue, by default the scheduler's, to tend these."""
 
     def mark(self, queue: str, sent_at: float) -> None:
         """Sends a marker down a queue."""
 
-    def backlog(self, queue: str) -> int | None: ...
+    def backlog(self, queue: str) -> int | None:
+        """How many messages wait in a queue. The reading may be up to half a lease old.
+
+        None means that there is no answer right now, so the caller looks again soon.
+        `jobs.UNKNOWN` means that the transport can never tell.
+        """

@@ -52,7 +52,7 @@ class _Queue(Publisher):
         self.messages += messages
         return []
 
-    def advance(self, refs: Sequence[Ref]) -> None:
+    def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         self.refs += refs
 
     def mark(self, queue: str, sent_at: float) -> None:

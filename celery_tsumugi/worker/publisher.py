@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from celery import Task
@@ -17,13 +17,14 @@ from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.failure import Failure, mask_passwords
 from celery_tsumugi.model.jobs import Message, Receipt
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.store.forks import between_forks
 from celery_tsumugi.worker import wire
-from celery_tsumugi.worker.outlets import RETRY, Outlet, Outlets
-from celery_tsumugi.worker.stencils import Stencil, Stencils
 
 logger = logging.getLogger("celery_tsumugi")
 
 _OUTAGES = (OperationalError, BatchPublishError, LimitExceeded, OSError, SoftTimeLimitExceeded)
+# Timers do the retrying. One quick second try gets past a connection that has gone stale.
+RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 _BACKLOG_TRUST = 0.1
 _REFS_PER_MESSAGE = 10
 _WARNING_INTERVAL = 30
@@ -41,13 +42,11 @@ class _Enveloping:
     So routers, ``apply_async`` overrides, signals and monitors all see the real arguments.
     """
 
-    def __init__(self, outlet: Outlet, message: Message, given: wire.Arguments) -> None:
-        self._outlet = outlet
-        self._producer = outlet.producer
+    def __init__(self, producer: Any, message: Message, given: wire.Arguments) -> None:
+        self._producer = producer
         self._message = message
         self._given = list(given[0]), dict(given[1])
-        # What it has published.
-        self.stencil: Stencil | None = None
+        self.has_published = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -57,8 +56,8 @@ class _Enveloping:
         if isinstance(body, tuple):
             envelope = wire.envelope(self._message.entries)
             wire.add_additions(envelope, self._given, (list(body[0]), body[1]))
-            self.stencil = Stencil(body[2], options | {"headers": dict(options["headers"])})
-            return self._outlet.publish(((), envelope, body[2]), options)
+            self.has_published = True
+            body = (), envelope, body[2]
         return self._producer.publish(body, *args, **options)
 
 
@@ -66,8 +65,6 @@ class CeleryPublisher:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._app = registry.app
-        self._outlets = Outlets(registry.app)
-        self._stencils = Stencils(registry)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
 
@@ -75,14 +72,15 @@ class CeleryPublisher:
         messages = self._split(messages)
         refused = []
         try:
-            with self._outlets.lend(is_batch=len(messages) > 1) as outlet:
+            with self._producer() as producer, producer.batch() if messages[1:] else nullcontext():
                 for message in messages:
                     try:
-                        self._send(outlet, message)
-                    except (*_OUTAGES, *_errors_of(outlet.producer.connection)):
+                        self._send(producer, message)
+                    except (*_OUTAGES, *_errors_of(producer.connection)):
                         raise
                     except Exception as error:
-                        if outlet.is_broken:
+                        # kombu may reconnect to declare a queue, and trip over the old channel.
+                        if getattr(producer._channel, "closed", False):
                             raise
                         refused.append(Receipt(message, Failure.of(error)))
         except Exception as error:
@@ -90,10 +88,11 @@ class CeleryPublisher:
             return [Receipt(message, None) for message in messages]
         return refused
 
-    def advance(self, refs: Sequence[Ref]) -> None:
+    def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
+        queue = queue or self._registry.settings.scheduler_queue
         for first in range(0, len(refs), _REFS_PER_MESSAGE):
             names = [ref.name for ref in refs[first : first + _REFS_PER_MESSAGE]]
-            if not self._send_advance(self._registry.settings.scheduler_queue, {"timers": names}):
+            if not self._send_advance(queue, {"timers": names}):
                 return
 
     def mark(self, queue: str, sent_at: float) -> None:
@@ -111,7 +110,14 @@ class CeleryPublisher:
         return count
 
     def close(self) -> None:
-        self._outlets.close()
+        """Celery's pool owns the connections."""
+
+    @contextmanager
+    def _producer(self) -> Iterator[Any]:
+        with self._app.producer_or_acquire() as producer:
+            is_sql = producer.__connection__.transport.driver_type == "sql"
+            with between_forks() if is_sql else nullcontext():
+                yield producer
 
     def _note_outage(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
@@ -120,7 +126,7 @@ class CeleryPublisher:
             logger.warning("The broker is unavailable; workers will send later. %s", problem)
 
     def _count(self, queue: str) -> int:
-        with self._outlets.producer() as producer:
+        with self._producer() as producer:
             connection = producer.connection
             connection.ensure_connection(max_retries=0)
             try:
@@ -154,18 +160,9 @@ class CeleryPublisher:
             # The worker that runs it may have other types, and has the last word.
             return decode_payload(message.payload)
 
-    def _repetition(self, message: Message) -> tuple[Stencil, Any, dict[str, Any]] | None:
-        task = self._registry.task(message.task)
-        if task and _is_printable(message) and (stencil := self._stencils.find(task, message)):
-            return stencil, *self._stencils.fill(stencil, message, self._arguments(message))
-        return None
-
-    def _send(self, outlet: Outlet, message: Message) -> None:
-        if repetition := self._repetition(message):
-            outlet.repeat(*repetition)
-            return
+    def _send(self, producer: Any, message: Message) -> None:
         task, (args, kwargs) = self._registry.task(message.task), self._arguments(message)
-        enveloping = _Enveloping(outlet, message, (args, kwargs))
+        enveloping = _Enveloping(producer, message, (args, kwargs))
         options = _options(enveloping)
         if not _is_printable(message):
             options |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
@@ -177,16 +174,14 @@ class CeleryPublisher:
         with tracing.within(message.headers) if tracing else nullcontext():
             if task:
                 task.apply_async(args, kwargs, **options)
-            if task and enveloping.stencil:
-                self._stencils.keep(task, message, enveloping.stencil)
-            else:
+            if not enveloping.has_published:
                 # Also where an override holds the message back, as a duplicate: a node must go.
                 self._app.send_task(message.task, args, kwargs, **options)
 
     def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:
         try:
-            with self._outlets.lend() as outlet:
-                options = _options(outlet.producer)
+            with self._producer() as producer:
+                options = _options(producer)
                 self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **options)
         except Exception as error:
             self._note_outage(error)

@@ -74,7 +74,7 @@ class FaultyBroker(Publisher):
             return []
         return [Receipt(message, None) for message in messages]
 
-    def advance(self, refs):
+    def advance(self, refs, queue=None):
         self._publish("celery", {"timers": [ref.name for ref in refs]})
 
     def mark(self, queue, sent_at):

@@ -72,7 +72,7 @@ class ListBroker(Publisher):
         self.sent += messages
         return []
 
-    def advance(self, refs):
+    def advance(self, refs, queue=None):
         self.refs += refs
 
     def mark(self, queue, sent_at):

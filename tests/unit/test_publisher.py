@@ -1,18 +1,16 @@
-"""The outlet that a process keeps for a Redis broker."""
+"""How a process sends to a Redis broker."""
 
-import threading
 from contextlib import ExitStack
 from unittest import mock
 from uuid import UUID
 
 import pytest
 from celery import Celery, signals
-from kombu import Exchange, Producer, Queue
-from kombu.transport.redis import Channel
+from kombu import Producer
 
 from celery_tsumugi import Args, Tsumugi
 from celery_tsumugi.worker import wire
-from tests.support.servers import Redis, eventually
+from tests.support.servers import Redis
 
 
 def ignore(value):
@@ -48,37 +46,6 @@ def received(tsumugi, queue):
     with tsumugi.app.connection_for_read() as connection:
         get = connection.default_channel.basic_get
         return list(iter(lambda: get(queue, no_ack=True), None))
-
-
-EXPIRING = Queue("celery", queue_arguments={"x-expires": 60_000})
-TOPIC = Queue("celery", Exchange("topics", "topic"), "tasks.all")
-
-
-@pytest.mark.parametrize(
-    ("settings", "worded_by_kombu"),
-    [
-        ({}, 2),
-        ({"task_default_priority": 6}, 2),
-        ({"task_serializer": "pickle"}, 4),
-        ({"broker_transport_options": {"body_encoding": "utf-8"}}, 4),
-        ({"task_compression": "gzip"}, 4),
-        ({"task_queues": [EXPIRING]}, 4),
-        ({"task_queues": [TOPIC]}, 4),
-    ],
-)
-def test_a_copy_is_the_message_that_kombu_would_have_made(connect, settings, worded_by_kombu):
-    tsumugi, headers = connect(**settings), {"tenant": "紬 \ud800"}
-    with mock.patch.object(Channel, "_put", autospec=True, side_effect=Channel._put) as spy:
-        runs = [tsumugi.start("task", Args("é"), headers=headers) for _ in range(4)]
-    messages = received(tsumugi, "celery")
-    assert spy.call_count == worded_by_kombu
-    for message in messages:
-        message.accept = {message.content_type}
-    assert [wire.entries(m.decode()[1])[0].run_id for m in messages] == [run.id for run in runs]
-    described = [m.headers | m.properties | {"type": m.content_type} for m in messages]
-    for name in "id", "root_id", "correlation_id", "delivery_tag":
-        assert len({each.pop(name) for each in described}) == 4
-    assert described == described[:1] * 4
 
 
 def test_a_routes_headers_keep_their_type(connect):
@@ -129,7 +96,7 @@ def test_a_reconnect_in_the_middle_of_a_publish_fails_no_node(connect, limit):
     assert run.node("main").state == "QUEUED"
 
 
-def test_the_messages_of_one_commit_go_in_order_and_in_one_command(broker, connect):
+def test_the_messages_of_one_commit_go_in_order(broker, connect):
     tsumugi = connect()
 
     @tsumugi.flow
@@ -138,7 +105,6 @@ def test_the_messages_of_one_commit_go_in_order_and_in_one_command(broker, conne
             f.node(number, "task", input=lambda i, d: Args(None))
 
     roots.start()
-    assert broker.client.info("commandstats")["cmdstat_lpush"]["calls"] == 1
     nodes = [wire.entries(message.payload[1])[0].node_id for message in received(tsumugi, "celery")]
     assert nodes == list("01234")
 
@@ -166,22 +132,3 @@ def test_an_outage_is_reported_once_and_then_forgotten(broker, connect, caplog):
     start(tsumugi, 2)
     assert (waits, broker.client.llen("celery")) == ({"the broker to come back"}, 2)
     assert caplog.text.count("The broker is unavailable") == 1
-
-
-def test_another_thread_does_not_wait_for_it(broker, connect):
-    tsumugi = connect()
-    with tsumugi._cluster._publisher._outlets.lend():
-        thread = threading.Thread(target=start, args=(tsumugi,))
-        thread.start()
-        thread.join()
-    assert broker.client.llen("celery") == 1
-
-
-@pytest.mark.parametrize("limit", [10, None])
-def test_closing_leaves_no_connection(broker, connect, limit):
-    tsumugi = connect(broker_pool_limit=limit)
-    start(tsumugi, 3)
-    if limit:
-        assert len(broker.client.client_list()) > 1
-        tsumugi.close()
-    eventually(lambda: len(broker.client.client_list()) == 1, 10)
