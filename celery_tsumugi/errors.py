@@ -62,6 +62,10 @@ class InvalidStateError(TsumugiError):
     """The run is in a state that does not allow the call."""
 
 
+class RunChangedError(InvalidStateError):
+    """The run no longer has the revision that was given as ``if_revision``."""
+
+
 class RunCancelledError(TsumugiError):
     """The awaited run was cancelled."""
 

@@ -18,10 +18,11 @@ from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.engine import cron as cron_times
 from celery_tsumugi.engine import schedules
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.names import Id, check_id, check_text
 from celery_tsumugi.model.options import check_option
-from celery_tsumugi.model.records import ScheduleRecord
+from celery_tsumugi.model.records import RunRecord, ScheduleRecord
 from celery_tsumugi.worker.body import UnfitInputError
 from celery_tsumugi.worker.context import context
 from celery_tsumugi.worker.runtime import Runtime
@@ -80,11 +81,24 @@ class Startable(Runnable[I, R_co]):
         schedule_id = _schedule_id(id)
         return self.runtime().change(lambda draft: schedules.remove(draft, self.name, schedule_id))
 
-    def run_schedule(self, id: Id) -> Run[R_co]:
-        """Starts a run as the schedule would, now. The next firing stays as it is."""
+    def run_schedule(self, id: Id, *, suffix: Id | None = None) -> Run[R_co]:
+        """Starts a run as the schedule would, now. The next firing stays as it is.
+
+        ``suffix`` ends the run's id. While that run is kept, another call with it gives that run.
+        """
         runtime, schedule_id = self.runtime(), _schedule_id(id)
-        record = runtime.change(lambda draft: schedules.fire_now(draft, self.name, schedule_id))
-        return Run(runtime, record, created=True)
+        with refusing(InvalidInputError):
+            ending = "" if suffix is None else check_id(suffix, "suffix")
+
+        def rule(draft: Draft) -> tuple[RunRecord, bool]:
+            run = schedules.fire_now(draft, self.name, schedule_id, ending)
+            return run, run.nonce == draft.nonce
+
+        record, created = runtime.change(rule)
+        # An expired run of this id is in the way, and each try deletes more of it.
+        while record.deleting:
+            record, created = runtime.change(rule)
+        return Run(runtime, record, created=created)
 
     def schedules(self) -> list[ScheduleStatus]:
         return self.runtime().read(partial(overview.schedules, flow=self.name))

@@ -15,7 +15,7 @@ from celery_tsumugi.api.status import (
     StepStatus,
 )
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine import history, journal, results
+from celery_tsumugi.engine import history, journal, results, revisions
 from celery_tsumugi.engine.draft import Draft, each
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model import keys, restoring
@@ -67,6 +67,7 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
         group=run.group,
         waiting_for=_run_waits_for(run),
         resumes=run.epoch,
+        revision=revisions.revision(run),
         created_at=_time(run.created_at),
         started_at=as_datetime(run.started_at),
         finished_at=as_datetime(run.finished_at),

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -11,7 +11,7 @@ from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine import events, resume, runs, workers
+from celery_tsumugi.engine import events, resume, revisions, runs, workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import (
     InvalidInputError,
@@ -139,23 +139,37 @@ class Run(Generic[R_co]):
             raise NodeNotFoundError(f"run {self.id!r} has no declared node {after!r}")
         return self._statuses(ids[0 if after is None else ids.index(after) + 1 :][:limit], detail)
 
-    def cancel(self, grace: Duration | None = None) -> None:
+    def cancel(self, grace: Duration | None = None, *, if_revision: str | None = None) -> None:
         """Nodes that have not started never will. Running ones are given up after ``grace``."""
         with refusing(InvalidInputError):
             seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
-        self._runtime.change(lambda draft: runs.cancel(draft, self._record(draft), seconds))
+        self._change(lambda draft, run: runs.cancel(draft, run, seconds), if_revision)
 
-    def resume(self, from_node: Id | None = None) -> None:
+    def resume(self, from_node: Id | None = None, *, if_revision: str | None = None) -> None:
         """Keeps what has completed. ``from_node`` also redoes that node and all downstream."""
         node_id = None if from_node is None else str(from_node)
-        self._runtime.change(lambda draft: resume.resume(draft, self._record(draft), node_id))
+        self._change(lambda draft, run: resume.resume(draft, run, node_id), if_revision)
 
-    def send(self, name: str, value: object = None) -> None:
+    def send(self, name: str, value: object = None, *, if_revision: str | None = None) -> None:
         """The value is kept until the run asks for it."""
         with refusing(InvalidInputError):
             name = check_text(name, "an event's name")
         text = encode(value, self._runtime.registry.settings.max_value_size, f"the event {name!r}")
-        self._runtime.change(lambda draft: events.send(draft, self._record(draft), name, text))
+        self._change(lambda draft, run: events.send(draft, run, name, text), if_revision)
+
+    def _change(self, change: Callable[[Draft, RunRecord], None], if_revision: str | None) -> None:
+        if not isinstance(if_revision, str | None):
+            raise InvalidInputError(
+                f"if_revision must be the text in a status's `revision`, not {if_revision!r}"
+            )
+
+        def rule(draft: Draft) -> None:
+            run = self._record(draft)
+            if if_revision is not None:
+                revisions.check(run, if_revision)
+            change(draft, run)
+
+        self._runtime.change(rule)
 
     def _record(self, draft: Draft) -> RunRecord:
         run = draft.run(self.id)

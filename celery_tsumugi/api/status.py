@@ -33,6 +33,8 @@ class RunStatus:
     # Why it is not moving, or that it is being aborted.
     waiting_for: str | None
     resumes: int
+    # For `if_revision`. It changes when the run is resumed or cancelled, and when it ends.
+    revision: str
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

@@ -75,6 +75,7 @@ class Run(BaseModel):
     group: str | None
     waiting_for: str | None
     resumes: int
+    revision: str = Field(description="Send it as `if_revision` to act only on the run as it is.")
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
