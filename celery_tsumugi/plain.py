@@ -1,4 +1,4 @@
-"""Statuses and values as data that is fit to show: JSON's types only, with secrets masked."""
+"""JSON for front ends: reading what comes in, and showing values with their secrets masked."""
 
 import base64
 import dataclasses
@@ -13,13 +13,16 @@ from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from celery_tsumugi.api.status import LogLine, NodeStatus, RunStatus
+from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.hints import is_secret
+from celery_tsumugi.model.numbers import read_float
 from celery_tsumugi.model.values import FanOut
 
 __all__ = [
     "MASK",
     "largest_units",
+    "parse_json",
     "plain",
     "plain_text",
     "seconds_between",
@@ -30,6 +33,24 @@ __all__ = [
 MASK = "**********"
 # Python refuses to print very long decimal numbers.
 _MAX_BITS = 2000
+
+
+def parse_json(text: str | bytes) -> Any:
+    """As ``json.loads``, but a number keeps its digits until an input's type has been applied.
+
+    So a `Decimal` gets it exactly, and all else gets a float. Raises `InvalidInputError`.
+    """
+    if isinstance(text, str):
+        # In bytes, `loads` itself finds the encoding and skips a byte order mark.
+        text = text.removeprefix("\ufeff")
+    try:
+        return json.loads(text, parse_float=read_float)
+    except UnicodeDecodeError:
+        raise InvalidInputError("it is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+    except RecursionError:
+        raise InvalidInputError("it is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidInputError(str(error)) from None
 
 
 def plain(value: Any) -> Any:
@@ -46,7 +67,7 @@ def plain(value: Any) -> Any:
         case None | int():
             return hex(value) if value and value.bit_length() > _MAX_BITS else value
         case float():
-            return value if math.isfinite(value) else str(value)
+            return float(value) if math.isfinite(value) else str(float(value))
         case timedelta():
             return value.total_seconds()
         case bytes() | bytearray():

@@ -1,6 +1,5 @@
 """From what is typed to the project's `Tsumugi`, its flows and runs, and values."""
 
-import json
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Any
 
 import click
 
-from celery_tsumugi import Flow, Run, RunNotFoundError, Tsumugi, Workflow
+from celery_tsumugi import Flow, InvalidInputError, Run, RunNotFoundError, Tsumugi, Workflow
 from celery_tsumugi.cli.exits import Refusal, did_you_mean
+from celery_tsumugi.plain import parse_json
 
 _RUNS_SEARCHED = 200
 _MAX_TIMEOUT = 10**9
@@ -91,11 +91,6 @@ def read_json(given: str | None, option: str) -> Any:
         source, data = option, given
         hint = """; write an object as '{"a": 1}', text as '"text"', and a file as @path"""
     try:
-        # Given bytes, it finds the encoding and skips a byte order mark.
-        return json.loads(data)
-    except UnicodeDecodeError:
-        raise Refusal(f"{source} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
-    except RecursionError:
-        raise Refusal(f"{source} is nested too deeply") from None
-    except ValueError as error:
+        return parse_json(data)
+    except InvalidInputError as error:
         raise Refusal(f"{source} is not JSON: {error}{hint}") from None

@@ -20,8 +20,22 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
 )
+from pydantic_core import ErrorDetails
 
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
+from celery_tsumugi.model.numbers import holds_written_float
+
+# How the names of pydantic's errors begin, where rounding a number may be their cause.
+_ABOUT_VALUES = (
+    "assertion_error",
+    "decimal_max",
+    "decimal_whole",
+    "finite_number",
+    "greater_than",
+    "less_than",
+    "multiple_of",
+    "value_error",
+)
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -67,17 +81,52 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
     if hint is Any:
         return value
     try:
-        checked = _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
-        # For `Iterable`, pydantic gives an iterator that a second loop would find empty.
-        return list(checked) if type(checked).__name__ == "ValidatorIterator" else checked
+        return _validate_python(value, hint, strict)
     except ValidationError as error:
-        # A strict model takes dates and the like as text only when they come as JSON.
-        with suppress(ValueError, TypeError, RecursionError):
-            if strict is None and json.loads(text := json.dumps([value])) == [value]:
-                return _adapter(hint).validate_json(text, by_name=True)[0]
-        raise _refusal(error, what) from None
+        problems = error.errors(include_input=False)
     except PydanticUserError as error:
         raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
+    # A strict model takes dates and the like as text only when they come as JSON.
+    if strict is None and (text := _as_json([value])):
+        try:
+            return _validate_json(text, value, hint)
+        except ValidationError as error:
+            worded = {(problem["loc"], problem["type"]): problem for problem in problems}
+            remaining = error.errors(include_input=False)
+            if remaining[0]["type"] != "json_invalid":
+                problems = [worded.get((p["loc"], p["type"]), p) for p in remaining]
+        except TypeError:
+            # A validator that is not written for JSON.
+            pass
+    raise _refusal(problems, what)
+
+
+def _validate_python(value: object, hint: Any, strict: bool | None) -> Any:
+    checked = _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
+    # For `Iterable`, pydantic gives an iterator that a second loop would find empty.
+    return list(checked) if type(checked).__name__ == "ValidatorIterator" else checked
+
+
+def _validate_json(text: str, value: object, hint: Any) -> Any:
+    if not holds_written_float(value):
+        return _adapter(hint).validate_json(text, by_name=True)[0]
+    # pydantic reads JSON's numbers as floats. So the text settles only whether the types fit.
+    try:
+        _adapter(hint).validate_json(text, by_name=True)
+    except ValidationError as error:
+        problems = error.errors()
+        # By input, since a union also reports why its other members do not fit.
+        doubtful = {repr(p["input"]) for p in problems if p["type"].startswith(_ABOUT_VALUES)}
+        if any(repr(problem["input"]) not in doubtful for problem in problems):
+            raise
+    return _validate_python(value, hint, strict=False)
+
+
+def _as_json(value: object) -> str | None:
+    with suppress(ValueError, TypeError, RecursionError):
+        if json.loads(text := json.dumps(value)) == value:
+            return text
+    return None
 
 
 _adapters: dict[int, tuple[Any, TypeAdapter[tuple[Any]]]] = {}
@@ -166,10 +215,7 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         yield from _named(part, seen)
 
 
-def _refusal(error: ValidationError, what: str) -> InvalidInputError:
-    problems = [
-        (".".join(map(str, problem["loc"][1:])), problem["msg"])
-        for problem in error.errors(include_input=False)
-    ]
+def _refusal(errors: list[ErrorDetails], what: str) -> InvalidInputError:
+    problems = [(".".join(map(str, error["loc"][1:])), error["msg"]) for error in errors]
     listed = "; ".join(f"{place}: {text}" if place else text for place, text in problems[:10])
     return InvalidInputError(f"{what} is invalid: {listed}", problems=problems)

@@ -17,6 +17,7 @@ from pydantic_core import PydanticSerializationError, to_json, to_jsonable_pytho
 from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
 from celery_tsumugi.model.hints import is_secret
 from celery_tsumugi.model.labels import label
+from celery_tsumugi.model.numbers import WrittenFloat
 from celery_tsumugi.model.scalars import SCALARS
 
 R_co = TypeVar("R_co", covariant=True)
@@ -122,6 +123,8 @@ class _Encoder:
             return self._model(value, depth)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return self._dataclass(value, depth, validated)
+        if isinstance(value, WrittenFloat):
+            return float(value)
         self._losses += 1
         if isinstance(value, Secret):
             return {"$": ["anysecret", self.data(value.get_secret_value(), depth, True)]}
