@@ -110,6 +110,8 @@ def survey(f: FlowBuilder[Path]) -> Node[list[str]]:
         over=lambda folder, d: d[names],
         input=lambda name, folder, d: Args(folder, name),
         collect=True,
+        # A file that cannot be read is left out of the report.
+        max_failures=None,
         batch=10,
     )
     longest = f.node(

@@ -158,8 +158,8 @@ class FlowBuilder(Generic[I]):
                 Kind.FAN_OUT,
                 child_kind=Kind.SUBFLOW if is_flow(task) else Kind.TASK,
                 collect=bool(options.pop("collect", False)),
-                max_failures=_pop_count(options, "max_failures", 0),
-                max_parallel=_pop_count(options, "max_parallel", 1),
+                max_failures=_pop_count(options, "max_failures", least=0, default=0),
+                max_parallel=_pop_count(options, "max_parallel", least=1, default=None),
                 batch=check_count(options.pop("batch", 1), "batch", most=MAX_BATCH),
             )
             return self._declare(
@@ -260,6 +260,6 @@ def _check_parameters(name: str, callback: Callable[..., Any], kind: Kind) -> No
         raise ValueError(f"{name} must take ({', '.join(wanted)})") from None
 
 
-def _pop_count(options: dict[str, Any], name: str, least: int) -> int | None:
-    value = options.pop(name, None)
+def _pop_count(options: dict[str, Any], name: str, least: int, default: int | None) -> int | None:
+    value = options.pop(name, default)
     return None if value is None else check_count(value, name, least)

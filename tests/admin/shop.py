@@ -48,7 +48,9 @@ class Shop:
 
         @rig.flow
         def checkout(f: FlowBuilder[Order]):
-            labels = f.fan_out("labels", label, over=lambda i, d: range(i.parcels))
+            labels = f.fan_out(
+                "labels", label, over=lambda i, d: range(i.parcels), max_failures=None
+            )
             paid = f.node("charge", charge, input=lambda i, d: Args(i.customer, i.card))
             return f.node("ship", rig.echo, after=[paid, labels], input=lambda i, d: Args(d[paid]))
 

@@ -37,7 +37,7 @@ def dies_at_one(number):
 
 @tsumugi.flow
 def deadly_batch(f):
-    f.fan_out("each", dies_at_one, over=lambda i, d: range(4), batch=4)
+    f.fan_out("each", dies_at_one, over=lambda i, d: range(4), batch=4, max_failures=None)
 
 
 @tsumugi.flow

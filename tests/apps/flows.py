@@ -152,7 +152,7 @@ def odd_fails(number, gate=None):
 
 @tsumugi.flow
 def join_over_failures(f):
-    each = f.fan_out("each", odd_fails, over=lambda i, d: range(5))
+    each = f.fan_out("each", odd_fails, over=lambda i, d: range(5), max_failures=None)
     return f.node(
         "join", echo, after=[each], input=lambda i, d: Args([d[each].succeeded, d[each].failed])
     )

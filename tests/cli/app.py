@@ -69,7 +69,7 @@ def nested(f):
 
 @tsumugi.flow
 def sift(f: FlowBuilder[int]):
-    f.fan_out("each", odd, over=lambda i, d: range(i), batch=20)
+    f.fan_out("each", odd, over=lambda i, d: range(i), batch=20, max_failures=None)
 
 
 @tsumugi.flow

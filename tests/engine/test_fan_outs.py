@@ -36,7 +36,9 @@ def test_no_items(rig):
 
 
 def test_collect_gives_results_and_errors_by_key_in_item_order(rig, picky):
-    run = fan_out(rig, picky, key=lambda n: f"k{n}", collect=True).start([3, -1, 2])
+    run = fan_out(rig, picky, key=lambda n: f"k{n}", collect=True, max_failures=None).start(
+        [3, -1, 2]
+    )
     for key in ("k2", "k-1", "k3"):
         rig.deliver(f"each:{key}")
     summary = run.wait(0)
@@ -154,7 +156,7 @@ def test_an_endless_over_stops_at_max_nodes(memory_rig):
 
 
 def test_options_apply_to_each_child(rig):
-    run = fan_out(rig, rig.boom, max_attempts=2).start(["a", "b"])
+    run = fan_out(rig, rig.boom, max_attempts=2, max_failures=None).start(["a", "b"])
     rig.pass_time(5)
     assert (sorted(rig.calls), run.wait(0).failed) == (["a", "a", "b", "b"], 2)
 
@@ -168,7 +170,9 @@ def test_results_pages_through_a_finished_fan_out(rig, picky):
     def flow(f):
         f.node("early", gather)
         return f.node(
-            "late", gather, after=[f.fan_out("each", picky, over=lambda i, d: range(-1, 250))]
+            "late",
+            gather,
+            after=[f.fan_out("each", picky, over=lambda i, d: range(-1, 250), max_failures=None)],
         )
 
     run = flow.start()
@@ -178,7 +182,9 @@ def test_results_pages_through_a_finished_fan_out(rig, picky):
 
 
 def test_a_batch_is_one_message_whose_children_keep_their_own_fates(rig, picky):
-    run = fan_out(rig, picky, batch=3, collect=True, max_attempts=2).start([1, -1, 2, 3])
+    run = fan_out(rig, picky, batch=3, collect=True, max_attempts=2, max_failures=None).start(
+        [1, -1, 2, 3]
+    )
     rig.advance()
     assert [len(message.entries) for message in rig.broker.messages] == [3, 1]
     rig.pass_time(5)

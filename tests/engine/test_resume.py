@@ -113,7 +113,9 @@ def mapping(rig, s):
 
     @rig.flow
     def mapping(f):
-        each = f.fan_out("each", s.task, over=lambda i, d: listings.append(1) or range(3))
+        each = f.fan_out(
+            "each", s.task, over=lambda i, d: listings.append(1) or range(3), max_failures=None
+        )
         f.node("report", s.task, after=[each])
         f.node("other", s.task)
 

@@ -45,7 +45,7 @@ def test_a_failed_descendant_counts_as_one_failed_child_of_a_fan_out(rig):
 
     @rig.flow
     def flow(f):
-        return f.fan_out("each", parent, over=lambda i, d: [True, False])
+        return f.fan_out("each", parent, over=lambda i, d: [True, False], max_failures=None)
 
     run = flow.start()
     rig.drain()

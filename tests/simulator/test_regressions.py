@@ -146,7 +146,14 @@ def alerting(rig):
     @rig.flow
     def alerting(f):
         work = f.node("work", rig.echo)
-        f.fan_out("alert", rig.echo, over=lambda i, d: ["a", "b"], after=[work], trigger="failure")
+        f.fan_out(
+            "alert",
+            rig.echo,
+            over=lambda i, d: ["a", "b"],
+            after=[work],
+            trigger="failure",
+            max_failures=None,
+        )
         f.node("other", rig.boom)
 
     run = alerting.start()

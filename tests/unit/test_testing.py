@@ -40,7 +40,7 @@ def greetings(rig):
         names = f.node(
             "list", rig.echo, input=lambda i, d: Args([i.prefix]), max_attempts=9, delay=999
         )
-        each = f.fan_out("greet", greet, after=[names], over=lambda i, d: d[names])
+        each = f.fan_out("greet", greet, after=[names], over=lambda i, d: d[names], max_failures=1)
         return f.node(
             "report",
             rig.echo,

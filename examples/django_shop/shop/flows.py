@@ -22,7 +22,10 @@ def checkout(f: FlowBuilder[Order]):
     charge = f.node(
         "charge", charge_card, after=[stock], input=lambda i, d: Args(i.card, i.flaky_gateway)
     )
-    labels = f.fan_out("labels", print_label, after=[stock], over=lambda i, d: d[stock])
+    # The parcels that have a label are shipped, even if others have none.
+    labels = f.fan_out(
+        "labels", print_label, after=[stock], over=lambda i, d: d[stock], max_failures=None
+    )
     f.node(
         "alert",
         notify,
