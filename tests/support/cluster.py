@@ -43,7 +43,7 @@ def load_app(name, config):
 
 
 class Worker:
-    def __init__(self, cluster, app, arguments, config):
+    def __init__(self, cluster, app, arguments, config, root=ROOT):
         self.name = f"{unique()}@test"
         self.log_path = cluster.folder / f"{self.name}.log"
         environment = {CONFIG: json.dumps({**cluster.config, **config, "is_worker": True})}
@@ -52,7 +52,7 @@ class Worker:
         with open(self.log_path, "wb") as log:
             self.process = subprocess.Popen(
                 [*command, *quiet, *arguments],
-                cwd=ROOT,
+                cwd=root,
                 env=os.environ | environment | {"C_FORCE_ROOT": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -121,9 +121,9 @@ class Cluster:
             tsumugi.close()
         self.app.close()
 
-    def worker(self, *arguments, app=None, wait=True, **settings):
-        """By default, a prefork worker with two processes."""
-        worker = Worker(self, app or self.app_name, ["-c", "2", *arguments], settings)
+    def worker(self, *arguments, app=None, wait=True, root=ROOT, **settings):
+        """By default, a prefork worker with two processes, which imports its code from ``root``."""
+        worker = Worker(self, app or self.app_name, ["-c", "2", *arguments], settings, root)
         self.workers.append(worker)
         return worker.wait_until_ready() if wait else worker
 
