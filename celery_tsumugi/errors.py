@@ -117,5 +117,9 @@ class StoreUnavailableError(TsumugiError, ConnectionError):
     """The store cannot be reached, or accepts no writes at present."""
 
 
+class StoreRefusedError(TsumugiError):
+    """The store cannot take this one change, however often it is tried; nothing was stored."""
+
+
 class StoreFormatError(TsumugiError):
     """Stored data was written by a newer release."""

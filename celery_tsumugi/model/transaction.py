@@ -15,6 +15,9 @@ BAND = 2**32
 # The most that `Transaction.clears` must remove from one key.
 CLEAR_LIMIT = 2000
 
+# With `Transaction.may_cut`, a reply ends with the cell that takes it to this size.
+READ_BYTES = 2 * 2**20
+
 
 class Cell(NamedTuple):
     """Reads as its text, or None."""

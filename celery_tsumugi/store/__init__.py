@@ -4,7 +4,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
 from celery_tsumugi.model.transaction import Reply, Transaction
+
+# What a store raises while it serves nobody. Workers wait both out.
+OUTAGES = (StoreUnavailableError, ConfigurationError)
+
+# A server that stays silent for this many seconds counts as away.
+TIMEOUT = 10
+# The most that a URL, or the size of a commit, can make of that.
+LONGEST_TIMEOUT = 30
 
 
 class UnfitStoreError(ValueError):
@@ -13,7 +22,12 @@ class UnfitStoreError(ValueError):
 
 class Store(Protocol):
     def transact(self, transaction: Transaction) -> Reply:
-        """Raises `StoreUnavailableError`, in which case it may or may not have committed."""
+        """Takes effect as a whole or not at all. It raises one of three errors.
+
+        `StoreUnavailableError`: the trouble may pass, and it may or may not have committed.
+        `ConfigurationError`: the store refuses until an operator mends it. Nothing was written.
+        `StoreRefusedError`: this transaction cannot succeed, but others can. Nothing was written.
+        """
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         """Gives a function that waits for a notification, for at most so many seconds.

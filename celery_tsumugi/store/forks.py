@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from weakref import WeakKeyDictionary, WeakMethod
 
 # A turn that takes longer is waiting for a server or a callback, which may never end.
@@ -19,6 +20,7 @@ _lock = threading.RLock()
 _before_fork: list[WeakMethod[Callable[[], None]]] = []
 _turns: WeakKeyDictionary["Turns", None] = WeakKeyDictionary()
 _paused: list["Turns"] = []
+_in_turn = ContextVar("tsumugi_in_turn", default=False)
 
 
 def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractContextManager[object]:
@@ -26,6 +28,11 @@ def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractCont
     if before_fork:
         _before_fork.append(WeakMethod(before_fork, _before_fork.remove))
     return _lock
+
+
+def is_in_turn() -> bool:
+    """Whether the caller is one of the worker's own threads."""
+    return _in_turn.get()
 
 
 class Turns:
@@ -39,8 +46,13 @@ class Turns:
     def __enter__(self) -> None:
         self._began = time.monotonic()
         self._lock.acquire()
+        _in_turn.set(True)
 
     def __exit__(self, *_: object) -> None:
+        _in_turn.set(False)
+        self._lock.release()
+
+    def resume(self) -> None:
         self._lock.release()
 
     def pause(self) -> bool:
@@ -62,7 +74,7 @@ def _prepare() -> None:
 
 def _go_on_in_parent() -> None:
     while _paused:
-        _paused.pop().__exit__()
+        _paused.pop().resume()
     _lock.release()
 
 

@@ -1,25 +1,21 @@
-"""The store on PostgreSQL: two tables and one function, which `postgres.sql` holds."""
+"""The store on PostgreSQL: two tables and one function, which `postgres.sql` holds.
+
+We keep no state in a session, since a pooler may run each statement on another connection.
+"""
 
 import json
-import os
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.resources import files
 from typing import Any
 from zlib import crc32
 
-from sqlalchemy import Engine
-from sqlalchemy.exc import DBAPIError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
-
 from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
-from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.transaction import (
     BAND,
     CLEAR_LIMIT,
+    READ_BYTES,
     Cell,
     Exists,
     Like,
@@ -32,132 +28,181 @@ from celery_tsumugi.model.transaction import (
     Transaction,
 )
 from celery_tsumugi.model.values import dumps
-from celery_tsumugi.store.polling import poll
+from celery_tsumugi.store import LONGEST_TIMEOUT, OUTAGES
+from celery_tsumugi.store.postgres_errors import (
+    CANCELLED,
+    NOT_INSTALLED,
+    READ_ONLY,
+    state_of,
+    translate,
+)
+from celery_tsumugi.store.postgres_line import Line
 
 _SCHEMA = files(__package__).joinpath("postgres.sql").read_text(encoding="utf-8")
+_TRANSACT = "SELECT tsumugi_transact_1(%s::jsonb)"
+
+# Passes on only the reads that begin within so many bytes. It is no function, because the role
+# may no longer create one. `octet_length` does not fetch the value.
+_READ_SOME = """
+WITH given AS MATERIALIZED (SELECT %s::jsonb AS plan), sized AS (
+    SELECT question, place, sum((
+        SELECT octet_length(value) FROM tsumugi_cells
+        WHERE question ->> 0 = 'cell' AND key = question ->> 1 AND field = question ->> 2
+    )) OVER (ORDER BY place ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS earlier
+    FROM given, jsonb_array_elements(plan -> 'reads') WITH ORDINALITY AS reads (question, place)
+)
+SELECT tsumugi_transact_1(jsonb_set(plan, '{reads}', (
+    SELECT jsonb_agg(question ORDER BY place) FROM sized WHERE coalesce(earlier, 0) < %s
+))) FROM given"""
+
+# The last column: the tables are another role's than the one to assume, and the login may use them.
+_INSPECT = """
+SELECT current_setting('server_encoding'), current_setting('transaction_isolation'),
+    quote_ident(%s::text), EXISTS (
+        SELECT FROM pg_class WHERE oid = to_regclass('tsumugi_cells')
+        AND pg_get_userbyid(relowner) <> %s::text
+        AND has_table_privilege(session_user, oid, 'INSERT'))"""
+
+_MORE_TIME = f"SET LOCAL statement_timeout = '{LONGEST_TIMEOUT}s'; "
 
 # PostgreSQL's lock table is small, so keys share locks.
 _LOCKS = 1024
-_LISTENERS = 2
-_NOT_INSTALLED = {"42883", "42P01"}
-_NOT_ALLOWED = "42501"
-_READ_ONLY = "25006"
-# Connection, rollback, resources, lock time-out, operator and system errors.
-_OUTAGE_CLASSES = {"08", "40", "53", "55", "57", "58"}
+_MOST_READS = 1000
 
 
 class PostgresStore:
-    def __init__(self, engine: Engine, prefix: str) -> None:
-        """``engine`` must be in autocommit mode."""
-        self.engine = engine
+    def __init__(self, driver: Any, line: Line, prefix: str, role: str | None = None) -> None:
+        """``role`` is assumed for each transaction."""
+        self._driver = driver
+        self._line = line
         self._prefix = prefix
-        self._pid = os.getpid()
-        self._listeners = threading.Semaphore(_LISTENERS)
-        self._driver: Any = engine.dialect.dbapi
+        self._role = role
+        # The statements that each of ours needs before it. None until the database is inspected.
+        self._preamble: str | None = None
+        # How much of a full read the server is thought to manage within its `statement_timeout`.
+        self._share = 1.0
 
     def transact(self, transaction: Transaction) -> Reply:
-        plan = dumps(
+        with self._translating_errors():
+            if transaction.may_cut and len(transaction.reads) > 1:
+                answer = self._read_some(transaction)
+            else:
+                answer = self._call_whole(self._plan(transaction, transaction.reads))
+        committed, now, values, totals = json.loads(answer)
+        asked: Iterable[Read] = transaction.reads if committed else transaction.guards
+        return Reply(committed, now, list(map(_answer, asked, values)), totals)
+
+    def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
+        return self._line.listen(self._channel(channel))
+
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        with self._translating_errors():
+            return "PostgreSQL", {
+                name: self._setting(name) for name in ("fsync", "synchronous_commit")
+            }
+
+    def close(self) -> None:
+        self._line.release()
+
+    def _plan(self, transaction: Transaction, reads: list[Read]) -> str:
+        return dumps(
             {
                 "locks": self._locks(transaction),
                 "guards": list(map(self._question, transaction.guards)),
                 "expected": list(transaction.guards.values()),
                 "writes": list(self._writes(transaction)),
-                "reads": list(map(self._question, transaction.reads)),
+                "reads": list(map(self._question, reads)),
             }
         )
-        committed, now, values, totals = json.loads(self._call(plan))
-        asked: Iterable[Read] = transaction.reads if committed else transaction.guards
-        return Reply(committed, now, list(map(_answer, asked, values)), totals)
 
-    @contextmanager
-    def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
-        with poll() as pause:
-            # A listener holds a connection, and the server has few.
-            if self.engine.driver != "psycopg" or not self._listeners.acquire(blocking=False):
-                yield pause
-                return
-            listener: Any = None
-
-            def wait(seconds: float) -> None:
-                nonlocal listener
-                try:
-                    if listener is None:
-                        listener = self._checkout()
-                        listener.execute(f"LISTEN {self._channel(channel)}")
-                    else:
-                        list(listener.notifies(timeout=seconds, stop_after=1))
-                except (self._driver.Error, DBAPIError, PoolTimeoutError):
-                    time.sleep(min(seconds, 0.2))
-
+    def _read_some(self, transaction: Transaction) -> str:
+        """Reads less after each `statement_timeout`, and slowly more again after a success."""
+        share = self._share
+        while len(reads := transaction.reads[: max(1, int(_MOST_READS * share))]) > 1:
             try:
-                yield wait
-            finally:
-                self._listeners.release()
-                if listener is not None:
-                    try:
-                        listener.execute("UNLISTEN *")
-                    except self._driver.Error:
-                        listener.invalidate()
-                    listener.close()
-
-    def describe(self) -> tuple[str, dict[str, str | None]]:
-        with self._translating_errors():
-            return "PostgreSQL", {
-                name: self._execute("SELECT current_setting(%s)", (name,))
-                for name in ("fsync", "synchronous_commit")
-            }
-
-    def close(self) -> None:
-        self.engine.dispose(close=self._pid == os.getpid())
-
-    def _checkout(self) -> Any:
-        if self._pid != os.getpid():
-            self.engine.dispose(close=False)
-            self._pid = os.getpid()
-        return self.engine.raw_connection()
-
-    def _call(self, plan: str) -> str:
-        with self._translating_errors():
-            try:
-                return self._execute("SELECT tsumugi_transact_1(%s::jsonb)", (plan,))
+                answer = self._call(
+                    _READ_SOME, self._plan(transaction, reads), int(READ_BYTES * share)
+                )
+                break
             except self._driver.Error as error:
-                if _sqlstate(error) not in _NOT_INSTALLED:
+                if state_of(error) != CANCELLED:
                     raise
-            self._execute(_SCHEMA, None)
-            return self._execute("SELECT tsumugi_transact_1(%s::jsonb)", (plan,))
+            share /= 4
+        else:
+            answer = self._call_whole(self._plan(transaction, reads))
+        self._share = min(1.0, max(share, 1 / _MOST_READS) * 1.05)
+        return answer
+
+    def _call_whole(self, plan: str) -> str:
+        """What cannot be split gets more time, or a `statement_timeout` would stop it for ever."""
+        try:
+            return self._call(_TRANSACT, plan)
+        except self._driver.Error as error:
+            if state_of(error) != CANCELLED:
+                raise
+        return self._call(_MORE_TIME + _TRANSACT, plan)
+
+    def _call(self, statement: str, *parameters: object) -> str:
+        if (preamble := self._preamble) is None:
+            preamble = self._preamble = self._inspect()
+        try:
+            return str(self._execute(preamble, statement, *parameters)[0])
+        except self._driver.Error as error:
+            if state_of(error) not in NOT_INSTALLED:
+                raise
+        self._execute(preamble + _MORE_TIME, _SCHEMA)
+        return str(self._execute(preamble, statement, *parameters)[0])
+
+    def _inspect(self) -> str:
+        """Refuses a database that cannot serve, and gives the preamble for one that can."""
+        encoding, isolation, role, is_anothers = self._execute("", _INSPECT, self._role, self._role)
+        # SQL_ASCII converts nothing, so UTF-8 passes through it.
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise ConfigurationError(
+                f"the store's database has the encoding {encoding}, which cannot hold all text. "
+                "Point tsumugi_store_url at one that was created with ENCODING 'UTF8'."
+            )
+        preamble = ""
+        if isolation != "read committed":
+            # The guards must see what was committed while we waited for the locks.
+            preamble += "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        # Release 0.1.0 made its tables as the login, and the assumed role may not see them.
+        if role and not is_anothers:
+            preamble += f"SET LOCAL ROLE {role}; "
+        return preamble
+
+    def _execute(self, preamble: str, statement: str, *parameters: object) -> Any:
+        """Both go in one message, and so are one transaction."""
+        escaped = preamble.replace("%", "%%") if parameters else preamble
+        return self._line.execute(escaped + statement, *parameters)
+
+    def _setting(self, name: str) -> str:
+        return str(self._execute("", "SELECT current_setting(%s)", name)[0])
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
-            yield
-        except (self._driver.Error, DBAPIError, PoolTimeoutError) as error:
-            cause = getattr(error, "orig", None) or error
-            state = _sqlstate(cause)
-            text = mask_passwords(str(cause).partition("\n")[0])
-            if state == _NOT_ALLOWED:
-                raise ConfigurationError(
-                    f"PostgreSQL: {text}. The role needs CREATE on the schema once, and after "
-                    "that full access to the tables tsumugi_cells and tsumugi_members."
-                ) from error
-            if state and state != _READ_ONLY and state[:2] not in _OUTAGE_CLASSES:
-                raise
-            # The other pooled connections lead to the same dead or demoted server.
-            self.engine.dispose()
-            raise StoreUnavailableError(f"PostgreSQL: {text}") from error
-
-    def _execute(self, statement: str, parameters: tuple[str] | None) -> str:
-        connection = self._checkout()
-        try:
-            cursor = connection.cursor()
-            cursor.execute(statement, parameters)
-            return str(cursor.fetchone()[0]) if parameters else ""
-        except BaseException:
-            # A time limit may have cut the exchange short.
-            with suppress(Exception):
-                connection.invalidate()
+            try:
+                yield
+            except self._driver.Error as error:
+                if state_of(error) == READ_ONLY:
+                    self._refuse_read_only()
+                raise translate(error) from error
+        except OUTAGES:
+            # The other connections lead to the same dead or demoted server, or have the same
+            # settings. Whatever answers next may be set up differently.
+            self._line.release()
+            self._preamble = None
             raise
-        finally:
-            connection.close()
+
+    def _refuse_read_only(self) -> None:
+        """A standby, on the other hand, is what a failover leaves behind for a while."""
+        with suppress(self._driver.Error, StoreUnavailableError):
+            if self._setting("default_transaction_read_only") == "on":
+                raise ConfigurationError(
+                    "PostgreSQL takes no writes, since default_transaction_read_only is on. "
+                    "Turn it off for the store's role and database."
+                )
 
     def _channel(self, channel: str) -> str:
         return f"tsumugi_{digest(self._prefix + channel)}"
@@ -223,10 +268,6 @@ class PostgresStore:
                 yield "alarm", *self._member(add.alarm), add.alarm_at
         for channel in transaction.notify:
             yield "notify", self._channel(channel)
-
-
-def _sqlstate(error: BaseException) -> str | None:
-    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
 
 
 def _answer(read: Read, value: Any) -> Any:

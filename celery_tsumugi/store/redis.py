@@ -5,30 +5,14 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import redis
-from redis.exceptions import (
-    MasterDownError,
-    NoPermissionError,
-    NoScriptError,
-    OutOfMemoryError,
-    ReadOnlyError,
-    RedisError,
-    ResponseError,
-)
+from redis.exceptions import NoScriptError, RedisError, ResponseError
 
-from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
-from celery_tsumugi.model.failure import mask_passwords
+from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
+from celery_tsumugi.store.deadlines import in_time
+from celery_tsumugi.store.redis_errors import is_from_replica, translate
 from celery_tsumugi.store.redis_line import Line
 from celery_tsumugi.store.redis_script import SCRIPT, SCRIPT_ID, reply_to, words_of
-
-_OUTAGES = (
-    redis.ConnectionError,
-    redis.TimeoutError,
-    MasterDownError,
-    OutOfMemoryError,
-    ReadOnlyError,
-)
-_PASSING_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
 
 
 class RedisStore:
@@ -40,28 +24,7 @@ class RedisStore:
         self._line = Line(client.connection_pool)
 
     def transact(self, transaction: Transaction) -> Reply:
-        words = words_of(transaction, self._prefix)
-        try:
-            if not self._policy_checked:
-                self._refuse_eviction()
-            try:
-                answer = self._line.call("EVALSHA", SCRIPT_ID, "0", *words)
-            except NoScriptError:
-                answer = self._line.call("EVAL", SCRIPT, "0", *words)
-        except RedisError as error:
-            if isinstance(error, NoPermissionError) or "DB index" in str(error):
-                raise ConfigurationError(
-                    f"Redis refuses: {error}. Name a database that exists, and a user who may "
-                    "run scripts, in the store's URL."
-                ) from error
-            if not isinstance(error, _OUTAGES) and not str(error).startswith(_PASSING_REFUSALS):
-                raise
-            if isinstance(error, ReadOnlyError):
-                # After a failover our connections lead to a replica.
-                self._line.release()
-                self.client.connection_pool.disconnect(inuse_connections=False)
-            raise StoreUnavailableError(f"Redis: {mask_passwords(str(error))}") from error
-        return reply_to(transaction, answer)
+        return reply_to(transaction, in_time(self._call, words_of(transaction, self._prefix)))
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return self._line.listen(self._prefix + channel)
@@ -76,7 +39,7 @@ class RedisStore:
             with suppress(ResponseError):
                 config = self.client.config_get("appendfsync")
         except RedisError as error:
-            raise StoreUnavailableError(f"Redis: {mask_passwords(str(error))}") from error
+            raise translate(error) from error
         return "Redis", {
             "maxmemory-policy": info.get("maxmemory_policy"),
             "appendonly": {0: "no", 1: "yes"}.get(info.get("aof_enabled", -1)),
@@ -86,6 +49,21 @@ class RedisStore:
     def close(self) -> None:
         self._line.release()
         self.client.connection_pool.disconnect()
+
+    def _call(self, words: list[str]) -> Any:
+        try:
+            if not self._policy_checked:
+                self._refuse_eviction()
+            try:
+                return self._line.call("EVALSHA", SCRIPT_ID, *words)
+            except NoScriptError:
+                return self._line.call("EVAL", SCRIPT, *words)
+        except RedisError as error:
+            if is_from_replica(error):
+                # After a failover our connections lead to a replica.
+                self._line.release()
+                self.client.connection_pool.disconnect(inuse_connections=False)
+            raise translate(error) from error
 
     def _refuse_eviction(self) -> None:
         # Some hosted services hide INFO.

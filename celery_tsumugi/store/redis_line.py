@@ -16,6 +16,10 @@ from hiredis import pack_command
 from redis import ConnectionPool, RedisError, ResponseError
 from redis.client import PubSub
 
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.store.deadlines import in_time
+from celery_tsumugi.store.polling import poll
+
 # A connection that was used this lately needs none of the pool's checks.
 _WARM = 0.5
 
@@ -69,35 +73,45 @@ class Line:
 
     @contextmanager
     def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
-        """Subscribes at the first wait."""
-        subscriber: Any = None
+        """Subscribes at the first wait, and polls once that has failed."""
+        subscriber: Any = self._subscribers.take(_WARM) or PubSub(self._pool)
+        subscribed = deaf = False
+
+        def hear(seconds: float) -> None:
+            nonlocal subscribed
+            if not subscribed:
+                # The confirmation also ends a wait, so no notification is missed.
+                subscriber.subscribe(channel)
+                subscribed = True
+            while message := subscriber.get_message(timeout=seconds):
+                # The rest is left over from its last use.
+                if message["channel"] == channel:
+                    break
 
         def wait(seconds: float) -> None:
-            nonlocal subscriber
+            nonlocal deaf
+            if deaf:
+                pause(seconds)
+                return
             try:
-                if subscriber is None:
-                    fresh = self._subscribers.take(_WARM) or PubSub(self._pool)
-                    # The confirmation also ends a wait, so no notification is missed.
-                    fresh.subscribe(channel)
-                    subscriber = fresh
-                while message := subscriber.get_message(timeout=seconds):
-                    # The rest is left over from its last use.
-                    if message["channel"] == channel:
-                        break
-            except RedisError:
-                time.sleep(min(seconds, 0.2))
+                in_time(hear, seconds)
+            except (RedisError, StoreUnavailableError):
+                deaf = True
 
+        is_sound = False
         try:
-            yield wait
-        except BaseException:
-            # It may have been cut off in the middle of an answer.
-            if subscriber:
-                subscriber.close()
-            raise
-        if subscriber:
-            with suppress(RedisError):
-                subscriber.unsubscribe()
+            with poll() as pause:
+                yield wait
+            with suppress(RedisError, StoreUnavailableError):
+                if subscribed and not deaf:
+                    in_time(subscriber.unsubscribe)
+                is_sound = not deaf
+        finally:
+            # Otherwise it may have been cut off in the middle of an answer.
+            if is_sound:
                 self._subscribers.put(subscriber)
+            else:
+                subscriber.close()
 
     def release(self) -> None:
         """Hands all connections back to the pool."""

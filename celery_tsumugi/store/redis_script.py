@@ -1,13 +1,16 @@
 """A transaction in the words that ``transact.lua`` takes, and the script's answer as a reply."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
+from celery_tsumugi.errors import StoreRefusedError
 from celery_tsumugi.model.transaction import (
     BAND,
+    READ_BYTES,
     Cell,
     Exists,
     Like,
@@ -26,12 +29,19 @@ SCRIPT_ID = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 # Lua's stack bounds a call's arguments. Even, so that pairs stay together.
 _ARGUMENTS = 2000
 
+# Never holds anything. As the first key of every call, it is what a proxy routes by.
+_SCRATCH = "scratch"
+
 # Arguments that can go to Redis as one command, by command and key.
 Merged = dict[tuple[str, str], list[str]]
 
 
 def words_of(transaction: Transaction, prefix: str) -> list[str]:
-    words = ["", ""]
+    """What follows the script in ``EVAL``: the number of keys, the keys, and the arguments."""
+    hashes, sets, others = _keys(transaction)
+    keys = [prefix + key for key in (_SCRATCH, *hashes, *sets, *others)]
+    words = ["", "", "", str(1 + len(hashes)), str(1 + len(hashes) + len(sets))]
+    words.append(str(READ_BYTES) if transaction.may_cut else "inf")
     for guard, value in transaction.guards.items():
         key = prefix + guard.key
         if isinstance(guard, Cell):
@@ -42,14 +52,37 @@ def words_of(transaction: Transaction, prefix: str) -> list[str]:
         else:
             words += "size", key, *_sizes_that_read_as(value, guard)
     words[0] = str(len(words))
+    for cell in transaction.counters:
+        if cell not in transaction.cells:
+            words += prefix + cell.key, cell.field
+    words[1] = str(len(words))
     _add_writes(words, transaction, prefix)
-    words[1] = str(len(words) + 1)
+    words[2] = str(len(words) + 1)
     for (key, field), (amount, _, alarm, alarm_at) in transaction.counters.items():
         words += "4", "HINCRBY", prefix + key, field, str(amount)
         if alarm:
-            words += "alarm", prefix + alarm.key, alarm.name, repr(alarm_at)
-    _add_reads(words, transaction.reads, prefix)
-    return words
+            words += "alarm", prefix + alarm.key, alarm.name, _number(alarm_at)
+    _add_reads(words, transaction, prefix)
+    return [str(len(keys)), *keys, *words]
+
+
+def _keys(transaction: Transaction) -> tuple[set[str], set[str], set[str]]:
+    """Those that must be hashes, those that must be sorted sets, and those that may be either."""
+    hashes = {cell.key for cell in (*transaction.cells, *transaction.counters)}
+    sets = {member.key for member in transaction.members}
+    sets.update(score.key for score in transaction.members.values() if isinstance(score, Like))
+    sets.update(add.alarm.key for add in transaction.counters.values() if add.alarm)
+    others = set(transaction.clears)
+    for read in (*transaction.guards, *transaction.reads):
+        kind = hashes if isinstance(read, Cell) else others if isinstance(read, Exists) else sets
+        kind.add(read.key)
+    return hashes, sets, others - hashes - sets
+
+
+def _number(score: float) -> str:
+    if math.isnan(score):
+        raise StoreRefusedError("Redis cannot store or compare the score NaN")
+    return repr(score)
 
 
 def _sizes_that_read_as(value: int | None, size: Size) -> tuple[str, str]:
@@ -60,6 +93,9 @@ def _sizes_that_read_as(value: int | None, size: Size) -> tuple[str, str]:
 
 
 def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None:
+    if transaction.frees_space:
+        # A full Redis refuses a script at its first write, unless that is a removal.
+        words += "3", "HDEL", prefix + _SCRATCH, ""
     for key in transaction.clears:
         words += "2", "UNLINK", prefix + key
     merged: Merged = defaultdict(list)
@@ -78,21 +114,21 @@ def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None
             _flush(words, merged, prefix)
             words += "like", prefix + key, name, prefix + score.key
         else:
-            merged["ZADD", key] += repr(score), name
+            merged["ZADD", key] += _number(score), name
     _flush(words, merged, prefix)
     for (key, field), add in transaction.counters.items():
         if add.start:
             words += "4", "HSETNX", prefix + key, field, str(add.start)
     # Nobody hears it before the script has ended.
     for channel in transaction.notify:
-        words += "3", "PUBLISH", prefix + channel, ""
+        words += "notify", prefix + channel
 
 
-def _add_reads(words: list[str], reads: Iterable[Read], prefix: str) -> None:
+def _add_reads(words: list[str], transaction: Transaction, prefix: str) -> None:
     merged: Merged = defaultdict(list)
-    for read in reads:
+    for read in transaction.reads:
         # Answers come in the order of the commands, so only neighbours are merged.
-        if not isinstance(read, Cell):
+        if transaction.may_cut or not isinstance(read, Cell):
             _flush(words, merged, prefix)
             words += _reading(read, prefix + read.key)
             continue
@@ -111,11 +147,13 @@ def _flush(words: list[str], merged: Merged, prefix: str) -> None:
 
 
 def _reading(read: Read, key: str) -> tuple[str, ...]:
+    if isinstance(read, Cell):
+        return "3", "HGET", key, read.field
     if isinstance(read, Member):
         return "3", "ZSCORE", key, read.name
     if not isinstance(read, Range):
         return "2", "ZCARD" if isinstance(read, Size) else "EXISTS", key
-    after, until = f"({read.after!r}", repr(read.until)
+    after, until = f"({_number(read.after)}", _number(read.until)
     page = "WITHSCORES", "LIMIT", "0", str(read.limit)
     if read.descending:
         return "8", "ZREVRANGEBYSCORE", key, until, after, *page

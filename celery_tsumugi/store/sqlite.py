@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
-from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
+from celery_tsumugi.errors import (
+    ConfigurationError,
+    StoreRefusedError,
+    StoreUnavailableError,
+    TsumugiError,
+)
 from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
 from celery_tsumugi.store.forks import between_forks
 from celery_tsumugi.store.polling import poll
@@ -43,14 +48,8 @@ class SQLiteStore:
                 for statement in _SCHEMA:
                     connection.execute(statement)
             return self._transact(transaction)
-        except sqlite3.OperationalError as error:
-            raise StoreUnavailableError(f"SQLite: {error}") from error
         except sqlite3.DatabaseError as error:
-            if "not a database" not in str(error):
-                raise
-            raise ConfigurationError(
-                "the store's file is not an SQLite database; name a new file, or one that is"
-            ) from error
+            raise _translate(error) from error
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return poll()
@@ -61,7 +60,7 @@ class SQLiteStore:
                 (mode,) = connection.execute("PRAGMA journal_mode").fetchone()
                 (level,) = connection.execute("PRAGMA synchronous").fetchone()
         except sqlite3.DatabaseError as error:
-            raise StoreUnavailableError(f"SQLite: {error}") from error
+            raise _translate(error) from error
         return "SQLite", {"journal_mode": mode, "synchronous": _SYNCHRONOUS[level]}
 
     def close(self) -> None:
@@ -95,6 +94,22 @@ class SQLiteStore:
         if self._connection is not None:
             with closing(self._connection):
                 self._connection = None
+
+
+def _translate(error: sqlite3.DatabaseError) -> TsumugiError:
+    code = getattr(error, "sqlite_errorname", "")
+    if code == "SQLITE_NOTADB":
+        return ConfigurationError(
+            "the store's file is not an SQLite database; name a new file, or one that is"
+        )
+    if code.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_CORRUPT")):
+        return ConfigurationError(
+            f"SQLite: {error}. The store needs a sound file that it may write, in a folder that "
+            "it may write too."
+        )
+    if isinstance(error, sqlite3.OperationalError):
+        return StoreUnavailableError(f"SQLite: {error}")
+    return StoreRefusedError(f"SQLite cannot take this change: {error}")
 
 
 def _insist(connection: sqlite3.Connection, statement: str) -> None:

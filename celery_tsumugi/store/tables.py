@@ -5,6 +5,7 @@ from typing import Any
 
 from celery_tsumugi.model.transaction import (
     BAND,
+    READ_BYTES,
     Cell,
     Exists,
     Like,
@@ -74,7 +75,16 @@ class Tables(ABC):
             self.put(cell, str(totals[-1]))
             if add.alarm and totals[-1] <= 0:
                 self.place(add.alarm, add.alarm_at)
-        return Reply(True, now, [self.read(read) for read in transaction.reads], totals)
+        return Reply(True, now, self._answers(transaction), totals)
+
+    def _answers(self, transaction: Transaction) -> list[Any]:
+        answers, size = [], 0
+        for read in transaction.reads:
+            answers.append(answer := self.read(read))
+            size += len(answer) if isinstance(answer, str) else 0
+            if transaction.may_cut and size >= READ_BYTES:
+                break
+        return answers
 
     def _resolve(self, member: Member, score: float | Next | Like | None) -> float | None:
         if isinstance(score, Like):

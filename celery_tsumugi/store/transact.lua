@@ -1,17 +1,84 @@
 -- One transaction; model/transaction.py says what it means, and redis_script.py words it.
+-- KEYS are a scratch key, the hashes, the sorted sets, and the keys that may be either.
 -- ARGV is flat, since decoding a nested plan would cost as much as carrying it out:
---   where the guards end; where the answers begin; four words for each guard; the steps.
--- A step is a command after its length, or one of three words that need an earlier reply.
+--   where the guards end; where the counters end; where the answers begin;
+--   where the hashes end in KEYS; where the sets end; the bytes at which to stop reading;
+--   four words for each guard; two for each counter; the steps.
+-- A step is a command after its length, or one of four words that stand for more than that.
 -- The answers are flat too: one for each counter, then one for each read.
 -- Scores travel as text, to keep every digit.
--- Lua has no rollback: no write happens before all guards have held.
+-- Lua has no rollback, so all that could fail is checked before the first write.
 
-local call, words = redis.call, ARGV
-local last_guard, first_answer = tonumber(words[1]), tonumber(words[2])
+local call, try, words = redis.call, redis.pcall, ARGV
+local last_guard, last_counter = tonumber(words[1]), tonumber(words[2])
+local first_answer = tonumber(words[3])
+local last_hash, last_set, room = tonumber(words[4]), tonumber(words[5]), tonumber(words[6])
+local scratch = KEYS[1]
+
+local function failed(answer)
+  return type(answer) == 'table' and answer.err
+end
+
+-- Gives an error that names a key of the wrong type, if there is one.
+local function check_types()
+  for k = 2, last_set do
+    local answer = try(k <= last_hash and 'HGET' or 'ZSCORE', KEYS[k], '')
+    if failed(answer) then
+      return answer.err:find('WRONGTYPE') and redis.error_reply('FOREIGN ' .. KEYS[k]) or answer
+    end
+  end
+end
+
+local function check_counters()
+  for c = last_guard + 1, last_counter, 2 do
+    local text = call('HGET', words[c], words[c + 1])
+    if text and text ~= '0' and (#text > 18 or not text:find('^%-?[1-9]%d*$')) then
+      return redis.error_reply('FOREIGN ' .. words[c])
+    end
+  end
+end
+
+-- Every command that a step may use, so that a user who lacks one cannot even start a run.
+local function check_commands(first_write)
+  local commands = {
+    {'ZADD', scratch, 'XX', '0', ''}, {'ZREM', scratch, ''}, {'ZSCORE', scratch, ''},
+    {'ZRANGEBYSCORE', scratch, '0', '0'}, {'ZREVRANGEBYSCORE', scratch, '0', '0'},
+    {'ZCARD', scratch}, {'EXISTS', scratch}, {'HGET', scratch, ''}, {'HMGET', scratch, ''},
+    {'HSET', scratch, '', '0'}, {'HSETNX', scratch, '', '0'}, {'HINCRBY', scratch, '', '0'},
+    {'HDEL', scratch, ''}, {'UNLINK', scratch},
+  }
+  -- Redis 6 cannot be asked, so there each command is tried on the scratch key. Whether a full
+  -- server refuses still has to depend on the transaction's first write.
+  local can_ask = rawget(redis, 'acl_check_cmd')
+  local removes = first_write == 'HDEL' or first_write == 'ZREM' or first_write == 'UNLINK'
+  if removes and not can_ask then
+    table.insert(commands, 1, {'HDEL', scratch, ''})
+  end
+  for _, command in ipairs(commands) do
+    if can_ask then
+      if not can_ask(unpack(command)) then
+        return redis.error_reply('NOPERM this user may not run ' .. command[1])
+      end
+    else
+      local problem = failed(try(unpack(command)))
+      if problem then
+        try('HDEL', scratch, '')
+        try('UNLINK', scratch)
+        return redis.error_reply('ERR ' .. problem .. ' (' .. command[1] .. ')')
+      end
+    end
+  end
+end
+
+local problem = check_types()
+if problem then
+  return problem
+end
+
 local time = call('TIME')
 local reply, held = {1, time[1], time[2]}, true
 
-for i = 3, last_guard, 4 do
+for i = 7, last_guard, 4 do
   local kind, key, a, b = words[i], words[i + 1], words[i + 2], words[i + 3]
   local found
   if kind == 'cell' then
@@ -34,9 +101,16 @@ if not held then
   return reply
 end
 
+if first_answer > last_counter + 1 or last_counter > last_guard then
+  problem = check_counters() or check_commands(words[last_counter + 2])
+  if problem then
+    return problem
+  end
+end
+
 reply = {1, time[1], time[2]}
-local i, last = last_guard + 1, #words
-while i <= last do
+local i, last = last_counter + 1, #words
+while i <= last and room > 0 do
   local step, key, a, b = words[i], words[i + 1], words[i + 2], words[i + 3]
   if step == 'alarm' then
     if reply[#reply] <= 0 then
@@ -50,6 +124,10 @@ while i <= last do
     local top = call('ZREVRANGEBYSCORE', key, words[i + 4], '(' .. b, 'WITHSCORES', 'LIMIT', 0, 1)
     call('ZADD', key, string.format('%.17g', tonumber(top[2] or b) + 1), a)
     i = i + 5
+  elseif step == 'notify' then
+    -- It is only a hint, which a user with no channels does without.
+    try('PUBLISH', key, '')
+    i = i + 2
   else
     local answer = call(unpack(words, i + 1, i + step))
     if key == 'HMGET' then
@@ -58,6 +136,7 @@ while i <= last do
       end
     elseif i >= first_answer then
       reply[#reply + 1] = answer
+      room = room - (type(answer) == 'string' and #answer or 0)
     end
     i = i + step + 1
   end

@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from urllib.parse import parse_qsl
 
 from celery import Celery
 from celery.app.backends import by_url
@@ -9,7 +10,7 @@ from celery.exceptions import ImproperlyConfigured
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.store import Store, UnfitStoreError
+from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT, Store, UnfitStoreError
 
 # Drivers are imported where they are used: each takes long to load, and most apps need one.
 
@@ -18,8 +19,6 @@ _CURE = (
     "result backend, or set tsumugi_store_url to one of them."
 )
 _MALFORMED = "it is malformed, perhaps by a password that is not percent-encoded"
-# A server that stays silent this long counts as away.
-_TIMEOUT = 10
 
 
 def open_store(app: Celery, settings: Settings) -> Store:
@@ -78,14 +77,22 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
             raise ConfigurationError(" ".join(str(error).split())) from None
         raise
     # A pool of our own: the backend's belongs to one thread, is capped, and waits two minutes.
-    ours = {
-        "decode_responses": True,
-        "max_connections": 2**31,
-        "socket_timeout": _TIMEOUT,
-        "socket_connect_timeout": _TIMEOUT,
-    }
-    if "path" in backend.connparams:
-        del ours["socket_connect_timeout"]
-    client = backend._create_client(**backend.connparams | ours)
+    timeouts = _redis_timeouts(url or "")
+    ours = {"decode_responses": True, "max_connections": 2**31, "retry_on_timeout": False}
+    if sentinels := backend.connparams.get("hosts"):
+        # Celery gives them no timeout. They are asked in turn, so they share one.
+        shares = {name: seconds / len(sentinels) for name, seconds in timeouts.items()}
+        options = backend._transport_options
+        given = options.get("sentinel_kwargs") or {}
+        backend._transport_options = {**options, "sentinel_kwargs": shares | given}
+    client = backend._create_client(**backend.connparams | ours | timeouts)
     global_prefix = backend.task_keyprefix.decode().removesuffix(type(backend).task_keyprefix)
     return RedisStore(client, f"{global_prefix}tsumugi:{{{settings.namespace}}}:")
+
+
+def _redis_timeouts(url: str) -> dict[str, float]:
+    query = dict(parse_qsl(url.partition(";")[0].partition("?")[2]))
+    return {
+        name: min(float(query.get(name, 0)) or TIMEOUT, LONGEST_TIMEOUT)
+        for name in ("socket_timeout", "socket_connect_timeout")
+    }

@@ -14,14 +14,13 @@ from typing import Any
 from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connections, router, transaction
 from django.db.models.signals import post_migrate
-from sqlalchemy import NullPool, create_engine
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.store import Store
 from celery_tsumugi.store.postgres import PostgresStore
+from celery_tsumugi.store.postgres_line import CONNECT_DEFAULTS, Line
 from celery_tsumugi.store.sqlite import SQLiteStore
-from celery_tsumugi.worker.sql_engines import POSTGRES_POOL, POSTGRES_TIMEOUTS
 
 _TABLES = {"tsumugi_cells", "tsumugi_members"}
 
@@ -42,7 +41,9 @@ def open_django_store(prefix: str) -> Store:
 
 
 def _is_testing() -> bool:
-    return hasattr(sys.modules.get("django.core.mail"), "outbox")
+    """Whether ``setup_test_environment()`` is in force, as under Django's and pytest's runners."""
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    return hasattr(state, "saved_data")
 
 
 class _DjangoStore:
@@ -88,32 +89,29 @@ class _DjangoStore:
 class _DjangoPostgresStore(PostgresStore):
     def __init__(self, alias: str, prefix: str) -> None:
         self._alias = alias
+        driver = self._django.Database
         # Idle connections would keep Django's test runner from dropping its database.
-        unpooled: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "poolclass": NullPool}
-        engine = create_engine(
-            f"postgresql+{self._django.Database.__name__}://",
-            creator=self._connect_like_django,
-            **(unpooled if _is_testing() else POSTGRES_POOL),
-        )
-        super().__init__(engine, prefix)
+        line = Line(driver, self._connect_like_django, keeps_idle=not _is_testing())
+        role = self._django.settings_dict["OPTIONS"].get("assume_role")
+        super().__init__(driver, line, prefix, role)
 
     @property
     def _django(self) -> Any:
         return connections[self._alias]
 
     def _connect_like_django(self) -> Any:
-        parameters = POSTGRES_TIMEOUTS | self._django.get_connection_params()
+        parameters = CONNECT_DEFAULTS | self._django.get_connection_params()
         # Django's adapters and cursors serve its ORM.
         parameters.pop("context", None)
         parameters.pop("cursor_factory", None)
         return self._django.Database.connect(**parameters)
 
-    def _execute(self, statement: str, parameters: tuple[str] | None) -> str:
+    def _execute(self, preamble: str, statement: str, *parameters: object) -> Any:
         if not any(block._from_testcase for block in self._django.atomic_blocks):
-            return super()._execute(statement, parameters)
-        with transaction.atomic(self._alias), self._django.connection.cursor() as cursor:
-            cursor.execute(statement, parameters)
-            return str(cursor.fetchone()[0]) if parameters else ""
+            return super()._execute(preamble, statement, *parameters)
+        # This transaction has begun, with the role and the isolation that Django gave it.
+        with transaction.atomic(self._alias):
+            return self._line.ask(self._django.connection, statement, parameters)
 
 
 class _DjangoSQLiteStore(SQLiteStore):

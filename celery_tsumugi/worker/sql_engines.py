@@ -1,28 +1,25 @@
 """The SQL stores behind Celery's ``db+`` backend."""
 
-import sqlite3
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from celery import Celery
 from celery.utils.imports import symbol_by_name
-from sqlalchemy import Engine, NullPool, create_engine, make_url
+from sqlalchemy import Engine, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.store import Store, UnfitStoreError
+from celery_tsumugi.store import TIMEOUT, Store, UnfitStoreError
 from celery_tsumugi.store.postgres import PostgresStore
+from celery_tsumugi.store.postgres_line import CONNECT_DEFAULTS, Line
 from celery_tsumugi.store.sqlite import SQLiteStore
+from celery_tsumugi.store.watchdog import watching
 
-# A server that stays silent for ten seconds counts as away.
-POSTGRES_TIMEOUTS = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
-POSTGRES_POOL = {
-    "isolation_level": "AUTOCOMMIT",
-    "pool_size": 4,
-    "max_overflow": 4,
-    "pool_reset_on_return": None,
-    "pool_use_lifo": True,
-}
+# It lasts until the connection that is being made is ready.
+_connecting: ContextVar[ExitStack] = ContextVar("tsumugi_connecting")
 
 
 def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
@@ -39,8 +36,10 @@ def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
         symbol_by_name(callback)(engine)
     prefix = f"{settings.namespace}:"
     if engine.name == "postgresql":
-        return PostgresStore(engine, prefix)
-    return SQLiteStore(lambda: _detached_connection(engine), prefix)
+        event.listen(engine, "connect", _watch, insert=True)
+        driver = engine.dialect.loaded_dbapi
+        return PostgresStore(driver, Line(driver, partial(_connect, engine)), prefix)
+    return SQLiteStore(partial(_connect, engine), prefix)
 
 
 def _create_engine(url: str, given: dict[str, Any] | None) -> Engine:
@@ -49,10 +48,13 @@ def _create_engine(url: str, given: dict[str, Any] | None) -> Engine:
     connect_args = options.pop("connect_args", {})
     dialect = parsed.get_backend_name()
     if dialect == "postgresql":
-        timeouts = {k: v for k, v in POSTGRES_TIMEOUTS.items() if k not in parsed.query}
-        return create_engine(
-            parsed, connect_args=timeouts | connect_args, **options | POSTGRES_POOL
-        )
+        if (driver := parsed.get_driver_name()) not in ("psycopg", "psycopg2"):
+            raise UnfitStoreError(f"the driver {driver} is not supported; psycopg and psycopg2 are")
+        defaults = {k: v for k, v in CONNECT_DEFAULTS.items() if k not in parsed.query}
+        connect_args = defaults | connect_args | {"client_encoding": "UTF8"}
+        options.pop("client_encoding", None)
+        options["isolation_level"] = "AUTOCOMMIT"
+        return create_engine(parsed, connect_args=connect_args, poolclass=NullPool, **options)
     if dialect != "sqlite":
         raise UnfitStoreError(f"{dialect} is not supported")
     if parsed.database in (None, "", ":memory:"):
@@ -61,11 +63,20 @@ def _create_engine(url: str, given: dict[str, Any] | None) -> Engine:
     return create_engine(parsed, connect_args=connect_args, poolclass=NullPool, **options)
 
 
-def _detached_connection(engine: Engine) -> sqlite3.Connection:
-    try:
-        pooled: Any = engine.raw_connection()
-    except DBAPIError as error:
-        raise sqlite3.OperationalError(str(error.orig)) from error
-    connection: sqlite3.Connection = pooled.dbapi_connection
+def _watch(connection: Any, _: object) -> None:
+    """SQLAlchemy, and the user's listeners, send queries of their own on a new connection."""
+    if stack := _connecting.get(None):
+        stack.enter_context(watching(connection.fileno(), TIMEOUT))
+
+
+def _connect(engine: Engine) -> Any:
+    """The engine only makes connections, which the stores then keep. Raises the driver's errors."""
+    with ExitStack() as stack:
+        stack.callback(_connecting.reset, _connecting.set(stack))
+        try:
+            pooled: Any = engine.raw_connection()
+        except DBAPIError as error:
+            raise error.orig or error from None
+    connection = pooled.dbapi_connection
     pooled.detach()
     return connection

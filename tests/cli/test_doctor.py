@@ -69,7 +69,7 @@ def test_redis_settings():
 
         wrong = redis.url.replace("//", "//me:hunter2@")
         report = findings(bare_app(wrong, wrong))
-        assert "store problem: it is unavailable" in report
+        assert "store problem: Redis refuses: invalid username-password" in report
         assert "broker problem" in report
         assert "hunter2" not in report
 

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import kombu
@@ -99,6 +99,21 @@ class Server:
             return False
         return True
 
+    @contextmanager
+    def frozen(self):
+        """It still takes connections and bytes, and answers nothing."""
+        # PostgreSQL's children each lead a process group of their own.
+        os.kill(self.process.pid, signal.SIGSTOP)
+        listing = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True)
+        children = list(map(int, listing.stdout.split()))
+        try:
+            for pid in children:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in *children, self.process.pid:
+                os.kill(pid, signal.SIGCONT)
+
     def kill(self):
         """A crash, not a clean stop."""
         if self.process and self.process.poll() is None:
@@ -163,12 +178,38 @@ class Postgres(Server):
     def ping(self):
         psycopg.connect(self.dsn()).close()
 
-    def new_database(self):
+    def new_database(self, options=""):
         """Gives its URL, without Celery's ``db+``."""
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(self.dsn(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return self.dsn(name).replace("postgresql:", "postgresql+psycopg:")
+
+
+class PgBouncer(Server):
+    """In transaction mode, with few connections to the server, which it uses in turn."""
+
+    user = Postgres.user
+
+    def __init__(self, postgres):
+        self.program = program("pgbouncer", "pgbouncer", "/usr/sbin")
+        super().__init__()
+        self._behind = postgres.port
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            "default_pool_size = 2\nserver_round_robin = 1\n"
+        )
+
+    def launch(self):
+        return self.spawn([self.program, "pgbouncer.ini"])
+
+    def in_front_of(self, url):
+        return url.replace(f":{self._behind}/", f":{self.port}/")
+
+    def ping(self):
+        psycopg.connect(f"postgresql://test@127.0.0.1:{self.port}/postgres").close()
 
 
 class RabbitMQ(Server):
