@@ -1,4 +1,4 @@
-"""Models with no tables. They give the admin its menu entries, permissions and log types."""
+"""The models. Those with no table give the admin its menu entries, permissions and log types."""
 
 from typing import Any
 
@@ -38,3 +38,15 @@ class Schedule(Tableless):
 
 class Limit(Tableless):
     pass
+
+
+class Submission(models.Model):
+    """A form that was posted. `pages.once` keeps it, so that posting it again does nothing."""
+
+    key = models.CharField(max_length=64, primary_key=True)
+    received_at = models.DateTimeField(auto_now_add=True, db_index=True)
+    # The address that the user was sent on to. It is empty while the action is under way.
+    led_to = models.TextField(default="")
+
+    class Meta:
+        default_permissions = ()

@@ -1,5 +1,6 @@
 """What the pages and the REST API share: who may do what, and how errors map to HTTP."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -13,12 +14,15 @@ from celery_tsumugi import (
     InvalidInputError,
     InvalidStateError,
     NotFoundError,
+    Run,
     RunAlreadyExistsError,
     TsumugiError,
     ValueTooLargeError,
     Workflow,
 )
 from django_tsumugi.conf import get_tsumugi
+
+logger = logging.getLogger("django_tsumugi")
 
 Verb = Literal["view", "add", "change"]
 V = TypeVar("V", bound=Callable[..., Any])
@@ -51,6 +55,31 @@ def declared(name: str) -> Flow[Any, Any] | Workflow[Any, Any]:
         return get_tsumugi().flows[name]
     except KeyError:
         raise FlowNotFoundError(f"no flow or workflow {name!r}") from None
+
+
+def start_run(flow: Flow[Any, Any] | Workflow[Any, Any], input: Any, **options: Any) -> Run[Any]:
+    """pydantic lets a validator's `KeyError` and the like through, but they too refuse an input."""
+    try:
+        return flow.start(input, **options)
+    except TsumugiError:
+        raise
+    except Exception as error:
+        if not _breaks_validation(flow, input):
+            raise
+        logger.exception("A validator of the input of %r raised.", flow.name)
+        # Not its message, which may quote a secret.
+        raise InvalidInputError(
+            f"the input of {flow.name!r} was refused: one of its validators raised "
+            f"{type(error).__name__}. The web server's log has the traceback."
+        ) from error
+
+
+def _breaks_validation(flow: Flow[Any, Any] | Workflow[Any, Any], input: Any) -> bool:
+    try:
+        flow.validate(input)
+    except Exception:
+        return True
+    return False
 
 
 def outside_transactions(view: V) -> V:

@@ -5,10 +5,7 @@ from datetime import tzinfo
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from pydantic import PydanticUserError, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
-
-from celery_tsumugi.api import overview, starting
+from celery_tsumugi.api import input_schema, overview, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
@@ -30,23 +27,12 @@ from celery_tsumugi.worker.runtime import Runtime
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _WithoutSecrets(GenerateJsonSchema):
-    def default_schema(self, schema: Any) -> dict[str, Any]:
-        described = super().default_schema(schema)
-        if any(part.get("writeOnly") for part in (described, *described.get("anyOf", ()))):
-            described.pop("default", None)
-        return described
-
-
 class Startable(Runnable[I, R_co]):
     runtime: Callable[[], Runtime]
 
     def input_schema(self) -> dict[str, Any]:
-        """The input's JSON Schema. It is empty for a type that JSON cannot describe."""
-        try:
-            return TypeAdapter(self.input_type).json_schema(schema_generator=_WithoutSecrets)
-        except PydanticUserError:
-            return {}
+        """The input's JSON Schema. It allows anything for a type that JSON cannot describe."""
+        return input_schema.describe(self.input_type)
 
     def upsert_schedule(
         self,

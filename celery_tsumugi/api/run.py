@@ -36,6 +36,7 @@ from celery_tsumugi.model.records import RunRecord
 from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range
+from celery_tsumugi.model.unrounded import unrounded
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.worker.local import driving
 from celery_tsumugi.worker.runtime import Runtime
@@ -154,7 +155,8 @@ class Run(Generic[R_co]):
         """The value is kept until the run asks for it."""
         with refusing(InvalidInputError):
             name = check_text(name, "an event's name")
-        text = encode(value, self._runtime.registry.settings.max_value_size, f"the event {name!r}")
+        limit = self._runtime.registry.settings.max_value_size
+        text = encode(unrounded(value), limit, f"the event {name!r}")
         self._change(lambda draft, run: events.send(draft, run, name, text), if_revision)
 
     def _change(self, change: Callable[[Draft, RunRecord], None], if_revision: str | None) -> None:

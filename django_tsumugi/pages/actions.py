@@ -1,4 +1,8 @@
-"""The actions. A GET asks for confirmation; a POST acts, and leaves an entry in the admin's log."""
+"""The actions. A GET asks for confirmation; a POST acts, and leaves an entry in the admin's log.
+
+A form acts once. One that changes something also carries the revision that its page showed, from
+the link that led to it, and is refused if that is out of date.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +13,16 @@ from django.contrib.contenttypes.models import ContentType
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
+from django.utils.text import capfirst
 
-from celery_tsumugi import InvalidStateError, NotFoundError, Run, TsumugiError
+from celery_tsumugi import InvalidStateError, NotFoundError, Run, RunChangedError, TsumugiError
 from celery_tsumugi.plain import plain_text
 from django_tsumugi import models
 from django_tsumugi.conf import get_tsumugi
-from django_tsumugi.pages import forms, listing
+from django_tsumugi.pages import forms, listing, once, pauses
 from django_tsumugi.pages.base import Page, link
-from django_tsumugi.web import UNAVAILABLE, declared, may, status_of
+from django_tsumugi.pages.start_form import StartForm
+from django_tsumugi.web import UNAVAILABLE, declared, may, start_run, status_of
 
 Reply = Page | HttpResponse
 
@@ -31,11 +37,18 @@ def choose_flow(request: HttpRequest) -> Page:
 
 def start(request: HttpRequest, flow: str) -> Reply:
     target = declared(flow)
-    form = forms.StartForm(_posted(request), target.input_schema())
+    form = StartForm(_posted(request), target.input_schema())
 
     def act() -> str:
-        run_id, group = (form.cleaned_data[name] or None for name in ("_id", "_group"))
-        run = target.start(form.input(), id=run_id, group=group, if_exists="raise")
+        typed_id, group = (form.cleaned_data[name] or None for name in ("_id", "_group"))
+        # With the form's key as its id, a start that an outage left in doubt can be posted again.
+        run = start_run(
+            target,
+            form.input(),
+            id=typed_id or once.key_of(request),
+            group=group,
+            if_exists="raise" if typed_id else "return",
+        )
         return _started(request, run, "Started")
 
     return _confirm(request, form, act, "Start", flow, link(request, "run_add"))
@@ -47,68 +60,58 @@ def run_schedule(request: HttpRequest, flow: str, schedule_id: str) -> Reply:
         raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
 
     def act() -> str:
-        run = target.run_schedule(schedule_id)
+        run = target.run_schedule(schedule_id, suffix=once.key_of(request))
         return _started(request, run, f"Started from the schedule {schedule_id}")
 
     note = "This starts one extra run now. The next firing stays as it is."
     form, back = forms.ActionForm(_posted(request)), link(request, "schedule_changelist")
-    return _confirm(request, form, act, "Run", f"the schedule {schedule_id} of {flow}", back, note)
+    subject = f"the schedule {schedule_id} of {flow}"
+    return _confirm(request, form, act, "Run", subject, back, note=note)
 
 
 def cancel(request: HttpRequest, run_id: str) -> Reply:
     run, form = get_tsumugi().run(run_id), forms.CancelForm(_posted(request))
 
-    def act() -> None:
-        run.cancel(form.cleaned_data["grace"])
-        _record(request, run.id, "Cancelled")
+    def act(revision: str) -> str:
+        run.cancel(form.cleaned_data["grace"], if_revision=revision)
+        return "Cancelled"
 
-    back = link(request, "run_detail", run.id)
-    return _confirm(request, form, act, "Cancel", run.id, back, _CANCELLING)
+    return _change_run(request, run, form, act, "Cancel", run.id, _CANCELLING)
 
 
 def resume(request: HttpRequest, run_id: str) -> Reply:
     run = get_tsumugi().run(run_id)
     form = forms.ResumeForm(_posted(request), run.graph, initial=request.GET.dict())
 
-    def act() -> None:
+    def act(revision: str) -> str:
         node = form.cleaned_data["from_node"] or None
-        run.resume(node)
-        _record(request, run.id, f"Resumed from {node}" if node else "Resumed")
+        run.resume(node, if_revision=revision)
+        return f"Resumed from {node}" if node else "Resumed"
 
-    back = link(request, "run_detail", run.id)
-    return _confirm(request, form, act, "Resume", run.id, back, _RESUMING)
+    return _change_run(request, run, form, act, "Resume", run.id, _RESUMING)
 
 
 def send(request: HttpRequest, run_id: str) -> Reply:
     run = get_tsumugi().run(run_id)
     form = forms.SendForm(_posted(request), initial={"name": request.GET.get("name")})
 
-    def act() -> None:
-        run.send(form.cleaned_data["name"], form.cleaned_data["value"])
-        _record(request, run.id, f"Sent the event {form.cleaned_data['name']}")
+    def act(revision: str) -> str:
+        run.send(form.cleaned_data["name"], form.cleaned_data["value"], if_revision=revision)
+        return f"Sent the event {form.cleaned_data['name']}"
 
     note = "The value is kept until the run asks for it. Each name takes one value."
-    back = link(request, "run_detail", run.id)
-    return _confirm(request, form, act, "Send", f"an event to {run.id}", back, note)
+    return _change_run(request, run, form, act, "Send", f"an event to {run.id}", note)
 
 
 def pause(request: HttpRequest, name: str) -> Reply:
-    def act() -> None:
-        get_tsumugi().pause(name)
-        _record(request, name, "Paused", model=models.Limit)
-
     note = "None of its nodes starts until it is unpaused. Running ones go on."
-    form, back = forms.ActionForm(_posted(request)), link(request, "limit_changelist")
-    return _confirm(request, form, act, "Pause", name, back, note)
+    return _change_pause(request, name, get_tsumugi().pause, "Pause", note)
 
 
 def unpause(request: HttpRequest, name: str) -> Reply:
-    def act() -> None:
-        get_tsumugi().unpause(name)
-        _record(request, name, "Unpaused", model=models.Limit)
-
-    form, back = forms.ActionForm(_posted(request)), link(request, "limit_changelist")
-    return _confirm(request, form, act, "Unpause", name, back, "Its waiting nodes start.")
+    return _change_pause(
+        request, name, get_tsumugi().unpause, "Unpause", "Its waiting nodes start."
+    )
 
 
 def bulk(request: HttpRequest) -> Reply:
@@ -118,46 +121,107 @@ def bulk(request: HttpRequest) -> Reply:
         messages.warning(request, f"Choose an action, and 1 to {listing.PAGE} runs.")
         return HttpResponseRedirect(back)
     done, note = _BULK[action]
-    if "confirmed" not in request.POST:
-        verb = action.capitalize()
-        context: dict[str, Any] = {"action": action, "run_ids": run_ids, "back": back}
-        return Page("confirm", f"{verb} these runs", verb=verb, note=note, **context)
-    count = 0
-    for run_id in run_ids:
-        try:
-            getattr(get_tsumugi().run(run_id), action)()
-        except (InvalidStateError, NotFoundError) as error:
-            messages.warning(request, plain_text(str(error)))
-        else:
-            _log(request, run_id, done, CHANGE, models.Run)
-            count += 1
-    if count:
-        messages.success(request, f"{done} {count} of {len(run_ids)}.")
-    return HttpResponseRedirect(back)
+    # As the list showed them.
+    revisions = {run_id: request.POST.get(f"revision of {run_id}", "") for run_id in run_ids}
+
+    def act() -> str:
+        count = 0
+        for run_id, revision in revisions.items():
+            try:
+                getattr(get_tsumugi().run(run_id), action)(if_revision=revision)
+            except (InvalidStateError, NotFoundError) as error:
+                messages.warning(request, _sentence(error))
+            else:
+                _log(request, run_id, done, CHANGE, models.Run)
+                count += 1
+        if count:
+            messages.success(request, f"{done} {count} of {len(revisions)}.")
+        return back
+
+    form = forms.ActionForm(request.POST if "confirmed" in request.POST else None)
+    context = {"note": note, "action": action, "selected": revisions.items()}
+    return _confirm(request, form, act, action.capitalize(), "these runs", back, **context)
 
 
 def _posted(request: HttpRequest) -> Any:
     return request.POST if request.method == "POST" else None
 
 
+def _change_run(
+    request: HttpRequest,
+    run: Run[Any],
+    form: forms.ActionForm,
+    change: Callable[[str], str],
+    verb: str,
+    subject: str,
+    note: str,
+) -> Reply:
+    """``change`` takes the revision that the user saw, and gives the text for the log."""
+    status, back = run.status(detail="none"), link(request, "run_detail", run.id)
+    seen = _seen(request, status.revision)
+    if seen != status.revision and not form.is_bound:
+        return _turn_back(
+            request, f"The run has changed since you saw it. It is now {status.state}.", back
+        )
+
+    def act() -> str:
+        _record(request, run.id, change(seen))
+        return back
+
+    return _confirm(request, form, act, verb, subject, back, note=note, revision=seen, run=status)
+
+
+def _change_pause(
+    request: HttpRequest, name: str, change: Callable[[str], None], verb: str, note: str
+) -> Reply:
+    seen, back = _seen(request, pauses.revision(name)), link(request, "limit_changelist")
+
+    def act() -> str:
+        pauses.check(name, seen, pausing=verb == "Pause")
+        change(name)
+        _record(request, name, f"{verb}d", model=models.Limit)
+        return back
+
+    form = forms.ActionForm(_posted(request))
+    return _confirm(request, form, act, verb, name, back, note=note, revision=seen)
+
+
+def _seen(request: HttpRequest, current: str) -> str:
+    """The revision that the user saw. One who typed the address sees the current one."""
+    return request.POST.get("revision") or request.GET.get("revision") or current
+
+
 def _confirm(
     request: HttpRequest,
     form: forms.ActionForm,
-    act: Callable[[], str | None],
+    act: Callable[[], str],
     verb: str,
     subject: str,
     back: str,
-    note: str = "",
+    **context: Any,
 ) -> Reply:
-    """``act`` may give the address to go on to, in place of ``back``."""
+    """``act`` gives the address to go on to."""
     if form.is_valid():
         try:
-            return HttpResponseRedirect(act() or back)
+            return HttpResponseRedirect(once.perform(request, act))
+        except (RunChangedError, pauses.ChangedError) as error:
+            # Not the form again, which could only be refused again.
+            return _turn_back(request, _sentence(error), back)
         except TsumugiError as error:
             if status_of(error) == UNAVAILABLE:
                 raise
             form.refuse(error)
-    return Page("confirm", f"{verb} {subject}", form=form, verb=verb, back=back, note=note)
+    context |= {"form": form, "verb": verb, "back": back, "token": once.new_token()}
+    return Page("confirm", f"{verb} {subject}", **context)
+
+
+def _turn_back(request: HttpRequest, why: str, back: str) -> HttpResponse:
+    messages.error(request, why)
+    return HttpResponseRedirect(back)
+
+
+def _sentence(error: TsumugiError) -> str:
+    return str(capfirst(plain_text(str(error))))
 
 
 def _started(request: HttpRequest, run: Run[Any], what: str) -> str:

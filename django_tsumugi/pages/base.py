@@ -8,7 +8,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 from django.urls import reverse
-from django.views.decorators.debug import sensitive_post_parameters
+from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
 from celery_tsumugi import StoreUnavailableError, TsumugiError
 from django_tsumugi.web import UNAVAILABLE, Verb, may, outside_transactions, status_of
@@ -31,6 +31,7 @@ def link(request: HttpRequest, name: str, *args: str) -> str:
 
 def as_admin_view(site: AdminSite, opts: Any, verb: Verb, view: View) -> Callable[..., Any]:
     @sensitive_post_parameters()
+    @sensitive_variables()
     def serve(request: HttpRequest, **parameters: str) -> HttpResponse:
         if not may(request, verb):
             raise PermissionDenied

@@ -6,6 +6,7 @@ from django.utils.safestring import mark_safe
 from celery_tsumugi import Kind, Workflow
 from celery_tsumugi.graphs import to_svg
 from django_tsumugi.conf import get_tsumugi
+from django_tsumugi.pages import pauses
 from django_tsumugi.pages.base import Page
 from django_tsumugi.pages.runs import MAX_DRAWN
 from django_tsumugi.web import declared
@@ -30,7 +31,7 @@ def schedules(request: HttpRequest) -> Page:
 
 def limits(request: HttpRequest) -> Page:
     tsumugi = get_tsumugi()
-    paused = set(tsumugi.paused())
+    revisions, paused = pauses.revisions(), set(tsumugi.paused())
     in_flows = {
         node.task
         for flow in tsumugi.flows.values()
@@ -42,7 +43,8 @@ def limits(request: HttpRequest) -> Page:
         "Limits",
         limits=tsumugi.limits(),
         tasks=[
-            (name, name in paused) for name in sorted({*tsumugi.performers, *in_flows, *paused})
+            (name, name in paused, revisions.get(name, "0"))
+            for name in sorted({*tsumugi.performers, *in_flows, *paused})
         ],
         workers=tsumugi.workers(),
     )

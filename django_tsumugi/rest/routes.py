@@ -7,14 +7,17 @@ from django.http import HttpRequest, JsonResponse
 from ninja import NinjaAPI, Query
 from ninja.parser import Parser
 
-from celery_tsumugi import Run, RunState, Workflow, __version__
-from celery_tsumugi.plain import plain
+from celery_tsumugi import ResultExpiredError, Run, RunState, Workflow, __version__
+from celery_tsumugi.plain import parse_json, plain
+from django_tsumugi import web
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.rest import errors, schemas
 from django_tsumugi.rest.auth import access
 from django_tsumugi.web import V, Verb, declared
 
 Limit = Annotated[int, Query(ge=1, le=500)]
+
+_STARTED = {200: schemas.Started, 201: schemas.Started}
 
 
 class _API(NinjaAPI):
@@ -24,10 +27,10 @@ class _API(NinjaAPI):
 
 
 class _Parser(Parser):
-    def parse_body(self, request: HttpRequest) -> dict[str, Any]:
+    def parse_body(self, request: HttpRequest) -> Any:
         """Django's test client sends an empty form where no body is given."""
         is_empty = request.content_type == "multipart/form-data" and not request.POST
-        return {} if is_empty and not request.FILES else super().parse_body(request)
+        return {} if is_empty and not request.FILES else parse_json(request.body)
 
 
 api = _API(
@@ -53,7 +56,12 @@ def _json(value: object, status: int = 200) -> JsonResponse:
 
 
 def _started(run: Run[Any]) -> JsonResponse:
-    reply = {"id": run.id, "state": run.status(detail="none").state, "created": run.created}
+    try:
+        state = run.status(detail="none").state
+    except ResultExpiredError:
+        # A 404 would say that it never started, and the caller might start it again.
+        state = None
+    reply = {"id": run.id, "state": state, "created": run.created}
     return _json(reply, 201 if run.created else 200)
 
 
@@ -96,12 +104,12 @@ def list_runs(
     return _json(page)
 
 
-@_route("POST", "runs", "add", {200: schemas.Started, 201: schemas.Started})
+@_route("POST", "runs", "add", _STARTED)
 def start_run(request: HttpRequest, body: schemas.Start) -> JsonResponse:
     """201 for a new run, 200 if one with this id is kept."""
     options = {name: value for name, value in body if value is not None}
     flow = declared(options.pop("flow"))
-    return _started(flow.start(options.pop("input", None), **options))
+    return _started(web.start_run(flow, options.pop("input", None), **options))
 
 
 @_route("GET", "runs/{run_id}", "view", {200: schemas.Run})
@@ -134,7 +142,8 @@ def cancel_run(
 ) -> JsonResponse:
     """The run is CANCELLED once its running nodes have ended."""
     run = get_tsumugi().run(run_id)
-    run.cancel(body.grace if body else None)
+    body = body or schemas.Cancel()
+    run.cancel(body.grace, if_revision=body.if_revision)
     return _json(run.status(detail="none"))
 
 
@@ -144,7 +153,8 @@ def resume_run(
 ) -> JsonResponse:
     """Keeps what has completed. `from_node` also redoes that node and all downstream."""
     run = get_tsumugi().run(run_id)
-    run.resume(body.from_node if body else None)
+    body = body or schemas.Resume()
+    run.resume(body.from_node, if_revision=body.if_revision)
     return _json(run.status(detail="none"))
 
 
@@ -154,7 +164,8 @@ def send_event(
 ) -> JsonResponse:
     """The value is kept until the run asks for it. Each name takes one."""
     run = get_tsumugi().run(run_id)
-    run.send(name, body.value if body else None)
+    body = body or schemas.Event()
+    run.send(name, body.value, if_revision=body.if_revision)
     return _json(run.status(detail="none"))
 
 
@@ -165,7 +176,9 @@ def list_schedules(request: HttpRequest, flow: str | None = None) -> JsonRespons
     return _json([schedule for name in names for schedule in declared(name).schedules()])
 
 
-@_route("POST", "schedules/{flow}/{schedule_id}/run", "add", {201: schemas.Started})
-def run_schedule(request: HttpRequest, flow: str, schedule_id: str) -> JsonResponse:
+@_route("POST", "schedules/{flow}/{schedule_id}/run", "add", _STARTED)
+def run_schedule(
+    request: HttpRequest, flow: str, schedule_id: str, body: schemas.RunSchedule | None = None
+) -> JsonResponse:
     """Starts one extra run now. The next firing stays as it is."""
-    return _started(declared(flow).run_schedule(schedule_id))
+    return _started(declared(flow).run_schedule(schedule_id, suffix=body.suffix if body else None))

@@ -24,15 +24,29 @@ class Start(Request):
     if_exists: Literal["return", "raise"] = "return"
 
 
-class Cancel(Request):
-    grace: float | None = Field(None, description="Seconds until running nodes are given up.")
+class RunSchedule(Request):
+    suffix: str | StrictInt | None = Field(
+        None, description="Ends the run's id. While that run is kept, a repeat starts nothing."
+    )
 
 
-class Resume(Request):
+class Change(Request):
+    if_revision: str | None = Field(
+        default=None, description="The run's `revision` as you saw it. If it has changed, 409."
+    )
+
+
+class Cancel(Change):
+    grace: float | None = Field(
+        default=None, description="Seconds until running nodes are given up."
+    )
+
+
+class Resume(Change):
     from_node: str | None = None
 
 
-class Event(Request):
+class Event(Change):
     value: Any = None
 
 
@@ -86,7 +100,7 @@ class Started(BaseModel):
     """No more than this, since who may start a run need not be allowed to view one."""
 
     id: str
-    state: RunState
+    state: RunState | None = Field(description="Null if the run has ended and is no longer kept.")
     created: bool
 
 

@@ -1,5 +1,6 @@
 """Django is configured here by a call, never by the environment, which workers would inherit."""
 
+import json
 import runpy
 
 import django
@@ -78,3 +79,16 @@ def log(shop):
 
     fields = "user__username", "object_id", "change_message"
     return lambda: list(LogEntry.objects.order_by("pk").values_list(*fields))
+
+
+@pytest.fixture
+def api(shop):
+    client = Client(headers={"Authorization": f"Bearer {TOKEN}"})
+
+    def call(method, path, body="", status=200):
+        text = body if isinstance(body, str) else json.dumps(body)
+        reply = client.generic(method, f"/api/{path}", text, "application/json")
+        assert reply.status_code == status, reply.content
+        return reply.json()
+
+    return call

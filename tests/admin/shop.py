@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field, SecretStr
 from celery_tsumugi import Args, Backoff, FlowBuilder, context
 
 TOKEN = "a-token-that-is-long-enough"
-RUNS = "/admin/django_tsumugi/run/"
+ADMIN = "/admin/django_tsumugi/"
+RUNS = f"{ADMIN}run/"
 
 
 class Address(BaseModel):
@@ -94,3 +95,43 @@ def links_of(response):
 def next_page(response):
     found = re.search(r'href="([^"]*)" rel="next"', response.text)
     return found and response.request["PATH_INFO"] + html.unescape(found[1])
+
+
+def hidden_of(response):
+    """The hidden fields that a browser would post from this page."""
+    assert response.status_code == 200, response.content
+    fields = {}
+    for pair in re.findall(r'<input type="hidden" name="([^"]*)" value="([^"]*)"', response.text):
+        name, value = map(html.unescape, pair)
+        fields.setdefault(name, []).append(value)
+    fields.pop("csrfmiddlewaretoken", None)
+    return fields
+
+
+class Tab:
+    """An open form, which can be submitted at any later time."""
+
+    def __init__(self, client, url, page=None):
+        self.client, self.url = client, url
+        self.page = page or client.get(url)
+
+    def submit(self, fields=(), **options):
+        return self.client.post(self.url, hidden_of(self.page) | dict(fields), **options)
+
+    def refused(self, fields):
+        """The form that comes back."""
+        return Tab(self.client, self.url, self.submit(fields))
+
+
+def submit(client, url, fields=(), **options):
+    return Tab(client, url).submit(fields, **options)
+
+
+def bulk_tab(client, action, run_ids, query=""):
+    """The page that asks before a bulk action."""
+    listed = Tab(client, f"{RUNS}bulk/{query}", client.get(RUNS))
+    return listed.refused({"action": action, "run": run_ids})
+
+
+def errors_of(page):
+    return dict(re.findall(r'id="id_([\w.]+)_error"><li>(.*?)</li>', page.text))

@@ -2,9 +2,8 @@ import pytest
 from django.test import Client, modify_settings, override_settings
 from django.urls import get_resolver, resolve
 
-from tests.admin.shop import RUNS, TOKEN, links_of
+from tests.admin.shop import ADMIN, RUNS, TOKEN, Tab, bulk_tab, links_of
 
-ADMIN = "/admin/django_tsumugi/"
 ALLOWED = {
     "view": {"viewer", "fixer", "operator"},
     "add": {"starter", "operator"},
@@ -99,7 +98,9 @@ def test_a_page_needs_its_permission(client_of, writes, log, verb, path, form):
     assert (writes(), log()) == (0, [])
     if form is not None:
         least = client_of("starter" if verb == "add" else "fixer")
-        assert least.post(ADMIN + path, form, follow=True).status_code == 200
+        is_bulk = path == "run/bulk/"
+        tab = bulk_tab(least, form["action"], form["run"]) if is_bulk else Tab(least, ADMIN + path)
+        assert tab.submit(form, follow=True).status_code == 200
         assert writes()
         assert len(log()) == 1
 

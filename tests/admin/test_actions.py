@@ -1,4 +1,3 @@
-import re
 from datetime import date
 from decimal import Decimal
 from enum import Enum
@@ -6,37 +5,41 @@ from enum import Enum
 import pytest
 from pydantic import BaseModel, Field, model_validator
 
-from tests.admin.shop import RUNS, Address, Order, links_of, text_of
-
-ADMIN = "/admin/django_tsumugi/"
-
-
-def errors_of(page):
-    return dict(re.findall(r'id="id_(\w+)_error"><li>(.*?)</li>', page.text))
+from tests.admin.shop import (
+    ADMIN,
+    RUNS,
+    Address,
+    Order,
+    bulk_tab,
+    errors_of,
+    links_of,
+    submit,
+    text_of,
+)
 
 
 def test_start_builds_the_input_from_the_form(shop, operator, log):
     form = {"customer": "Bo", "parcels": "", "speed": '"fast"', "gift": "true", "card": "hunter2"}
     form |= {"address": '{"city": "Kobe"}', "_id": "7", "_group": "west"}
-    assert operator.post(f"{RUNS}add/checkout/", form).url == f"{RUNS}checkout:7/"
+    assert submit(operator, f"{RUNS}add/checkout/", form).url == f"{RUNS}checkout:7/"
     status = shop.tsumugi.run("checkout:7").status()
     address = Address(city="Kobe")
     expected = Order(customer="Bo", speed="fast", gift=True, card="hunter2", address=address)
     assert (status.input, status.group) == (expected, "west")
     assert log() == [("operator", "checkout:7", "Started")]
-    assert "already exists" in text_of(operator.post(f"{RUNS}add/checkout/", form))
+    assert "already exists" in text_of(submit(operator, f"{RUNS}add/checkout/", form))
 
 
 def test_start_shows_errors_by_field_and_never_a_secret(shop, operator, log):
     form = {"customer": "Bo", "parcels": "-1", "address": "{}", "card": "hunter2"}
-    page = operator.post(f"{RUNS}add/checkout/", form)
+    page = submit(operator, f"{RUNS}add/checkout/", form)
     assert errors_of(page) == {
         "parcels": "Input should be greater than or equal to 0",
         "address": "city: Field required",
     }
     assert "hunter2" not in page.text
     assert "default-card" not in page.text
-    page = operator.post(f"{RUNS}add/checkout/", {"address": "{", "_id": "a b"})
+    page = submit(operator, f"{RUNS}add/checkout/", {"address": "{", "_id": "a b"})
     assert errors_of(page).keys() == {"customer", "address", "_id"}
     assert (shop.tsumugi.runs(), log()) == ([], [])
 
@@ -89,20 +92,20 @@ ODD = {"price": "0.10", "day": "2026-02-03", "size": "2", "tags": "[]", "Re-Name
 def test_start_takes_any_type_of_input(shop, operator, kind, form, expected):
     shop.tsumugi.define_workflow("typed", input=kind)
     assert operator.get(f"{RUNS}add/typed/").status_code == 200
-    assert operator.post(f"{RUNS}add/typed/", {**form, "_id": "1"}).status_code == 302
+    assert submit(operator, f"{RUNS}add/typed/", {**form, "_id": "1"}).status_code == 302
     assert shop.tsumugi.run("typed:1").status().input == expected
 
 
 def test_start_shows_errors_that_belong_to_no_field(shop, operator):
     shop.tsumugi.define_workflow("typed", input=Odd)
-    assert "nothing is free" in text_of(operator.post(f"{RUNS}add/typed/", ODD | {"price": "0"}))
+    assert "nothing is free" in text_of(submit(operator, f"{RUNS}add/typed/", ODD | {"price": "0"}))
 
 
 def test_resume_and_resume_from_a_node(shop, operator, log):
     run = shop.failed()
     shop.broken = False
     for form, attempts in ({}, 3), ({"from_node": "charge"}, 4):
-        operator.post(f"{RUNS}{run.id}/resume/", form)
+        submit(operator, f"{RUNS}{run.id}/resume/", form)
         shop.settle()
         assert (run.status().state, run.node("charge").attempts) == ("COMPLETED", attempts)
     assert [entry[2] for entry in log()] == ["Resumed", "Resumed from charge"]
@@ -112,7 +115,7 @@ def test_resume_and_resume_from_a_node(shop, operator, log):
 
 
 def test_an_action_in_the_wrong_state_is_refused_and_not_logged(shop, operator, log):
-    page = operator.post(f"{RUNS}{shop.failed().id}/cancel/")
+    page = submit(operator, f"{RUNS}{shop.failed().id}/cancel/")
     assert "only a live run can be cancelled" in text_of(page)
     assert log() == []
 
@@ -120,7 +123,7 @@ def test_an_action_in_the_wrong_state_is_refused_and_not_logged(shop, operator, 
 def test_cancel_with_a_grace_and_the_log_entry_leads_back(shop, operator):
     run = shop.remind.start(id="a_3A")
     shop.rig.claim()
-    operator.post(f"{RUNS}{run.id}/cancel/", {"grace": "2"})
+    submit(operator, f"{RUNS}{run.id}/cancel/", {"grace": "2"})
     shop.settle()
     assert run.status().state == "CANCELLED"
     recent = next(link for link in links_of(operator.get("/admin/")) if link.endswith("/change/"))
@@ -129,7 +132,7 @@ def test_cancel_with_a_grace_and_the_log_entry_leads_back(shop, operator):
 
 def test_send(shop, operator, log):
     run = shop.remind.start()
-    operator.post(f"{RUNS}{run.id}/send/", {"name": "reply/1", "value": "[]"})
+    submit(operator, f"{RUNS}{run.id}/send/", {"name": "reply/1", "value": "[]"})
     shop.settle()
     assert run.wait(0) == []
     assert log() == [("operator", run.id, "Sent the event reply/1")]
@@ -144,10 +147,10 @@ def test_bulk_asks_first_and_passes_over_runs_that_it_cannot_change(
 ):
     runs = shop.failed(), shop.waiting()
     shop.broken = False
-    form = {"action": action, "run": ["checkout:gone", *(run.id for run in runs)]}
-    assert "checkout:failed approved:waiting" in text_of(operator.post(f"{RUNS}bulk/", form))
+    tab = bulk_tab(operator, action, ["checkout:gone", *(run.id for run in runs)], "?flow=checkout")
+    assert "checkout:failed approved:waiting" in text_of(tab.page)
     assert log() == []
-    page = operator.post(f"{RUNS}bulk/?flow=checkout", {**form, "confirmed": "yes"}, follow=True)
+    page = tab.submit(follow=True)
     shop.settle()
     assert [run.status().state for run in runs] == states
     assert page.redirect_chain == [(f"{RUNS}?flow=checkout", 302)]
@@ -162,15 +165,15 @@ def test_bulk_knows_only_its_two_actions(shop, operator):
 
 def test_run_now(shop, operator):
     shop.remind.upsert_schedule("daily", cron="@daily", input="Bo")
-    reply = operator.post(f"{ADMIN}schedule/remind/daily/run/")
+    reply = submit(operator, f"{ADMIN}schedule/remind/daily/run/")
     [status] = shop.tsumugi.runs()
     assert (reply.url, status.input) == (f"{RUNS}{status.id}/", "Bo")
 
 
 def test_pause_and_unpause(shop, operator, log):
-    page = operator.post(f"{ADMIN}limit/charge/pause/", follow=True)
+    page = submit(operator, f"{ADMIN}limit/charge/pause/", follow=True)
     assert "charge PAUSED Unpause" in text_of(page)
     assert shop.tsumugi.paused() == ["charge"]
-    operator.post(f"{ADMIN}limit/charge/unpause/")
+    submit(operator, f"{ADMIN}limit/charge/unpause/")
     assert shop.tsumugi.paused() == []
     assert log() == [("operator", "charge", "Paused"), ("operator", "charge", "Unpaused")]

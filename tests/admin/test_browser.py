@@ -2,11 +2,14 @@
 
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 from playwright.sync_api import expect, sync_playwright
 
 from tests.admin.processes import background
+from tests.admin.shop import hidden_of
 from tests.support.servers import free_port, program
 
 PATIENCE = 60_000
@@ -21,14 +24,22 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def demo(browser, tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("demo")
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="module")
+def demo(browser, folder):
     """Its address, and the cookies of a user who has logged in."""
-    folder, port = tmp_path_factory.mktemp("demo"), free_port()
+    port = free_port()
 
     def ready(log):
-        with socket.socket() as probe:
-            listening = probe.connect_ex(("127.0.0.1", port)) == 0
-        return listening and re.search(r"Open (\S+) as admin, password (\S+)", log)
+        return is_listening(port) and re.search(r"Open (\S+) as admin, password (\S+)", log)
 
     command = "examples/django_shop/manage.py", "demo", "--port", port
     with background(*command, log=folder / "log", ready=ready, SHOP_DATA=str(folder)) as found:
@@ -103,8 +114,11 @@ def test_a_live_page_updates_in_place_and_works_by_keyboard(page):
     page.route(page.url, lambda route: route.fulfill(status=503))
     expect(page.locator("#stale")).to_be_visible()
     page.unroute(page.url)
-    csrf = page.locator("[name=csrfmiddlewaretoken]").first.input_value()
-    page.request.post(f"{page.url}send/", form={"name": "approval", "csrfmiddlewaretoken": csrf})
+    with page.context.expect_page() as opened:
+        page.evaluate("window.open(location.href + 'send/?name=approval')")
+    opened.value.get_by_role("button", name="Send").click()
+    expect(opened.value.locator(".messagelist")).to_contain_text("Sent the event")
+    opened.value.close()
     expect(page.locator("#state")).to_have_text("COMPLETED")
     expect(page.locator("#stale")).to_be_hidden()
     expect(focused).to_contain_text("COMPLETED")
@@ -139,3 +153,95 @@ def test_the_graph_follows_the_admins_theme(page):
     expect(box).to_have_css("stroke", "rgb(121, 174, 200)")
     page.evaluate("document.documentElement.dataset.theme = 'light'")
     expect(box).to_have_css("stroke", "rgb(65, 118, 144)")
+
+
+@pytest.mark.parametrize("path", ["run/add/checkout/", "schedule/checkout/subscription/run/"])
+def test_a_double_click_makes_one_run_with_no_javascript(browser, demo, path):
+    site, cookies = demo
+    with browser.new_page(base_url=site, storage_state=cookies, java_script_enabled=False) as page:
+        page.goto(f"admin/django_tsumugi/{path}")
+        if path.startswith("run"):
+            page.get_by_label("Customer").fill("Eri")
+        button = page.locator(".submit-row [type=submit]").bounding_box()
+        answers = []
+
+        def click():
+            page.mouse.click(button["x"] + 5, button["y"] + 5)
+
+        def hold_back_the_first_answer(route):
+            answers.append(route.fetch(max_redirects=0))
+            if len(answers) == 1:
+                click()
+            else:
+                route.fulfill(response=answers[1])
+
+        page.route(page.url, hold_back_the_first_answer)
+        click()
+        expect(page.locator(".messagelist")).to_contain_text("had already been submitted")
+        first, second = (answer.headers["location"] for answer in answers)
+        assert first == second
+        assert page.url.endswith(first)
+        # Who took the actions.
+        expect(page.get_by_role("cell", name="admin", exact=True)).to_have_count(1)
+
+
+def test_two_web_processes_that_get_one_form_at_once_start_one_run(demo, folder):
+    (site, cookies), port = demo, free_port()
+    command = "examples/django_shop/manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"
+    jar = {cookie["name"]: cookie["value"] for cookie in cookies["cookies"]}
+    path = "admin/django_tsumugi/run/add/follow_up/"
+
+    def call(site, method="POST", form=None):
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(
+                method, site + path, data=form, cookies=jar, allow_redirects=False
+            )
+
+    options = {"log": folder / "second log", "ready": lambda log: is_listening(port)}
+    with background(*command, **options, SHOP_DATA=str(folder)), ThreadPoolExecutor(6) as pool:
+        form = hidden_of(call(site, "GET"))
+        form |= {"input": "Eri", "_id": "twice", "csrfmiddlewaretoken": jar["csrftoken"]}
+        sites = [site, f"http://127.0.0.1:{port}/"] * 3
+        replies = pool.map(lambda each: call(each, form=form), sites)
+        # A second start would be refused, since the id is taken.
+        led_to = {reply.headers.get("location") for reply in replies}
+    assert led_to == {"/admin/django_tsumugi/run/follow_up:twice/"}
+
+
+def test_going_back_neither_swallows_new_input_nor_drops_a_secret_unseen(page):
+    start(page, "checkout")
+    page.get_by_label("Card").fill("mine")
+    page.get_by_role("button", name="Start").click()
+    expect(page.locator("#values")).to_contain_text("Eri")
+    page.go_back()
+    expect(page.get_by_label("Customer")).to_be_empty()
+    page.get_by_label("Customer").fill("Fumi")
+    page.get_by_role("button", name="Start").click()
+    expect(page.locator("#values")).to_contain_text("Fumi")
+
+
+def test_a_mistyped_number_and_the_secret_that_its_refusal_dropped(page):
+    start(page, "checkout")
+    page.get_by_label("Card").fill("hunter2")
+    page.get_by_label("Parcels").press_sequentially("12-")
+    page.get_by_role("button", name="Start").click()
+    expect(page.locator("#id_parcels_error")).to_contain_text("whole number")
+    assert "hunter2" not in page.content()
+    page.get_by_label("Parcels").fill("1")
+    page.get_by_role("button", name="Start").click()
+    expect(page.locator("#id_card_error")).to_contain_text("required")
+
+
+def test_pasted_line_breaks_are_posted(page):
+    start(page, "checkout")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate("navigator.clipboard.writeText('a\\nb')")
+    for label in "Customer", "Card":
+        page.get_by_label(label).fill("")
+        page.keyboard.press("Control+V")
+    expect(page.get_by_label("Card")).to_have_css("-webkit-text-security", "disc")
+    with page.expect_request(lambda request: request.method == "POST") as posted:
+        page.get_by_role("button", name="Start").click()
+    assert posted.value.post_data_json["card"] == "a\r\nb"
+    expect(page.locator("#values")).to_contain_text(r'"customer": "a\nb"')

@@ -6,6 +6,7 @@ import requests
 from celery_tsumugi import ConfigurationError
 from django_tsumugi.dashboard import serve
 from tests.admin.processes import background
+from tests.admin.shop import hidden_of
 
 PROGRAM = """
 import sys
@@ -39,8 +40,9 @@ def test_the_pages_open_only_behind_the_printed_token(tmp_path):
         for asset in re.findall(r'"(/static/[^"]+)"', page.text):
             assert browser.get(site + asset).status_code == 200
         assert browser.post(f"{run}cancel/").status_code == 403
-        csrf = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', page.text)[1]
-        assert "CANCELLED" in browser.post(f"{run}cancel/", {"csrfmiddlewaretoken": csrf}).text
+        form = hidden_of(browser.get(f"{run}cancel/"))
+        form["csrfmiddlewaretoken"] = re.search(r'"csrfmiddlewaretoken" value="(\w+)', page.text)[1]
+        assert "CANCELLED" in browser.post(f"{run}cancel/", form).text
     assert log.read_text().count(token) == 1
 
 

@@ -5,7 +5,7 @@ from celery import Celery
 from django.test import override_settings
 
 from celery_tsumugi import Tsumugi
-from tests.admin.shop import RUNS, links_of, next_page, text_of
+from tests.admin.shop import RUNS, links_of, next_page, submit, text_of
 from tests.support.servers import free_port
 
 ADMIN = "/admin/django_tsumugi/"
@@ -182,7 +182,7 @@ def test_a_store_that_is_down_gives_a_clear_page(operator):
     tsumugi.define_workflow("remind")
     with override_settings(TSUMUGI_APP=tsumugi):
         pages = [operator.get(ADMIN + path) for path in ("run/", "run/a:b/", "schedule/", "limit/")]
-        for page in *pages, operator.post(f"{RUNS}add/remind/"):
+        for page in *pages, submit(operator, f"{RUNS}add/remind/"):
             assert "The store is unavailable" in text_of(page, 503)
             assert "hunter2" not in page.text
         assert operator.get("/api/runs").status_code == 503

@@ -6,7 +6,6 @@ import schemathesis
 from django.core.handlers.wsgi import WSGIHandler
 from django.core.signals import request_finished, request_started
 from django.db import close_old_connections
-from django.test import Client
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
@@ -17,19 +16,6 @@ from django_tsumugi.rest import schemas
 from tests.admin.shop import TOKEN
 
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
-
-
-@pytest.fixture
-def api(shop):
-    client = Client(headers=HEADERS)
-
-    def call(method, path, body="", status=200):
-        text = body if isinstance(body, str) else json.dumps(body)
-        reply = client.generic(method, f"/api/{path}", text, "application/json")
-        assert reply.status_code == status, reply.content
-        return reply.json()
-
-    return call
 
 
 def test_a_run_is_started_read_and_resumed(shop, api):

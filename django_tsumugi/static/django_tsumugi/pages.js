@@ -57,6 +57,30 @@
     if (box.bottom > frame.bottom) graph.scrollTop = box.top - frame.top - (frame.height - box.height) / 2;
   }
 
+  // The box stands in for a one-line input until it holds a line break. Shift+Enter makes one.
+  function submitOnEnter(event) {
+    const box = event.target;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || box.value.includes("\n")) return;
+    event.preventDefault();
+    box.form.requestSubmit();
+  }
+
+  // A password input would drop the line breaks of a pasted key, so a concealed box replaces it.
+  function keepLineBreaks(event) {
+    const input = event.target;
+    const text = event.clipboardData.getData("text");
+    if (!/[\r\n]/.test(text.trim())) return;
+    event.preventDefault();
+    const { id, name, value, selectionStart, selectionEnd } = input;
+    const box = Object.assign(document.createElement("textarea"), { id, name, value, rows: 4 });
+    Object.assign(box, { className: "vLargeTextField concealed", spellcheck: false });
+    box.setRangeText(text, selectionStart, selectionEnd, "end");
+    input.replaceWith(box);
+    box.focus();
+  }
+
+  for (const box of document.querySelectorAll("textarea.line")) box.addEventListener("keydown", submitOnEnter);
+  for (const input of document.querySelectorAll("[type=password]")) input.addEventListener("paste", keepLineBreaks);
   document.querySelectorAll(".graph").forEach(showTrouble);
   document.getElementById("select-all")?.addEventListener("change", ({ target }) => {
     for (const box of target.form.querySelectorAll("[name=run]")) box.checked = target.checked;

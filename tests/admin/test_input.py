@@ -1,0 +1,203 @@
+"""What is typed or sent arrives unchanged or is refused, and secrets are shown nowhere."""
+
+import json
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Literal, NamedTuple
+
+import pytest
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    Secret,
+    SecretBytes,
+    SecretStr,
+    WithJsonSchema,
+    create_model,
+    field_validator,
+)
+
+from celery_tsumugi import FlowBuilder
+from tests.admin.shop import ADMIN, RUNS, Tab, errors_of, submit, text_of
+
+START = f"{RUNS}add/typed/"
+PRICE = "12345678901234567.89"
+
+
+def declare(shop, **fields):
+    return shop.tsumugi.define_workflow("typed", input=create_model("Typed", **fields))
+
+
+def the_input(shop):
+    [run] = shop.tsumugi.runs()
+    return run.input
+
+
+class Login(BaseModel):
+    user: str = "ann"
+    key: SecretStr = "hunter2"
+
+
+@dataclass
+class Keys:
+    key: SecretStr = "hunter2"
+
+
+class Pair(NamedTuple):
+    key: SecretStr = "hunter2"
+
+
+class Chain(BaseModel):
+    rest: "Chain | None" = None
+    key: SecretStr = "hunter2"
+
+
+class Opaque:
+    pass
+
+
+@dataclass
+class Undescribed:
+    key: SecretStr
+    other: Opaque | None = None
+
+
+SECRETS = {
+    "plain": (SecretStr, "hunter2"),
+    "optional": (SecretStr | None, "hunter2"),
+    "bytes": (SecretBytes, b"hunter2"),
+    "generic": (Secret[str], "hunter2"),
+    "choice": (Secret[Literal["a", "b"]], "hunter2"),
+    "revealed": (Annotated[Secret[str], PlainSerializer(str)], "hunter2"),
+    "described": (Annotated[SecretStr, WithJsonSchema({"type": "string"})], "hunter2"),
+    "list": (list[SecretStr], ["hunter2"]),
+    "dict": (dict[str, SecretStr], {"a": "hunter2"}),
+    "model": (Login, Login()),
+    "dataclass": (Keys, Keys()),
+    "tuple": (Pair, Pair()),
+    "deep": (dict[str, list[Chain]] | None, {"a": [Chain()]}),
+}
+
+
+@pytest.mark.parametrize("field", SECRETS.values(), ids=SECRETS)
+def test_a_secret_is_not_in_the_schema_nor_in_a_refused_form(shop, operator, api, field):
+    flow = declare(shop, value=field, count=(int, 5))
+    tab = Tab(operator, START)
+    refused = tab.submit({"value": '{"key": "hunter3"}', "count": "many"})
+    shown = [flow.input_schema(), api("GET", "flows"), api("GET", "openapi.json")]
+    shown += [tab.page.text, refused.text, operator.get(f"{ADMIN}flow/typed/").text]
+    assert "hunter" not in json.dumps(shown)
+    assert 'type="password" name="value"' in tab.page.text or "concealed" in tab.page.text
+    assert 'placeholder="default: 5"' in tab.page.text
+
+
+def test_a_secret_that_the_schema_cannot_show_is_hidden_too(shop, operator):
+    assert "hunter" not in json.dumps(declare(shop, value=(Any, [Keys()])).input_schema())
+    shop.tsumugi.define_workflow("opaque", input=Undescribed)
+    refused = submit(operator, f"{RUNS}add/opaque/", {"input": '{"key": "hunter3"'})
+    assert errors_of(refused).keys() == {"input"}
+    assert "hunter" not in refused.text
+
+
+@pytest.mark.parametrize(
+    ("field", "typed"), [(SECRETS["plain"], "mine"), (SECRETS["model"], '{"key": "mine"}')]
+)
+def test_a_secret_that_a_refusal_dropped_must_be_typed_again(shop, operator, field, typed):
+    declare(shop, value=field, untouched=(SecretStr, SecretStr("usual")), count=(int, Field(ge=0)))
+    tab = Tab(operator, START).refused({"value": typed, "count": "-1"})
+    assert "Enter them again" in text_of(tab.page)
+    for _ in range(2):
+        tab = tab.refused({"count": "1"})
+        assert errors_of(tab.page).keys() == {"value"}
+    tab.submit({"value": typed, "count": "1"})
+    value = the_input(shop).value
+    assert getattr(value, "key", value).get_secret_value() == "mine"
+    assert the_input(shop).untouched.get_secret_value() == "usual"
+
+
+@pytest.mark.parametrize("kind", [int, float, Decimal, int | None])
+@pytest.mark.parametrize("typed", ["12-", "1e", "1,5", "nan"])
+def test_a_mistyped_number_is_an_error(shop, operator, kind, typed):
+    declare(shop, n=(kind, 5))
+    tab = Tab(operator, START)
+    assert 'type="number"' not in tab.page.text
+    assert errors_of(tab.submit({"n": typed})).keys() == {"n"}
+
+
+class Line(BaseModel):
+    model_config = ConfigDict(strict=True)
+    price: Decimal
+    weight: float
+
+
+def test_numbers_keep_their_digits(shop, operator, api):
+    numeric = Annotated[Decimal, WithJsonSchema({"type": "number"})]
+    declare(shop, price=Decimal, numeric=numeric, lines=list[Line], share=float)
+    lines = f'[{{"price": {PRICE}, "weight": 1.50}}]'
+    submit(operator, START, {"price": PRICE, "numeric": PRICE, "lines": lines, "share": ".5"})
+    body = f'{{"price": {PRICE}, "numeric": {PRICE}, "lines": {lines}, "share": 0.50}}'
+    started = api("POST", "runs", f'{{"flow": "typed", "input": {body}, "delay": 1.50}}', 201)
+    assert api("GET", f"runs/{started['id']}")["input"]["price"] == PRICE
+    for given in (run.input for run in shop.tsumugi.runs()):
+        assert given.price == given.numeric == given.lines[0].price == Decimal(PRICE)
+        assert (given.share, given.lines[0].weight) == (0.5, 1.5)
+    assert len(shop.tsumugi.runs()) == 2
+
+
+def test_an_events_number_is_a_float_unless_that_would_change_it(shop, operator, api):
+    runs, value = (shop.remind.start(), shop.remind.start()), f'{{"a": [{PRICE}, 1.50, 0.1]}}'
+    api("POST", f"runs/{runs[0].id}/events/reply/1", f'{{"value": {value}}}')
+    submit(operator, f"{RUNS}{runs[1].id}/send/", {"name": "reply/1", "value": value})
+    shop.settle()
+    for run in runs:
+        assert repr(run.wait(0)) == repr({"a": [Decimal(PRICE), 1.5, 0.1]})
+
+
+@pytest.mark.parametrize(("typed", "expected"), [("a\r\nb", "a\nb"), (" ", " "), ("", "usual")])
+def test_text_arrives_as_it_was_typed(shop, operator, typed, expected):
+    declare(shop, note=(str, "usual"))
+    submit(operator, START, {"note": typed})
+    assert the_input(shop).note == expected
+
+
+@pytest.mark.parametrize("alias", ["_id", "_group", "_token"])
+def test_an_alias_does_not_take_a_field_of_the_page(shop, operator, alias):
+    declare(shop, value=(str, Field(alias=alias, min_length=2)))
+    name = f"input.{alias}"
+    assert errors_of(submit(operator, START, {name: "a"})).keys() == {name}
+    for _ in range(2):
+        submit(operator, START, {name: "a.b"})
+    assert [(run.input.value, run.group) for run in shop.tsumugi.runs()] == [("a.b", None)] * 2
+
+
+class Coupon(BaseModel):
+    code: SecretStr
+
+    @field_validator("code")
+    @classmethod
+    def is_known(cls, code):
+        return {}[code.get_secret_value()]
+
+
+def test_a_validator_that_raises_refuses_the_input(shop, operator, api):
+    shop.tsumugi.define_workflow("typed", input=Coupon)
+    reply = api("POST", "runs", {"flow": "typed", "input": {"code": "hunter2"}}, 422)
+    for said in reply["detail"], text_of(submit(operator, START, {"code": "hunter2"})):
+        assert "KeyError" in said
+        assert "hunter" not in said
+
+
+def test_a_fan_out_that_collects_nothing_opens_everywhere(shop, operator, api):
+    @shop.rig.flow
+    def spread(f: FlowBuilder):
+        return f.fan_out("each", shop.rig.echo, over=lambda i, d: [1, 2])
+
+    run = spread.start()
+    shop.settle()
+    counts = {"total": 2, "succeeded": 2, "failed": 0}
+    assert api("GET", f"runs/{run.id}")["result"] == counts
+    assert api("GET", f"runs/{run.id}/nodes")["nodes"][0]["result"] == counts
+    for path in "", "node/each/":
+        assert '"succeeded": 2' in text_of(operator.get(f"{RUNS}{run.id}/{path}"))
