@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         InvalidStateError,
         NodeNotFoundError,
         NonRecoverableError,
+        NotCollectedError,
         NotFoundError,
         NotInRunError,
         ResultExpiredError,
@@ -50,10 +51,10 @@ if TYPE_CHECKING:
         ValueTooLargeError,
     )
     from celery_tsumugi.model.args import Args
+    from celery_tsumugi.model.fan_outs import FanOut
     from celery_tsumugi.model.options import Backoff, Rate
     from celery_tsumugi.model.shape import Kind, NodeShape
     from celery_tsumugi.model.states import NodeState, RunState
-    from celery_tsumugi.model.values import FanOut
     from celery_tsumugi.worker.context import Context, context
     from celery_tsumugi.worker.steps import Step
 
@@ -85,6 +86,7 @@ __all__ = [
     "NodeState",
     "NodeStatus",
     "NonRecoverableError",
+    "NotCollectedError",
     "NotFoundError",
     "NotInRunError",
     "Rate",
@@ -124,7 +126,7 @@ _MODULES = (
     "model.args",
     "model.options",
     "model.shape",
-    "model.values",
+    "model.fan_outs",
     "api.status",
     "definition.deps",
     "definition.builder",

@@ -93,6 +93,10 @@ class DependencyError(TsumugiError, LookupError):
     """A callback read a node that is not in ``after``, or that has no result."""
 
 
+class NotCollectedError(TsumugiError):
+    """``results`` or ``errors`` was read from a `FanOut` that does not hold them."""
+
+
 class NonRecoverableError(TsumugiError):
     """Raise it from a task to fail its node with no retry."""
 

@@ -14,10 +14,10 @@ from pydantic_core import to_jsonable_python
 
 from celery_tsumugi.api.status import LogLine, NodeStatus, RunStatus
 from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.model.concealing import concealed, secret_fields
 from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.hints import is_secret
 from celery_tsumugi.model.numbers import read_float
-from celery_tsumugi.model.values import FanOut
 
 __all__ = [
     "MASK",
@@ -79,22 +79,27 @@ def plain(value: Any) -> Any:
         case set() | frozenset():
             return sorted(map(plain, value), key=json.dumps)
         case RootModel():
-            return plain(value.root)
+            return plain(_field(value, "root", value.root))
         case BaseModel():
             fields = type(value).model_fields.items()
             hidden = {
                 name for name, field in fields if field.exclude or is_secret(field.annotation)
             }
             return {
-                name: MASK if name in hidden and item is not None else plain(item)
+                name: MASK
+                if name in hidden and item is not None
+                else plain(_field(value, name, item))
                 for name, item in value
             }
-        case FanOut() if value.total and not (value.results or value.errors):
-            # They were not collected, which empty dicts would not say.
-            return {"total": value.total, "succeeded": value.succeeded, "failed": value.failed}
     if dataclasses.is_dataclass(value):
-        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: plain(_field(value, name, getattr(value, name))) for name in names}
     return plain(to_jsonable_python(value, fallback=str))
+
+
+def _field(owner: Any, name: str, item: object) -> object:
+    kind: Any = type(owner)
+    return concealed(item, secret_fields(kind).get(name, Any))
 
 
 def plain_text(text: str) -> str:

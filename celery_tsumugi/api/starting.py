@@ -17,6 +17,7 @@ from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.engine import runs
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import FlowNotFoundError, InvalidInputError, RunAlreadyExistsError
+from celery_tsumugi.model import sizes
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.names import (
@@ -81,7 +82,7 @@ def prepare(
             registry, runnable, value, node_options, overrides.get("group")
         )
     else:
-        launch = jobs.launch_task(registry, name, value, node_options)
+        launch = jobs.launch_task(registry, name, _task_input(registry, name, value), node_options)
     launch = replace(launch, **overrides)
     return lambda: _start(runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise")
 
@@ -100,6 +101,24 @@ def _resolve(registry: Registry, target: Any, value: object) -> Any:
             "(to start a task of another worker by name, give its input as Args(...))"
         )
     return target
+
+
+def _task_input(registry: Registry, name: str, value: object) -> object:
+    """A list or a dict is taken for JSON, which lacks the types that the task asks for."""
+    if isinstance(value, Args) or (signature := registry.signature(name)) is None:
+        return value
+    limit = registry.settings.max_value_size
+    if isinstance(value, list):
+        sizes.within(value, limit, f"the input of {name!r}")
+        return signature.convert(Args(*value), limit)
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return signature.convert(Args(**value), limit).kwargs
+    if value is not None:
+        raise InvalidInputError(
+            f"the input of task {name!r} must be Args(...), a list of arguments or a dict of "
+            f"named ones, not a value of type {type(value).__name__}"
+        )
+    return None
 
 
 def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,12 +140,15 @@ def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
         raise ValueError(f"{what} must be a dict with string keys")
     if taken := headers.keys() & _CELERY_HEADERS:
         raise ValueError(f"the header {min(taken)!r} is Celery's own; choose another name")
+    too_large = f"{what} may take at most {_MAX_HEADERS} bytes; put data in the input"
     try:
-        text = json.dumps(dict(headers), allow_nan=False)
+        text = json.dumps(sizes.Tally(_MAX_HEADERS).add(dict(headers)), allow_nan=False)
+    except sizes.OverLimitError:
+        raise ValueError(too_large) from None
     except TypeError as error:
         raise ValueError(f"{what} may hold only JSON's types: {error}") from None
     if len(text) > _MAX_HEADERS:
-        raise ValueError(f"{what} may take at most {_MAX_HEADERS} bytes; put data in the input")
+        raise ValueError(too_large)
     return json.loads(text) or None
 
 

@@ -162,7 +162,7 @@ class Tsumugi:
     ) -> Run[R]: ...
     @overload
     def start(
-        self, target: Callable[P, R], input: Args[P] | Mapping[str, Any] | None = None,
+        self, target: Callable[P, R], input: Args[P] | Mapping[str, Any] | list[Any] | None = None,
         **options: Unpack[NodeStart],
     ) -> Run[R]: ...
     @overload

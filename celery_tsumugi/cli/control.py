@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from celery_tsumugi import Args, Kind, Run, RunCancelledError, RunFailedError, RunStatus
+from celery_tsumugi import Kind, Run, RunCancelledError, RunFailedError, RunStatus
 from celery_tsumugi.cli.arguments import (
     find_run,
     load_tsumugi,
@@ -37,12 +37,7 @@ def start(name: str, given: str | None, wait: bool, timeout: float | None, **opt
     tsumugi = load_tsumugi()
     if name not in (known := {*tsumugi.flows, *task_names(tsumugi)}):
         raise Refusal(f"no flow, workflow or task {name!r}{did_you_mean(name, known)}")
-    value = read_json(given, "--input")
-    if name not in tsumugi.flows and value is not None and not isinstance(value, dict):
-        if not isinstance(value, list):
-            raise Refusal("a task's input is a list of arguments, or an object of named ones")
-        value = Args(*value)
-    run = tsumugi.start(name, value, **options)
+    run = tsumugi.start(name, read_json(given, "--input"), **options)
     if not run.created:
         say(f"{run.id} exists already; nothing new was started.")
     if not wait:

@@ -1,7 +1,7 @@
 """The ``f`` of a flow's function."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
@@ -10,6 +10,7 @@ from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
 from celery_tsumugi.definition.runnable import I, Runnable, refusing
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.fan_outs import FanOut
 from celery_tsumugi.model.names import (
     Duration,
     Id,
@@ -20,7 +21,6 @@ from celery_tsumugi.model.names import (
 )
 from celery_tsumugi.model.options import CheckedOptions, NodeOptions, check_options
 from celery_tsumugi.model.shape import Kind, NodeShape, Trigger
-from celery_tsumugi.model.values import FanOut
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -238,7 +238,7 @@ class FlowBuilder(Generic[I]):
         after, trigger = options.pop("after", None) or (), options.pop("trigger", None)
         if isinstance(after, str) or not isinstance(after, Iterable):
             raise ValueError(f"after must be a list of nodes, not {after!r}")
-        after = list(after)
+        is_unordered, after = isinstance(after, Set), list(after)
         for node in after:
             if not self.owns(node):
                 whose = "a node of another flow" if isinstance(node, Node) else "not a node"
@@ -248,7 +248,9 @@ class FlowBuilder(Generic[I]):
             raise ValueError(f"unknown trigger {trigger!r}{hint}")
         if trigger is not None and not after:
             raise ValueError(f"trigger={trigger!r} needs nodes in after")
-        return tuple(dict.fromkeys(node.id for node in after)), trigger or "success"
+        ids = dict.fromkeys(node.id for node in after)
+        # A set's order differs between processes, and would make a version of each.
+        return tuple(sorted(ids) if is_unordered else ids), trigger or "success"
 
 
 def _check_parameters(name: str, callback: Callable[..., Any], kind: Kind) -> None:

@@ -34,6 +34,7 @@ class FlowDefinition(Runnable[I, R_co]):
         refuse_unknown(f"flow {name!r}", options, RunOptions.__annotations__)
         super().__init__(registry, name, **options)
         self._registry = registry
+        self._module = function.__module__
         self.builder: FlowBuilder[I] = FlowBuilder(registry, name)
         self.result = function(self.builder)
         self.declarations = self.builder.close()
@@ -58,7 +59,7 @@ class FlowDefinition(Runnable[I, R_co]):
             for node in self.declarations.values()
         )
         result = self.result.id if self.result else None
-        return Shape(self.name, nodes, result, input=type_digest(self.input_type))
+        return Shape(self.name, nodes, result, input=type_digest(self.input_type, self._module))
 
     def rebuild_result(self, value: Any) -> Any:
         return self.rebuild_node(self.result.id, value) if self.result else restoring.plain(value)

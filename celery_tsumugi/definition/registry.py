@@ -1,7 +1,6 @@
 """All that one `Tsumugi` knows: its settings, flows, workflows and performers."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
@@ -15,10 +14,10 @@ from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model import restoring
 from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.fan_outs import FanOut, map_results
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
-from celery_tsumugi.model.values import FanOut
 
 if TYPE_CHECKING:
     from celery_tsumugi.definition.flows import FlowDefinition
@@ -148,5 +147,4 @@ class Registry:
     def rebuild_declared(self, shape: NodeShape, value: Any) -> Any:
         if shape.kind is not Kind.FAN_OUT or not isinstance(value, FanOut):
             return self.rebuild_result(shape.task, shape.kind, value)
-        rebuild = partial(self.rebuild_result, shape.task, shape.child_kind)
-        return replace(value, results={key: rebuild(item) for key, item in value.results.items()})
+        return map_results(value, partial(self.rebuild_result, shape.task, shape.child_kind))

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
-from celery_tsumugi.model import hints, restoring
+from celery_tsumugi.model import hints, restoring, sizes
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.fitting import fits
 from celery_tsumugi.model.names import (
     Duration,
     check_count,
@@ -81,14 +82,20 @@ class Runnable(ABC, Generic[I, R_co]):
     def rebuild_result(self, value: Any) -> R_co: ...
 
     def validate(self, value: object) -> Any:
-        return hints.validate(value, self.input_type, f"the input of {self.name!r}")
+        if self.input_type is Any:
+            return value
+        what = f"the input of {self.name!r}"
+        value = sizes.within(value, self.owner.settings.max_value_size, what)
+        return hints.validate(value, self.input_type, what)
 
     def restore_input(self, value: object) -> Any:
         restored = restoring.restore(value, self.input_type)
+        # It was validated at the start, and a validator must not have its effect twice.
+        return restored if fits(restored, self.input_type) else self._validate_stored(restored)
+
+    def _validate_stored(self, value: object) -> Any:
         # What is left of stored data is plain, which a strict model would refuse.
-        return hints.validate(
-            restored, self.input_type, f"the input of {self.name!r}", strict=False
-        )
+        return hints.validate(value, self.input_type, f"the input of {self.name!r}", strict=False)
 
     def group_of(self, value: object) -> str | None:
         try:

@@ -1,17 +1,26 @@
 """What a Celery task's signature tells about its arguments and its result."""
 
 import inspect
+from collections.abc import Sequence
+from functools import cached_property
 from inspect import Parameter
 from types import GenericAlias
 from typing import Any
 
 from celery import Task
 
-from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model import hints, restoring
+from celery_tsumugi.errors import (
+    FlowDefinitionError,
+    InvalidInputError,
+    UnstorableValueError,
+    ValueTooLargeError,
+)
+from celery_tsumugi.model import hints, restoring, sizes
 from celery_tsumugi.model.args import Args, decode_payload
+from celery_tsumugi.model.values import encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class TaskSignature:
@@ -25,6 +34,7 @@ class TaskSignature:
         self.positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._rest = {p.kind: p.name for p in parameters if p.kind not in _POSITIONAL}
         self.returns = annotations.pop("return", Any)
+        self._annotations = annotations
         self._hints = {name: hint for name, hint in annotations.items() if hints.has_class(hint)}
         self._all_hints = GenericAlias(tuple, tuple(self._hints.values()))
 
@@ -35,7 +45,69 @@ class TaskSignature:
                 header(*arguments.args, **arguments.kwargs)
             except TypeError as error:
                 message = f"task {self._task.name!r} refuses its arguments: {error}"
-                raise InvalidInputError(message) from error
+                raise InvalidInputError(message, self._mismatches(arguments)) from error
+
+    def _mismatches(self, arguments: Args[...]) -> list[tuple[str, str]]:
+        """In pydantic's words, as for a flow's input."""
+        named = {n: p for n, p in self._signature.parameters.items() if p.kind not in _VARIADIC}
+        given = {*self.positional[: len(arguments.args)], *arguments.kwargs}
+        missing = [n for n, p in named.items() if p.default is p.empty and n not in given]
+        unknown = [] if Parameter.VAR_KEYWORD in self._rest else sorted(given - named.keys())
+        return [
+            *((name, "Field required") for name in missing),
+            *((name, "Unexpected keyword argument") for name in unknown),
+        ]
+
+    def convert(self, arguments: Args[...], limit: int) -> Args[...]:
+        """Validates arguments that came as JSON, by the annotations that pydantic can check."""
+        problems: list[tuple[str, str]] = []
+
+        def one(place: str, name: str, value: object) -> object:
+            try:
+                return self._convert(name, value, limit)
+            except ValueTooLargeError:
+                raise
+            except InvalidInputError as error:
+                problems.extend((f"{place}.{at}".rstrip("."), why) for at, why in error.problems)
+                return value
+
+        names = self._names_of(arguments.args)
+        places = [n if n in self.positional else str(at) for at, n in enumerate(names)]
+        args = list(map(one, places, names, arguments.args))
+        kwargs = {key: one(key, self._name_of(key), v) for key, v in arguments.kwargs.items()}
+        if problems:
+            raise hints.refusal(f"the input of task {self._task.name!r}", problems)
+        return Args(*args, **kwargs)
+
+    def _convert(self, name: str, value: object, limit: int) -> object:
+        # As with `count: int = None`.
+        if name not in self._checkable or value is self._signature.parameters[name].default:
+            return value
+        what = f"argument {name!r} of task {self._task.name!r}"
+        value = sizes.within(value, limit, what)
+        try:
+            converted = hints.validate(value, self._annotations[name], what)
+            encode(converted, limit, what)
+        except (UnstorableValueError, FlowDefinitionError):
+            # A URL, for one, is checked here and travels as text.
+            return value
+        except Exception as error:
+            if self._validates_itself(name, error):
+                return value
+            raise
+        return converted
+
+    def _validates_itself(self, name: str, error: Exception) -> bool:
+        """With ``pydantic=True`` Celery validates on the worker, with a context that we lack."""
+        if self._task._dump_pydantic_arguments is None or name not in self._hints:
+            return False
+        has_context = inspect.getclosurevars(type(self._task).run).nonlocals.get("context")
+        return bool(has_context) or not isinstance(error, InvalidInputError)
+
+    @cached_property
+    def _checkable(self) -> set[str]:
+        annotated = self._annotations.keys() & self._signature.parameters.keys()
+        return {name for name in annotated if hints.is_checkable(self._annotations[name])}
 
     def by_name(self, arguments: Args[...]) -> dict[str, Any]:
         bound = self._signature.bind_partial(*arguments.args, **arguments.kwargs)
@@ -46,13 +118,19 @@ class TaskSignature:
         if not self._hints:
             return decode_payload(payload)
         args, kwargs = decode_payload(payload, self._all_hints)
-        more = [self._rest.get(Parameter.VAR_POSITIONAL, "")] * len(args)
-        other = self._rest.get(Parameter.VAR_KEYWORD, "")
-        named = self._signature.parameters
         return (
-            list(map(self._rebuild, self.positional + more, args)),
-            {k: self._rebuild(k if k in named else other, v) for k, v in kwargs.items()},
+            list(map(self._rebuild, self._names_of(args), args)),
+            {key: self._rebuild(self._name_of(key), value) for key, value in kwargs.items()},
         )
+
+    def _names_of(self, args: Sequence[object]) -> list[str]:
+        """The parameter that takes each."""
+        more = [self._rest.get(Parameter.VAR_POSITIONAL, "")] * len(args)
+        return (self.positional + more)[: len(args)]
+
+    def _name_of(self, keyword: str) -> str:
+        is_named = keyword in self._signature.parameters
+        return keyword if is_named else self._rest.get(Parameter.VAR_KEYWORD, "")
 
     def _rebuild(self, name: str, value: object) -> Any:
         what = f"argument {name!r} of task {self._task.name!r}"

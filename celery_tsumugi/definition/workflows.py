@@ -22,7 +22,7 @@ from celery_tsumugi.model import hints, restoring
 from celery_tsumugi.model.labels import type_digest
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import Shape
-from celery_tsumugi.model.values import decode, encode
+from celery_tsumugi.model.values import Stored, decode, encode
 
 
 class WorkflowOptions(RunOptions, NodeOptions, total=False):
@@ -62,7 +62,8 @@ class WorkflowDefinition(Runnable[I, R_co]):
     def shape(self) -> Shape:
         # An annotation that does not resolve fails this workflow, not the worker that lists it.
         with suppress(FlowDefinitionError):
-            return Shape.single(self.name, type_digest(self.input_type))
+            module = getattr(self.function, "__module__", "")
+            return Shape.single(self.name, type_digest(self.input_type, module))
         return Shape.single(self.name)
 
     @cached_property
@@ -79,14 +80,18 @@ class WorkflowDefinition(Runnable[I, R_co]):
         return hints.return_hint(self.function)
 
     def check_again(self, value: object) -> Any:
-        """Restoring a model runs no validator, and this worker's may be stricter."""
+        """Restoring runs no validator, and this worker's may be stricter."""
         value = self.restore_input(value)
         if isinstance(value, BaseModel):
             try:
-                self.restore_input(decode(encode(value, sys.maxsize, "the input")))
+                self._validate_stored(decode(encode(value, sys.maxsize, "the input")))
             except InvalidInputError:
                 # A validator may take only what the model's serializer gives.
-                self.restore_input(value.model_dump(round_trip=True, warnings=False))
+                self._validate_stored(value.model_dump(round_trip=True, warnings=False))
+        elif self.input_type is not Any:
+            # On a copy, since a validator may change what it is given.
+            text = encode(value, sys.maxsize, "the input", validated=True)
+            self._validate_stored(restoring.restore(Stored(text), self.input_type))
         return value
 
     def rebuild_result(self, value: Any) -> Any:

@@ -5,11 +5,12 @@ from typing import Any
 
 from celery_tsumugi.engine.draft import PAGE, Draft, each
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.fan_outs import FanOut, LeftOut, Uncollected
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
-from celery_tsumugi.model.values import FanOut, Stored
+from celery_tsumugi.model.values import Stored
 
 
 def results_of(draft: Draft, nodes: Sequence[NodeRecord], collect: bool = True) -> list[Any]:
@@ -46,8 +47,10 @@ def _page(node: NodeRecord, first: int) -> Range:
 
 def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
     counts = node.children, node.children - node.failed_children, node.failed_children
-    if not (collect and node.declared and node.declared.collect):
-        return FanOut(*counts)
+    if not (node.declared and node.declared.collect):
+        return Uncollected(*counts)
+    if not collect:
+        return LeftOut(*counts)
     pages = [_page(node, first) for first in range(0, node.children, PAGE)]
     draft.need(pages)
     child_ids = [child_id for page in pages for child_id, _ in draft.peek(page)]

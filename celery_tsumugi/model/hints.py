@@ -25,6 +25,8 @@ from pydantic_core import ErrorDetails
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 from celery_tsumugi.model.numbers import holds_written_float
 
+_MAX_PROBLEMS = 1000
+
 # How the names of pydantic's errors begin, where rounding a number may be their cause.
 _ABOUT_VALUES = (
     "assertion_error",
@@ -83,7 +85,7 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
     try:
         return _validate_python(value, hint, strict)
     except ValidationError as error:
-        problems = error.errors(include_input=False)
+        problems = _first_problems(error)
     except PydanticUserError as error:
         raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
     # A strict model takes dates and the like as text only when they come as JSON.
@@ -91,14 +93,14 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
         try:
             return _validate_json(text, value, hint)
         except ValidationError as error:
-            worded = {(problem["loc"], problem["type"]): problem for problem in problems}
-            remaining = error.errors(include_input=False)
+            worded = {(*problem["loc"], problem["type"]): problem for problem in problems}
+            remaining = _first_problems(error)
             if remaining[0]["type"] != "json_invalid":
-                problems = [worded.get((p["loc"], p["type"]), p) for p in remaining]
+                problems = [worded.get((*p["loc"], p["type"]), p) for p in remaining]
         except TypeError:
             # A validator that is not written for JSON.
             pass
-    raise _refusal(problems, what)
+    raise refusal(what, [(".".join(map(str, p["loc"][1:])), p["msg"]) for p in problems])
 
 
 def _validate_python(value: object, hint: Any, strict: bool | None) -> Any:
@@ -114,6 +116,8 @@ def _validate_json(text: str, value: object, hint: Any) -> Any:
     try:
         _adapter(hint).validate_json(text, by_name=True)
     except ValidationError as error:
+        if error.error_count() > _MAX_PROBLEMS:
+            raise
         problems = error.errors()
         # By input, since a union also reports why its other members do not fit.
         doubtful = {repr(p["input"]) for p in problems if p["type"].startswith(_ABOUT_VALUES)}
@@ -141,6 +145,15 @@ def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
         config = ConfigDict(arbitrary_types_allowed=True)
         entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
     return entry[1]
+
+
+def is_checkable(hint: Any) -> bool:
+    """False where pydantic knows a class only by ``isinstance``, which JSON never satisfies."""
+    try:
+        TypeAdapter(hint)
+    except Exception:
+        return False
+    return True
 
 
 def has_class(hint: Any) -> bool:
@@ -174,6 +187,11 @@ def is_secret(hint: Any) -> bool:
     return hint in (SecretStr, SecretBytes) or any(map(is_secret, typing.get_args(hint)))
 
 
+def is_typed_dict(kind: Any) -> bool:
+    """``typing.is_typeddict`` does not know those of ``typing_extensions``."""
+    return isinstance(kind, type) and hasattr(kind, "__required_keys__")
+
+
 def subclasses(kind: type) -> Iterator[type]:
     """The newest first, for classes that are defined anew in each call."""
     yield kind
@@ -203,7 +221,7 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         inner = [type(hint)]
     elif not isinstance(hint, type):
         inner = [typing.get_origin(hint), getattr(hint, "__value__", None), *typing.get_args(hint)]
-    elif issubclass(hint, dict) and hasattr(hint, "__required_keys__"):
+    elif is_typed_dict(hint):
         inner = list(field_hints(hint).values())
     elif (
         issubclass(hint, BaseModel | Enum)
@@ -215,7 +233,16 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         yield from _named(part, seen)
 
 
-def _refusal(errors: list[ErrorDetails], what: str) -> InvalidInputError:
-    problems = [(".".join(map(str, error["loc"][1:])), error["msg"]) for error in errors]
+def _first_problems(error: ValidationError) -> list[ErrorDetails]:
+    """From JSON, since a million problems take a gigabyte as dicts."""
+    text = error.json(include_url=False, include_context=False, include_input=False)
+    problems, end = [], 0
+    for _ in range(min(error.error_count(), _MAX_PROBLEMS)):
+        problem, end = json.JSONDecoder().raw_decode(text, end + 1)
+        problems.append(problem)
+    return problems
+
+
+def refusal(what: str, problems: list[tuple[str, str]]) -> InvalidInputError:
     listed = "; ".join(f"{place}: {text}" if place else text for place, text in problems[:10])
     return InvalidInputError(f"{what} is invalid: {listed}", problems=problems)

@@ -5,37 +5,35 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, RootModel, Secret, SecretStr
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
-from celery_tsumugi.errors import UnstorableValueError, ValueTooLargeError
+from celery_tsumugi.errors import UnstorableValueError
+from celery_tsumugi.model.concealing import concealed, secret_fields
+from celery_tsumugi.model.fan_outs import FanOut, Uncollected
 from celery_tsumugi.model.hints import is_secret
 from celery_tsumugi.model.labels import label
 from celery_tsumugi.model.numbers import WrittenFloat
 from celery_tsumugi.model.scalars import SCALARS
-
-R_co = TypeVar("R_co", covariant=True)
+from celery_tsumugi.model.sizes import OverLimitError, Tally, too_large
 
 _MAX_DEPTH = 100
 _CONTAINERS = list, dict, tuple, set, frozenset
-_JSON_SCALARS = frozenset({type(None), str, bool, float})
-
-
-@dataclass(frozen=True)
-class FanOut(Generic[R_co]):
-    """A finished fan-out. ``results`` and ``errors`` are filled with ``collect=True``."""
-
-    total: int
-    succeeded: int
-    failed: int
-    results: Mapping[str, R_co] = field(default_factory=dict)
-    errors: Mapping[str, str] = field(default_factory=dict)
+_SHORT_SCALARS = frozenset({type(None), bool, float})
+_ENDLESS = f"it contains itself, or is nested more than {_MAX_DEPTH} deep"
+# What `{"$":["set",]}` adds to its data.
+_TAG_SIZE = 13
+# Up to this many bytes, looking for repeated parts costs more than it can save.
+_SMALL = 16_384
+_PARTS_KEPT = 4096
+# Its label without the module, which has changed since 0.1.0.
+_FAN_OUT = label(FanOut).rpartition(":")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +57,14 @@ def encode(value: object, limit: int, what: str, *, validated: bool = False) -> 
     if value is None:
         return "null"
     try:
-        text = dumps(_Encoder().data(value, 0, validated))
+        text = dumps(_Encoder(limit).data(value, 0, validated))
     except TypeError as error:
         raise UnstorableValueError(f"{what} cannot be stored: {error}") from None
+    except OverLimitError:
+        raise too_large(what, limit) from None
     size = len(text) if text.isascii() else len(text.encode())
     if size > limit:
-        raise ValueTooLargeError(
-            f"{what} is too large: {size:,} bytes, and tsumugi_max_value_size is {limit:,}. "
-            "Store the data elsewhere and pass a reference, or raise the setting."
-        )
+        raise too_large(what, limit, size)
     return text
 
 
@@ -76,34 +73,80 @@ def decode(text: str | None) -> Any:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    """Counts the bytes that the text will have at the least, and stops when they pass the limit."""
+
+    __slots__ = ("_left", "_limit", "_losses", "_open", "_recent")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._left = limit
         # How many values so far will come back as another type, unless they are validated.
         self._losses = 0
+        # The ids of the objects that the current value is inside.
+        self._open: tuple[int, ...] = ()
+        self._recent: dict[tuple[int, int, bool], tuple[object, Any, int, int]] = {}
 
     def data(self, value: Any, depth: int, validated: bool) -> Any:
         kind: Any = type(value)
-        if kind in _JSON_SCALARS:
+        if kind is str:
+            self._left -= len(value) + 1
+            if self._left < 0:
+                raise OverLimitError
+            return value
+        if kind in _SHORT_SCALARS:
             return value
         if kind is int:
+            if (bits := value.bit_length()) > 64:
+                self._spend(bits // 4 - 1)
             # Python refuses to print or parse very long decimal numbers.
-            return value if value.bit_length() < 2000 else {"$": ["int", hex(value)]}
+            return value if bits < 2000 else {"$": ["int", hex(value)]}
         if depth > _MAX_DEPTH:
-            raise TypeError(f"it contains itself, or is nested more than {_MAX_DEPTH} deep")
+            raise TypeError(_ENDLESS)
+        if self._limit - self._left > _SMALL:
+            return self._shared(value, kind, depth + 1, validated)
+        return self._composite(value, kind, depth + 1, validated)
+
+    def _spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise OverLimitError
+
+    def _shared(self, value: Any, kind: Any, depth: int, validated: bool) -> Any:
+        """A part that a large value repeats is counted again, but is not copied again."""
+        key = id(value), depth, validated
+        if known := self._recent.get(key):
+            _, data, size, losses = known
+            self._spend(size)
+            self._losses += losses
+            return data
+        left, losses = self._left, self._losses
+        data = self._composite(value, kind, depth, validated)
+        if len(self._recent) > _PARTS_KEPT:
+            self._recent.clear()
+        # Holding the value keeps its id its own.
+        self._recent[key] = value, data, left - self._left, self._losses - losses
+        return data
+
+    def _composite(self, value: Any, kind: Any, depth: int, validated: bool) -> Any:
         if kind is list or kind is dict:
-            return self._container(value, depth + 1, validated) if value else value
+            return self._container(value, depth, validated) if value else value
         if isinstance(value, Enum):
-            return {"$": ["enum", [label(kind), self.data(value.value, depth + 1, validated)]]}
+            self._spend(_TAG_SIZE)
+            return {"$": ["enum", [label(kind), self.data(value.value, depth, validated)]]}
         if isinstance(value, _CONTAINERS):
             self._losses += kind.__module__ != "builtins"
-            return self._container(value, depth + 1, validated)
-        return self._other(value, depth + 1, validated)
+            return self._container(value, depth, validated)
+        return self._other(value, depth, validated)
 
     def _container(self, value: Any, depth: int, validated: bool) -> Any:
         data = self.data
+        # Each item has a comma or a bracket, and one character that is not counted with it.
+        self._spend(2 * len(value))
         if isinstance(value, dict):
             if "$" not in value and all(type(key) is str for key in value):
+                self._spend(sum(map(len, value)))
                 return {key: data(item, depth, validated) for key, item in value.items()}
             pairs = value.items()
+            self._spend(4 * len(value))
             tag, items = (
                 "dict",
                 [[data(k, depth, validated), data(v, depth, validated)] for k, v in pairs],
@@ -113,12 +156,17 @@ class _Encoder:
             if isinstance(value, list):
                 return items
             tag = next(k.__name__ for k in (tuple, set, frozenset) if isinstance(value, k))
+        self._spend(_TAG_SIZE)
         return {"$": [tag, items]}
 
     def _other(self, value: Any, depth: int, validated: bool) -> Any:
         for kind, tag, write, _ in SCALARS:
             if isinstance(value, kind):
-                return {"$": [tag, write(value)]}
+                if isinstance(value, bytes | bytearray | SecretBytes) and len(value) > self._left:
+                    raise OverLimitError
+                written = write(value)
+                self._spend(_TAG_SIZE + len(written))
+                return {"$": [tag, written]}
         if isinstance(value, BaseModel):
             return self._model(value, depth)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -127,14 +175,17 @@ class _Encoder:
             return float(value)
         self._losses += 1
         if isinstance(value, Secret):
+            self._spend(_TAG_SIZE)
             return {"$": ["anysecret", self.data(value.get_secret_value(), depth, True)]}
         if isinstance(value, str):
+            self._spend(len(value))
             return str.__str__(value)
         if isinstance(value, int | float):
             return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
         if validated:
             # URLs, addresses and the like.
-            with suppress(PydanticSerializationError):
+            Tally(self._left).add(value)
+            with suppress(ValueError, PydanticSerializationError):
                 return self.data(to_jsonable_python(value), depth, False)
         raise TypeError(
             f"it holds a value of type {type(value).__qualname__}. Use JSON's types, dates, "
@@ -142,64 +193,94 @@ class _Encoder:
         )
 
     def _model(self, model: BaseModel, depth: int) -> Any:
-        declared = type(model).model_fields
+        declared, left = type(model).model_fields, self._left
+        fields = {name: item for name, item in vars(model).items() if name in declared}
         try:
-            details = {
-                # True where the default would not give the same value again.
-                "unset": {
-                    name: info.default_factory is not None or _differs(model, name, info.default)
-                    for name, info in declared.items()
-                    if name not in model.model_fields_set
-                },
-                "private": self.data(model.__pydantic_private__, depth, False),
-                "root": isinstance(model, RootModel),
-                "secret": [
-                    name
-                    for name, info in declared.items()
-                    if type(vars(model).get(name)) is str and is_secret(info.annotation)
-                ],
-            }
-            fields = {name: item for name, item in vars(model).items() if name in declared}
-            return self._object(model, fields | (model.model_extra or {}), details, depth, True)
+            pairs, lossy = self._fields(model, fields | (model.model_extra or {}), depth, True)
+            private = self.data(model.__pydantic_private__, depth, False)
         except TypeError:
             # The model's own serializers may know more types. Validation then rebuilds it.
+            self._left = left
             self._losses += 1
+            Tally(left).add([item for name, item in fields.items() if not declared[name].exclude])
             try:
                 dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
-            except ValueError as error:
+            except (ValueError, PydanticSerializationError) as error:
                 raise TypeError(f"{type(model).__name__} cannot be dumped: {error}") from None
-            return self.data(dumped, depth, True)
+            return self.data(concealed(dumped, type(model)), depth, True)
+        details = {
+            # True where the default would not give the same value again.
+            "unset": {
+                name: info.default_factory is not None or _differs(model, name, info.default)
+                for name, info in declared.items()
+                if name not in model.model_fields_set
+            },
+            "private": private,
+            "root": isinstance(model, RootModel),
+            # Where text fits the annotation too, it stays text.
+            "secret": [
+                name
+                for name, item in zip(pairs[::2], pairs[1::2], strict=True)
+                if type(item) is str and name in declared and is_secret(declared[name].annotation)
+            ],
+            "lossy": lossy,
+        }
+        return self._object(type(model), pairs, details)
 
     def _dataclass(self, value: Any, depth: int, validated: bool) -> Any:
-        fields = {}
-        for declared in dataclasses.fields(value):
-            # One that `__init__` does not take may be a lock or a connection.
-            with suppress(*() if declared.init else (AttributeError, TypeError)):
-                item = getattr(value, declared.name)
-                if not declared.init:
-                    _Encoder().data(item, depth, validated)
-                fields[declared.name] = item
-        return self._object(value, fields, {}, depth, validated)
+        kind, declared = type(value), dataclasses.fields(value)
+        try:
+            fields = {f.name: getattr(value, f.name) for f in declared if f.init}
+        except AttributeError as error:
+            raise TypeError(error) from None
+        if uncollected := isinstance(value, Uncollected):
+            # The form that 0.1.0 reads.
+            kind, fields = FanOut, fields | {"results": {}, "errors": {}}
+        pairs, lossy = self._fields(value, fields, depth, validated)
+        for name in (f.name for f in declared if not f.init):
+            # One that `__init__` does not take may be a lock, a connection or a parent.
+            left, losses = self._left, self._losses
+            try:
+                more = self._fields(value, {name: getattr(value, name)}, depth, validated)
+            except (AttributeError, TypeError):
+                self._left, self._losses = left, losses
+            else:
+                pairs, lossy = pairs + more[0], lossy + more[1]
+        return self._object(kind, pairs, {"lossy": lossy, "uncollected": uncollected})
 
-    def _object(
-        self,
-        value: object,
-        fields: dict[str, Any],
-        details: dict[str, Any],
-        depth: int,
-        validated: bool,
-    ) -> Any:
-        pairs, lossy = [], []
-        for name, item in fields.items():
-            before = self._losses
-            pairs += [name, self.data(item, depth, validated)]
-            if self._losses > before:
-                lossy.append(name)
-            # Rebuilding this object makes up for them.
-            self._losses = before
-        details = {key: detail for key, detail in {**details, "lossy": lossy}.items() if detail}
-        kind: Any = type(value)
-        return {"$": ["object", [label(kind), pairs, *([details] if details else [])]]}
+    def _fields(
+        self, owner: Any, fields: dict[str, Any], depth: int, validated: bool
+    ) -> tuple[list[Any], list[str]]:
+        """Names and data in turn, and the names of those that need validating."""
+        if id(owner) in (outer := self._open):
+            raise TypeError(_ENDLESS)
+        self._open = *outer, id(owner)
+        kind: Any = type(owner)
+        pairs, lossy, secret = [], [], secret_fields(kind)
+        try:
+            for name, item in fields.items():
+                before = self._losses
+                self._spend(len(name) + 4)
+                kept = self._concealed(item, secret[name]) if name in secret else item
+                pairs += [name, self.data(kept, depth, validated)]
+                if self._losses > before:
+                    lossy.append(name)
+                # Rebuilding this object makes up for them.
+                self._losses = before
+        finally:
+            self._open = outer
+        return pairs, lossy
+
+    def _concealed(self, value: object, hint: Any) -> object:
+        # Concealing walks the whole value, and cannot stop at the limit.
+        if isinstance(value, _CONTAINERS):
+            Tally(self._left).add(value)
+        return concealed(value, hint)
+
+    def _object(self, kind: Any, pairs: list[Any], details: dict[str, Any]) -> Any:
+        details = {key: detail for key, detail in details.items() if detail}
+        self._spend(_TAG_SIZE + len(name := label(kind)))
+        return {"$": ["object", [name, pairs, *([details] if details else [])]]}
 
 
 def _differs(model: BaseModel, name: str, default: object) -> bool:
@@ -213,8 +294,22 @@ def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     return data[0], dict(zip(pairs[::2], pairs[1::2], strict=True)), data[2] if data[2:] else {}
 
 
+def is_uncollected(stored_label: str, fields: dict[str, Any], details: dict[str, Any]) -> bool:
+    """0.1.0 stored no mark, but a `FanOut` that has children and lists none was not collected."""
+    if not stored_label.startswith(_FAN_OUT):
+        return False
+    is_bare = fields["total"] and not (fields["results"] or fields["errors"])
+    return bool(details.get("uncollected") or is_bare)
+
+
+def counts_in(fields: dict[str, Any]) -> dict[str, int]:
+    return {name: fields[name] for name in Uncollected.__dataclass_fields__}
+
+
 def _plain_object(data: list[Any]) -> Any:
-    _, fields, details = object_parts(data)
+    name, fields, details = object_parts(data)
+    if is_uncollected(name, fields, details):
+        return counts_in(fields)
     fields |= {name: SecretStr(fields[name]) for name in details.get("secret", ())}
     return fields["root"] if details.get("root") else fields
 

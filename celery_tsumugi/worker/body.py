@@ -13,7 +13,12 @@ from celery.utils.time import maybe_make_aware
 from celery_tsumugi import telemetry
 from celery_tsumugi.engine.attempts import TIMED_OUT
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import AttemptTimeoutError, NonRecoverableError, UnstorableValueError
+from celery_tsumugi.errors import (
+    AttemptTimeoutError,
+    InvalidInputError,
+    NonRecoverableError,
+    UnstorableValueError,
+)
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import MAX_TRACEBACK, Failure, clip
@@ -24,6 +29,7 @@ from celery_tsumugi.worker.attempt import Attempt, Halt
 from celery_tsumugi.worker.coroutines import run_to_end
 from celery_tsumugi.worker.replay import Replay
 from celery_tsumugi.worker.timeouts import Interrupted, interrupting
+from celery_tsumugi.worker.unstorable import is_unstorable_result, storing_result
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -89,15 +95,20 @@ def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     error = _meant(attempt, error)
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)
-    recoverable = not isinstance(error, NonRecoverableError)
+    recoverable = not _is_final(attempt, error)
     return Raised(Failure.of(error), recoverable, unfit=isinstance(error, UnfitInputError))
+
+
+def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
+    return isinstance(error, NonRecoverableError) or is_unstorable_result(attempt, error)
 
 
 def _meant(attempt: Attempt, error: BaseException) -> BaseException:
     """Celery's control exceptions have no meaning in a run, other than a true retry."""
-    if isinstance(error, Retry) and isinstance(error.exc, NonRecoverableError):
+    if isinstance(error, Retry) and _is_final(attempt, error.exc):
         attempt.retry = None
-        return error.exc
+        cause: BaseException = error.exc
+        return cause
     for kind, cure in _INSTEAD.items():
         if isinstance(error, kind) and attempt.retry is None:
             refusal = NonRecoverableError(f"{kind.__name__} cannot be used in a run: {cure}")
@@ -108,7 +119,13 @@ def _meant(attempt: Attempt, error: BaseException) -> BaseException:
 def _success(attempt: Attempt, value: object) -> Outcome:
     if attempt.retry is not None:
         return _retry(attempt, None)
-    result = _encode_result(attempt, value)
+    try:
+        with storing_result(attempt):
+            result = _encode_result(attempt, value)
+    except InvalidInputError:
+        if _promises_result(attempt):
+            raise
+        result = "null"
     if attempt.spawned and attempt.node.children:
         _refuse_clash(attempt)
     return Succeeded(result, list(attempt.spawned.values()), undoable=bool(attempt.clean_ups))
@@ -121,6 +138,11 @@ def _encode_result(attempt: Attempt, value: object) -> str:
         with suppress(UnstorableValueError):
             return encode(attempt.undumped, limit, what)
     return encode(value, limit, what)
+
+
+def _promises_result(attempt: Attempt) -> bool:
+    """A workflow always does, though its task inherits ``task_ignore_result``."""
+    return not attempt.task.ignore_result or bool(attempt.registry.workflow(attempt.task.name))
 
 
 def _refuse_clash(attempt: Attempt) -> None:

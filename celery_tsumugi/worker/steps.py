@@ -35,6 +35,7 @@ from celery_tsumugi.worker.attempt import Attempt, Halt, Scope, current_scope
 from celery_tsumugi.worker.child_steps import delegate
 from celery_tsumugi.worker.coroutines import run_to_end
 from celery_tsumugi.worker.replay import Replay
+from celery_tsumugi.worker.unstorable import is_unstorable_result, storing_result
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -76,12 +77,8 @@ class Step:
         if record and record.kind == "raised":
             raise caught.thaw(record.value or "")
         try:
-            if (
-                record
-                and record.kind == "failed"
-                and record.at >= (self._attempt.node.attempt_at or 0)
-            ):
-                raise caught.thaw(record.value or "")
+            if record and record.kind == "failed":
+                self._raise_again(record)
             # An aborted run starts no child, so a clean-up calls a task like any function.
             if (is_task(fn) and not self._replay.is_cleaning_up) or as_runnable(fn):
                 return delegate(self._replay, full, record, fn, Args(*args, **kwargs))
@@ -228,7 +225,19 @@ class Step:
 
     def _encode(self, name: str, value: object) -> str:
         limit = self._attempt.registry.settings.max_value_size
-        return encode(value, limit, f"the result of step {name!r}")
+        try:
+            with storing_result(self._attempt):
+                return encode(value, limit, f"the result of step {name!r}")
+        except InvalidInputError as error:
+            # At once, since the workflow may turn it into an error that is retried.
+            self._replay.store(name, "failed", caught.freeze(error))
+            raise
+
+    def _raise_again(self, failed: StepRecord) -> None:
+        """A failure stands for its attempt; that of storing the result stands until a resume."""
+        attempt, error = self._attempt, caught.thaw(failed.value or "")
+        if failed.at >= (attempt.node.attempt_at or 0) or is_unstorable_result(attempt, error):
+            raise error
 
     def _sleep(self, name: str, wake_at: float) -> None:
         full, record = self._replay.enter(name)

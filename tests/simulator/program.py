@@ -10,6 +10,7 @@ from celery_tsumugi import Args, Backoff, FanOut, Rate, context
 from celery_tsumugi.api.flow import Flow, Workflow
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import EventTimeoutError, StepFailedError
+from celery_tsumugi.model.fan_outs import Uncollected
 from celery_tsumugi.model.options import check_options
 from celery_tsumugi.worker.attempt import current_attempt
 from tests.simulator.plans import LEASE, TASKS
@@ -44,6 +45,8 @@ def lane_key(path):
 def plain(value):
     if not isinstance(value, FanOut):
         return value
+    if isinstance(value, Uncollected):
+        return [value.total, value.succeeded, value.failed, [], []]
     results = [[key, plain(result)] for key, result in value.results.items()]
     return [value.total, value.succeeded, value.failed, results, list(value.errors)]
 

@@ -1,0 +1,58 @@
+"""The result of a fan-out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Generic, NoReturn, TypeVar
+
+from celery_tsumugi.errors import NotCollectedError
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class FanOut(Generic[R_co]):
+    """A finished fan-out. Reading ``results`` or ``errors`` takes ``collect=True``."""
+
+    total: int
+    succeeded: int
+    failed: int
+    results: Mapping[str, R_co] = field(default_factory=dict)
+    errors: Mapping[str, str] = field(default_factory=dict)
+
+
+class Uncollected(FanOut[Any]):
+    """Only the counts are its fields, so whatever copies or shows a dataclass reads no more."""
+
+    __dataclass_fields__ = {f.name: f for f in fields(FanOut)[:3]}
+    _why = (
+        "this FanOut has only the counts; give f.fan_out collect=True for its results and errors, "
+        "or page through them with context().results(...)"
+    )
+
+    def __init__(self, total: int, succeeded: int, failed: int) -> None:
+        vars(self).update(total=total, succeeded=succeeded, failed=failed)
+
+    def _refuse(self) -> NoReturn:
+        raise NotCollectedError(self._why)
+
+    results = errors = property(_refuse)
+
+    def __repr__(self) -> str:
+        return f"FanOut(total={self.total}, succeeded={self.succeeded}, failed={self.failed})"
+
+    def __eq__(self, other: object) -> bool:
+        # By reflection if the other is uncollected too.
+        return FanOut(self.total, self.succeeded, self.failed) == other
+
+
+class LeftOut(Uncollected):
+    _why = (
+        'detail="own" leaves out the results and errors that collect=True gathers; '
+        'ask for detail="all"'
+    )
+
+
+def map_results(summary: FanOut[Any], change: Callable[[Any], Any]) -> FanOut[Any]:
+    if isinstance(summary, Uncollected):
+        return summary
+    return replace(summary, results={key: change(item) for key, item in summary.results.items()})

@@ -1,0 +1,106 @@
+"""Takes the hash seed out of the ``repr`` of annotations, and changes nothing else in it.
+
+A set's items are sorted. A `Literal` or an enum may have been made from a set, which only the
+source tells: an order that is written there is kept, and any other is sorted.
+"""
+
+import inspect
+import re
+import sys
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from types import ModuleType
+
+_TOKEN = re.compile(
+    r"""
+    '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*"
+    | <\w+:\ [^<>]*>                        # an enum's member
+    | Literal\[ | partial\( | \w+ | ,\  | .
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_LITERAL_IN_SOURCE = re.compile(r"Literal\[([^\]]*)\]")
+# Comments, and what stands around the name of an enum's member in the source and in a `repr`.
+_NOT_NAMES = re.compile(r"\s#.*|\w+\.(?=[A-Za-z_])|: [^<>]*>")
+_NUMBER = re.compile(r"[-+.\de]+")
+
+
+def in_fixed_order(text: str, modules: list[str], *, bound_arguments: bool = False) -> str:
+    """``modules`` declare what ``text`` describes.
+
+    With ``bound_arguments``, the lists, tuples and dicts that a ``partial`` holds are sorted too.
+    """
+    # For each open bracket: the bracket, and the tokens of each of its items.
+    stack: list[tuple[str, list[list[str]]]] = [("", [[]])]
+    for token in _TOKEN.findall(text):
+        if token in ("(", "[", "{", "Literal[", "partial("):
+            stack.append((token, [[]]))
+        elif token == ", ":
+            stack[-1][1].append([])
+        elif token in (")", "]", "}") and len(stack) > 1:
+            opening, parts = stack.pop()
+            items = ["".join(part) for part in parts]
+            if all(map(_NUMBER.fullmatch, items)):
+                # Numbers have the same hash everywhere.
+                unordered = False
+            elif opening == "Literal[":
+                unordered = items != sorted(items) and not _is_written(items, modules)
+            else:
+                is_bound = bound_arguments and any(outer == "partial(" for outer, _ in stack)
+                unordered = is_bound or (opening == "{" and ":" not in parts[0])
+            inside = ", ".join(sorted(items) if unordered else items)
+            stack[-1][1][-1].append(f"{opening}{inside}{token}")
+        else:
+            stack[-1][1][-1].append(token)
+    return "".join(opening + ", ".join(map("".join, parts)) for opening, parts in stack)
+
+
+def may_hold_set(text: str) -> bool:
+    return any(token in ("{", "Literal[", "partial(") for token in _TOKEN.findall(text))
+
+
+def members(kind: type[Enum]) -> list[Enum]:
+    try:
+        # It finds a `class` statement, and no call of `Enum(...)`.
+        inspect.getsource(kind)
+    except (OSError, TypeError, SyntaxError):
+        return sorted(kind, key=lambda member: member.name)
+    return list(kind)
+
+
+def _is_written(items: list[str], modules: list[str]) -> bool:
+    names = _names(", ".join(items))
+    own = [module for name in modules if (module := sys.modules.get(name))]
+    return any(names in _written_in(module) for module in own) or any(
+        names in _written_in(module) for module in _with_alias(names)
+    )
+
+
+def _with_alias(names: tuple[str, ...]) -> Iterator[ModuleType]:
+    """The modules from which such a `Literal` may have been imported."""
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and names in _aliases_in(module, len(vars(module))):
+            yield module
+
+
+@lru_cache(maxsize=8192)
+def _aliases_in(module: ModuleType, _size: int) -> set[tuple[str, ...]]:
+    """The size renews the answer for a module that was still being imported."""
+    # By `type` first, since looking at a lazy object would evaluate it.
+    aliases = (v for v in list(vars(module).values()) if type(v).__module__ in ("typing", "types"))
+    texts = (repr(alias) for alias in aliases if typing.get_origin(alias))
+    return {_names(inside) for text in texts for inside in _LITERAL_IN_SOURCE.findall(text)}
+
+
+@lru_cache(maxsize=256)
+def _written_in(module: ModuleType) -> set[tuple[str, ...]]:
+    with suppress(OSError, TypeError):
+        return set(map(_names, _LITERAL_IN_SOURCE.findall(inspect.getsource(module))))
+    return set()
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", _NOT_NAMES.sub("", text)))
