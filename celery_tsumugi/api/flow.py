@@ -87,7 +87,7 @@ class Startable(Runnable[I, R_co]):
         return Run(runtime, record, created=created)
 
     def schedules(self) -> list[ScheduleStatus]:
-        return self.runtime().read(partial(overview.schedules, flow=self.name))
+        return self.runtime().read(partial(overview.schedules, runnable=self))
 
 
 def _schedule_id(id: Id) -> str:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from celery_tsumugi.model import hints
+from celery_tsumugi.model.concealing import secret_fields
 
 
 def describe(hint: Any) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def describe(hint: Any) -> dict[str, Any]:
         return TypeAdapter(hint).json_schema(schema_generator=_WithoutSecrets)
     except PydanticUserError:
         # JSON cannot describe the type, but a form must still know to conceal what is typed.
-        has_secret = hints.is_secret(hint) or any(map(_has_secret_field, hints.classes_in(hint)))
+        has_secret = hints.is_secret(hint) or any(map(secret_fields, hints.classes_in(hint)))
         return {"writeOnly": True} if has_secret else {}
 
 
@@ -59,7 +60,8 @@ class _WithoutSecrets(GenerateJsonSchema):
 def _is_secret(part: Any) -> bool:
     """A secret type's core schema, or an object with a secret field."""
     if not isinstance(part, dict):
-        return _is_object(part) and _has_secret_field(type(part))
+        kind: type = type(part)
+        return _is_object(part) and bool(secret_fields(kind))
     # Only its own functions tell the schema of a `Secret[T]`. An annotation may replace either.
     match part:
         case {"type": "lax-or-strict", "lax_schema": inner}:
@@ -78,7 +80,3 @@ def _handles_secrets(function: object) -> bool:
 
 def _is_object(value: object) -> bool:
     return isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value))
-
-
-def _has_secret_field(kind: type) -> bool:
-    return any(map(hints.is_secret, hints.field_hints(kind).values()))

@@ -24,6 +24,7 @@ from celery_tsumugi.engine.draft import PAGE, Draft, each
 from celery_tsumugi.errors import RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.concealing import concealed
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Lane, ScheduleRecord
 from celery_tsumugi.model.shape import Kind
@@ -78,20 +79,26 @@ def runs(
             return RunPage(found, last)
 
 
-def schedules(draft: Draft, flow: str) -> list[ScheduleStatus]:
+def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus]:
+    flow = runnable.name
     ids = [schedule_id for schedule_id, _ in draft.peek(Range(keys.schedules(flow), 2**31 - 1))]
     draft.need(keys.schedule(flow, schedule_id) for schedule_id in ids)
     texts = {schedule_id: draft.peek(keys.schedule(flow, schedule_id)) for schedule_id in ids}
-    return [schedule(flow, i, ScheduleRecord.unpack(text)) for i, text in texts.items() if text]
+    return [
+        _schedule(runnable, i, ScheduleRecord.unpack(text)) for i, text in texts.items() if text
+    ]
 
 
-def schedule(flow: str, schedule_id: str, record: ScheduleRecord) -> ScheduleStatus:
+def _schedule(
+    runnable: Runnable[Any, Any], schedule_id: str, record: ScheduleRecord
+) -> ScheduleStatus:
     return ScheduleStatus(
         id=schedule_id,
-        flow=flow,
+        flow=runnable.name,
         cron=record.cron,
         tz=record.tz,
-        input=decode(record.input),
+        # Version 0.1.0 stored some secrets' defaults as plain text.
+        input=concealed(decode(record.input), runnable.input_type),
         group=record.group,
         next_run_at=as_datetime(record.next_run_at),
         last_fired_at=as_datetime(record.last_fired_at),

@@ -19,7 +19,9 @@ from pydantic import (
     field_validator,
 )
 
-from celery_tsumugi import FlowBuilder
+from celery_tsumugi import Args, FlowBuilder
+from celery_tsumugi.engine import schedules
+from celery_tsumugi.model.records import ScheduleRecord
 from tests.admin.shop import ADMIN, RUNS, Tab, errors_of, submit, text_of
 
 START = f"{RUNS}add/typed/"
@@ -69,7 +71,7 @@ SECRETS = {
     "optional": (SecretStr | None, "hunter2"),
     "bytes": (SecretBytes, b"hunter2"),
     "generic": (Secret[str], "hunter2"),
-    "choice": (Secret[Literal["a", "b"]], "hunter2"),
+    "choice": (Secret[Literal["a", "b"]], Secret("a")),
     "revealed": (Annotated[Secret[str], PlainSerializer(str)], "hunter2"),
     "described": (Annotated[SecretStr, WithJsonSchema({"type": "string"})], "hunter2"),
     "list": (list[SecretStr], ["hunter2"]),
@@ -201,3 +203,32 @@ def test_a_fan_out_that_collects_nothing_opens_everywhere(shop, operator, api):
     assert api("GET", f"runs/{run.id}/nodes")["nodes"][0]["result"] == counts
     for path in "", "node/each/":
         assert '"succeeded": 2' in text_of(operator.get(f"{RUNS}{run.id}/{path}"))
+
+
+@pytest.mark.parametrize("field", SECRETS.values(), ids=SECRETS)
+def test_a_default_secret_is_not_shown_with_a_run_or_a_schedule(shop, operator, api, log, field):
+    model = create_model("Typed", value=field)
+
+    @shop.rig.flow
+    def typed(f: FlowBuilder[model]):
+        return f.node("use", shop.rig.echo, input=lambda i, d: Args(i.value))
+
+    typed.upsert_schedule("daily", cron="@daily", input={})
+    submit(operator, START, {"_id": "1"})
+    shop.settle()
+    assert shop.tsumugi.run("typed:1").status().state == "COMPLETED"
+    pages = "run/", "run/typed:1/", "run/typed:1/node/use/", "schedule/"
+    shown = {path: text_of(operator.get(ADMIN + path)) for path in pages}
+    shown |= {
+        path: api("GET", path) for path in ("runs/typed:1", "runs/typed:1/nodes", "schedules")
+    }
+    shown["log"] = log()
+    assert [place for place, text in shown.items() if "hunter" in str(text)] == []
+
+
+def test_a_schedule_that_holds_a_secret_as_plain_text_is_masked(shop, api):
+    """Version 0.1.0 stored a plain default like this."""
+    declare(shop, value=(Keys, Keys()))
+    record = ScheduleRecord(cron="@daily", tz="UTC", input='{"value": {"key": "hunter2"}}')
+    shop.rig.commit(lambda draft: schedules.upsert(draft, "typed", "daily", record))
+    assert api("GET", "schedules")[0]["input"] == {"value": {"key": "**********"}}
