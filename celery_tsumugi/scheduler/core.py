@@ -1,23 +1,42 @@
 """A process's way to the store: its clock, its shapes and its sessions."""
 
+import logging
 import math
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from celery_tsumugi.engine.code import Code
-from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.scheduler.ports import Publisher
-from celery_tsumugi.store import Store
+from celery_tsumugi.store import OUTAGES, Store
+
+logger = logging.getLogger("celery_tsumugi")
 
 # How long a reading of the store's clock is carried forward by our own.
 _CLOCK_TRUST = 10.0
+# Two sound clocks drift apart by less than this share of the time.
+_DRIFT = 0.001
 _MAX_SHAPES = 1000
+
+
+class _Reading(NamedTuple):
+    """The store's time at some moment between two times of our own."""
+
+    time: float
+    asked_at: float
+    answered_at: float
+
+    def step_since(self, earlier: "_Reading") -> float:
+        """How far the store's clock must have jumped; negative if backward."""
+        least, most = self.asked_at - earlier.answered_at, self.answered_at - earlier.asked_at
+        drift, passed = abs(most) * _DRIFT, self.time - earlier.time
+        return passed - min(max(passed, least - drift), most + drift)
 
 
 class _Shapes(dict[str, Shape]):
@@ -40,27 +59,36 @@ class Scheduler:
     nonce: Callable[[], str] = field(default=lambda: os.urandom(8).hex())
 
     shapes: dict[str, Shape] = field(default_factory=_Shapes, init=False)
+    # Both are times of `elapsed`.
     last_outage: float | None = field(default=None, init=False)
-    _reading: tuple[float, float] | None = field(default=None, init=False)
+    last_clock_step: float | None = field(default=None, init=False)
+    _reading: _Reading | None = field(default=None, init=False)
 
     def transact(self, transaction: Transaction) -> Reply:
+        asked_at = self.elapsed()
         try:
             reply = self.store.transact(transaction)
-        except StoreUnavailableError:
+        except OUTAGES:
             self.last_outage = self.elapsed()
             raise
-        self._reading = reply.now, self.elapsed()
+        reading = _Reading(reply.now, asked_at, self.elapsed())
+        step = reading.step_since(self._reading or reading)
+        if abs(step) > min(self.settings.lease / 4, 1):
+            # Noted before the new time can be seen, by which every lease may have run out.
+            self.last_clock_step = reading.answered_at
+            logger.warning("The store's clock has jumped by %+.0f s.", step)
+        self._reading = reading
         return reply
 
     def now(self) -> float:
         """The store's time."""
-        if self._reading is None or self.elapsed() - self._reading[1] > _CLOCK_TRUST:
+        if self._reading is None or self.elapsed() - self._reading.answered_at > _CLOCK_TRUST:
             self.transact(Transaction())
         return self.estimated_now()
 
     def estimated_now(self) -> float:
         """The store's time without asking it. There must have been contact."""
-        then, elapsed_then = self._reading or (0.0, 0.0)
+        then, _, elapsed_then = self._reading or (0.0, 0.0, 0.0)
         # Round times are shorter to store. Never before the reading, though: a timer that the
         # store calls due must be due here too.
         return max(then, math.ceil((then + self.elapsed() - elapsed_then) * 10_000) / 10_000)

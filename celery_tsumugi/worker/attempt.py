@@ -1,12 +1,11 @@
 """One pass through a node's body, and its token-guarded access to the store."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 from celery import Task
@@ -14,13 +13,19 @@ from celery import Task
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine import attempts, journal
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.errors import StoreRefusedError
 from celery_tsumugi.model.jobs import Job, Outcome
 from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.scheduler.session import Patience, Session, no_patience
+from celery_tsumugi.store import OUTAGES
+
+logger = logging.getLogger("celery_tsumugi")
 
 T = TypeVar("T")
+
+# After a failure, optional commits are left out for this many times as long as the failure took.
+_RESPITE = 3
 
 
 class Halt(BaseException):
@@ -79,20 +84,31 @@ class Attempt:
         # Steps run on threads, and an interruption must not cut an exchange with the store.
         self.lock = threading.RLock()
         self.in_store = False
-        # Kept here as well as in the store, so that heartbeats count during an outage.
-        self.timeout_at = node.due
+        # The timeout runs on our own clock, so that heartbeats count during an outage, and a step
+        # of the store's clock does not.
+        self._elapsed = session.scheduler.elapsed
         self._timeout = (node.due or 0) - (node.claimed_at or 0)
+        self._late_at = None if node.due is None else self._elapsed() + self._timeout
+        self._try_again_at: float | None = None
 
     def heartbeat(self, progress: str | None = None) -> None:
-        if self.timeout_at is not None and self.now < self.timeout_at:
-            self.timeout_at = self.now + self._timeout
-        change = partial(journal.heartbeat, progress=progress, timeout_at=self.timeout_at)
-        with suppress(StoreUnavailableError):
-            self.commit(change, no_patience)
+        if self._late_at is not None and not self.is_late:
+            self._late_at = self._elapsed() + self._timeout
+        # The time is taken for each try, since the first may find that the clock has stepped.
+        self.try_commit(
+            lambda draft, node: journal.heartbeat(draft, node, progress, self.timeout_at)
+        )
+
+    @property
+    def timeout_at(self) -> float | None:
+        """By the store's clock."""
+        if self._late_at is None:
+            return None
+        return round(self.now + (self._late_at - self._elapsed()), 4)
 
     @property
     def is_late(self) -> bool:
-        return self.timeout_at is not None and self.now >= self.timeout_at
+        return self._late_at is not None and self._elapsed() >= self._late_at
 
     @property
     def now(self) -> float:
@@ -114,9 +130,14 @@ class Attempt:
         with self.lock:
             if self.lost:
                 return None
-            self.in_store = True
+            self.in_store, began = True, self._elapsed()
             try:
                 node, value = self.session.commit(rule, patience)
+            except OUTAGES:
+                # The wait for a silent store is not the body's time.
+                if self._late_at is not None:
+                    self._late_at += self._elapsed() - began
+                raise
             finally:
                 self.in_store = False
             self.contact_at = time.monotonic()
@@ -124,9 +145,27 @@ class Attempt:
             self.lost, self.aborted = node is None, self.node.abort is not None
             return value
 
-    def refresh(self, older_than: float, patience: Patience | None = None) -> None:
-        if time.monotonic() - self.contact_at > older_than:
-            self.commit(lambda draft, node: None, patience)
+    def try_commit(self, change: Callable[[Draft, NodeRecord], object]) -> None:
+        """For what the body can do without. The store's trouble drops it, and raises nothing."""
+        # SQLite never yields to other greenlets, such as the renewer, and nor does a respite.
+        self.session.scheduler.sleep(0)
+        began = self._elapsed()
+        if self._try_again_at is not None and began < self._try_again_at:
+            return
+        try:
+            self.commit(change, no_patience)
+        except (*OUTAGES, StoreRefusedError) as error:
+            if self._try_again_at is None:
+                lost = "%s %s goes on, but its heartbeats and logs may not be stored. %s"
+                logger.warning(lost, self.node.run.id, self.node.id, error)
+            self._try_again_at = self._elapsed() + _RESPITE * (self._elapsed() - began)
+
+    def is_stale(self, older_than: float) -> bool:
+        return time.monotonic() - self.contact_at > older_than
+
+    def refresh(self, older_than: float) -> None:
+        if self.is_stale(older_than):
+            self.commit(lambda draft, node: None)
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("tsumugi_attempt", default=None)

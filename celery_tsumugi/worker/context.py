@@ -3,7 +3,6 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property, partial
@@ -11,25 +10,21 @@ from typing import Any, Unpack
 
 from celery_tsumugi.definition import jobs
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine import journal, results
-from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.engine import journal
 from celery_tsumugi.errors import (
     InvalidInputError,
     InvalidStateError,
     NodeNotFoundError,
     NonRecoverableError,
     NotInRunError,
-    StoreUnavailableError,
 )
 from celery_tsumugi.model.failure import clip
 from celery_tsumugi.model.names import Id, as_datetime, check_id, suggestion
 from celery_tsumugi.model.options import NodeOptions
-from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
-from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.values import encode
-from celery_tsumugi.scheduler.session import Session, endless_patience, no_patience
 from celery_tsumugi.worker.attempt import Attempt, current_scope
+from celery_tsumugi.worker.result_pages import read_results
 from celery_tsumugi.worker.steps import Step
 
 logger = logging.getLogger("celery_tsumugi.node")
@@ -107,8 +102,8 @@ class NodeContext(Context):
 
     @property
     def cancel_requested(self) -> bool:
-        with suppress(StoreUnavailableError):
-            self._attempt.refresh(_CANCEL_POLL, no_patience)
+        if self._attempt.is_stale(_CANCEL_POLL):
+            self._attempt.try_commit(lambda draft, node: None)
         return self._attempt.aborted or self._attempt.lost
 
     @cached_property
@@ -126,8 +121,7 @@ class NodeContext(Context):
     def log(self, message: object) -> None:
         line = clip(str(message), journal.MAX_LOG_LINE)
         logger.info("%s %s: %s", self.run_id, self.node_id, line)
-        with suppress(StoreUnavailableError):
-            self._attempt.commit(partial(journal.log, message=line), no_patience)
+        self._attempt.try_commit(partial(journal.log, message=line))
 
     def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
         with refusing(InvalidInputError):
@@ -156,22 +150,5 @@ class NodeContext(Context):
             raise NodeNotFoundError(f"flow {shape.name!r} has no fan-out {fan_out_id!r}{hint}")
         fan_out = fan_outs[fan_out_id]
         rebuild = partial(self._attempt.registry.rebuild_result, fan_out.task, fan_out.child_kind)
-        first, total = 0, 1
-        while first < total:
-            session = Session(self._attempt.session.scheduler, endless_patience)
-            total, page = session.commit(partial(self._results_page, fan_out_id, first))
-            yield from ((key, rebuild(value)) for key, value in page)
-            first += PAGE
-
-    def _results_page(
-        self, fan_out_id: str, first: int, draft: Draft
-    ) -> tuple[int, list[tuple[str, Any]]]:
-        node = draft.locate(self.run_id, fan_out_id)
-        if node is None or not node.finished:
-            raise InvalidStateError(
-                f"the fan-out {fan_out_id!r} has not finished; list it in `after`"
-            )
-        children: list[NodeRecord] = results.children_page(draft, node, first)
-        completed = [child for child in children if child.state is NodeState.COMPLETED]
-        keys = [child.id.rpartition(":")[2] for child in completed]
-        return node.children, list(zip(keys, results.results_of(draft, completed), strict=True))
+        for key, value in read_results(self._attempt.session.scheduler, self.run_id, fan_out_id):
+            yield key, rebuild(value)

@@ -9,9 +9,10 @@ from functools import partial
 
 from celery_tsumugi.engine import workers
 from celery_tsumugi.engine.draft import Draft, Sight
-from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.records import Advert, Pulse
 from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import Turns
 from celery_tsumugi.worker.runtime import Runtime
 
@@ -32,15 +33,19 @@ class Renewer(threading.Thread):
         self._lease = runtime.scheduler.settings.lease
         self._stopping = threading.Event()
         self._renewed_at = self._unbroken_since = self._booted_at = time.monotonic()
-        self._failing = False
+        self._failing = self._has_tried = False
         self._turns = Turns()
 
     @property
     def sight(self) -> Sight:
-        """After an outage, or a freeze of this process, others get a lease to report back."""
-        now = time.monotonic()
-        outage = self._scheduler.last_outage
-        if now - self._renewed_at > self._lease or (outage and now - outage < self._lease):
+        """Others get a lease to report back after an outage or a freeze of this process.
+
+        So they do after a step of the store's clock, by which their leases may have run out.
+        """
+        now, scheduler = time.monotonic(), self._scheduler
+        upsets = scheduler.last_outage, scheduler.last_clock_step
+        is_upset = any(at is not None and now - at < self._lease for at in upsets)
+        if is_upset or now - self._renewed_at > self._lease:
             return Sight.NONE
         if now - self._unbroken_since >= self._lease:
             return Sight.SURE
@@ -60,10 +65,13 @@ class Renewer(threading.Thread):
                 logger.exception("Could not renew the worker's lease.")
 
     def renew(self) -> None:
-        advert = self._advert
+        """The first call lets a `ConfigurationError` through, so that the worker does not start."""
+        advert, is_first, self._has_tried = self._advert, not self._has_tried, True
         try:
             self._session.commit(partial(self._rule, advert))
-        except StoreUnavailableError as error:
+        except OUTAGES as error:
+            if is_first and isinstance(error, ConfigurationError):
+                raise
             if not self._failing:
                 logger.warning("The store is unavailable; waiting for it. %s", error)
             self._failing = True
@@ -81,7 +89,7 @@ class Renewer(threading.Thread):
     def leave(self) -> None:
         self.stop()
         self.join(self._lease)
-        with suppress(StoreUnavailableError):
+        with suppress(*OUTAGES):
             Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))
 
     def _rule(self, advert: Advert, draft: Draft) -> None:
