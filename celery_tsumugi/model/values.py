@@ -32,6 +32,8 @@ _TAG_SIZE = 13
 # Up to this many bytes, looking for repeated parts costs more than it can save.
 _SMALL = 16_384
 _PARTS_KEPT = 4096
+# Encoding goes this far past the limit, so that the error can give the size of a near miss.
+_MARGIN = 2**20
 # Its label without the module, which has changed since 0.1.0.
 _FAN_OUT = label(FanOut).rpartition(":")[0]
 
@@ -57,7 +59,7 @@ def encode(value: object, limit: int, what: str, *, validated: bool = False) -> 
     if value is None:
         return "null"
     try:
-        text = dumps(_Encoder(limit).data(value, 0, validated))
+        text = dumps(_Encoder(limit + _MARGIN).data(value, 0, validated))
     except TypeError as error:
         raise UnstorableValueError(f"{what} cannot be stored: {error}") from None
     except OverLimitError:

@@ -130,7 +130,8 @@ def test_under_a_cap_on_memory():
 
 
 @pytest.mark.parametrize("value", [*SAMPLES, ACCOUNT, PIXEL, 2**65, 2**2000, [], {}], ids=type)
-def test_a_value_of_exactly_the_limit_is_stored(value):
+def test_a_value_of_exactly_the_limit_is_stored(value, monkeypatch):
+    monkeypatch.setattr("celery_tsumugi.model.values._MARGIN", 0)
     for whole in [value], [[value, {"key": value}]] * 3000:
         size = len(encode(whole, 10**8, "it").encode())
         assert within(whole, size, "it") is whole
