@@ -35,8 +35,12 @@ def read_float(digits: str) -> float:
 
 
 def holds_written_float(data: object) -> bool:
-    if isinstance(data, dict):
-        return any(map(holds_written_float, data.values()))
-    if isinstance(data, list):
-        return any(map(holds_written_float, data))
-    return type(data) is WrittenFloat
+    # Each list or dict is walked once, however often the value repeats it.
+    pending, seen = [data], set()
+    while pending:
+        if type(part := pending.pop()) is WrittenFloat:
+            return True
+        if isinstance(part, dict | list) and id(part) not in seen:
+            seen.add(id(part))
+            pending += part.values() if isinstance(part, dict) else part
+    return False
