@@ -31,6 +31,7 @@ from celery_tsumugi.model.names import (
 )
 from celery_tsumugi.model.options import NodeOptions, check_option, check_options
 from celery_tsumugi.model.records import RunRecord
+from celery_tsumugi.worker import ambient
 from celery_tsumugi.worker.runtime import Runtime
 
 _MAX_HEADERS = 16_384
@@ -84,7 +85,9 @@ def prepare(
     else:
         launch = jobs.launch_task(registry, name, _task_input(registry, name, value), node_options)
     launch = replace(launch, **overrides)
-    return lambda: _start(runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise")
+    return lambda: _start_for_caller(
+        runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise"
+    )
 
 
 def _resolve(registry: Registry, target: Any, value: object) -> Any:
@@ -150,6 +153,13 @@ def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
     if len(text) > _MAX_HEADERS:
         raise ValueError(too_large)
     return json.loads(text) or None
+
+
+def _start_for_caller(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
+    app, name = runtime.registry.app, launch.shape.name
+    with ambient.starting(app, name, run_id, launch.headers) as headers:
+        own = launch if headers is launch.headers else replace(launch, headers=headers)
+        return _start(runtime, run_id, own, must_create)
 
 
 def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:

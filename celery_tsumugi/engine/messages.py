@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice
 
+from celery_tsumugi.engine import postings
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Entry, Message
@@ -31,7 +32,13 @@ def of(draft: Draft) -> Iterator[Message]:
             entries = [_entry(draft, node) for node, _ in batch]
             # Signal handlers and tasks may change them.
             headers = first.run.headers and deepcopy(first.run.headers)
-            yield Message(first.task, first.queue, batch[0][1], headers, entries)
+            expires_in = _expires_in(draft, batch[0][0])
+            yield Message(first.task, first.queue, batch[0][1], headers, entries, expires_in)
+
+
+def _expires_in(draft: Draft, node: NodeRecord) -> float | None:
+    posting = postings.if_known(draft, node)
+    return max(posting.expires_at - draft.now, 0) if posting and posting.expires_at else None
 
 
 def _entry(draft: Draft, node: NodeRecord) -> Entry:

@@ -84,14 +84,58 @@ class Message(NamedTuple):
     payload: str
     headers: Mapping[str, Any] | None
     entries: Sequence[Entry]
+    # A message that is sent again expires when the first would have.
+    expires_in: float | None = None
+
+
+class Track(NamedTuple):
+    """The way that a message takes through the broker. Those of one track keep their order."""
+
+    # Empty if it is not known which queue the exchange leads to.
+    queue: str
+    priority: int = 0
+    exchange: str = ""
+    routing_key: str = ""
+
+    @property
+    def name(self) -> str:
+        """For most tracks, the name of the queue."""
+        return "\n".join(map(str, self)) if any(self[1:]) else self.queue
+
+    @classmethod
+    def parse(cls, name: str) -> "Track":
+        queue, priority, exchange, key = name.split("\n", 3) if "\n" in name else (name, 0, "", "")
+        return cls(queue, int(priority), exchange, key)
+
+
+class Sent(NamedTuple):
+    """It has left, but not simply for the node's queue."""
+
+    track: Track
+    # In seconds: its `eta` and its `expires`.
+    due_in: float = 0
+    expires_in: float | None = None
+
+
+class Declined(NamedTuple):
+    """The task's ``apply_async`` has not sent it."""
+
+    reason: str
+    # Set if it raised something that does not say "not now".
+    error: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """The task's ``apply_async`` will send it when the caller's transaction commits."""
 
 
 class Receipt(NamedTuple):
     """What the store must learn of a message that was handed to the publisher."""
 
     message: Message
-    # None in an outage; otherwise why the message can never be sent.
-    failure: Failure | None
+    # None in an outage, and a failure if the message can never be sent.
+    result: Sent | Declined | Deferred | Failure | None
 
 
 # The backlog of a queue whose transport cannot tell its length.

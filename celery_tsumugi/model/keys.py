@@ -121,6 +121,14 @@ def log(run_id: str, node_id: str, slot: int | None = None) -> Cell:
     return node(run_id, node_id, "log" if slot is None else f"log:{slot}")
 
 
+def posting(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "posting")
+
+
+def permit(run_id: str, node_id: str) -> Cell:
+    return node(run_id, node_id, "permit")
+
+
 def chunk(run_id: str, node_id: str, number: int) -> Cell:
     """Children that are staged and have no records yet."""
     return node(run_id, node_id, f"chunk:{number}")
@@ -216,8 +224,8 @@ def served(flow: str) -> Cell:
     return Cell("served", flow)
 
 
-def marker(queue: str) -> Cell:
-    return Cell("markers", escaped(queue))
+def marker(track: str) -> Cell:
+    return Cell("markers", escaped(track))
 
 
 def schedules(flow: str) -> str:

@@ -19,7 +19,7 @@ class Publisher(Protocol):
         """Asks a worker on a queue, by default the scheduler's, to tend these."""
 
     def mark(self, queue: str, sent_at: float) -> None:
-        """Sends a marker down a queue."""
+        """Sends a marker down a queue, or down the `Track` of that name."""
 
     def backlog(self, queue: str) -> int | None:
         """How many messages wait in a queue. The reading may be up to half a lease old.

@@ -15,8 +15,8 @@ from celery.worker.request import Request
 
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, requests, transports, wrapper
-from celery_tsumugi.worker.executor import Delivery, Station
+from celery_tsumugi.worker import advance, observing, receiving, requests, transports, wrapper
+from celery_tsumugi.worker.executor import Station
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.renewer import Renewer
@@ -58,7 +58,7 @@ def _fit_tasks(runtime: Runtime, app: Celery) -> None:
 
 
 def _deliver(runtime: Runtime, task: Task, *message: Any) -> Any:
-    return Delivery(runtime, _tracer_of, task, *message).run()
+    return receiving.deliver(runtime, _tracer_of, task, *message)
 
 
 def _tracer_of(task: Task) -> wrapper.Tracer:

@@ -1,147 +1,116 @@
-"""Sends messages through Celery."""
+"""Sends messages through Celery: ``apply_async`` makes each, and our connections carry them."""
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
-from celery import Task
+from celery import Task, uuid
 from celery.exceptions import SoftTimeLimitExceeded
-from kombu.exceptions import BatchPublishError, ChannelError, LimitExceeded, OperationalError
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.engine import delivery
+from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.failure import Failure, mask_passwords
-from celery_tsumugi.model.jobs import Message, Receipt
+from celery_tsumugi.model.jobs import Declined, Deferred, Message, Notice, Receipt, Sent, Track
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.store.forks import between_forks
-from celery_tsumugi.worker import wire
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.worker import ambient, capture, changes, overrides, tracks, wire
+from celery_tsumugi.worker.capture import Call, is_overridden
+from celery_tsumugi.worker.connections import Connections, Letter
+from celery_tsumugi.worker.deferring import Transactions
+from celery_tsumugi.worker.overrides import Asking, Commit, Holdup
 
 logger = logging.getLogger("celery_tsumugi")
 
-_OUTAGES = (OperationalError, BatchPublishError, LimitExceeded, OSError, SoftTimeLimitExceeded)
-# Timers do the retrying. One quick second try gets past a connection that has gone stale.
-RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 _BACKLOG_TRUST = 0.1
 _REFS_PER_MESSAGE = 10
 _WARNING_INTERVAL = 30
+_ROLLED_BACK = Failure(
+    "its task's apply_async waited for a transaction, which was rolled back. "
+    "Use start_on_commit() to start no run in that case."
+)
 
 
 def is_limited(task: Task) -> bool:
-    """Celery's limits and an override's additions are by the message, so each node needs one."""
-    overridden = type(task).apply_async is not Task.apply_async
-    return bool(overridden or task.rate_limit or task.time_limit or task.soft_time_limit)
+    """Celery's limits and an override's answer are by the message, so each node needs one."""
+    return bool(is_overridden(task) or task.rate_limit or task.time_limit or task.soft_time_limit)
 
 
-class _Enveloping:
-    """A producer that swaps the body at the last moment.
+class _Answer(NamedTuple):
+    """What came of a call of ``apply_async``."""
 
-    So routers, ``apply_async`` overrides, signals and monitors all see the real arguments.
-    """
+    call: Call
+    asking: Asking | None
+    has_message: bool
+    holdup: Holdup
 
-    def __init__(self, producer: Any, message: Message, given: wire.Arguments) -> None:
-        self._producer = producer
-        self._message = message
-        self._given = list(given[0]), dict(given[1])
-        self.has_published = False
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._producer, name)
-
-    def publish(self, body: Any, *args: Any, **options: Any) -> Any:
-        # Events come this way too.
-        if isinstance(body, tuple):
-            envelope = wire.envelope(self._message.entries)
-            wire.add_additions(envelope, self._given, (list(body[0]), body[1]))
-            self.has_published = True
-            body = (), envelope, body[2]
-        return self._producer.publish(body, *args, **options)
+class _OutageError(OSError):
+    """Keeps Celery from announcing a message that has not left."""
 
 
 class CeleryPublisher:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, commit: Commit) -> None:
         self._registry = registry
         self._app = registry.app
+        self._commit = commit
+        self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
+        capture.install()
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         messages = self._split(messages)
-        refused = []
-        try:
-            with self._producer() as producer, producer.batch() if messages[1:] else nullcontext():
-                for message in messages:
-                    try:
-                        self._send(producer, message)
-                    except (*_OUTAGES, *_errors_of(producer.connection)):
-                        raise
-                    except Exception as error:
-                        # kombu may reconnect to declare a queue, and trip over the old channel.
-                        if getattr(producer._channel, "closed", False):
-                            raise
-                        refused.append(Receipt(message, Failure.of(error)))
-        except Exception as error:
-            self._note_outage(error)
-            return [Receipt(message, None) for message in messages]
-        return refused
+        answers, receipts = [], []
+        for message in messages:
+            tracing = telemetry.tracing()
+            try:
+                with tracing.within(message.headers) if tracing else nullcontext():
+                    answer = self._ask(message, is_alone=len(messages) == 1)
+                answers += [answer] if answer else []
+            except (StoreUnavailableError, SoftTimeLimitExceeded):
+                receipts.append(Receipt(message, None))
+            except Exception as error:
+                failure = Failure.of(error)
+                receipts.append(Receipt(message, Declined(f"raised {failure.summary}", failure)))
+        return receipts + self._finish(answers)
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         queue = queue or self._registry.settings.scheduler_queue
         for first in range(0, len(refs), _REFS_PER_MESSAGE):
             names = [ref.name for ref in refs[first : first + _REFS_PER_MESSAGE]]
-            if not self._send_advance(queue, {"timers": names}):
+            if not self._send_advance({"timers": names}, {"queue": queue}):
                 return
 
     def mark(self, queue: str, sent_at: float) -> None:
-        self._send_advance(queue, {"marker": [queue, sent_at]})
+        self._send_advance({"marker": [queue, sent_at]}, tracks.options_for(Track.parse(queue)))
 
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (0.0, None))
         if time.monotonic() - asked_at > _BACKLOG_TRUST:
             try:
-                count = self._count(queue)
+                count = self._connections.count(queue)
             except Exception as error:
                 self._note_outage(error)
                 count = None
             self._backlogs[queue] = time.monotonic(), count
         return count
 
+    def hear(self, notice: Notice) -> None:
+        """Frees the lock of a node that has ended with no hook to do so."""
+        details = notice.details
+        if notice.signal != "node_finished" or details["state"] is NodeState.COMPLETED:
+            return
+        if (task := self._registry.task(details["task"])) and is_overridden(task):
+            where = details["run_id"], details["node_id"]
+            overrides.release_abandoned(self._registry, self._commit, task, *where)
+
     def close(self) -> None:
-        """Celery's pool owns the connections."""
-
-    @contextmanager
-    def _producer(self) -> Iterator[Any]:
-        with self._app.producer_or_acquire() as producer:
-            is_sql = producer.__connection__.transport.driver_type == "sql"
-            with between_forks() if is_sql else nullcontext():
-                yield producer
-
-    def _note_outage(self, error: Exception) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _WARNING_INTERVAL
-            problem = mask_passwords(f"{type(error).__name__}: {error}")
-            logger.warning("The broker is unavailable; workers will send later. %s", problem)
-
-    def _count(self, queue: str) -> int:
-        with self._producer() as producer:
-            connection = producer.connection
-            connection.ensure_connection(max_retries=0)
-            try:
-                # A channel of its own, since RabbitMQ closes one that asks for a missing queue.
-                with connection.channel() as channel:
-                    return int(channel.queue_declare(queue, passive=True).message_count)
-            except ChannelError as error:
-                if "NOT_FOUND" not in str(error):
-                    raise
-                # It will have to be declared anew.
-                connection.declared_entities.clear()
-                return 0
-            except connection.connection_errors:
-                connection.collect()
-                raise
+        self._connections.close()
 
     def _split(self, messages: Sequence[Message]) -> list[Message]:
         parts = []
@@ -153,55 +122,147 @@ class CeleryPublisher:
                 parts.append(message)
         return parts
 
-    def _arguments(self, message: Message) -> wire.Arguments:
-        try:
-            return self._registry.arguments(message.task, message.payload)
-        except InvalidInputError:
-            # The worker that runs it may have other types, and has the last word.
-            return decode_payload(message.payload)
+    def _ask(self, message: Message, *, is_alone: bool) -> _Answer | None:
+        """None if the node no longer needs the message."""
+        task, asking = self._registry.task(message.task), None
+        arguments = overrides.arguments_of(self._registry, message.task, message.payload)
+        new_call = partial(Call, self._app, message, arguments, self._connections.template)
+        transactions = Transactions()
+        if task and is_overridden(task):
+            asking = Asking(self._registry, self._commit, task, message)
+            if not asking.is_needed():
+                return None
+            call = new_call(asking.task_id, asking.envelop)
+            call.on_late = partial(self._send_late, asking)
+            has_message, holdup = asking.ask(call, transactions.has_new_callbacks)
+        else:
+            call = new_call(uuid(), partial(_envelop, changes.as_sent(task, arguments)))
+            call.on_late = partial(self._send_late, None)
+            call.on_letter = self._publish_now if is_alone else None
+            send = task.apply_async if task else partial(self._app.send_task, message.task)
+            options = {"task_id": call.marked()[2], "queue": message.queue or None}
+            has_message, holdup = overrides.holdup(call, partial(send, *arguments, **options))
+        if isinstance(holdup, Declined) and transactions.take_over(
+            partial(self._send_after_commit, asking, call),
+            partial(self._report, _rollback(message)),
+        ):
+            holdup = Deferred()
+        elif asking is None and isinstance(holdup, Declined):
+            # With no override, it is Celery that objects, and it always will.
+            holdup = holdup.error or holdup
+        return _Answer(call, asking, has_message, holdup)
 
-    def _send(self, producer: Any, message: Message) -> None:
-        task, (args, kwargs) = self._registry.task(message.task), self._arguments(message)
-        enveloping = _Enveloping(producer, message, (args, kwargs))
-        options = _options(enveloping)
-        if not _is_printable(message):
-            options |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
-        if message.queue:
-            options["queue"] = message.queue
-        if message.headers:
-            options["headers"] = dict(message.headers)
-        tracing = telemetry.tracing()
-        with tracing.within(message.headers) if tracing else nullcontext():
-            if task:
-                task.apply_async(args, kwargs, **options)
-            if not enveloping.has_published:
-                # Also where an override holds the message back, as a duplicate: a node must go.
-                self._app.send_task(message.task, args, kwargs, **options)
-
-    def _send_advance(self, queue: str, kwargs: dict[str, Any]) -> bool:
+    def _publish_now(self, letter: Letter) -> None:
         try:
-            with self._producer() as producer:
-                options = _options(producer)
-                self._app.send_task(wire.ADVANCE, (), kwargs, queue=queue, **options)
+            refused = self._connections.publish([[letter]])
+        except Exception as error:
+            self._note_outage(error)
+            raise _OutageError from error
+        if refused:
+            raise refused[0]
+
+    def _send_after_commit(
+        self, asking: Asking | None, call: Call, callbacks: Callable[[], object]
+    ) -> None:
+        answer = _Answer(call, asking, *overrides.holdup(call, callbacks))
+        self._report(*self._finish([answer], is_late=True))
+
+    def _send_late(self, asking: Asking | None, call: Call) -> None:
+        self._send_after_commit(asking, call, lambda: None)
+
+    def _report(self, *receipts: Receipt) -> None:
+        try:
+            self._commit(partial(delivery.after_send, receipts=receipts))
+        except Exception as error:
+            logger.warning("Could not store what became of a deferred message: %s", error)
+
+    def _finish(self, answers: Sequence[_Answer], *, is_late: bool = False) -> list[Receipt]:
+        """Publishes the messages that there are."""
+        receipts, calls = [], []
+        for call, asking, has_message, holdup in answers:
+            if not has_message:
+                if asking:
+                    asking.give_up(call)
+                receipts.append(Receipt(call.message, holdup))
+            elif asking is None or asking.keep_permit(call):
+                calls.append(call)
+        results = {call: self._sent(call) for call in calls if call.on_letter}
+        results |= self._publish(
+            self._connections, [c for c in calls if not (c.on_letter or c.own_connection)]
+        )
+        for call in calls:
+            if call.own_connection and not call.on_letter:
+                connections = Connections(self._app, call.own_connection)
+                results |= self._publish(connections, [call])
+                connections.close()
+        for call, result in results.items():
+            if is_late or result != Sent(Track(call.message.queue)):
+                receipts.append(Receipt(call.message, result))
+        return receipts
+
+    def _publish(
+        self, connections: Connections, calls: Sequence[Call]
+    ) -> dict[Call, Sent | Failure | None]:
+        try:
+            refused = connections.publish([call.letters for call in calls]) if calls else {}
+        except Exception as error:
+            self._note_outage(error)
+            return dict.fromkeys(calls)
+        return {
+            call: Failure.of(refused[index]) if index in refused else self._sent(call)
+            for index, call in enumerate(calls)
+        }
+
+    def _sent(self, call: Call) -> Sent | Failure | None:
+        sent = tracks.of(self._app, call.message.queue, call.letters[0].options)
+        own = call.own_connection
+        if own and own.as_uri() != self._connections.template.as_uri():
+            # Nothing can be seen of another broker's queues.
+            return sent._replace(track=Track(""))
+        return sent
+
+    def _send_advance(self, kwargs: dict[str, Any], options: dict[str, Any]) -> bool:
+        producer = _Producer(self._connections.template, self._publish_now)
+        try:
+            self._app.send_task(
+                wire.ADVANCE,
+                (),
+                kwargs,
+                producer=producer,
+                ignore_result=True,
+                add_to_parent=False,
+                **options,
+            )
         except Exception as error:
             self._note_outage(error)
             return False
         return True
 
-
-def _is_printable(message: Message) -> bool:
-    """Celery's repr of the arguments raises for an integer that is too long to print."""
-    return '{"$":["int",' not in message.payload
-
-
-def _options(producer: Any) -> dict[str, Any]:
-    return {
-        "producer": producer,
-        "ignore_result": True,
-        "add_to_parent": False,
-        "retry_policy": RETRY,
-    }
+    def _note_outage(self, error: Exception) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARNING_INTERVAL
+            problem = mask_passwords(f"{type(error).__name__}: {error}")
+            logger.warning("The broker is unavailable; workers will send later. %s", problem)
 
 
-def _errors_of(connection: Any) -> tuple[type[Exception], ...]:
-    return (*connection.connection_errors, *connection.channel_errors)
+class _Producer(NamedTuple):
+    """As much of a producer as Celery uses."""
+
+    connection: Any
+    on_letter: Callable[[Letter], None]
+
+    def publish(self, body: Any, **options: Any) -> None:
+        self.on_letter(Letter(body, options))
+
+
+def _envelop(given: wire.Arguments, call: Call) -> dict[str, Any]:
+    """For a task with no override, whose arguments only a signal's handler may have changed."""
+    found = {} if call.sent == given else changes.between(given, call.sent)
+    return wire.envelope(call.message.entries, found)
+
+
+def _rollback(message: Message) -> Receipt:
+    """Only the transaction that started a run has a say in whether its nodes run."""
+    if ambient.is_callers(message):
+        return Receipt(message, _ROLLED_BACK)
+    return Receipt(message, Declined("waited for a transaction that was rolled back"))

@@ -72,7 +72,7 @@ class ClusterRuntime(Runtime):
 
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
-        self._publisher = CeleryPublisher(registry)
+        self._publisher = CeleryPublisher(registry, self.read)
 
     def close(self) -> None:
         super().close()
@@ -82,4 +82,10 @@ class ClusterRuntime(Runtime):
         app, settings = self.registry.app, self.registry.settings
         if app.conf.task_protocol != 2:
             raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
-        return Scheduler(open_store(app, settings), self._publisher, self.code, settings, announce)
+        return Scheduler(
+            open_store(app, settings), self._publisher, self.code, settings, self._announce
+        )
+
+    def _announce(self, notice: Notice) -> None:
+        announce(notice)
+        self._publisher.hear(notice)

@@ -9,44 +9,54 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.worker import changes
+
+Arguments = changes.Arguments
 
 ARGUMENT = "self"
 ADVANCE = "tsumugi.advance"
+# A header that an override is given, and that is taken off when the message becomes a node's.
+# If it reaches a worker, the override has sent the message some other way.
+STRAY = "tsumugi_stray"
 
 _KEY = "needs Tsumugi(app) on this worker"
+# Marks a message that no `apply_async` override has seen. Those of version 0.1.0 lack it.
+_UNASKED = "unasked"
+# A worker of version 0.1.0 would miss a change of arguments, so it is shown a stale ticket.
+_DISGUISE = "changed:"
 
 
-Arguments = tuple[list[Any], dict[str, Any]]
+def envelope(
+    entries: Sequence[Entry], made: Mapping[str, Any] | None = None, *, asked: bool = False
+) -> dict[str, Any]:
+    """All entries are of one run. ``made`` holds the `changes` to their arguments."""
+    prefix = _DISGUISE if made and changes.CHANGED in made else ""
+    nodes = [(entry.node_id, prefix + entry.ticket, entry.node_record) for entry in entries]
+    content: dict[str, Any] = {changes.ADDED: ((), (), {})} if asked else {_UNASKED: True}
+    content[_KEY] = [entries[0].run_id, entries[0].run_record, nodes]
+    return {ARGUMENT: {**content, **made} if made else content}
 
 
-def envelope(entries: Sequence[Entry]) -> dict[str, Any]:
-    """All entries are of one run."""
-    nodes = [(entry.node_id, entry.ticket, entry.node_record) for entry in entries]
-    return {ARGUMENT: {_KEY: [entries[0].run_id, entries[0].run_record, nodes]}}
+def is_unasked(message: Mapping[str, Any]) -> bool:
+    return _UNASKED in message[ARGUMENT]
 
 
-def add_additions(message: dict[str, Any], given: Arguments, sent: Arguments) -> None:
-    """An ``apply_async`` override may add arguments, which the store does not have."""
-    (args, kwargs), count = sent, len(given[0])
-    added = {name: value for name, value in kwargs.items() if name not in given[1]}
-    if len(args) > count:
-        starts = (n for n in range(len(args) - count + 1) if args[n : n + count] == given[0])
-        if (start := next(starts, None)) is None:
-            raise ValueError("in a run, apply_async may add arguments, but not change them")
-        message[ARGUMENT]["added"] = args[:start], args[start + count :], added
-    elif added:
-        message[ARGUMENT]["added"] = (), (), added
+def changes_in(message: Mapping[str, Any]) -> dict[str, Any]:
+    content = message[ARGUMENT]
+    if changes.CHANGED in content:
+        return {changes.CHANGED: content[changes.CHANGED]}
+    return {changes.ADDED: content[changes.ADDED]} if any(content.get(changes.ADDED, ())) else {}
 
 
 def has_additions(message: Mapping[str, Any]) -> bool:
-    return "added" in message[ARGUMENT]
+    """Whether it serves its own node alone, as it does if an override has agreed to it."""
+    return changes.ADDED in message[ARGUMENT] or changes.CHANGED in message[ARGUMENT]
 
 
 def with_additions(
     message: Mapping[str, Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Arguments:
-    before, after, added = message[ARGUMENT].get("added", ((), (), {}))
-    return [*before, *args, *after], kwargs | added
+    return changes.apply(message[ARGUMENT], args, kwargs)
 
 
 def is_node(kwargs: Any) -> bool:
@@ -55,6 +65,14 @@ def is_node(kwargs: Any) -> bool:
     return isinstance(kwargs[ARGUMENT], dict) and _KEY in kwargs[ARGUMENT]
 
 
+def stray_entry(task: str, request: Mapping[str, Any] | None) -> Entry | None:
+    name, *node = (request and request.get(STRAY)) or [None]
+    return Entry(node[0], node[1], node[2], "", "") if name == task else None
+
+
 def entries(kwargs: Mapping[str, Any]) -> list[Entry]:
     run_id, run_record, nodes = kwargs[ARGUMENT][_KEY]
-    return [Entry(run_id, node_id, ticket, run_record, text) for node_id, ticket, text in nodes]
+    return [
+        Entry(run_id, node_id, ticket.removeprefix(_DISGUISE), run_record, text)
+        for node_id, ticket, text in nodes
+    ]

@@ -13,7 +13,8 @@ from typing import Any
 from celery import Task
 
 from celery_tsumugi.errors import NonRecoverableError
-from celery_tsumugi.worker import body, wire
+from celery_tsumugi.model import keys
+from celery_tsumugi.worker import body, capture, wire
 from celery_tsumugi.worker.attempt import Attempt, current_attempt
 from celery_tsumugi.worker.coroutines import run_to_end
 
@@ -71,7 +72,7 @@ class _TracerSlot:
 def _trace(
     task: Task, tracer: Tracer, uuid: str, args: Any, kwargs: Any, request: Any = None
 ) -> Any:
-    if wire.is_node(kwargs):
+    if wire.is_node(kwargs) or wire.stray_entry(task.name, request):
         return vars(task)[_DELIVER](task, uuid, kwargs, request)
     return tracer(uuid, args, kwargs, request)
 
@@ -96,6 +97,7 @@ def _attempt_of(task: Task) -> Attempt | None:
 
 
 def _call(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
+    capture.refuse_body(task)
     attempt = _attempt_of(task)
     if attempt is None or attempt.entered:
         return original(*args, **kwargs)
@@ -107,11 +109,22 @@ def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -
     """``retry()`` sends this signature before it raises. In a run, a timer does the sending."""
     signature = original(*args, **kwargs)
     if attempt := _attempt_of(task):
+        if capture.is_overridden(task):
+            _undo_changes(attempt, signature)
         signature.apply_async = lambda: setattr(attempt, "retry", signature)
     elif wire.is_node(signature.kwargs):
         # From the main process, for `retry_on_worker_lost`; the death report covers it.
         signature.apply_async = lambda: None
     return signature
+
+
+def _undo_changes(attempt: Attempt, signature: Any) -> None:
+    """A retry with the same arguments stores them as they were before the override saw them."""
+    request, node = attempt.task.request, attempt.node
+    if (list(signature.args), signature.kwargs) == (list(request.args), request.kwargs):
+        payload = attempt.commit(lambda draft, _: draft.peek(keys.payload(node.run.id, node.id)))
+        if payload:
+            signature.args, signature.kwargs = attempt.registry.arguments(node.task, payload)
 
 
 def _replace(task: Task, original: Any, args: Any, kwargs: Any) -> Any:

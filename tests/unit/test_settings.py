@@ -182,5 +182,5 @@ def test_the_schedulers_messages_go_to_its_queue(memory_rig, monkeypatch):
     rig.app.conf.broker_url = "memory://"
     monkeypatch.setattr(rig.app, "send_task", lambda *_, queue, **__: sent.append(queue))
     rig.flow(name="f")(lambda f: f.fan_out("each", rig.echo, over=lambda i, d: [1])).start()
-    CeleryPublisher(rig.runtime.registry).advance(rig.broker.refs)
+    CeleryPublisher(rig.runtime.registry, rig.runtime.read).advance(rig.broker.refs)
     assert sent == ["planning"]

@@ -5,7 +5,8 @@ from datetime import timedelta
 import pytest
 
 from celery_tsumugi import Args, RunFailedError
-from celery_tsumugi.model.jobs import Entry, Message
+from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.worker import wire
 from tests.support.cluster import settle, unique
 from tests.support.servers import eventually
 
@@ -70,10 +71,10 @@ def test_celery_and_the_run_agree_on_a_failure(c, how, error):
     assert c.kit.effects(mark)[-2:] == [("on_failure", error), ("after_return", "FAILURE")]
 
 
-def test_an_apply_async_override_may_add_arguments_but_not_hold_a_node_back(c):
+def test_an_apply_async_override_may_add_arguments_and_does_not_decline_its_own_retry(c):
     mark = unique()
     run_of(c, c.locking, mark).wait(60)
-    assert c.kit.effects(mark) == [(["acme", mark],), ([mark],)]
+    assert c.kit.effects(mark) == [(["acme", mark],)] * 2
 
 
 def test_a_dropped_delivery_runs_no_hook(c):
@@ -82,8 +83,7 @@ def test_a_dropped_delivery_runs_no_hook(c):
     run.wait(60)
     before, received = c.kit.effects(mark), c.main.log.count(f"{c.hooked.name}[")
     stale = Entry(run.id, "main", "an old ticket", '{"v":1}', "{}")
-    message = Message(c.hooked.name, c.queue, f'[["{mark}"],{{}},[]]', None, [stale])
-    c.tsumugi._cluster.scheduler.publisher.send([message])
+    c.app.send_task(c.hooked.name, (), wire.envelope([stale], asked=True), ignore_result=True)
     eventually(lambda: c.main.log.count(f"{c.hooked.name}[") > received)
     eventually(lambda: not c.app.control.inspect([c.main.name]).active()[c.main.name])
     assert c.kit.effects(mark) == before

@@ -10,7 +10,7 @@ LEASE = 2
 
 
 def backlog(c):
-    return c.tsumugi._cluster.scheduler.publisher._count(c.queue)
+    return c.tsumugi._cluster.scheduler.publisher._connections.count(c.queue)
 
 
 def bystander(c):

@@ -1,0 +1,93 @@
+"""A worker's part in honouring an ``apply_async`` override, around the delivery of a message."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import Task, states
+from celery.app.trace import TraceInfo, trace_ok_t
+from celery.exceptions import Ignore
+
+from celery_tsumugi.engine import delivery, permits
+from celery_tsumugi.engine.permits import Permit
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.scheduler.session import Session, endless_patience
+from celery_tsumugi.worker import locks, overrides, wire
+from celery_tsumugi.worker.attempt import current_attempt
+from celery_tsumugi.worker.capture import is_overridden
+from celery_tsumugi.worker.executor import Delivery
+from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.wrapper import Tracer
+
+# After these, Celery calls none of `on_success`, `on_failure` and `after_return`.
+_UNFINISHED = states.RETRY, states.IGNORED, states.REJECTED
+
+
+def deliver(
+    runtime: Runtime,
+    tracer_of: Callable[[Task], Tracer],
+    task: Task,
+    task_id: str,
+    kwargs: dict[str, Any],
+    request: dict[str, Any],
+) -> Any:
+    if not wire.is_node(kwargs):
+        return _refuse_stray(runtime, task, request)
+    own = runtime.registry.task(task.name)
+    if own is None or not is_overridden(own):
+        return Delivery(runtime, tracer_of, task, task_id, kwargs, request).run()
+    entries = wire.entries(kwargs)
+    if wire.is_unasked(kwargs):
+        # Its sender lacks the task, so the override gets its say only now.
+        session = Session(runtime.scheduler, endless_patience)
+        session.commit(partial(delivery.send_again, entries=entries))
+        return _ignored()
+
+    def permitted(task: Task) -> Tracer:
+        return partial(_trace, tracer_of(task))
+
+    result = Delivery(runtime, permitted, task, task_id, kwargs, request).run()
+    if getattr(result.info, "state", None) in _UNFINISHED:
+        # Whoever has cancelled the node may lack the task.
+        run_id, node_id, *_ = entries[0]
+        overrides.release_abandoned(runtime.registry, runtime.read, own, run_id, node_id)
+    return result
+
+
+def _refuse_stray(runtime: Runtime, task: Task, request: dict[str, Any]) -> Any:
+    """An outbox table, for one, hands the call to another process, which knows of no run."""
+    failure = overrides.refusal(task.name, "leaves the sending to another process")
+    entries = filter(None, [wire.stray_entry(task.name, request)])
+    rule = partial(delivery.refused, entries=list(entries), state=NodeState.FAILED, failure=failure)
+    Session(runtime.scheduler, endless_patience).commit(rule)
+    return _ignored()
+
+
+def _ignored() -> Any:
+    """What Celery's tracer gives for a task that raises `Ignore`."""
+    try:
+        raise Ignore
+    except Ignore as error:
+        return trace_ok_t(ExceptionInfo(), TraceInfo(states.IGNORED, error), 0.0, None)
+
+
+def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -> Any:
+    attempt = current_attempt.get()
+    assert attempt is not None
+    run_id, node_id, task = attempt.node.run.id, attempt.node.id, attempt.task
+    payload = attempt.session.view(lambda draft: draft.peek(keys.payload(run_id, node_id)))
+    given = overrides.arguments_of(attempt.registry, task.name, payload)
+    fallback = Permit(task_id, overrides.fingerprint(given), retries=attempt.node.retries)
+    fallback.call = overrides.bare_call(given, (args, kwargs))
+    with suppress(Exception):
+        fallback.lock = locks.holder(task, (args, kwargs))
+    # A session of its own, since the attempt's holds what the claim has fetched.
+    commit = Session(attempt.session.scheduler, endless_patience).commit
+    commit(partial(permits.begin, claimed=attempt.node, fallback=fallback))
+    result = tracer(task_id, args, kwargs, request)
+    hooks_ran = getattr(result.info, "state", None) not in _UNFINISHED
+    commit(lambda draft: permits.end(draft, run_id, node_id, attempt.token, hooks_ran=hooks_ran))
+    return result

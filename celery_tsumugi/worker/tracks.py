@@ -1,0 +1,50 @@
+"""Reads from a message where it goes, so that the keeper looks for it in the right place."""
+
+from datetime import datetime
+from time import time
+from typing import Any
+
+from celery import Celery
+from kombu import Queue
+from kombu.transport.virtual.exchange import STANDARD_EXCHANGE_TYPES
+
+from celery_tsumugi.model.jobs import Sent, Track
+
+
+def of(app: Celery, queue: str, options: dict[str, Any]) -> Sent:
+    """``options`` are those of kombu's ``publish``, and ``queue`` is the node's."""
+    exchange = getattr(options["exchange"], "name", options["exchange"])
+    key, priority = options["routing_key"] or "", int(options.get("priority") or 0)
+    if not exchange:
+        track = Track(key, priority)
+    elif bound := [q.name for q in app.amqp.queues.values() if _is_bound(q, exchange, key)]:
+        track = Track(queue if queue in bound else bound[0], priority)
+    else:
+        track = Track("", priority, exchange, key)
+    eta = options["headers"].get("eta")
+    due_in = max(datetime.fromisoformat(eta).timestamp() - time(), 0) if eta else 0
+    return Sent(track, due_in, options.get("expiration"))
+
+
+def options_for(track: Track) -> dict[str, Any]:
+    """Sends a task down a track, whatever the routers say."""
+    return {
+        "exchange": track.exchange,
+        "routing_key": track.queue or track.routing_key,
+        "exchange_type": "direct" if track.queue else "topic",
+        "priority": track.priority,
+        **({"queue": track.queue} if track.queue else {"declare": []}),
+    }
+
+
+def _is_bound(queue: Queue, exchange: str, key: str) -> bool:
+    for binding in queue.bindings or [queue]:
+        if binding.exchange is not None and binding.exchange.name == exchange:
+            if binding.exchange.type == "fanout":
+                return True
+            if kind := STANDARD_EXCHANGE_TYPES.get(binding.exchange.type):
+                rules = kind(None)
+                row = rules.prepare_bind(queue.name, exchange, binding.routing_key or "", None)
+                if rules.lookup([row], exchange, key, None):
+                    return True
+    return False
