@@ -3,7 +3,6 @@
 import argparse
 import os
 import platform
-from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -13,7 +12,6 @@ from benchmarks import canvas, overhead, scale, steps
 
 PARTS = {
     "canvas": canvas.run,
-    "watched": partial(canvas.run, watched=True),
     "steps": steps.run,
     "scale": scale.run,
     "life-cycle": scale.run_life_cycle,

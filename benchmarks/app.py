@@ -2,8 +2,6 @@
 
 from itertools import product
 
-from celery import signals
-
 from benchmarks import tasks
 from celery_tsumugi import Args, Tsumugi, context
 from tests.apps.kit import Kit
@@ -12,13 +10,6 @@ kit = Kit()
 app = kit.app
 noop, hop = tasks.register(app)
 tsumugi = Tsumugi(app)
-
-
-@signals.worker_init.connect
-def watch_publishing(**_):
-    """As monitoring tools do."""
-    if app.conf.get("watched"):
-        signals.before_task_publish.connect(lambda **_: None, weak=False)
 
 
 def declare_chain(length, inline):

@@ -38,8 +38,8 @@ def flow(c, name, value=None, count=1):
         run.wait(600)
 
 
-def run(report, watched=False):
-    with Bench(watched=watched) as bench:
+def run(report):
+    with Bench() as bench:
         for title, nodes, rounds, works, targets in _cases(bench):
             medians = interleaved(rounds, {n: partial(bench.measure, w) for n, w in works.items()})
             for name, sample in medians.items():
@@ -47,10 +47,7 @@ def run(report, watched=False):
             for name, target in targets.items():
                 figure = f"{title}, {name}: times canvas"
                 ratio = medians["canvas"].seconds / medians[name].seconds
-                if watched:
-                    report.figure(figure, ratio)
-                else:
-                    report.at_least(figure, ratio, target)
+                report.at_least(figure, ratio, target)
 
 
 def _cases(bench):

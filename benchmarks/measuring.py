@@ -20,7 +20,7 @@ class Sample(NamedTuple):
 
 
 class Bench(ExitStack):
-    """One Redis without persistence, and one prefork worker with two processes."""
+    """One Redis without persistence, and one plain `celery worker` with two processes."""
 
     def __init__(self, app="app", store=None, redis=None, **settings):
         super().__init__()
@@ -30,6 +30,7 @@ class Bench(ExitStack):
         self.c = self.enter_context(
             Cluster(f"benchmarks.{app}", folder, self.redis.url, store, **settings)
         )
+        self.c.worker_flags = ()
         self.start_worker()
 
     def start_worker(self):

@@ -48,7 +48,7 @@ class Worker:
         self.log_path = cluster.folder / f"{self.name}.log"
         environment = {CONFIG: json.dumps({**cluster.config, **config, "is_worker": True})}
         command = [sys.executable, "-m", "celery", "-A", f"{app}:app", "worker", "-n", self.name]
-        quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat", "-l", "INFO"]
+        quiet = [*cluster.worker_flags, "-l", "INFO"]
         with open(self.log_path, "wb") as log:
             self.process = subprocess.Popen(
                 [*command, *quiet, *arguments],
@@ -89,6 +89,9 @@ class Worker:
 
 class Cluster:
     """Attributes that it lacks are the app module's: its flows, its tasks, `tsumugi` and `kit`."""
+
+    # They make a worker start sooner.
+    worker_flags = ("--without-mingle", "--without-gossip", "--without-heartbeat")
 
     def __init__(self, app, folder, broker, backend, **settings):
         self.folder = Path(folder)
