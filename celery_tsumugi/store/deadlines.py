@@ -20,7 +20,7 @@ from celery_tsumugi.store import LONGEST_TIMEOUT
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-# A call gets this long beyond the deadline, so that even `wait(0)` can ask a healthy store.
+# A call gets this long whatever the deadline, so that even `wait(0)` can ask a healthy store.
 _GRACE = 1.0
 
 _deadline: ContextVar[float] = ContextVar("tsumugi_deadline", default=math.inf)
@@ -38,7 +38,7 @@ def deadline(at: float) -> Iterator[None]:
 
 def time_left() -> float:
     """For a call that begins now."""
-    return max(_deadline.get() - time.monotonic(), 0) + _GRACE
+    return max(_deadline.get() - time.monotonic(), _GRACE)
 
 
 def in_time(call: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

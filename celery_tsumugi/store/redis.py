@@ -5,14 +5,17 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import redis
-from redis.exceptions import NoScriptError, RedisError, ResponseError
+from redis.exceptions import NoScriptError, RedisError
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.store.deadlines import in_time
 from celery_tsumugi.store.redis_errors import is_from_replica, translate
 from celery_tsumugi.store.redis_line import Line
-from celery_tsumugi.store.redis_script import SCRIPT, SCRIPT_ID, reply_to, words_of
+from celery_tsumugi.store.redis_script import SCRATCH, SCRIPT, SCRIPT_ID, reply_to, words_of
+
+# As a script with a key, it reaches the right server behind a proxy. Some services hide INFO.
+_INFO = "local info = redis.pcall('INFO', ARGV[1]) return type(info) == 'string' and info or ''"
 
 
 class RedisStore:
@@ -30,19 +33,17 @@ class RedisStore:
         return self._line.listen(self._prefix + channel)
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
-        info: dict[str, Any] = {}
         config: dict[Any, Any] = {}
         try:
-            # Hosted services often hide CONFIG, and some hide INFO.
-            with suppress(ResponseError):
-                info = self.client.info()
-            with suppress(ResponseError):
-                config = self.client.config_get("appendfsync")
+            memory, persistence = self._info("memory"), self._info("persistence")
         except RedisError as error:
             raise translate(error) from error
+        # Hosted services often hide CONFIG, and a proxy may hang up on it.
+        with suppress(RedisError):
+            config = self.client.config_get("appendfsync")
         return "Redis", {
-            "maxmemory-policy": info.get("maxmemory_policy"),
-            "appendonly": {0: "no", 1: "yes"}.get(info.get("aof_enabled", -1)),
+            "maxmemory-policy": memory.get("maxmemory_policy"),
+            "appendonly": {"0": "no", "1": "yes"}.get(persistence.get("aof_enabled", "")),
             "appendfsync": config.get("appendfsync"),
         }
 
@@ -59,20 +60,21 @@ class RedisStore:
             except NoScriptError:
                 return self._line.call("EVAL", SCRIPT, *words)
         except RedisError as error:
-            if is_from_replica(error):
-                # After a failover our connections lead to a replica.
+            if is_from_replica(error) or isinstance(error, redis.TimeoutError):
+                # Our other connections lead to the same replica, or are forgotten as well.
                 self._line.release()
                 self.client.connection_pool.disconnect(inuse_connections=False)
             raise translate(error) from error
 
+    def _info(self, section: str) -> dict[str, str]:
+        text = self._line.call("EVAL", _INFO, "1", self._prefix + SCRATCH, section)
+        return dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+
     def _refuse_eviction(self) -> None:
-        # Some hosted services hide INFO.
-        with suppress(ResponseError):
-            policy = str(self.client.info("memory").get("maxmemory_policy", ""))
-            if policy.startswith("allkeys-"):
-                raise ConfigurationError(
-                    f"this Redis has maxmemory-policy {policy}, so it may evict the state of "
-                    "live runs. Set maxmemory-policy to noeviction or a volatile-* policy, or "
-                    "point tsumugi_store_url at another store."
-                )
+        if (policy := self._info("memory").get("maxmemory_policy", "")).startswith("allkeys-"):
+            raise ConfigurationError(
+                f"this Redis has maxmemory-policy {policy}, so it may evict the state of "
+                "live runs. Set maxmemory-policy to noeviction or a volatile-* policy, or "
+                "point tsumugi_store_url at another store."
+            )
         self._policy_checked = True

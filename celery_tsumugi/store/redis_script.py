@@ -30,7 +30,7 @@ SCRIPT_ID = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 _ARGUMENTS = 2000
 
 # Never holds anything. As the first key of every call, it is what a proxy routes by.
-_SCRATCH = "scratch"
+SCRATCH = "scratch"
 
 # Arguments that can go to Redis as one command, by command and key.
 Merged = dict[tuple[str, str], list[str]]
@@ -39,7 +39,7 @@ Merged = dict[tuple[str, str], list[str]]
 def words_of(transaction: Transaction, prefix: str) -> list[str]:
     """What follows the script in ``EVAL``: the number of keys, the keys, and the arguments."""
     hashes, sets, others = _keys(transaction)
-    keys = [prefix + key for key in (_SCRATCH, *hashes, *sets, *others)]
+    keys = [prefix + key for key in (SCRATCH, *hashes, *sets, *others)]
     words = ["", "", "", str(1 + len(hashes)), str(1 + len(hashes) + len(sets))]
     words.append(str(READ_BYTES) if transaction.may_cut else "inf")
     for guard, value in transaction.guards.items():
@@ -95,7 +95,7 @@ def _sizes_that_read_as(value: int | None, size: Size) -> tuple[str, str]:
 def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None:
     if transaction.frees_space:
         # A full Redis refuses a script at its first write, unless that is a removal.
-        words += "3", "HDEL", prefix + _SCRATCH, ""
+        words += "3", "HDEL", prefix + SCRATCH, ""
     for key in transaction.clears:
         words += "2", "UNLINK", prefix + key
     merged: Merged = defaultdict(list)

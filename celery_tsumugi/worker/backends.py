@@ -78,7 +78,14 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
         raise
     # A pool of our own: the backend's belongs to one thread, is capped, and waits two minutes.
     timeouts = _redis_timeouts(url or "")
-    ours = {"decode_responses": True, "max_connections": 2**31, "retry_on_timeout": False}
+    ours: dict[str, Any] = {
+        "decode_responses": True,
+        "max_connections": 2**31,
+        "retry_on_timeout": False,
+    }
+    # A proxy may hang up on HELLO and CLIENT SETINFO, which we can do without.
+    ours |= dict.fromkeys(backend.connparams.keys() & {"driver_info", "lib_name", "lib_version"})
+    ours["protocol"] = backend.connparams.get("protocol", 2)
     if sentinels := backend.connparams.get("hosts"):
         # Celery gives them no timeout. They are asked in turn, so they share one.
         shares = {name: seconds / len(sentinels) for name, seconds in timeouts.items()}

@@ -2,7 +2,7 @@
 
 import time
 
-from celery_tsumugi import Tsumugi, context
+from celery_tsumugi import Args, Tsumugi, context
 from tests.apps.kit import Kit
 
 kit = Kit()
@@ -65,11 +65,15 @@ def echo(value):
     return value
 
 
+def size_of(fan_out):
+    return sum(map(len, fan_out.results.values()))
+
+
 @tsumugi.flow
 def heavy(f):
     each = f.fan_out("each", make, over=lambda sizes, d: sizes, collect=True)
     f.node("paged", page_through, after=[each])
-    f.node("joined", echo, after=[each], input=lambda i, d: sum(map(len, d[each].results.values())))
+    f.node("joined", echo, after=[each], input=lambda i, d: Args(size_of(d[each])))
 
 
 @tsumugi.workflow

@@ -18,7 +18,7 @@ from celery_tsumugi.model.transaction import (
     Transaction,
 )
 from celery_tsumugi.store.redis_errors import is_from_replica, translate
-from tests.support.servers import Redis, eventually, free_port
+from tests.support.servers import Redis, Twemproxy, eventually, free_port
 from tests.support.stores import OpenStore
 
 PREFIX = "tsumugi:{ns}:"
@@ -185,3 +185,15 @@ def test_a_cluster_serves_at_the_node_that_has_the_keys_and_names_it_at_any_othe
                 OpenStore(other.url, "ns").store.transact(transaction)
             assert OpenStore(owner.url, "ns").store.transact(transaction).committed
         assert (len(owner.client.keys()), other.client.keys()) == (6, [])
+
+
+def test_a_proxy_that_routes_by_key_puts_a_namespace_on_one_server():
+    with Redis() as first, Redis() as second, Twemproxy(first, second) as proxy:
+        store = OpenStore(proxy.url, "ns").store
+        with store.listen("channel") as wait:
+            assert store.transact(EVERYTHING).committed
+            for _ in range(3):
+                wait(3600)
+        assert store.transact(Transaction(reads=[A])).values == ["1"]
+        assert store.describe()[1]["maxmemory-policy"] == "noeviction"
+        assert {first.client.dbsize(), second.client.dbsize()} == {0, 6}

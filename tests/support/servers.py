@@ -154,6 +154,26 @@ class Sentinel(Redis):
         return self.spawn([self.program, "sentinel.conf", "--sentinel"])
 
 
+class Twemproxy(Server):
+    """Routes by key, and hangs up on any command that has none."""
+
+    def __init__(self, *shards):
+        self.program = program("nutcracker", "nutcracker", "/usr/sbin")
+        super().__init__()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        (self.folder / "proxy.yml").write_text(
+            f'main:\n  listen: 127.0.0.1:{self.port}\n  redis: true\n  hash_tag: "{{}}"\n'
+            + "  servers:\n"
+            + "".join(f"    - 127.0.0.1:{shard.port}:1\n" for shard in shards)
+        )
+
+    def launch(self):
+        return self.spawn([self.program, "-c", "proxy.yml", "-a", "127.0.0.1", "-s", free_port()])
+
+    def ping(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+
+
 class Postgres(Server):
     # PostgreSQL refuses to run as root.
     user = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else None
