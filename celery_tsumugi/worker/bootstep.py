@@ -21,6 +21,7 @@ from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.shutdown import ShutdownStep
 
 _SECRET_SETTING = "tsumugi_store_url"
 _RECEIVER = "_tsumugi_on_process_init"
@@ -47,6 +48,7 @@ def join(runtime: Runtime) -> None:
     # The signal holds its receiver weakly; this way it lives as long as the app.
     setattr(app, _RECEIVER, on_process_init)
     signals.worker_process_init.connect(on_process_init)
+    app.steps["worker"].add(ShutdownStep)
 
 
 def _fit_tasks(runtime: Runtime, app: Celery) -> None:

@@ -88,6 +88,9 @@ class Renewer(threading.Thread):
 
     def leave(self) -> None:
         self.stop()
+        if self._failing:
+            # Each call could take its whole timeout, and the lease runs out anyway.
+            return
         self.join(self._lease)
         with suppress(*OUTAGES):
             Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))

@@ -6,10 +6,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from subprocess import TimeoutExpired
 
 POOLS = (["-P", "prefork"], ["-P", "threads", "-c", "4"])
-_STOP_GRACE = 20
 
 
 class Faults:
@@ -62,10 +60,5 @@ class Faults:
 
     def _replace(self, number):
         slot = self.chance.randrange(len(POOLS))
-        try:
-            self.workers[slot].stop(number, timeout=_STOP_GRACE)
-        except TimeoutExpired:
-            # As a supervisor would. Its runs must not suffer from that either.
-            self.workers[slot].kill()
-            self.done["kill after a slow stop"] += 1
+        self.workers[slot].stop(number, timeout=60)
         self.workers[slot] = self.cluster.worker(*POOLS[slot])
