@@ -102,7 +102,7 @@ def _translate(error: sqlite3.DatabaseError) -> TsumugiError:
         return ConfigurationError(
             "the store's file is not an SQLite database; name a new file, or one that is"
         )
-    if code.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_CORRUPT")):
+    if code.startswith(("SQLITE_READONLY", "SQLITE_CORRUPT")):
         return ConfigurationError(
             f"SQLite: {error}. The store needs a sound file that it may write, in a folder that "
             "it may write too."
