@@ -1,6 +1,7 @@
 """The engine's `Code`, answered from the registry by calling the user's callbacks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -11,14 +12,14 @@ from celery_tsumugi.definition.builder import Declaration
 from celery_tsumugi.definition.deps import Deps
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.code import CallbackError
-from celery_tsumugi.model import keys
+from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.failure import Failure, is_users
+from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
+from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.records import Advert, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
-from celery_tsumugi.model.transaction import Cell
 from celery_tsumugi.model.values import Stored
 
 
@@ -30,9 +31,7 @@ class _Callbacks:
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         # A time limit belongs to the task that happened to finish before, not to this node.
-        if isinstance(error, SoftTimeLimitExceeded):
-            return
-        if isinstance(error, Exception) or (isinstance(error, SystemExit) and is_users(error)):
+        if isinstance(error, Exception) and not isinstance(error, SoftTimeLimitExceeded):
             raise CallbackError(Failure.of(error)) from error
 
 
@@ -50,17 +49,44 @@ class RegistryCode:
     def shape(self, flow: str) -> Shape:
         return self.registry.flows[flow].shape
 
+    def calls_back(self, flow: str, node: NodeShape) -> bool:
+        declaration = self.registry.flows[flow].declarations[node.id]
+        if declaration.input or declaration.when or declaration.over:
+            return True
+        if node.kind is Kind.EVENT:
+            return False
+        name = node.task or ""
+        if name in self.registry.runnables and self.launch_calls_back(name):
+            return True
+        return node.kind is Kind.TASK and self._job_calls_back(name, declaration.options)
+
+    def launch_calls_back(self, flow: str) -> bool:
+        runnable = self.registry.runnables[flow]
+        try:
+            may_validate = runnable.input_type not in (Any, None, type(None), bool, int, float, str)
+        except FlowDefinitionError:
+            return True
+        is_workflow = self.registry.workflow(flow) is not None
+        return (
+            may_validate or runnable.computes_group or (is_workflow and self._job_calls_back(flow))
+        )
+
+    def _job_calls_back(self, task: str, options: CheckedOptions = NO_OPTIONS) -> bool:
+        functions = options.over(self.registry.options(task)).functions
+        return bool(functions.keys() - {"backoff"}) or not self.registry.routes.are_static
+
+    def has_condition(self, flow: str, node: NodeShape) -> bool:
+        return self.registry.flows[flow].declarations[node.id].when is not None
+
     def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
         when = self.registry.flows[flow].declarations[node.id].when
-        if when is None:
-            return True
         with _callbacks:
-            return bool(when(*self._arguments(flow, node, inputs)))
+            return when is None or bool(when(*self._arguments(flow, node, inputs)))
 
     def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
         declaration = self.registry.flows[flow].declarations[node.id]
         with _callbacks:
-            arguments = self._arguments(flow, node, inputs)
+            arguments = self._arguments(flow, node, inputs) if self.calls_back(flow, node) else ()
             value = declaration.input(*arguments) if declaration.input else None
             return jobs.flow_job(
                 self.registry, node.task or "", node.kind, value, declaration.options, arguments
@@ -99,27 +125,28 @@ class RegistryCode:
         runnable = self.registry.runnables.get(flow)
         return runnable.shape.version if runnable else None
 
-    def launch(self, flow: str, value: Stored) -> Launch | None:
-        if (runnable := self.registry.runnables.get(flow)) is None:
-            return None
+    def launch(self, flow: str, value: Stored) -> Launch:
+        runnable = self.registry.runnables[flow]
         with _callbacks:
             return jobs.launch_runnable(self.registry, runnable, runnable.restore_input(value))
 
     def policy(self, task: str) -> Mapping[str, Any]:
         return self.registry.options(task).values
 
-    def late_options(self, node: NodeRecord, peek: Callable[[Cell], str]) -> Mapping[str, Any]:
+    def late_options(self, node: NodeRecord) -> tuple[str, ...]:
         if not (functions := self.registry.options(node.task).functions):
-            return {}
+            return ()
         source = node.declared or node.fan_out
         settled = {"backoff", "queue", *(node.options or ()), *(source.options if source else ())}
-        if not (wanted := {name: f for name, f in functions.items() if name not in settled}):
-            return {}
-        payload = peek(keys.payload(node.run.id, node.id))
-        with _callbacks:
-            return jobs.options_from_payload(self.registry, node.task, wanted, payload)
+        return tuple(name for name in functions if name not in settled)
 
-    def backoff(self, node: NodeRecord, attempt: int) -> float | None:
+    def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
+        functions = self.registry.options(task).functions
+        with _callbacks:
+            wanted = {name: functions[name] for name in names}
+            return jobs.options_from_payload(self.registry, task, wanted, payload)
+
+    def backoff(self, node: NodeRecord) -> Callable[[int], float] | None:
         source = node.declared or node.fan_out
         if source and "backoff" in source.options:
             if (declaration := self._declaration(node.run.flow, source.id)) is None:
@@ -130,9 +157,7 @@ class RegistryCode:
         else:
             options = self.registry.options(node.task)
         # A deploy may have removed the function.
-        function = options.functions.get("backoff")
-        with _callbacks:
-            return check_seconds(function(attempt), "a backoff", zero=True) if function else 1.0
+        return partial(_backoff, options.functions.get("backoff", lambda attempt: 1.0))
 
     def advert(self) -> Advert:
         shapes = {name: runnable.shape for name, runnable in self.registry.runnables.items()}
@@ -148,6 +173,11 @@ class RegistryCode:
         flow = self.registry.flows[name]
         value = flow.restore_input(inputs.input)
         return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
+
+
+def _backoff(function: Callable[[int], object], attempt: int) -> float:
+    with _callbacks:
+        return check_seconds(function(attempt), "a backoff", zero=True)
 
 
 def _new_key(value: object, seen: set[str]) -> str:

@@ -97,6 +97,10 @@ class Runnable(ABC, Generic[I, R_co]):
         # What is left of stored data is plain, which a strict model would refuse.
         return hints.validate(value, self.input_type, f"the input of {self.name!r}", strict=False)
 
+    @property
+    def computes_group(self) -> bool:
+        return callable(self._group)
+
     def group_of(self, value: object) -> str | None:
         try:
             group = self._group(value) if callable(self._group) else self._group

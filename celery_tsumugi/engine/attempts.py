@@ -1,10 +1,13 @@
 """A running node: its lease, its timeout, and what follows from each way that it can end."""
 
+from collections.abc import Sequence
+
 from celery_tsumugi.engine import children, handover, history, limits, moves, runs, sleeps, workers
 from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import (
+    Job,
     Lost,
     Outcome,
     Raised,
@@ -43,46 +46,29 @@ def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome
         end(draft, node, outcome)
 
 
-def report_death(
-    draft: Draft, boot: str, ticket: str, pid: int | None, ref: keys.Ref, outcome: Outcome
+def stage_early(
+    draft: Draft, run_id: str, node_id: str, token: str, number: int, chunk: Sequence[Job]
 ) -> None:
-    """From a worker's main process. It counts only for the attempt that this process ran."""
-    node = draft.locate(ref.owner, ref.part)
-    if node and node.holder and node.holder == (boot, ticket, pid or node.holder.pid):
-        end(draft, node, outcome)
+    """Writes some spawned children ahead of the outcome. Only that makes them count."""
+    if node := held(draft, run_id, node_id, token):
+        children.write_chunk(draft, node, node.chunks + number, chunk)
 
 
 def tend(draft: Draft, node: NodeRecord) -> None:
-    now, lease, sight = draft.now, draft.settings.lease, draft.world.sight
     grace_until = node.abort.grace_until if node.abort else None
-    if grace_until is not None and now >= grace_until:
+    if grace_until is not None and draft.now >= grace_until:
         end(draft, node, Stopped("it was still running when the grace time had passed"))
         return
-    timeout_at, check_at = node.due, (node.claimed_at or now) + lease
-    if timeout_at is not None and now >= timeout_at:
-        if sight >= Sight.STEADY:
+    timeout_at = node.due
+    if timeout_at is not None and draft.now >= timeout_at:
+        if draft.world.sight >= Sight.STEADY:
             end(draft, node, TimedOut(Failure(TIMED_OUT, "AttemptTimeoutError")))
             return
-        timeout_at = now + min(lease / 8, 0.25)
-    if now >= check_at:
-        renewed_until = _lease_end(draft, node) if sight is Sight.SURE else now + lease / 8
-        if renewed_until is None:
-            end(draft, node, Lost(f"worker {node.worker} was lost while it ran this node"))
-            return
-        check_at = renewed_until
-    draft.set_timer(node.ref, check_at, timeout_at, grace_until)
-
-
-def _lease_end(draft: Draft, node: NodeRecord) -> float | None:
-    if node.holder is None:
-        return None
-    pulse = workers.pulse_of(draft, node.holder.boot, exact=False)
-    if pulse and pulse.expires_at > draft.now:
-        too_early_to_tell = pulse.seen_at < (node.claimed_at or 0) + pulse.lease / 2
-        if too_early_to_tell or node.holder.ticket in pulse.tickets:
-            return pulse.expires_at
-    draft.read(keys.worker(node.holder.boot))
-    return None
+        timeout_at = workers.next_look(draft)
+    if (check_at := workers.held_until(draft, node)) is None:
+        end(draft, node, Lost(f"worker {node.worker} was lost while it ran this node"))
+    else:
+        draft.set_timer(node.ref, check_at, timeout_at, grace_until)
 
 
 def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
@@ -120,8 +106,8 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
         # The guard on the node's record covers it: only a success writes a result.
         draft.known[keys.result(node.run.id, node.id)] = None
     if outcome.spawned:
-        for chunk in children.chunks(outcome.spawned):
-            children.stage(draft, node, chunk)
+        for number, chunk in enumerate(children.chunks(outcome.spawned)):
+            children.stage(draft, node, chunk, is_written=number < outcome.staged)
         children.seal(draft, node, len(outcome.spawned))
     moves.conclude(draft, node, NodeState.COMPLETED)
 
@@ -148,7 +134,7 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         why = f"it has used its {options.max_stalls} reruns (max_stalls)"
         why = why if repeatable else "it is at-most-once"
         message = f"{outcome.reason}. It is not run again, because {why}; resume the run to do so."
-        moves.conclude(draft, node, NodeState.STALLED, Failure(message))
+        moves.fail(draft, node, Failure(message), state=NodeState.STALLED)
     elif isinstance(outcome, Stopped):
         moves.conclude(draft, node, NodeState.CANCELLED, failure)
     elif isinstance(outcome, Retried):

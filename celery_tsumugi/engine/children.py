@@ -41,8 +41,15 @@ def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
         yield chunk
 
 
-def stage(draft: Draft, node: NodeRecord, chunk: Sequence[Job]) -> None:
-    draft.put(keys.chunk(node.run.id, node.id, node.chunks), dumps(list(map(tuple, chunk))))
+def write_chunk(draft: Draft, node: NodeRecord, number: int, chunk: Sequence[Job]) -> None:
+    draft.put(keys.chunk(node.run.id, node.id, number), dumps(list(map(tuple, chunk))))
+
+
+def stage(
+    draft: Draft, node: NodeRecord, chunk: Sequence[Job], *, is_written: bool = False
+) -> None:
+    if not is_written:
+        write_chunk(draft, node, node.chunks, chunk)
     node.chunks += 1
     node.weight = max(node.weight, *(len(job.payload) for job in chunk))
 

@@ -29,17 +29,19 @@ class Claimant(NamedTuple):
 
 class Claim(NamedTuple):
     node: NodeRecord | None
-    # The entry's own node had to give way to a more urgent one, and still wants claiming.
+    # The entry's own node still wants claiming, such as after giving way to a more urgent one.
     displaced: bool = False
 
 
-def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
+def claim(draft: Draft, entry: Entry, claimant: Claimant, *, rides: bool = False) -> Claim:
     draft.presume(keys.run(entry.run_id), entry.run_record)
     draft.presume(keys.node(entry.run_id, entry.node_id), entry.node_record)
     node = draft.locate(entry.run_id, entry.node_id)
     if node is None or node.ticket != entry.ticket:
         return Claim(None)
     better = _more_urgent(draft, node) if claimant.may_swap else None
+    if rides and not may_ride(draft, better or node):
+        return Claim(None, displaced=True)
     if better:
         # Another try of this commit may choose otherwise, and only one of them must land.
         node.gave_way = draft.nonce
@@ -52,9 +54,15 @@ def claim_inline(
     """Claims a node that this draft was about to send, if it is `inline` and free of limits."""
     for node, _ in draft.outbox.values():
         wanted = not node.lanes and limits.options_of(draft, node).inline
+        wanted = wanted and may_ride(draft, node)
         if wanted and may_run(node.task, node.queue) and not _more_urgent(draft, node):
             return take(draft, node, claimant)
     return None
+
+
+def may_ride(draft: Draft, node: NodeRecord) -> bool:
+    """Whether its claim may share a commit with an outcome, which a callback would put at risk."""
+    return not draft.code.late_options(node)
 
 
 def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
@@ -84,7 +92,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     try:
         options = _learn_options(draft, node)
     except CallbackError as error:
-        moves.conclude(draft, node, NodeState.FAILED, error.failure)
+        moves.fail(draft, node, error.failure, error.__cause__)
         return None
     if (due := dispatch.end_of_delay(node, options)) and draft.now < due:
         moves.leave_attempt_lanes(draft, node)
@@ -109,7 +117,9 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
 def _learn_options(draft: Draft, node: NodeRecord) -> Options:
     """Only the worker that claims a node is sure to know its performer."""
     node.policy = draft.code.policy(node.task)
-    if late := draft.code.late_options(node, draft.peek):
+    if names := draft.code.late_options(node):
+        payload = draft.peek(keys.payload(node.run.id, node.id))
+        late = draft.ask(node.ref, draft.code.compute_options, node.task, names, payload)
         node.options = {**(node.options or {}), **late}
     return limits.options_of(draft, node)
 

@@ -37,8 +37,8 @@ def tend(draft: Draft, ref: Ref) -> None:
 def work_off(draft: Draft) -> None:
     agenda = draft.agenda
     for _ in range(_TENDS_PER_COMMIT):
-        if not agenda:
-            return
+        if not agenda or draft.is_full:
+            break
         ref = next(iter(agenda))
         del agenda[ref]
         if ref in draft.set_aside:

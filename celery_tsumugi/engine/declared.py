@@ -2,9 +2,18 @@
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine import children, dispatch, events, expansion, handover, moves, resume
+from celery_tsumugi.engine import (
+    callbacks,
+    children,
+    dispatch,
+    events,
+    expansion,
+    handover,
+    moves,
+    resume,
+)
 from celery_tsumugi.engine.code import CallbackError
-from celery_tsumugi.engine.draft import Draft, Missing, Soon
+from celery_tsumugi.engine.draft import Draft, Missing
 from celery_tsumugi.engine.results import results_of
 from celery_tsumugi.engine.triggers import TRIGGERS, Skip
 from celery_tsumugi.model import keys
@@ -30,18 +39,19 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         handover.defer(draft, node, handover.flow_node(node))
     elif need := handover.newer_code(draft, node, shape) or handover.newer_target(draft, node):
         handover.defer(draft, node, need)
-    elif shape.kind is Kind.FAN_OUT and not draft.world.may_expand:
-        # The message lets a pool process do it; failing that, a keeper will.
-        draft.timers[node.ref] = draft.now if node.deferred else Soon.BY_MESSAGE
-        node.deferred = True
     elif any(draft.touched(keys.children(run.id, n.id)) for n in after if n.children):
         draft.later(node.ref)
-    else:
-        try:
-            _set_going(draft, node, shape, _inputs(draft, node, after))
-        except CallbackError as error:
-            node.kept = False
-            moves.conclude(draft, node, NodeState.FAILED, error.failure)
+    elif not draft.code.calls_back(run.flow, shape):
+        _try(draft, node, shape, Inputs(Stored(None), {}, None))
+    elif callbacks.may_call(draft, node, handover.flow_node(node)):
+        _try(draft, node, shape, _inputs(draft, node, after))
+
+
+def _try(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
+    try:
+        _set_going(draft, node, shape, inputs)
+    except CallbackError as error:
+        moves.fail(draft, node, error.failure, error.__cause__)
 
 
 def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
@@ -70,7 +80,8 @@ def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inpu
 
 def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
     flow = node.run.flow
-    if node.state is NodeState.PENDING and not draft.code.admits(flow, shape, inputs):
+    asks = node.state is NodeState.PENDING and draft.code.has_condition(flow, shape)
+    if asks and not draft.ask(node.ref, draft.code.admits, flow, shape, inputs):
         _skip(draft, node, Skip("its `when` condition is false"))
     elif node.kept:
         resume.reopen(draft, node)

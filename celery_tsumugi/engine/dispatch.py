@@ -1,6 +1,15 @@
 """From "may run" to a message: through the delay, the backoff and the lanes."""
 
-from celery_tsumugi.engine import children, handover, lanes, limits, messages, moves, subflows
+from celery_tsumugi.engine import (
+    callbacks,
+    children,
+    handover,
+    lanes,
+    limits,
+    messages,
+    moves,
+    subflows,
+)
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
@@ -41,17 +50,19 @@ def tend(draft: Draft, node: NodeRecord) -> None:
 
 
 def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:
-    try:
-        seconds = draft.code.backoff(node, node.failures)
-    except CallbackError as error:
-        moves.conclude(draft, node, NodeState.FAILED, error.failure)
+    source = node.declared or node.fan_out
+    in_flow = source and "backoff" in source.options
+    need = handover.flow_node(node) if in_flow else handover.task(node.task)
+    if (backoff := draft.code.backoff(node)) is None:
+        handover.defer(draft, node, need)
         return False
-    if seconds is None:
-        source = node.declared or node.fan_out
-        in_flow = source and "backoff" in source.options
-        handover.defer(
-            draft, node, handover.flow_node(node) if in_flow else handover.task(node.task)
-        )
+    if not callbacks.may_call(draft, node, need):
+        return False
+    try:
+        with draft.world.supervise(node.ref):
+            seconds = backoff(node.failures)
+    except CallbackError as error:
+        moves.fail(draft, node, error.failure, error.__cause__)
         return False
     moves.move(draft, node, NodeState.SCHEDULED)
     node.due = draft.now + seconds

@@ -1,15 +1,17 @@
 """One commit in the making: what it has read becomes its guards, what it changes its writes."""
 
 from collections.abc import Callable, Container, Iterable, MutableMapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-from celery_tsumugi.engine.code import Code
+from celery_tsumugi.engine.code import CallbackError, Code
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import Inputs, Notice
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import TROUBLE, Inputs, Notice
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import NodeShape, Shape
 from celery_tsumugi.model.transaction import (
@@ -29,6 +31,8 @@ U = TypeVar("U")
 
 # How many children, waiters or steps one commit or one read deals with.
 PAGE = 200
+# A commit takes on no further work once it writes this much.
+BYTES_PER_COMMIT = 2**22
 
 
 class Backlog(NamedTuple):
@@ -82,15 +86,23 @@ class World:
     # By version. Shapes never change, so they outlive slices.
     shapes: MutableMapping[str, Shape]
     sight: Sight = Sight.NONE
-    # False where a long expansion would hold up a caller, or be cut by a time limit.
-    may_expand: bool = False
+    is_keeper: bool = False
+    # The rest says whose callbacks it may call; see `callbacks`.
+    is_caller: bool = False
+    trusted_run: str | None = None
+    # Set in a pool process that has the time to claim callbacks, with the tokens of its claims.
+    holder: Holder | None = None
+    claims: set[str] = field(default_factory=set)
+    # Where a pool process sends callbacks that it has no time for.
+    home_queue: str | None = None
+    # Is put around each call of the user's code.
+    supervise: Callable[[Ref], AbstractContextManager[object]] = nullcontext
 
 
 class Soon(Enum):
     """Instead of a time: tend it right after the commit. A timer stands in if that fails."""
 
     HERE = "here"
-    BY_MESSAGE = "by message"
 
 
 class Expansion(NamedTuple):
@@ -125,9 +137,17 @@ class Draft:
         self.set_aside = set_aside
         self.tending: Ref | None = None
         self.alarms: dict[Cell, Ref] = {}
+        # Whose callbacks this commit claims, with the tokens, and what the claims have in common.
+        self.claims: dict[Ref, str] = {}
+        self.company: object = None
+        # Whose callbacks an earlier commit has claimed for this one to call.
+        self.permitted: set[Ref] = set()
+        self.lost_holder: Holder | None = None
         # Effects, for after the commit.
         self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}
         self.expansions: list[Expansion] = []
+        # Who is to be tended by a pool process, and on which queue.
+        self.advances: dict[Ref, str] = {}
         self.markers: list[str] = []
         self.notices: list[Notice] = []
         self._records: dict[Cell, tuple[RunRecord | NodeRecord | None, str | None]] = {}
@@ -138,6 +158,7 @@ class Draft:
         self._added: dict[Cell, int] = {}
         self._starts: dict[Cell, int] = {}
         self._minted = 0
+        self._bytes = 0
 
     def mint(self) -> str:
         """A new token or ticket."""
@@ -148,7 +169,14 @@ class Draft:
         """Calls user code once. Were its key random, each rerun would lack another lane's reads."""
         earlier = self.answers.get((subject, callback))
         if earlier is None or earlier[0] != given:
-            earlier = self.answers[subject, callback] = given, callback(*given)
+            try:
+                with self.world.supervise(subject):
+                    earlier = given, callback(*given)
+            except CallbackError as error:
+                earlier = given, error
+            self.answers[subject, callback] = earlier
+        if isinstance(earlier[1], CallbackError):
+            raise earlier[1]
         return earlier[1]
 
     # Reading.
@@ -259,6 +287,9 @@ class Draft:
             raise
         return self.find(run, node_id) if run and not run.deleting else None
 
+    def locate_all(self, refs: Iterable[Ref]) -> list[NodeRecord]:
+        return [node for node in each(refs, lambda r: self.locate(r.owner, r.part)) if node]
+
     def create_run(self, run: RunRecord) -> None:
         """The caller has read that there is none."""
         self._records[keys.run(run.id)] = run, None
@@ -286,6 +317,11 @@ class Draft:
     def put(self, cell: Cell, text: str | None) -> None:
         self.transaction.cells[cell] = text
         self._added.pop(cell, None)
+        self._bytes += len(text or "")
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= BYTES_PER_COMMIT
 
     def insert(self, key: str, name: str, score: float | Next | Like) -> None:
         member = Member(key, name)
@@ -348,15 +384,23 @@ class Draft:
     def notice(self, signal: str, run: RunRecord, **details: Any) -> None:
         self.notices.append(Notice(signal, run.flow, {"run_id": run.id, **details}))
 
+    def complain(
+        self, run: RunRecord, place: str, failure: Failure, cause: BaseException | None = None
+    ) -> None:
+        """Logs a failure that Celery does not log, because no task has raised it."""
+        self.notice(TROUBLE, run, place=place, failure=failure, cause=cause)
+
     def seal(self) -> Transaction:
         transaction = self.transaction
         for cell, (record, before) in self._records.items():
+            if type(record) is RunRecord and (record.abort or record.deleting):
+                transaction.frees_space = True
             if record and record.__dict__ == self._as_read.get(cell):
                 continue
             text = record.pack() if record else None
             if text != before and (before or text != "{}"):
                 transaction.cells[cell] = text
-        stand_in = self.now + min(self.settings.lease / 2, 2)
+        stand_in = self.now + self.settings.stand_in
         for ref, time in self.timers.items():
             transaction.members[ref.timer] = stand_in if isinstance(time, Soon) else time
         for cell, amount in self._added.items():

@@ -63,7 +63,7 @@ def tend_node(draft: Draft, node: NodeRecord) -> None:
         moves.finish(draft, node, NodeState.COMPLETED)
     elif node.due is not None and draft.now >= node.due:
         failure = Failure(f"timed out waiting for the event {node.id!r}", "EventTimeoutError")
-        moves.finish(draft, node, NodeState.FAILED, failure)
+        moves.fail(draft, node, failure)
     else:
         enlist(draft, node, node.id)
         draft.set_timer(node.ref, node.due)

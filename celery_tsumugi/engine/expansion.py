@@ -1,48 +1,45 @@
-"""Listing a fan-out's children: staged chunk by chunk under a lease, and then sealed.
+"""Lists a fan-out's children: they are staged chunk by chunk under a claim, and then sealed.
 
-`over` is called outside any commit, so that a refused commit does not call it again.
+`over` is called outside any commit, so that a refused commit does not call it again. A listing
+that is cancelled, refused or lost gives back the room that its chunks took.
 """
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine import children, moves, runs
+from celery_tsumugi.engine import callbacks, children, moves, runs, workers
+from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft, Expansion
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import NodeState
 
-# Each new try gets twice the time, so that a slow `over` gets through in the end.
-MAX_TRIES = 8
+_CHUNKS_DELETED_PER_COMMIT = 20
 
 
 def begin(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
-    if node.state is NodeState.WAITING:
-        node.stalls += 1
-    if node.stalls == MAX_TRIES:
-        message = f"listing the fan-out's items was cut short {MAX_TRIES} times"
-        moves.conclude(draft, node, NodeState.STALLED, Failure(message))
-        return
+    lost_calls = node.lost_calls
     moves.move(draft, node, NodeState.WAITING)
     node.created_at = node.started_at = draft.now
-    node.token, node.note = draft.mint(), "its items to be listed"
-    _renew(draft, node)
-    draft.expansions.append(Expansion(node.ref, node.token, node.run.flow, shape, inputs))
+    node.lost_calls, node.note = lost_calls, "its items to be listed"
+    workers.hold(draft, node)
+    draft.expansions.append(Expansion(node.ref, node.token or "", node.run.flow, shape, inputs))
 
 
-def abandon(node: NodeRecord) -> None:
-    """What was staged is overwritten by the next try, or deleted with the run."""
-    node.chunks = 0
-
-
-def stage(draft: Draft, work: Expansion, chunk: Sequence[Job], count: int, *, last: bool) -> bool:
+def stage(
+    draft: Draft, work: Expansion, number: int, chunk: Sequence[Job], count: int, *, last: bool
+) -> bool:
     """``count`` includes the chunk. Tells whether to go on."""
-    node = _held(draft, work)
-    if node is None:
+    if (node := _held(draft, work)) is None:
         return False
+    if node.chunks > number:
+        # An earlier try has landed, though its reply was lost.
+        return True
     if not runs.has_room(draft, node.run, count):
-        fail(draft, work, Failure(runs.too_many_nodes(draft)))
+        abandon(draft, node)
+        moves.conclude(draft, node, NodeState.FAILED, Failure(runs.too_many_nodes(draft)))
         return False
     if chunk:
         children.stage(draft, node, chunk)
@@ -51,23 +48,43 @@ def stage(draft: Draft, work: Expansion, chunk: Sequence[Job], count: int, *, la
         children.seal(draft, node, count)
         moves.conclude(draft, node, NodeState.COMPLETED)
     else:
-        # Makes this commit differ from its own repetition, and shows that it happened.
-        node.ticket = draft.mint()
-        _renew(draft, node)
+        # Each chunk restarts the time that the callbacks have.
+        node.claimed_at = draft.now
     return not last
 
 
-def fail(draft: Draft, work: Expansion, failure: Failure) -> None:
+def fail(draft: Draft, work: Expansion, error: CallbackError) -> None:
     if node := _held(draft, work):
-        abandon(node)
-        moves.conclude(draft, node, NodeState.FAILED, failure)
+        abandon(draft, node)
+        moves.fail(draft, node, error.failure, error.__cause__)
+
+
+def give_way(draft: Draft, work: Expansion, refusal: str) -> None:
+    """The store takes no more chunks. If they are what has filled it, all other runs are stuck."""
+    draft.transaction.frees_space = True
+    if node := _held(draft, work):
+        abandon(draft, node)
+        if failure := callbacks.lose(node, f"the store refused the fan-out's items ({refusal})"):
+            moves.fail(draft, node, failure)
+        elif not node.leftovers:
+            draft.set_timer(node.ref, draft.now + draft.settings.stand_in)
+
+
+def abandon(draft: Draft, node: NodeRecord) -> None:
+    if node.chunks and not node.produced:
+        node.leftovers, node.chunks = node.chunks, 0
+        delete_leftovers(draft, node)
+
+
+def delete_leftovers(draft: Draft, node: NodeRecord) -> None:
+    left = max(0, node.leftovers - _CHUNKS_DELETED_PER_COMMIT)
+    for number in range(left, node.leftovers):
+        draft.put(keys.chunk(node.run.id, node.id, number), None)
+    node.leftovers = left
+    draft.transaction.frees_space = True
+    draft.later(node.ref)
 
 
 def _held(draft: Draft, work: Expansion) -> NodeRecord | None:
     node = draft.locate(work.ref.owner, work.ref.part)
     return node if node and node.token == work.token else None
-
-
-def _renew(draft: Draft, node: NodeRecord) -> None:
-    node.due = draft.now + draft.settings.lease * 2**node.stalls
-    draft.set_timer(node.ref, node.due)

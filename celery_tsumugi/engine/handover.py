@@ -1,24 +1,20 @@
-"""Work that this process lacks the code for goes to a worker that has it.
+"""Routes a node or a schedule to a pool process that has its code.
 
-The first try is a message to the scheduler's queue. Since any worker may get that, and any may
-fire the timer, later tries go to the inbox of a worker whose advert fits.
+The process that has to decide a node may be a keeper, or may lack the right version of its flow.
+It then sends `tsumugi.advance` to a queue that a worker with that version consumes. If another
+worker gets the message, or it is lost, a keeper sends it again. If no live worker has the code
+for long enough, the node fails.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 from celery_tsumugi.engine import moves, workers
-from celery_tsumugi.engine.code import CallbackError
-from celery_tsumugi.engine.draft import Draft, Sight, Soon
-from celery_tsumugi.model import keys
+from celery_tsumugi.engine.draft import Backlog, Draft, Sight
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Launch
-from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Advert, NodeRecord
+from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord
 from celery_tsumugi.model.shape import NodeShape
-from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import Member
-from celery_tsumugi.model.values import Stored
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
 # worker once had was removed. Code that none ever had is more likely being deployed.
@@ -33,10 +29,10 @@ class Need(NamedTuple):
 
 def flow_node(node: NodeRecord) -> Need:
     source = node.declared or node.fan_out or node.run.shape.nodes[0]
-    flow = node.run.flow
+    name = node.run.flow
     return Need(
-        f"node {source.id!r} of flow {flow!r}",
-        lambda advert: advert.flows.get(flow, {}).get(source.id) == source.kind,
+        f"node {source.id!r} of flow {name!r}",
+        lambda advert: advert.flows.get(name, {}).get(source.id) == source.kind,
     )
 
 
@@ -88,15 +84,13 @@ def _is_live(draft: Draft, need: Need, queue: str = "") -> bool:
     return any(map(need.is_met_by, workers.adverts(draft, live).values()))
 
 
-def launch(draft: Draft, ref: Ref, name: str, value: Stored) -> Launch | Need:
-    """A run with a stored input, or what another worker must have in order to start it."""
-    try:
-        plan = draft.ask(ref, draft.code.launch, name, value)
-    except CallbackError:
-        if need := newer_version(draft, name):
-            return need
-        raise
-    return plan or Need(f"flow {name!r}", lambda advert: name in advert.flows)
+def launcher(draft: Draft, name: str) -> Need | None:
+    """What another worker must have to start a run with a stored input, if this one should not."""
+    return newer_version(draft, name) if draft.code.version(name) else flow(name)
+
+
+def flow(name: str) -> Need:
+    return Need(f"flow {name!r}", lambda advert: name in advert.flows)
 
 
 def task(name: str) -> Need:
@@ -105,10 +99,7 @@ def task(name: str) -> Need:
 
 def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
     node.note = f"a worker whose code has {need.what}"
-    if not node.deferred:
-        node.deferred = True
-        draft.timers[node.ref] = Soon.BY_MESSAGE
-    elif offer(draft, node.ref, need):
+    if ask(draft, node, need):
         node.orphaned_at = None
     else:
         live = workers.live(draft)
@@ -122,16 +113,66 @@ def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
         give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
 
 
-def offer(draft: Draft, ref: Ref, need: Need) -> bool:
-    adverts = workers.adverts(draft, workers.live(draft))
-    able = [boot for boot, advert in adverts.items() if need.is_met_by(advert)]
-    draft.set_timer(ref, draft.now + draft.settings.lease / 2)
-    if able:
-        boot = able[int(draft.nonce, 16) % len(able)]
-        # A removed worker's inbox would never be emptied.
-        draft.transaction.guards[Member(keys.WORKERS, boot)] = 0
-        draft.insert(keys.inbox(boot), ref.name, 0)
-    return bool(able)
+def ask(
+    draft: Draft, subject: NodeRecord | FiringRecord, need: Need, first_queue: str | None = None
+) -> bool:
+    """Has a message on its way for the subject. False if no live worker meets the need."""
+    settings, ref = draft.settings, subject.ref
+    if not subject.deferred and not draft.world.is_keeper:
+        # It spares a look at the workers, and is nearly always right.
+        _send(draft, subject, first_queue or settings.scheduler_queue)
+        return True
+    if (queue := _queue_for(draft, need)) is None:
+        draft.set_timer(ref, draft.now + settings.lease / 2)
+        return False
+    if draft.world.holder:
+        # The message has come to the wrong worker.
+        subject.sent_at = None
+        draft.set_timer(ref, draft.now + min(subject.resends / 10, settings.lease / 2))
+    elif _needs_message(draft, subject, queue):
+        subject.resends += 1
+        _send(draft, subject, queue)
+    return True
+
+
+def _send(draft: Draft, subject: NodeRecord | FiringRecord, queue: str) -> None:
+    subject.deferred, subject.sent_at = True, draft.now
+    draft.advances[subject.ref] = queue
+    draft.set_timer(subject.ref, draft.now + _patience(draft, subject))
+
+
+def _patience(draft: Draft, subject: NodeRecord | FiringRecord) -> float:
+    """It grows, since a message that a busy worker has prefetched looks lost."""
+    doubled: float = draft.settings.stand_in * 2 ** min(subject.resends, 10)
+    return min(doubled, 4 * draft.settings.lease)
+
+
+def _needs_message(draft: Draft, subject: NodeRecord | FiringRecord, queue: str) -> bool:
+    """If it does not, the timer is set for the next look."""
+    settings, patience = draft.settings, _patience(draft, subject)
+    if subject.sent_at is None or (not subject.resends and queue != settings.scheduler_queue):
+        return True
+    if (waited := draft.now - subject.sent_at) < patience:
+        draft.set_timer(subject.ref, subject.sent_at + patience)
+        return False
+    if (backlog := draft.peek(Backlog(queue))) is None:
+        draft.set_timer(subject.ref, draft.now + min(settings.lease / 4, patience))
+        return False
+    draft.set_timer(subject.ref, draft.now + settings.lease)
+    return bool(backlog == 0 or waited >= settings.lease * 4 ** min(subject.resends + 1, 3))
+
+
+def _queue_for(draft: Draft, need: Need) -> str | None:
+    """The scheduler's if it will do, or else the one where the odds are best."""
+    live = workers.live(draft)
+    adverts = workers.adverts(draft, live)
+    everyone = Counter(queue for pulse in live.values() for queue in pulse.queues)
+    able = Counter(
+        q for boot in adverts if need.is_met_by(adverts[boot]) for q in live[boot].queues
+    )
+    if draft.settings.scheduler_queue in able:
+        return draft.settings.scheduler_queue
+    return max(able, key=lambda queue: able[queue] / everyone[queue], default=None)
 
 
 def give_up_on(
@@ -151,6 +192,5 @@ def give_up_on(
         f"no live worker's code has {need.what} any more. "
         "Deploy code that has it and resume the run, or start a new run."
     )
-    node.kept = False
-    moves.conclude(draft, node, NodeState.FAILED, Failure(message))
+    moves.fail(draft, node, Failure(message))
     return True

@@ -16,6 +16,7 @@ _SEATED = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED})
 _PASSING = frozenset({
     "note", "due", "ticket", "sent_at", "resends", "suspected_at", "urgent", "token", "holder",
     "claimed_at", "deferred", "orphaned_at", "awaits_events", "awaits_children", "gave_way",
+    "lost_calls",
 })  # fmt: skip
 # Fields that a finished node, and so a resumed one, does without.
 _UNTIL_FINISHED = frozenset({
@@ -86,6 +87,19 @@ def conclude(
         close(draft, node, state, error)
 
 
+def fail(
+    draft: Draft,
+    node: NodeRecord,
+    failure: Failure,
+    cause: BaseException | None = None,
+    state: NodeState = NodeState.FAILED,
+) -> None:
+    """Concludes a node for a reason other than what its body raised, and logs that."""
+    node.kept = False
+    draft.complain(node.run, f"node {node.id!r}", failure, cause)
+    conclude(draft, node, state, failure)
+
+
 def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
     """Concludes a node of an aborted run."""
     if node.kept:
@@ -111,7 +125,10 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
     lanes.leave(draft, node.ref, node.lanes)
     move(draft, node, state)
     forget(node, _UNTIL_FINISHED)
-    draft.set_timer(node.ref)
+    if node.leftovers:
+        draft.later(node.ref)
+    else:
+        draft.set_timer(node.ref)
     if node.kept:
         node.kept = False
     else:

@@ -2,6 +2,7 @@
 
 from celery_tsumugi.engine import (
     attempts,
+    callbacks,
     children,
     declared,
     delivery,
@@ -24,7 +25,9 @@ from celery_tsumugi.model.states import NodeState, RunState
 
 def tend(draft: Draft, ref: Ref) -> None:
     node = draft.locate(ref.owner, ref.part)
-    if node is None or node.finished:
+    if node and node.leftovers:
+        expansion.delete_leftovers(draft, node)
+    elif node is None or node.finished:
         draft.set_timer(ref)
     elif node.discarding:
         resume.discard_piece(draft, node)
@@ -37,11 +40,11 @@ def tend(draft: Draft, ref: Ref) -> None:
     elif node.state is NodeState.WAITING and node.child_run:
         subflows.follow(draft, node)
     elif abort := node.abort:
-        expansion.abandon(node)
+        expansion.abandon(draft, node)
         if not node.produced:
             history.archive(draft, node, "cancelled", Failure(abort.reason), draft.now)
         moves.stop(draft, node)
-    else:
+    elif not (node.holder and callbacks.is_held(draft, node)):
         _BY_STATE[node.state](draft, node)
 
 
@@ -57,11 +60,11 @@ def _waiting(draft: Draft, node: NodeRecord) -> None:
         events.tend_node(draft, node)
     elif node.kind is Kind.TASK:
         sleeps.tend(draft, node)
-    elif node.due is not None and draft.now < node.due:
-        draft.set_timer(node.ref, node.due)
+    elif node.chunks:
+        # The listing of this fan-out's items was cut short.
+        node.token = None
+        expansion.abandon(draft, node)
     else:
-        # Whoever was listing this fan-out's items has gone silent.
-        expansion.abandon(node)
         node.token = None
         _pending(draft, node)
 

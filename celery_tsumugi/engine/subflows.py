@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import count
 
-from celery_tsumugi.engine import handover, moves, resume, runs
+from celery_tsumugi.engine import callbacks, handover, moves, resume, runs
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
@@ -34,20 +34,25 @@ def launch(draft: Draft, node: NodeRecord) -> None:
 
 def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
     run, limit = node.run, draft.settings.max_depth
-    try:
-        if run.depth >= limit:
-            message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
-            raise CallbackError(Failure(message))
-        payload = draft.peek(keys.payload(run.id, node.id))
-        plan = handover.launch(draft, node.ref, node.task, only_argument(payload))
-    except CallbackError as error:
-        moves.conclude(draft, node, NodeState.FAILED, error.failure)
+    if run.depth >= limit:
+        message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
+        moves.fail(draft, node, Failure(message))
         return None
-    if isinstance(plan, handover.Need):
-        if not node.deferred:
-            moves.move(draft, node, NodeState.SCHEDULED)
-            node.due = draft.now
-        handover.defer(draft, node, plan)
+    # It may have to wait for another process.
+    if node.state is not NodeState.SCHEDULED:
+        moves.move(draft, node, NodeState.SCHEDULED)
+    node.due = node.due or draft.now
+    if need := handover.launcher(draft, node.task):
+        handover.defer(draft, node, need)
+        return None
+    calls_back = draft.code.launch_calls_back(node.task)
+    if calls_back and not callbacks.may_call(draft, node, handover.flow(node.task)):
+        return None
+    value = only_argument(draft.peek(keys.payload(run.id, node.id)))
+    try:
+        plan = draft.ask(node.ref, draft.code.launch, node.task, value)
+    except CallbackError as error:
+        moves.fail(draft, node, error.failure, error.__cause__)
         return None
     plan = replace(
         plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from celery_tsumugi.engine.draft import Backlog, Draft, Question, Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Advert, Pulse
+from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord, Pulse
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.model.values import dumps
 
@@ -42,6 +42,7 @@ def renew(
 def remove(draft: Draft, boot: str) -> None:
     if pulse := pulse_of(draft, boot, exact=True):
         draft.add(keys.CAPACITY, -pulse.capacity)
+    # Only workers of 0.1.0 fill an inbox. Whatever is in it has a timer too.
     draft.transaction.clears += [keys.worker(boot).key, keys.inbox(boot)]
     draft.remove(keys.WORKERS, boot)
     draft.set_timer(Ref("worker", boot))
@@ -55,6 +56,38 @@ def tend(draft: Draft, ref: Ref) -> None:
         remove(draft, ref.owner)
     else:
         draft.set_timer(ref, draft.now + draft.settings.lease)
+
+
+def hold(draft: Draft, subject: NodeRecord | FiringRecord) -> None:
+    """Gives this pool process a claim on the callbacks of a node or schedule."""
+    subject.token, subject.holder, subject.claimed_at = draft.mint(), draft.world.holder, draft.now
+    draft.claims[subject.ref] = subject.token
+    draft.set_timer(
+        subject.ref, draft.now + min(draft.settings.lease, draft.settings.callback_seconds)
+    )
+
+
+def held_until(draft: Draft, subject: NodeRecord | FiringRecord) -> float | None:
+    """When to look again at a claim, on a body or on callbacks. None if its holder is lost."""
+    holder, claimed_at, lease = subject.holder, subject.claimed_at or 0, draft.settings.lease
+    if holder is None or holder == draft.lost_holder:
+        return None
+    if draft.now < claimed_at + lease:
+        return claimed_at + lease
+    if draft.world.sight is not Sight.SURE:
+        return draft.now + lease / 8
+    pulse = pulse_of(draft, holder.boot, exact=False)
+    if pulse and pulse.expires_at > draft.now:
+        too_early_to_tell = pulse.seen_at < claimed_at + pulse.lease / 2
+        if too_early_to_tell or holder.ticket in pulse.tickets:
+            return pulse.expires_at
+    draft.read(keys.worker(holder.boot))
+    return None
+
+
+def next_look(draft: Draft) -> float:
+    """For a timeout that has passed, and that this process may not act on."""
+    return draft.now + min(draft.settings.lease / 8, 0.25)
 
 
 def pulse_of(draft: Draft, boot: str, *, exact: bool) -> Pulse | None:

@@ -142,6 +142,10 @@ class Receipt(NamedTuple):
 UNKNOWN = -1
 
 
+# In place of a signal's name: the notice is a line for the log.
+TROUBLE = "trouble"
+
+
 class Notice(NamedTuple):
     """A public signal to be sent after the commit."""
 
@@ -159,6 +163,8 @@ class Succeeded:
     spawned: Sequence[Job] = ()
     # The body has registered clean-ups, which an abort calls for even now.
     undoable: bool = False
+    # So many chunks of the spawned children are in the store already.
+    staged: int = 0
 
 
 @dataclass(frozen=True)

@@ -234,3 +234,12 @@ def schedules(flow: str) -> str:
 
 def schedule(flow: str, schedule_id: str) -> Cell:
     return Cell(f"schedule:{flow}", schedule_id)
+
+
+def firing(flow: str, schedule_id: str) -> Cell:
+    return Cell(f"schedule:{flow}", f"firing|{schedule_id}")
+
+
+def claimed(ref: Ref) -> Cell:
+    """The record that holds the token of a claim on a node or a schedule."""
+    return (node if ref.kind == "node" else firing)(ref.owner, ref.part)

@@ -161,7 +161,7 @@ class NodeRecord(Record):
     tainted: bool = stored("ta", False)
     # Why the node does not move, where its state does not tell.
     note: str | None = stored("no", None)
-    # The end of a delay, a backoff, a sleep, a timeout or an expansion's lease.
+    # The end of a delay, a backoff, a sleep or a timeout.
     due: float | None = stored("du", None)
 
     # What a child is. For a declared node or a fan-out's child, the shape says it.
@@ -242,7 +242,11 @@ class NodeRecord(Record):
     discarding: str | None = stored("di", None)
     redo_failed: bool = stored("rf", False)
 
-    # Set while the node waits for a worker that has its code.
+    # How often its callbacks were cut short. A claim on them has a token and a holder too.
+    lost_calls: int = stored("lc", 0)
+    # Chunks of a listing that was given up, which are yet to be deleted.
+    leftovers: int = stored("lo", 0)
+    # Set while the node waits for a pool process that has its code.
     deferred: bool = stored("df", False)
     orphaned_at: float | None = stored("or", None)
 
@@ -299,6 +303,26 @@ class ScheduleRecord(Record):
     last_fired_at: float | None = stored("lf", None)
     last_run_id: str | None = stored("lr", None)
     skipped: int = stored("sd", 0)
+
+
+@packed
+@dataclass(init=False, eq=False)
+class FiringRecord(Record):
+    """A schedule's occurrences that wait for its callbacks. The other fields are as in a node."""
+
+    # Not stored.
+    __slots__ = ("note", "ref")
+    ref: Ref
+    note: str | None
+
+    occurrences: Sequence[float] = stored("oc", ())
+    token: str | None = stored("to", None)
+    holder: Holder | None = stored("ho", None, Holder._make)
+    claimed_at: float | None = stored("cl", None)
+    lost_calls: int = stored("lc", 0)
+    deferred: bool = stored("df", False)
+    sent_at: float | None = stored("sa", None)
+    resends: int = stored("rs", 0)
 
 
 @packed

@@ -32,6 +32,16 @@ class Settings:
     lease: float = 30.0
     scheduler_queue: str = "celery"
     cancel_grace: float | None = None
+    callback_timeout: float | None = None
+
+    @property
+    def callback_seconds(self) -> float:
+        return self.callback_timeout or 10 * self.lease
+
+    @property
+    def stand_in(self) -> float:
+        """How long work that a process or a message should do at once waits for a keeper."""
+        return min(self.lease / 2, 2)
 
     @classmethod
     def read(cls, conf: Mapping[str, Any]) -> "Settings":
@@ -95,5 +105,6 @@ _CHECKS: dict[str, Callable[[object, str], Any]] = {
     "keep_failed": partial(check_seconds, zero=True),
     "lease": check_seconds,
     "scheduler_queue": check_text,
+    "callback_timeout": check_seconds,
     "cancel_grace": partial(check_seconds, zero=True),
 }

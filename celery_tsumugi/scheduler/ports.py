@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from celery_tsumugi.model.jobs import Message, Receipt
+from celery_tsumugi.model.jobs import Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
 
 
@@ -27,3 +27,9 @@ class Publisher(Protocol):
         None means that there is no answer right now, so the caller looks again soon.
         `jobs.UNKNOWN` means that the transport can never tell.
         """
+
+
+class Courier(Publisher, Protocol):
+    """Carries out all effects of a commit, for a session that must not wait for them."""
+
+    def announce(self, notice: Notice) -> None: ...

@@ -2,40 +2,43 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from celery_tsumugi.engine import delivery, messages
-from celery_tsumugi.engine.decide import decide, tend
+from celery_tsumugi.engine import delivery, expansion, messages
+from celery_tsumugi.engine.code import Abandoned
+from celery_tsumugi.engine.decide import decide, tend, work_off
 from celery_tsumugi.engine.draft import (
     PAGE,
     Backlog,
     Draft,
     Missing,
     Question,
-    Sight,
     Slice,
     Soon,
     World,
 )
-from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.errors import ConfigurationError, StoreFormatError, StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler import leaving
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
+from celery_tsumugi.scheduler.ports import Courier
 
 logger = logging.getLogger("celery_tsumugi")
 
 T = TypeVar("T")
 Rule = Callable[[Draft], T]
-FollowUp = Ref | Expander
 
 # The pauses between tries while the store is away.
 Patience = Callable[[], Iterable[float]]
+
+# Either passes without our doing, the second once an operator has mended the store.
+STORE_TROUBLE = StoreUnavailableError, ConfigurationError
 
 _READS_PER_CALL = 1000
 _CELLS_KEPT = 300
@@ -56,23 +59,36 @@ def endless_patience() -> Iterable[float]:
     return leaving.limited(chain((0.05, 0.1, 0.2, 0.4), repeat(0.5)))
 
 
+class Calls(NamedTuple):
+    """The nodes or the schedule whose callbacks this session has claimed, with the tokens."""
+
+    tokens: Mapping[Ref, str]
+
+
+FollowUp = Ref | Calls | Expander
+
+
 class Session:
-    """Not thread-safe."""
+    """Not thread-safe. ``process`` holds the fields of `World` that describe this process."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         patience: Patience = brief_patience,
         *,
-        sight: Sight = Sight.NONE,
-        may_expand: bool = False,
+        courier: Courier | None = None,
+        **process: Any,
     ) -> None:
         self.scheduler = scheduler
-        self.world = World(scheduler.settings, scheduler.code, scheduler.shapes, sight, may_expand)
+        self.world = World(scheduler.settings, scheduler.code, scheduler.shapes, **process)
         self.known: Slice = {}
         # What commits have left to do. Each has a timer, so dropping one only delays it.
         self.follow_ups: deque[FollowUp] = deque()
+        # The claims under which callbacks are being called. Once none stands, nobody waits.
+        self.stakes: Mapping[Ref, str] = {}
         self._patience = patience
+        self._publisher = courier or scheduler.publisher
+        self._announce = courier.announce if courier else scheduler.announce
         # What the store said in its latest answer.
         self._fresh: Iterable[Question] = ()
         # Apart from `known`, which any refusal resets: by then the run may be gone.
@@ -88,7 +104,7 @@ class Session:
             try:
                 draft, value = self._commit(rule, nonce, doubts)
                 break
-            except StoreUnavailableError as error:
+            except STORE_TROUBLE as error:
                 pauses = pauses or enumerate((patience or self._patience)(), 1)
                 failures, pause = next(pauses, (0, 0))
                 if not failures:
@@ -123,28 +139,45 @@ class Session:
             try:
                 if found := self.work_on(work, rider):
                     return found
-            except StoreUnavailableError:
+            except STORE_TROUBLE:
                 self.follow_ups.clear()
-            except Exception:
-                logger.exception("Could not go on with %s; its timer will try again.", work)
+            except Abandoned:
+                logger.warning("Interrupted a callback of %s, which nobody waits for.", work)
+            except Exception as error:
+                log_failure(str(work), error)
         if passed_on:
-            self.scheduler.publisher.advance(passed_on)
+            self._publisher.advance(passed_on, self.world.home_queue)
         return None
 
     def work_on(self, work: FollowUp, rider: Rule[T | None] = lambda draft: None) -> T | None:
-        def rule(ref: Ref, draft: Draft) -> T | None:
-            decide(draft, partial(tend, ref=ref))
+        def rule(draft: Draft) -> T | None:
+            if isinstance(work, Ref):
+                tend(draft, work)
+            elif isinstance(work, Calls):
+                draft.agenda.update(dict.fromkeys(work.tokens))
+            work_off(draft)
             return rider(draft)
 
-        if isinstance(work, Ref):
-            return self.commit(partial(rule, work))
-        if self.commit(work.next_rule()):
-            self.follow_ups.append(work)
-        return None
+        if isinstance(work, Expander):
+            self.stakes = {work.work.ref: work.work.token}
+            if self._stage(work):
+                self.follow_ups.appendleft(work)
+            return None
+        if isinstance(work, Calls):
+            self.stakes = work.tokens
+        return self.commit(rule)
 
-    def will_expand(self, draft: Draft) -> bool:
-        """Whether a fan-out's items, which have no bound, are to be listed after this commit."""
-        return bool(draft.expansions) or Expander in map(type, self.follow_ups)
+    def _stage(self, expander: Expander) -> bool | None:
+        """Tells whether the listing goes on."""
+        rule = expander.next_rule()
+        try:
+            return self.commit(rule, brief_patience)
+        except STORE_TROUBLE as error:
+            # A store that takes this is not away, but full.
+            with suppress(*STORE_TROUBLE):
+                give_way = partial(expansion.give_way, work=expander.work, refusal=str(error))
+                return self.commit(give_way, no_patience)
+        return self.commit(rule)
 
     def _commit(self, rule: Rule[T], nonce: str, doubts: list[tuple[Draft, T]]) -> tuple[Draft, T]:
         """``doubts`` holds the tries that got no reply. They may yet arrive."""
@@ -169,13 +202,13 @@ class Session:
                 break
             except Missing as missing:
                 self._load(missing.questions)
-            except Exception:
+            except Exception as error:
                 # The error is only true if what the rule saw is.
                 if not self._holds(Transaction(draft.transaction.guards)):
                     return None
                 if draft.tending is None:
                     raise
-                logger.exception("Could not tend %s; going on without it.", draft.tending.name)
+                log_failure(draft.tending.name, error)
                 set_aside.add(draft.tending)
         transaction = draft.seal()
         if self._is_settled(transaction):
@@ -229,7 +262,7 @@ class Session:
         reads: list[Read] = []
         for question in dict.fromkeys(questions):
             if isinstance(question, Backlog):
-                self.known[question] = self.scheduler.publisher.backlog(question.queue)
+                self.known[question] = self._publisher.backlog(question.queue)
             else:
                 reads.append(question)
         for part in _calls(reads):
@@ -267,26 +300,34 @@ class Session:
             self.known.update(self._fetched)
 
     def _carry_out(self, draft: Draft) -> None:
-        scheduler = self.scheduler
-        receipts = scheduler.publisher.send(list(messages.of(draft))) if draft.outbox else []
-        by_message = []
-        for ref, time in draft.timers.items():
-            if time is Soon.BY_MESSAGE:
-                by_message.append(ref)
-            elif time is Soon.HERE and ref not in self.follow_ups:
-                self.follow_ups.append(ref)
-        if by_message:
-            scheduler.publisher.advance(by_message)
+        publisher = self._publisher
+        receipts = publisher.send(list(messages.of(draft))) if draft.outbox else []
+        for queue in dict.fromkeys(draft.advances.values()):
+            publisher.advance([ref for ref, to in draft.advances.items() if to == queue], queue)
         for queue in draft.markers:
-            scheduler.publisher.mark(queue, draft.now)
-        for work in draft.expansions:
-            self.follow_ups.append(Expander(scheduler.code, work))
+            publisher.mark(queue, draft.now)
+        for ref, time in draft.timers.items():
+            if time is Soon.HERE and ref not in self.follow_ups:
+                self.follow_ups.append(ref)
+        # A claim's time is running, so it goes first.
+        if draft.expansions:
+            self.follow_ups.extendleft(Expander(self.world, work) for work in draft.expansions)
+        elif draft.claims:
+            self.world.claims.update(draft.claims.values())
+            self.follow_ups.appendleft(Calls(draft.claims))
         for notice in draft.notices:
-            scheduler.announce(notice)
+            self._announce(notice)
         if receipts:
             # If it fails, the nodes' timers will find them unclaimed.
-            with suppress(StoreUnavailableError):
+            with suppress(*STORE_TROUBLE):
                 self.commit(partial(delivery.after_send, receipts=receipts), no_patience)
+
+
+def log_failure(work: str, error: BaseException) -> None:
+    if isinstance(error, StoreFormatError):
+        logger.warning("Leaving %s to a newer worker: %s", work, error)
+    else:
+        logger.error("Could not go on with %s; its timer will try again.", work, exc_info=error)
 
 
 def _calls(reads: Iterable[Read]) -> Iterator[list[Read]]:

@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from celery_tsumugi.engine import workers
-from celery_tsumugi.engine.draft import Sight, Slice
-from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.engine.draft import Slice
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Member, Range, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import FollowUp, Session, no_patience
+from celery_tsumugi.scheduler.session import STORE_TROUBLE, FollowUp, Session
 
 _BATCH = 50
 _WORKERS_TRUST = 0.05
@@ -20,11 +19,14 @@ class Timers:
     """One keeper's share of them. Long work takes turns with whatever has come due since."""
 
     def __init__(
-        self, scheduler: Scheduler, boot: str, on_error: Callable[[Exception, str], None]
+        self,
+        scheduler: Scheduler,
+        new_session: Callable[[], Session],
+        on_error: Callable[[Exception, str], None],
     ) -> None:
         self.work: deque[FollowUp] = deque()
         self._scheduler = scheduler
-        self._inbox = keys.inbox(boot)
+        self._new_session = new_session
         self._on_error = on_error
         # What was last read of the workers, and when. Each node of a backlog asks for it.
         self._workers: Slice = {}
@@ -35,18 +37,17 @@ class Timers:
         if len(self.work) >= _BATCH:
             # Leases on more would only run out; other keepers may have time.
             return None
-        reads = Range(keys.TIMERS, _BATCH), Range(self._inbox, _BATCH)
-        _, now, (timers, handed), _ = self._scheduler.transact(Transaction(reads=list(reads)))
+        first = Transaction(reads=[Range(keys.TIMERS, _BATCH)])
+        _, now, (timers,), _ = self._scheduler.transact(first)
         due = {Member(keys.TIMERS, name): at for name, at in timers if at <= now}
-        next_time = now if due or handed else next((at for _, at in timers), None)
-        while due or handed:
-            # With a removal first, a Redis that is full lets this through, so sweeps go on.
-            lease = Transaction(dict(due.items()), members={Member(self._inbox, ""): None})
-            lease.members |= {Member(self._inbox, name): None for name, _ in handed}
+        next_time = now if due else next((at for _, at in timers), None)
+        while due:
+            # A store that is full must take it, or no cancel or deletion would go on.
+            lease = Transaction(dict(due.items()), frees_space=True)
             lease.members |= dict.fromkeys(due, now + self._scheduler.settings.lease / 2)
             committed, _, found, _ = self._scheduler.transact(lease)
             if committed:
-                self.add(Ref.parse(member.name) for member in lease.members if member.name)
+                self.add(Ref.parse(member.name) for member in due)
                 break
             # Another keeper has taken some.
             due = {m: at for m, at in zip(due, found, strict=True) if at == due[m]}
@@ -55,16 +56,16 @@ class Timers:
     def add(self, work: Iterable[FollowUp]) -> None:
         self.work += [item for item in work if item not in self.work]
 
-    def work_once(self, sight: Sight) -> None:
+    def work_once(self) -> None:
         work = self.work.popleft()
-        session = Session(self._scheduler, no_patience, sight=sight, may_expand=True)
+        session = self._new_session()
         if self._scheduler.elapsed() - self._workers_at > _WORKERS_TRUST:
             self._workers, self._workers_at = {}, self._scheduler.elapsed()
         # The rule adds what it reads to this slice.
         session.known = read = dict(self._workers)
         try:
             session.work_on(work)
-        except StoreUnavailableError:
+        except STORE_TROUBLE:
             raise
         except Exception as error:
             self._on_error(error, work.name if isinstance(work, Ref) else str(work))

@@ -21,7 +21,6 @@ from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.records import Holder, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 from celery_tsumugi.model.states import RunState
-from celery_tsumugi.model.transaction import Cell
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.worker.local import LocalRuntime
 
@@ -123,8 +122,11 @@ class _OpaqueCode(RegistryCode):
     def policy(self, task: str) -> Mapping[str, Any]:
         return {}
 
-    def late_options(self, node: NodeRecord, peek: Callable[[Cell], str]) -> Mapping[str, Any]:
-        return {}
+    def calls_back(self, flow: str, node: NodeShape) -> bool:
+        return super().calls_back(flow, self._real[node.id])
+
+    def late_options(self, node: NodeRecord) -> tuple[str, ...]:
+        return ()
 
 
 class _Simulator(LocalRuntime):

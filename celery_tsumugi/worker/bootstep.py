@@ -16,15 +16,20 @@ from celery.worker.request import Request
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker import advance, observing, receiving, requests, transports, wrapper
-from celery_tsumugi.worker.executor import Station
+from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
+from celery_tsumugi.worker.pool import STATION, Station
 from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.shutdown import ShutdownStep
+from celery_tsumugi.worker.slates import Slate, Slates
 
 _SECRET_SETTING = "tsumugi_store_url"
 _RECEIVER = "_tsumugi_on_process_init"
+
+# By boot. A forked pool process inherits them.
+_slates: dict[str, Slates] = {}
 
 
 def join(runtime: Runtime) -> None:
@@ -42,9 +47,9 @@ def join(runtime: Runtime) -> None:
         hidden = f"{app_utils.HIDDEN_SETTINGS.pattern}|{_SECRET_SETTING}"
         app_utils.HIDDEN_SETTINGS = re.compile(hidden, re.IGNORECASE)
     app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
-    app.on_after_finalize.connect(lambda **_: advance.register(app, runtime), weak=False)
+    app.on_after_finalize.connect(lambda **_: advance.register(app, runtime, _slate_of), weak=False)
     if app.finalized:
-        advance.register(app, runtime)
+        advance.register(app, runtime, _slate_of)
     # The signal holds its receiver weakly; this way it lives as long as the app.
     setattr(app, _RECEIVER, on_process_init)
     signals.worker_process_init.connect(on_process_init)
@@ -52,15 +57,23 @@ def join(runtime: Runtime) -> None:
 
 
 def _fit_tasks(runtime: Runtime, app: Celery) -> None:
-    advance.register(app, runtime)
+    advance.register(app, runtime, _slate_of)
     observing.tag_log_records()
     for task in list(app.tasks.values()):
         wrapper.intercept(task, partial(_deliver, runtime))
         requests.watch(task)
 
 
-def _deliver(runtime: Runtime, task: Task, *message: Any) -> Any:
-    return receiving.deliver(runtime, _tracer_of, task, *message)
+def _deliver(
+    runtime: Runtime, task: Task, task_id: str, kwargs: dict[str, Any], request: dict[str, Any]
+) -> Any:
+    slate = _slate_of(Station(*request[STATION])) if STATION in request else None
+    return receiving.deliver(runtime, _tracer_of, task, task_id, kwargs, request, slate)
+
+
+def _slate_of(station: Station) -> Slate | None:
+    slates = _slates.get(station.boot)
+    return slates.own(os.getpid()) if slates else None
 
 
 def _tracer_of(task: Task) -> wrapper.Tracer:
@@ -77,6 +90,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
         self.boot = secrets.token_hex(8)
+        self.background = Background()
+        self.slates: Slates | None = None
         self._worker = worker
         self._renewer: Renewer | None = None
         self._keeper: Keeper | None = None
@@ -85,7 +100,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> None:
         """Before the pool starts. A store that cannot serve stops the worker here."""
         _fit_tasks(self.runtime, worker.app)
-        self.forks = worker.pool_cls.__module__ == "celery.concurrency.prefork"
+        if worker.pool_cls.__module__ == "celery.concurrency.prefork":
+            self.slates = _slates[self.boot] = Slates(self._slots())
         self._renewer = Renewer(self.runtime, self.boot, self._pulse)
         requests.hosts[worker.hostname] = self
         transports.mend(worker.app)
@@ -99,7 +115,11 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         renewer.renew()
         renewer.start()
         self._keeper = Keeper(
-            self.runtime.scheduler, self.boot, worker.hostname, lambda: renewer.sight
+            self.runtime.scheduler,
+            worker.hostname,
+            lambda: renewer.sight,
+            self.background,
+            self.slates,
         )
         self._keeper.start()
         observing.offer_gauges(self.runtime, self._queues)
@@ -149,10 +169,20 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def station(self, request: Request) -> Station:
         worker = self._worker
-        limited = is_limited(request.task) or any(request.time_limits)
-        limited = bool(limited or worker.time_limit or worker.soft_time_limit)
-        events = bool(request.eventer and request.eventer.enabled)
-        return Station(self.boot, os.getpid(), self._queues(), limited, events, self._newly_limited)
+        task, eventer = request.task, request.eventer
+        limits = [*request.time_limits, task.time_limit, task.soft_time_limit]
+        time_limit = min(
+            filter(None, (*limits, worker.time_limit, worker.soft_time_limit)), default=None
+        )
+        # Without -E the dispatcher is enabled too, for the worker's own events.
+        events = bool(eventer and eventer.enabled and "task" in (eventer.groups or ["task"]))
+        limited = bool(time_limit or is_limited(task))
+        return Station(
+            self.boot, os.getpid(), self._queues(), limited, events, self._newly_limited, time_limit
+        )
+
+    def _slots(self) -> int:
+        return int(self._worker.max_concurrency or self._worker.concurrency or 1)
 
     def _queues(self) -> list[str]:
         return list(self._worker.app.amqp.queues.consume_from)
@@ -160,11 +190,10 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _pulse(self) -> Pulse:
         worker = self._worker
         held = self._held_requests()
-        tickets = {entry.ticket for request in held for entry in request.entries}
-        slots = worker.max_concurrency or worker.concurrency or 1
+        tickets = {ticket for request in held for ticket in request.tickets}
         return Pulse(
             hostname=worker.hostname,
-            capacity=slots * max(1, worker.prefetch_multiplier),
+            capacity=self._slots() * max(1, worker.prefetch_multiplier),
             queues=self._queues(),
             tickets=sorted(tickets),
         )
@@ -179,4 +208,4 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             except RuntimeError:
                 # The main thread has changed them meanwhile.
                 continue
-            return (request for request in held if getattr(request, "entries", None))
+            return (request for request in held if getattr(request, "tickets", None))

@@ -1,14 +1,16 @@
 """One message, from its arrival to the last node that it leads to: claim, trace, report."""
 
 import logging
+import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import Task, states
@@ -19,41 +21,32 @@ from celery_tsumugi import telemetry
 from celery_tsumugi.engine import claims, delivery
 from celery_tsumugi.engine.claims import Claim, Claimant
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.errors import InvalidInputError, StoreFormatError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Lost, Outcome, Raised, TimedOut
+from celery_tsumugi.model.jobs import Lost, Outcome, Raised, Succeeded, TimedOut
 from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
-from celery_tsumugi.scheduler.session import Session, endless_patience
-from celery_tsumugi.worker import body, task_events, wire
-from celery_tsumugi.worker.advance import Report, attempt_ended
+from celery_tsumugi.scheduler.session import log_failure
+from celery_tsumugi.worker import body, supervision, task_events, wire
+from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.attempt import Attempt, current_attempt, current_scope
 from celery_tsumugi.worker.context import NodeContext, current_context
+from celery_tsumugi.worker.pool import STATION, PoolSession, Station
 from celery_tsumugi.worker.publisher import is_limited
+from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.slates import DEPOSIT_SECONDS, SLATE_SIZE, Note, Slate
 from celery_tsumugi.worker.wrapper import Tracer
 
 logger = logging.getLogger("celery_tsumugi")
 
-# The key under which a worker's main process adds a `Station` to the request.
-STATION = "tsumugi_station"
-
 # After this long, a message stops carrying further nodes, so that other messages get their turn.
 _CARRY_SECONDS = 1.0
+# A callback that is slow in an outcome's commit is interrupted well within this time.
+_TIME_FOR_CALLBACKS = 5 * supervision.CHECK_INTERVAL
 
-
-class Station(NamedTuple):
-    """What the main process knows of the worker, and of this message."""
-
-    boot: str
-    pid: int
-    queues: Collection[str]
-    # Celery limits the rate or the time of this message.
-    limited: bool
-    # The worker sends task events.
-    events: bool = False
-    # Tasks that a control command has limited. Only the main process knows of that.
-    newly_limited: Collection[str] = ()
+# By flow and node: those whose outcome had to wait for callbacks, and so is now stored first.
+_slow: set[tuple[str, str]] = set()
 
 
 class Delivery:
@@ -65,6 +58,7 @@ class Delivery:
         task_id: str,
         kwargs: dict[str, Any],
         request: dict[str, Any],
+        slate: Slate | None = None,
     ) -> None:
         self._registry = runtime.registry
         self._tracer_of = tracer_of
@@ -80,35 +74,49 @@ class Delivery:
         self._claimant = Claimant(
             holder, request.get("hostname") or "", not wire.has_additions(kwargs)
         )
-        self._session = Session(runtime.scheduler, endless_patience, may_expand=not station.limited)
+        self._slate = slate
+        self._session = PoolSession(runtime, station, slate)
+        self._ends_at = time.monotonic() + (station.time_limit or math.inf)
         self._carry_until = time.monotonic() + (0 if station.limited else _CARRY_SECONDS)
         self._first_result: Any = None
 
     def run(self) -> Any:
         """Gives what Celery's tracer would."""
+        try:
+            self._work()
+        except StoreFormatError as error:
+            # A keeper that can read it will find it unclaimed, and send it again.
+            log_failure(f"run {self._entries[0].run_id!r}", error)
+        # Not if the process is dying: then the main process needs the note.
+        if self._slate:
+            self._slate.wipe()
+        return self._first_result or _ignored()
+
+    def _work(self) -> None:
         node = None
         while node or (self._pending and (self._first_result is None or self._may_carry())):
             if node is None:
+                self._session.stakes = {}
                 node = self._go_on(self._session.commit(self._claim_pending), carry=False)
             else:
                 node = self._execute(node)
         if self._pending:
             self._session.commit(partial(delivery.send_again, entries=self._pending))
-        return self._first_result or _ignored()
 
     def _may_carry(self) -> bool:
         return time.monotonic() < self._carry_until
 
-    def _claim_pending(self, draft: Draft) -> tuple[Claim, bool]:
+    def _claim_pending(self, draft: Draft, rides: bool = False) -> tuple[Claim, bool]:
         """Also tells whether the first pending entry is dealt with."""
-        claim = claims.claim(draft, self._pending[0], self._claimant)
+        claim = claims.claim(draft, self._pending[0], self._claimant, rides=rides)
         return claim, not claim.displaced
 
     def _claim_next(self, carry: bool, draft: Draft) -> tuple[Claim, bool]:
-        if not carry or self._session.will_expand(draft):
+        # A claimed node's timeout is running, so it must not wait for callbacks.
+        if not carry or draft.claims:
             return Claim(None), False
         if self._pending:
-            return self._claim_pending(draft)
+            return self._claim_pending(draft, rides=True)
         return Claim(claims.claim_inline(draft, self._claimant, self._may_inline)), False
 
     def _may_inline(self, name: str, queue: str) -> bool:
@@ -126,13 +134,21 @@ class Delivery:
         if node is None:
             # A join, or the successor of a fan-out, is decided only now.
             carry = carry and not self._pending
-            node = session.follow_up(lambda draft: self._claim_next(carry, draft)[0].node)
-        if node and session.follow_ups:
-            # The node's timeout is running, so it must not wait for an expansion.
-            session.world.may_expand = False
+            with self._claiming_callbacks():
+                node = session.follow_up(lambda draft: self._claim_next(carry, draft)[0].node)
+        if node:
             session.follow_up()
-            session.world.may_expand = not self._station.limited
         return node
+
+    @contextmanager
+    def _claiming_callbacks(self) -> Iterator[None]:
+        """Between bodies only, and not under a time limit, which would cut the callbacks short."""
+        world = self._session.world
+        world.holder = None if self._station.time_limit else self._claimant.holder
+        try:
+            yield
+        finally:
+            world.holder = world.trusted_run = None
 
     def _execute(self, node: NodeRecord) -> NodeRecord | None:
         """Gives the next node, if the outcome's commit has claimed one."""
@@ -143,6 +159,8 @@ class Delivery:
         attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
         # The main process knows only of the message's first node.
         narrate = self._station.events and self._first_result is not None
+        if self._slate and node.ref[1:] != self._entries[0][:2]:
+            self._slate.write(Note(node.ref.name, task_id))
         try:
             if narrate:
                 task_events.started(attempt, self._claimant.hostname)
@@ -173,10 +191,30 @@ class Delivery:
     def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> NodeRecord | None:
         report = Report(attempt, outcome, partial(self._claim_next, carry))
         # Threads that the body left behind may still be using the session.
-        with attempt.lock:
-            attempt.lost = True
+        with attempt.lock, self._claiming_callbacks():
+            attempt.lost, node, waited = True, attempt.node, self._session.callback_seconds
+            source = node.run.flow, node.declared.id if node.declared else ""
+            if self._deposit(attempt, outcome) and source not in _slow:
+                self._session.world.trusted_run = node.run.id
+                self._session.stakes = {node.ref: attempt.token}
             attempt_ended.send(sender=None, report=report)
+            if self._session.callback_seconds - waited > DEPOSIT_SECONDS:
+                _slow.add(source)
+        if report.error:
+            raise report.error
+        if self._slate:
+            self._slate.wipe()
         return self._go_on(report.answer, carry=carry)
+
+    def _deposit(self, attempt: Attempt, outcome: Outcome) -> bool:
+        """Leaves a result with the main process. Tells whether callbacks may delay it now."""
+        if not self._slate or not isinstance(outcome, Succeeded) or outcome.spawned:
+            return False
+        now = time.monotonic()
+        parts = attempt.task_id, attempt.token, outcome.result, outcome.undoable, now
+        fits = len(outcome.result) < SLATE_SIZE
+        is_safe = fits and self._slate.write(Note(attempt.node.ref.name, *parts))
+        return is_safe and attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._ends_at
 
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
         node, task = attempt.node, attempt.task

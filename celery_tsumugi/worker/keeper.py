@@ -1,18 +1,28 @@
-"""The thread that fires due timers, and commits what the worker's main process has seen."""
+"""The thread that fires due timers, and commits what the worker's main process has seen.
+
+It talks to the store and to nothing else. Callbacks go to a pool process, and messages and signals
+to background threads, so that no user code and no broker can hold up a timer.
+"""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from celery_tsumugi import signals
 from celery_tsumugi.engine.draft import Sight
-from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.errors import StoreFormatError
+from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import Rule, Session, no_patience
+from celery_tsumugi.scheduler.session import STORE_TROUBLE, Rule, Session, log_failure, no_patience
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store.forks import Turns
+from celery_tsumugi.worker import reports
+from celery_tsumugi.worker.background import Background
+from celery_tsumugi.worker.courier import BackgroundCourier
+from celery_tsumugi.worker.slates import DEPOSIT_SECONDS, Slates
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -23,14 +33,25 @@ _TURN = 0.1
 
 class Keeper(threading.Thread):
     def __init__(
-        self, scheduler: Scheduler, boot: str, hostname: str, sight: Callable[[], Sight]
+        self,
+        scheduler: Scheduler,
+        hostname: str,
+        sight: Callable[[], Sight],
+        background: Background,
+        slates: Slates | None = None,
     ) -> None:
         super().__init__(name="tsumugi-keeper", daemon=True)
         self._scheduler = scheduler
         self._hostname = hostname
         self._sight = sight
-        self._timers = Timers(scheduler, boot, self._on_error)
+        self._background = background
+        self._slates = slates
+        self._courier = BackgroundCourier(scheduler, background, self.report)
+        self._timers = Timers(scheduler, self._new_session, self._on_error)
         self._reports: deque[Rule[None]] = deque()
+        # The tokens of the results on the slates that have been reported.
+        self._rescued: set[str] = set()
+        self._outage_told_at = -math.inf
         self._roused = threading.Event()
         self._stopping = False
         self._turns = Turns()
@@ -41,44 +62,83 @@ class Keeper(threading.Thread):
         self._roused.set()
 
     def stop(self) -> None:
+        self._background.finish(1)
         self._stopping = True
         self._roused.set()
         self.join(2)
+        self._background.finish(1)
 
     def run(self) -> None:
         while not self._stopping:
-            try:
-                with self._turns:
-                    pause = self._turn()
-            except StoreUnavailableError:
-                pause = _POLL
-            except BaseException as error:
-                # Even a callback's `sys.exit()` must not end this thread.
-                self._on_error(error, None)
-                pause = _POLL
-            if self._roused.wait(pause):
+            if self._roused.wait(self._try_turn()):
                 self._roused.clear()
+        if self._reports:
+            self._try_turn()
+
+    def _try_turn(self) -> float:
+        try:
+            with self._turns:
+                return self._turn()
+        except STORE_TROUBLE as error:
+            self._on_outage(error)
+        except Exception as error:
+            self._on_error(error, None)
+        return _POLL
 
     def _turn(self) -> float:
         """Gives the time until the next one."""
+        self._background.staff()
+        self._rescue_results()
         while self._reports:
-            rule = self._reports.popleft()
-            session = Session(self._scheduler, no_patience)
+            rule, session = self._reports.popleft(), self._new_session()
             try:
                 session.commit(rule)
-            except StoreUnavailableError:
+            except STORE_TROUBLE:
                 self._reports.appendleft(rule)
                 break
             self._timers.add(session.follow_ups)
+        if self._stopping:
+            return 0
         next_time = self._timers.collect()
         if not self._timers.work:
             waiting = _POLL if next_time is None else next_time - self._scheduler.estimated_now()
             return min(max(waiting, 0.001), _POLL)
         end = time.monotonic() + _TURN
         while self._timers.work and time.monotonic() < end and not self._stopping:
-            self._timers.work_once(self._sight())
+            self._timers.work_once()
         return 0.001
 
-    def _on_error(self, error: BaseException, timer: str | None) -> None:
-        logger.error("The keeper failed on %s; it goes on.", timer or "a turn", exc_info=error)
-        signals.keeper_error.send(sender=self._hostname, exception=error, timer=timer)
+    def _rescue_results(self) -> None:
+        """Their processes are held up, most likely by a callback of the next node."""
+        since = time.monotonic() - DEPOSIT_SECONDS
+        notes = self._slates.notes() if self._slates else []
+        late = {note.token: note for note in notes if note.token and note.at < since}
+        for token, note in late.items():
+            if token not in self._rescued:
+                self._reports.append(partial(reports.deposited, note))
+        self._rescued = set(late)
+
+    def _new_session(self) -> Session:
+        return Session(
+            self._scheduler, no_patience, courier=self._courier, sight=self._sight(), is_keeper=True
+        )
+
+    def _on_outage(self, error: Exception) -> None:
+        """The renewer logs it. The signal goes out once in each lease."""
+        if time.monotonic() - self._outage_told_at >= self._scheduler.settings.lease:
+            self._outage_told_at = time.monotonic()
+            self._signal(error, None)
+
+    def _on_error(self, error: Exception, timer: str | None) -> None:
+        if isinstance(error, StoreFormatError):
+            log_failure(timer or "a report", error)
+            return
+        what = timer or "a turn"
+        log = partial(logger.error, "The keeper failed on %s; it goes on.", what, exc_info=error)
+        # A handler of errors may send mail.
+        self._background.submit("log", log)
+        self._signal(error, timer)
+
+    def _signal(self, error: Exception, timer: str | None) -> None:
+        details = {"exception": error, "timer": timer}
+        self._courier.announce(Notice("keeper_error", self._hostname, details))

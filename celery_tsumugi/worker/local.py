@@ -21,14 +21,17 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Holder
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import wire, wrapper
-from celery_tsumugi.worker.executor import STATION, Delivery, Station
+from celery_tsumugi.worker.executor import Delivery
+from celery_tsumugi.worker.pool import STATION, Station
 from celery_tsumugi.worker.runtime import Runtime, announce
 
 T = TypeVar("T")
@@ -69,6 +72,7 @@ class LocalRuntime(Runtime):
         super().__init__(registry)
         self._queue = _Queue()
         self._skipped = 0.0
+        self._claims: set[str] = set()
         self._store = MemoryStore(lambda: time.time() + self._skipped)
         self._driving = threading.Lock()
 
@@ -103,13 +107,13 @@ class LocalRuntime(Runtime):
         return value
 
     def _drive(self) -> None:
-        timers = Timers(self.scheduler, _BOOT, _raise)
+        timers = Timers(self.scheduler, self._new_session, _raise)
         queue = self._queue
         while True:
             timers.add(queue.refs)
             queue.refs.clear()
             if timers.work:
-                timers.work_once(Sight.STEADY)
+                timers.work_once()
             elif queue.messages:
                 self.deliver(queue.messages.popleft())
             elif timer := self._next_timer():
@@ -118,6 +122,11 @@ class LocalRuntime(Runtime):
                 timers.add([ref])
             else:
                 return
+
+    def _new_session(self) -> Session:
+        """This process is the keeper and the pool in one."""
+        holder = Holder(_BOOT, "", os.getpid())
+        return Session(self.scheduler, sight=Sight.STEADY, holder=holder, claims=self._claims)
 
     def _next_timer(self) -> tuple[Ref, float] | None:
         """Schedules do not fire, and finished runs are kept."""

@@ -20,6 +20,7 @@ from celery_tsumugi.worker.attempt import current_attempt
 from celery_tsumugi.worker.capture import is_overridden
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.slates import Slate
 from celery_tsumugi.worker.wrapper import Tracer
 
 # After these, Celery calls none of `on_success`, `on_failure` and `after_return`.
@@ -33,12 +34,13 @@ def deliver(
     task_id: str,
     kwargs: dict[str, Any],
     request: dict[str, Any],
+    slate: Slate | None,
 ) -> Any:
     if not wire.is_node(kwargs):
         return _refuse_stray(runtime, task, request)
     own = runtime.registry.task(task.name)
     if own is None or not is_overridden(own):
-        return Delivery(runtime, tracer_of, task, task_id, kwargs, request).run()
+        return Delivery(runtime, tracer_of, task, task_id, kwargs, request, slate).run()
     entries = wire.entries(kwargs)
     if wire.is_unasked(kwargs):
         # Its sender lacks the task, so the override gets its say only now.
@@ -49,7 +51,7 @@ def deliver(
     def permitted(task: Task) -> Tracer:
         return partial(_trace, tracer_of(task))
 
-    result = Delivery(runtime, permitted, task, task_id, kwargs, request).run()
+    result = Delivery(runtime, permitted, task, task_id, kwargs, request, slate).run()
     if getattr(result.info, "state", None) in _UNFINISHED:
         # Whoever has cancelled the node may lack the task.
         run_id, node_id, *_ = entries[0]

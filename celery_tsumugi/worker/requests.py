@@ -1,9 +1,14 @@
-"""The main process's side of a node's message: deaths that the pool's process cannot report."""
+"""The main process's side of a message: deaths that the pool's process cannot report.
+
+This runs in the worker's event loop, which must never wait for the store. Celery's own handling of
+a death calls the task's hooks, and those need the real arguments from the store. So for a node it
+runs in a background thread.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from billiard.einfo import ExceptionWithTraceback
 from celery import Task
@@ -12,18 +17,21 @@ from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from celery.worker.state import task_ready
 
-from celery_tsumugi.engine import attempts, delivery
-from celery_tsumugi.engine.draft import Draft, each
+from celery_tsumugi.engine import deaths, delivery
+from celery_tsumugi.engine.deaths import Death
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Entry, Lost, Outcome, Stopped, TimedOut
-from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.scheduler.session import Rule, Session, no_patience
-from celery_tsumugi.worker import wire
-from celery_tsumugi.worker.executor import STATION, Station
+from celery_tsumugi.worker import reports, wire
+from celery_tsumugi.worker.background import Background
+from celery_tsumugi.worker.pool import STATION, Station
 from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.slates import Note, Slates
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -33,8 +41,9 @@ class Host(Protocol):
 
     runtime: Runtime
     boot: str
-    # Whether tasks run in processes of their own.
-    forks: bool
+    background: Background
+    # None unless tasks run in processes of their own.
+    slates: Slates | None
 
     def station(self, request: Request) -> Station: ...
 
@@ -57,90 +66,154 @@ def _combined(base: type) -> type:
     return type(base.__name__, (NodeRequest, base), {})
 
 
-def report_death(
-    boot: str, pid: int | None, entries: Sequence[Entry], outcome: Outcome, draft: Draft
-) -> None:
-    for entry in entries:
-        ref = Ref("node", entry.run_id, entry.node_id)
-        attempts.report_death(draft, boot, entries[0].ticket, pid, ref, outcome)
-    # The rest of a batch has died with it.
-    delivery.send_again(draft, entries[1:])
+class _Scene(NamedTuple):
+    """What a dead process was doing."""
+
+    # The task of the node whose body it was running, if there was one.
+    victim: str | None
+    # The Celery task id of that node, unless it is the message's own.
+    carried_id: str | None = None
+    # The message's first node had ended well before.
+    first_ended_well: bool = False
 
 
 class NodeRequest(Request):  # type: ignore[misc]
-    entries: list[Entry] | None = None
+    entries: Sequence[Entry] = ()
+    # What the worker's pulse lists while it holds this message. Empty for a task outside runs.
+    tickets: Sequence[str] = ()
+    _death: Death | None = None
+    _note: Note | None = None
+    _scene: _Scene | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if wire.is_node(self._kwargs):
             self.entries = wire.entries(self._kwargs)
+            self.tickets = [entry.ticket for entry in self.entries]
+        elif self._type == wire.ADVANCE:
+            self.tickets = [self.id]
+        if self.tickets:
             self._request_dict[STATION] = tuple(hosts[self.hostname].station(self))
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
-        if self.entries and not soft:
-            self._report_death(TimedOut(Failure.of(TimeLimitExceeded(timeout))))
-        super().on_timeout(soft, timeout)
+        if soft or not self.tickets:
+            super().on_timeout(soft, timeout)
+            return
+        failure = Failure.of(TimeLimitExceeded(timeout))
+        task_ready(self)
+        self._died(TimedOut(failure), partial(super().on_timeout, soft, timeout))
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
-    ) -> Any:
+    ) -> None:
+        go_on = partial(super().on_failure, exc_info, send_failed_event, return_ok)
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         if self.entries and isinstance(error, Ignore):
             # Celery sends none, so monitors would show the task as started for ever.
             self.send_event("task-succeeded", result="'suspended, or not needed'", runtime=0)
         # With `return_ok`, the tracer has returned, so the outcome is stored.
-        if self.entries and not return_ok and not isinstance(error, Terminated | TimeLimitExceeded):
-            lost = Lost(f"its worker process was lost ({Failure.of(error).summary})")
-            if not self._report_death(lost) and isinstance(error, WorkerLostError | SystemExit):
-                # Celery would send `task_failure` for a task that has ended well, or never began.
-                logger.error(
-                    "A process was lost while it served a message for %s: %s", self.name, error
-                )
-                self.send_event("task-succeeded", result="'its process was lost later'", runtime=0)
-                task_ready(self)
-                return self.acknowledge()
-        return super().on_failure(exc_info, send_failed_event, return_ok)
+        if not self.tickets or return_ok or isinstance(error, Terminated):
+            go_on()
+            return
+        failure = Failure.of(error)
+        lost = Lost(f"its worker process was lost ({failure.summary})")
+        task_ready(self)
+        if isinstance(error, MemoryError):
+            # Celery raises it here, to stop the worker.
+            self._died(lost)
+            go_on()
+        elif self.entries and isinstance(error, WorkerLostError | SystemExit):
+            self._died(lost, partial(self._tell_of_loss, exc_info, failure))
+        else:
+            self._died(TimedOut(failure) if isinstance(error, TimeLimitExceeded) else lost, go_on)
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
-        if self.entries:
-            self._report_death(Lost(f"worker {self.hostname} gave up the task"))
-        super()._announce_cancelled(*args, **kwargs)
+        go_on = partial(super()._announce_cancelled, *args, **kwargs)
+        if not self.tickets:
+            go_on()
+            return
+        task_ready(self)
+        self._already_cancelled = True
+        self._died(Lost(f"worker {self.hostname} gave up the task"), go_on)
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
-        if self.entries and terminated:
-            self._report_death(Stopped("its Celery task was revoked and terminated"))
-        elif self.entries:
+        go_on = partial(super()._announce_revoked, reason, terminated, signum, expired)
+        if self.tickets and terminated:
+            task_ready(self)
+            self._already_revoked = True
+            self._died(Stopped("its Celery task was revoked and terminated"), go_on)
+            return
+        if self.entries:
             state = NodeState.FAILED if expired else NodeState.CANCELLED
             failure = Failure("its message expired" if expired else "its Celery task was revoked")
             rule = partial(delivery.refused, entries=self.entries, state=state, failure=failure)
             hosts[self.hostname].report(rule)
-        super()._announce_revoked(reason, terminated, signum, expired)
+        go_on()
 
-    def _report_death(self, outcome: Outcome) -> bool:
-        """False if none of the message's own nodes was running."""
-        host, entries = hosts[self.hostname], self.entries or []
-        # Under gevent, `worker_pid` names a greenlet.
-        pid = self.worker_pid if host.forks else None
-        hit = True
+    def _died(self, outcome: Outcome, then: Callable[[], object] = lambda: None) -> None:
+        """Reports the death, once, and has Celery go on with it in the background."""
+        host = hosts[self.hostname]
+        if self._death is None:
+            # Under gevent, `worker_pid` names a greenlet.
+            pid = self.worker_pid if host.slates else None
+            note = self._note = host.slates.take(pid) if host.slates and pid else None
+            running = note.ref if note and note.task_id else None
+            calling = note.ref if note and not note.task_id else None
+            death = Death(host.boot, self.tickets[0], pid, outcome, self.entries, running, calling)
+            self._death = death
+            if note and note.token:
+                host.report(partial(reports.deposited, note))
+            host.background.submit(self.id, partial(self._examine, host, death))
+        host.background.submit(self.id, then)
+
+    def _examine(self, host: Host, death: Death) -> None:
         try:
-            hit = self._show_real_arguments(host, entries)
+            if self.entries:
+                self._show_real_arguments(host, death)
         except TsumugiError as error:
             logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)
-        host.report(partial(report_death, host.boot, pid, entries, outcome))
-        return hit
+        finally:
+            host.report(partial(deaths.report, death=death))
 
-    def _show_real_arguments(self, host: Host, entries: Sequence[Entry]) -> bool:
+    def _show_real_arguments(self, host: Host, death: Death) -> None:
         """Those of the running node, for the hooks that Celery is about to call in this process."""
+        first, note = self.entries[0], self._note
 
-        def read(draft: Draft) -> tuple[bool, str | None]:
-            nodes = each(entries, lambda entry: draft.locate(entry.run_id, entry.node_id))
-            ours = host.boot, entries[0].ticket
-            running = [node.id for node in nodes if node and (node.holder or ())[:2] == ours]
-            shown = running[0] if running else entries[0].node_id
-            return bool(running), draft.peek(keys.payload(entries[0].run_id, shown))
+        def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, str | None]:
+            own = draft.locate(first.run_id, first.node_id)
+            victim = deaths.victim(draft, death)
+            shown = victim if victim and victim.task == self.task.name else own
+            return own, victim, draft.peek(keys.payload(shown.run.id, shown.id)) if shown else None
 
-        hit, payload = Session(host.runtime.scheduler, no_patience).commit(read)
+        own, victim, payload = Session(host.runtime.scheduler, no_patience).commit(read)
+        # Its result may be on the slate, and not yet in the store.
+        was_deposited = bool(note and note.token and note.task_id == self.id)
+        self._scene = _Scene(
+            victim.task if victim and not (note and note.token) else None,
+            note.task_id if note and note.task_id not in ("", self.id) else None,
+            was_deposited or bool(own and (own.produced or own.state is NodeState.WAITING)),
+        )
         arguments = host.runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
         self._args, self._kwargs = wire.with_additions(self.request_dict["kwargs"], *arguments)
-        return hit
+
+    def _tell_of_loss(self, exc_info: Any, failure: Failure) -> None:
+        """Celery would blame the message's first node, which may have ended long before."""
+        scene = self._scene or _Scene(self.task.name)
+        blames_first = bool(scene.victim and not scene.carried_id)
+        if scene.victim == self.task.name:
+            super().on_failure(exc_info, send_failed_event=blames_first)
+        else:
+            logger.error(
+                "A process was lost while it served a message for %s: %s",
+                self.name,
+                failure.summary,
+            )
+            self.acknowledge()
+        failed = {"exception": failure.summary, "traceback": ""}
+        if scene.victim and scene.carried_id and self.eventer:
+            self.eventer.send("task-failed", uuid=scene.carried_id, **failed)
+        if not blames_first and scene.first_ended_well:
+            self.send_event("task-succeeded", result="'its process was lost later'", runtime=0)
+        elif not blames_first:
+            self.send_event("task-failed", **failed)

@@ -1,5 +1,6 @@
 """What a process needs in order to start and to run nodes, made at first use."""
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from celery_tsumugi.definition.code import RegistryCode
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError
-from celery_tsumugi.model.jobs import Launch, Notice
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import TROUBLE, Launch, Notice
 from celery_tsumugi.model.values import Stored
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Session
@@ -21,21 +23,34 @@ from celery_tsumugi.worker.publisher import CeleryPublisher
 T = TypeVar("T")
 
 
+logger = logging.getLogger("celery_tsumugi")
+
+
 def announce(notice: Notice) -> None:
-    if (signal := getattr(signals, notice.signal)).receivers:
+    if notice.signal == TROUBLE:
+        _log_trouble(**notice.details)
+    elif (signal := getattr(signals, notice.signal)).receivers:
         signal.send(sender=notice.flow, **notice.details)
     if metrics := telemetry.metrics():
         metrics.count(notice)
 
 
+def _log_trouble(run_id: str, place: str, failure: Failure, cause: BaseException | None) -> None:
+    line = " ".join(failure.summary.split())
+    logger.error("Run %s, %s: %s", run_id, place, line, exc_info=cause)
+
+
 class _TracedCode(RegistryCode):
-    def launch(self, flow: str, value: Stored) -> Launch | None:
+    def launch(self, flow: str, value: Stored) -> Launch:
         """A schedule's run begins a trace. A subflow goes on to take its parent's headers."""
         launch, tracing = super().launch(flow, value), telemetry.tracing()
-        return replace(launch, headers=tracing.new_trace(flow)) if launch and tracing else launch
+        return replace(launch, headers=tracing.new_trace(flow)) if tracing else launch
 
 
 class Runtime(ABC):
+    # False where tasks run in the caller's own process, whose signals and connections are not ours.
+    has_workers = False
+
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
         self.code: RegistryCode = _TracedCode(registry)
@@ -57,7 +72,7 @@ class Runtime(ABC):
 
     def change(self, rule: Callable[[Draft], T]) -> T:
         """For a caller who is waiting: long work is left to the workers."""
-        session = Session(self.scheduler)
+        session = Session(self.scheduler, is_caller=True)
         value = session.commit(rule)
         session.follow_up()
         return value
@@ -69,6 +84,8 @@ class Runtime(ABC):
 
 class ClusterRuntime(Runtime):
     """On the app's store and broker."""
+
+    has_workers = True
 
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)

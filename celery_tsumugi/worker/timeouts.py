@@ -1,4 +1,4 @@
-"""Interrupts a body at its ``timeout``, on the pools that can: prefork, solo and gevent."""
+"""Interrupts a body or a callback, on the pools that can: prefork, solo and gevent."""
 
 import signal
 import sys
@@ -23,6 +23,11 @@ def interrupting(attempt: Attempt) -> AbstractContextManager[None]:
         """Heartbeats move the time, so it is looked up whenever the alarm rings."""
         return 0.02 if attempt.in_store else (attempt.timeout_at or 0) - attempt.now
 
+    return interrupting_at(remaining)
+
+
+def interrupting_at(remaining: Callable[[], float]) -> AbstractContextManager[None]:
+    """Raises `Interrupted` in the block once no seconds remain."""
     monkey = sys.modules.get("gevent.monkey")
     if monkey and monkey.is_module_patched("threading"):
         return _by_greenlet(remaining)

@@ -24,6 +24,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.telemetry.meters import Metrics
+from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
 from tests.support.cluster import states
 
@@ -318,6 +319,8 @@ def test_the_keeper_signals_its_errors(memory_rig):
     rig.store.transact(Transaction(cells={keys.run(run.id): "]"}))
     rig.clock.now += 2
     signals.keeper_error.connect(listen)
-    Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Sight.SURE)._turn()
+    background = Background()
+    Keeper(rig.runtime.scheduler, rig.boot, lambda: Sight.SURE, background)._turn()
+    background.finish(60)
     signals.keeper_error.disconnect(listen)
     assert heard == [f"run||{run.id}"]

@@ -160,6 +160,8 @@ def test_a_long_cascade_of_skips_goes_in_pieces(rig):
 
 
 def test_a_callback_that_exits_fails_its_own_node(memory_rig):
+    memory_rig.runtime.has_workers = True
+
     @memory_rig.flow
     def flow(f):
         first = f.node("first", memory_rig.echo)

@@ -45,8 +45,9 @@ def test_an_older_worker_hands_a_new_node_to_a_newer_one(rig):
     run = define(new, "new", "a", "added").start()
     new.pulse()
     rig.drain()
-    # The older one has had the scheduler's message too, so only the inbox is left.
-    new.fire_timers()
+    # The older one has had the scheduler's message too, so a keeper sends it again.
+    rig.fire_timers()
+    new.advance()
     assert (rig.queued, run.node("added").attempts) == (["added"], 0)
 
 

@@ -137,9 +137,11 @@ def test_the_window_does_not_cap_how_many_children_run(memory_rig):
 
 def test_an_expansion_that_dies_half_way_is_done_again(rig):
     run = fan_out(rig).start(list(range(500)))
-    session = Session(rig.runtime.scheduler, may_expand=True)
+    session = rig.pool_session()
     session.work_on(rig.broker.refs.pop())
-    session.work_on(session.follow_ups.pop())
+    # The commit that begins the listing, and the first chunk.
+    session.work_on(session.follow_ups.popleft())
+    session.work_on(session.follow_ups.popleft())
     assert states(run) == {"each": "WAITING"}
     rig.pass_time(31)
     # The first expander comes back to life.

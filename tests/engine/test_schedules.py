@@ -88,7 +88,9 @@ def test_race_two_workers_fire_one_occurrence(rig):
 def test_skip_if_running(rig, skip, runs, skipped):
     report = define(rig)
     report.upsert_schedule("s", cron="* * * * *", skip_if_running=skip)
+    # The pool is busy, so the occurrences wait for it.
     rig.pass_time(190, work=False)
+    rig.advance()
     assert (len(rig.tsumugi.runs()), report.schedules()[0].skipped, len(rig.queued)) == (
         runs,
         skipped,

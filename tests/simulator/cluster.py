@@ -6,22 +6,25 @@ from functools import partial
 
 from greenlet import getcurrent
 
+from celery_tsumugi.engine import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Lost, Message, Receipt
-from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.model.records import Holder, Pulse
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import body, wire
-from celery_tsumugi.worker.advance import Advance
+from celery_tsumugi.worker.advance import advance
 from celery_tsumugi.worker.attempt import current_attempt
-from celery_tsumugi.worker.executor import STATION, Delivery, Station
+from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.keeper import Keeper
+from celery_tsumugi.worker.pool import STATION, PoolSession, Station
 from celery_tsumugi.worker.renewer import Renewer
-from celery_tsumugi.worker.requests import report_death
+from celery_tsumugi.worker.reports import deposited
 from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.slates import Slates
 from tests.simulator.plans import LEASE
 from tests.simulator.world import Host
 
@@ -75,7 +78,7 @@ class FaultyBroker(Publisher):
         return [Receipt(message, None) for message in messages]
 
     def advance(self, refs, queue=None):
-        self._publish("celery", {"timers": [ref.name for ref in refs]})
+        self._publish(queue or "celery", {"timers": [ref.name for ref in refs]})
 
     def mark(self, queue, sent_at):
         self._publish(queue, {"marker": (queue, sent_at)})
@@ -159,25 +162,44 @@ class Worker(Host):
         self.poll_delay = self.world.random.random() / 10
         self.capacity = self.world.random.randint(0, 1)
         self.held = {}
-        self.reports = 0
+        self.advancing = {}
+        # As on the prefork pool, or as on the others.
+        self.slates = Slates(slots) if self.world.random.random() < 0.7 else None
+        self.slots_of = {}
         runtime = cluster.runtime(knows_flows)
         self.renewer = Renewer(runtime, self.boot, self._pulse)
-        self.keeper = Keeper(runtime.scheduler, self.boot, self.boot, lambda: self.renewer.sight)
+        self.keeper = Keeper(
+            runtime.scheduler, self.boot, lambda: self.renewer.sight, self, self.slates
+        )
         self.keeping = self.world.spawn(self, self._keep, 0.01)
         self.actors = [self.keeping, self.world.spawn(self, self._renew)]
-        for _ in range(slots):
-            self._fork()
+        for slot in range(slots):
+            self._fork(slot)
         cluster.workers.append(self)
 
     @property
     def has_mail(self):
-        return self.reports or self.cluster.store.memory.exists(keys.inbox(self.boot))
+        return bool(self.keeper._reports)
+
+    def submit(self, lane, job):
+        """Stands in for the keeper's background threads."""
+
+        def work():
+            job()
+            self.actors.remove(getcurrent())
+            self.world.rouse(self.keeping, self.world.now)
+
+        self.actors.append(self.world.spawn(self, work, self.world.random.random() / 500))
+        return True
+
+    def staff(self):
+        pass
 
     def crash(self, actor):
         if actor in self.held and self.world.random.random() < 0.5:
             self._report_death(actor)
             self._bury(actor)
-            self._fork()
+            self._fork(self.slots_of[actor])
             return
         for each in list(self.actors):
             self._bury(each)
@@ -194,21 +216,28 @@ class Worker(Host):
         if (held := self.held.pop(actor, None)) and self.world.random.random() < 0.5:
             self.cluster.broker.put_later(*held)
 
-    def _fork(self):
+    def _fork(self, slot):
         self.actors.append(self.world.spawn(self, self._consume, 0.02))
+        self.slots_of[self.actors[-1]] = slot
         self.cluster.broker.consumers.append(self.actors[-1])
 
     def _report_death(self, actor):
         entries = getattr(self.held[actor][1], "entries", ())
-        lost = Lost("its process was lost")
-        self.keeper.report(partial(report_death, self.boot, actor.pid, entries, lost))
-        self.reports += 1
+        ticket = entries[0].ticket if entries else self.advancing.get(actor)
+        death = deaths.Death(self.boot, ticket, actor.pid, Lost("its process was lost"), entries)
+        if note := self.slates and self.slates.take(actor.pid):
+            death = death._replace(**{"running" if note.task_id else "calling": note.ref})
+            if note.token:
+                self.world.tally["results saved from a slate"] += 1
+                self.keeper.report(partial(deposited, note))
+        self.keeper.report(partial(deaths.report, death=death))
         self.world.rouse(self.keeping, self.world.now)
 
     def _pulse(self):
         messages = [message for _, message in self.held.values() if isinstance(message, Message)]
-        tickets = sorted({entry.ticket for message in messages for entry in message.entries})
-        return Pulse(capacity=self.capacity, queues=self.queues, tickets=tickets)
+        tickets = {entry.ticket for message in messages for entry in message.entries}
+        tickets |= {ticket for actor, ticket in self.advancing.items() if actor in self.held}
+        return Pulse(capacity=self.capacity, queues=self.queues, tickets=sorted(tickets))
 
     def _renew(self):
         while True:
@@ -225,28 +254,31 @@ class Worker(Host):
                 self.keeper._turn()
             except StoreUnavailableError:
                 world.sleep(0.5)
-            self.reports = len(self.keeper._reports)
 
     def _consume(self):
         runtime, actor = self.cluster.runtime(self.knows_flows), getcurrent()
+        slate = self.slates and self.slates.own(actor.pid, self.slots_of[actor])
         while True:
             _, message = self.held[actor] = self.cluster.broker.take(self.queues)
             if isinstance(message, Message):
-                self._deliver(runtime, message)
+                self._deliver(runtime, message, slate)
             else:
-                try:
-                    Advance(runtime).run(**message)
-                except StoreUnavailableError:
-                    self.world.tally["failed advances"] += 1
+                self.advancing[actor] = ticket = self.world.nonce()
+                session = PoolSession(runtime, Station(self.boot, 0, self.queues, False), slate)
+                session.world.holder = Holder(self.boot, ticket, actor.pid)
+                advance(session, **message)
+                del self.advancing[actor]
             del self.held[actor]
 
-    def _deliver(self, runtime, message):
+    def _deliver(self, runtime, message, slate):
         # Celery throws away a message whose task it does not know.
         if task := runtime.registry.task(message.task):
-            station = Station(self.boot, 0, self.queues, self.world.random.random() < 0.1)
+            limit = self.world.random.choice([1, 600, *[None] * 18])
+            station = Station(self.boot, 0, self.queues, bool(limit), time_limit=limit)
             request = {"task": message.task, "hostname": self.boot, STATION: station}
             tracer_of = partial(_tracer_of, self.world.tally, message)
-            Delivery(runtime, tracer_of, task, "id", wire.envelope(message.entries), request).run()
+            envelope = wire.envelope(message.entries)
+            Delivery(runtime, tracer_of, task, "id", envelope, request, slate).run()
         else:
             self.world.tally["messages for unknown tasks"] += 1
             self.cluster.moved_at = self.world.now

@@ -14,7 +14,7 @@ from celery_tsumugi.engine import arrivals, children, decide, draft, lanes, rete
 from celery_tsumugi.model import failure, packing
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
-from celery_tsumugi.worker import attempt, body, executor, keeper, renewer, steps
+from celery_tsumugi.worker import attempt, body, executor, keeper, pool, renewer, slates, steps
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
@@ -77,7 +77,7 @@ class _Errors(logging.Handler):
 @contextmanager
 def stubbed(world):
     with pytest.MonkeyPatch.context() as patch:
-        for module in attempt, executor, keeper, renewer:
+        for module in attempt, executor, keeper, pool, renewer:
             patch.setattr(module, "time", SimpleNamespace(monotonic=world.clock), raising=False)
         patch.setattr(executor, "os", SimpleNamespace(getpid=lambda: getcurrent().pid))
         patch.setattr(body, "interrupting", lambda attempt: nullcontext())
@@ -88,6 +88,8 @@ def stubbed(world):
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
         patch.setattr(packing, "_recent", {})
+        patch.setattr(executor, "_slow", set())
+        patch.setattr(slates, "_SPARE", 0)
         if world.random.random() < 0.7:
             page = world.random.randint(2, 3)
             for module in _PAGED:

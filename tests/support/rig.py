@@ -22,11 +22,13 @@ from celery_tsumugi.model.transaction import Range, Transaction
 from celery_tsumugi.model.values import encode
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher
-from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.worker import local, wire
-from celery_tsumugi.worker.executor import STATION, Delivery, Station
+from celery_tsumugi.worker.executor import Delivery
+from celery_tsumugi.worker.pool import STATION, Station
 from celery_tsumugi.worker.runtime import Runtime, announce
+from celery_tsumugi.worker.slates import Slate
 
 NEW_YEAR = 1_767_225_600.0
 
@@ -130,6 +132,8 @@ class Rig:
         self.tickets = set()
         self.queues = ["celery"]
         self.keeper_errors = None
+        # As in a prefork pool. None is as in the other pools.
+        self.slate = Slate(memoryview(bytearray(2**16)), os.getpid())
 
         @self.task
         def echo(value=None):
@@ -164,10 +168,13 @@ class Rig:
         return self.tsumugi.start(task, Args(*args), **options)
 
     def commit(self, rule):
-        session = Session(self.runtime.scheduler, may_expand=True)
+        session = self.pool_session()
         value = session.commit(rule)
         session.follow_up()
         return value
+
+    def pool_session(self):
+        return Session(self.runtime.scheduler, holder=Holder(self.boot, "advance", os.getpid()))
 
     @property
     def queued(self):
@@ -208,12 +215,12 @@ class Rig:
             STATION: Station(self.boot, os.getpid(), self.queues, limited),
         }
         task, envelope = self.app.tasks[message.task], wire.envelope(message.entries)
-        Delivery(self.runtime, local._tracer_of, task, "id", envelope, request).run()
+        Delivery(self.runtime, local._tracer_of, task, "id", envelope, request, self.slate).run()
 
     def advance(self):
         """Takes the scheduler's messages."""
         while self.broker.refs:
-            session = Session(self.runtime.scheduler, may_expand=True)
+            session = self.pool_session()
             session.follow_ups.append(self.broker.refs.pop(0))
             session.follow_up()
 
@@ -230,10 +237,12 @@ class Rig:
         self.commit(lambda draft: workers.renew(draft, self.boot, pulse, advert))
 
     def fire_timers(self, sight=Sight.SURE):
-        timers = Timers(self.runtime.scheduler, self.boot, self._on_keeper_error)
+        scheduler = self.runtime.scheduler
+        new_session = partial(Session, scheduler, no_patience, sight=sight, is_keeper=True)
+        timers = Timers(scheduler, new_session, self._on_keeper_error)
         while timers.collect() is not None and timers.work:
             while timers.work:
-                timers.work_once(sight)
+                timers.work_once()
 
     def pass_time(self, seconds, *, work=True, sight=Sight.SURE, others=()):
         """From timer to timer. This worker and the ``others`` renew their leases."""

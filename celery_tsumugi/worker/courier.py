@@ -1,0 +1,72 @@
+"""Sends the keeper's messages and signals from background threads, so that it never waits."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from celery_tsumugi.engine import delivery
+from celery_tsumugi.model.jobs import TROUBLE, Message, Notice, Receipt
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.session import Rule
+from celery_tsumugi.worker.background import Background
+
+logger = logging.getLogger("celery_tsumugi")
+
+# A backlog is measured again when it is asked for and its reading is older than this.
+_FRESH = 0.1
+
+
+class BackgroundCourier:
+    """A message that a full lane refuses is dropped: its timer has it sent again."""
+
+    def __init__(
+        self, scheduler: Scheduler, background: Background, report: Callable[[Rule[None]], None]
+    ) -> None:
+        self._scheduler = scheduler
+        self._publisher = scheduler.publisher
+        self._background = background
+        self._report = report
+        # By queue: when the last probe that has answered began, and what it found.
+        self._backlogs: dict[str, tuple[float, int | None]] = {}
+        self._probing: set[str] = set()
+
+    def send(self, messages: Sequence[Message]) -> list[Receipt]:
+        by_task = defaultdict(list)
+        for message in messages:
+            by_task[message.task].append(message)
+        for task, alike in by_task.items():
+            self._background.submit(("send", task), partial(self._send, alike))
+        return []
+
+    def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
+        self._background.submit("advance", partial(self._publisher.advance, refs, queue))
+
+    def mark(self, queue: str, sent_at: float) -> None:
+        self._background.submit("advance", partial(self._publisher.mark, queue, sent_at))
+
+    def backlog(self, queue: str) -> int | None:
+        asked_at, count = self._backlogs.get(queue, (-math.inf, None))
+        age = self._scheduler.elapsed() - asked_at
+        if age > _FRESH and queue not in self._probing:
+            self._probing.add(queue)
+            self._background.submit("backlog", partial(self._probe, queue))
+        return count if age <= self._scheduler.settings.lease / 2 else None
+
+    def announce(self, notice: Notice) -> None:
+        lane = "log" if notice.signal == TROUBLE else "signals"
+        if not self._background.submit(lane, partial(self._scheduler.announce, notice)):
+            logger.warning("A handler hangs, so the signal %s is dropped.", notice.signal)
+
+    def _send(self, messages: Sequence[Message]) -> None:
+        if receipts := self._publisher.send(messages):
+            self._report(partial(delivery.after_send, receipts=receipts))
+
+    def _probe(self, queue: str) -> None:
+        asked_at = self._scheduler.elapsed()
+        try:
+            self._backlogs[queue] = asked_at, self._publisher.backlog(queue)
+        finally:
+            self._probing.discard(queue)

@@ -1,0 +1,68 @@
+"""What a process of the pool knows of its worker, and the session that it commits through."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.transaction import Transaction
+from celery_tsumugi.scheduler.session import Session, endless_patience
+from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.slates import Note, Slate
+from celery_tsumugi.worker.supervision import supervised
+
+# The key under which a worker's main process adds a `Station` to the request.
+STATION = "tsumugi_station"
+
+
+class Station(NamedTuple):
+    """What the main process knows of the worker, and of this message."""
+
+    boot: str
+    pid: int
+    queues: Collection[str]
+    # Celery limits the rate or the time of this message.
+    limited: bool
+    # The worker sends task events.
+    events: bool = False
+    # Tasks that a control command has limited. Only the main process knows of that.
+    newly_limited: Collection[str] = ()
+    # The shorter of the message's soft and hard time limits.
+    time_limit: float | None = None
+
+
+class PoolSession(Session):
+    """It waits out any outage, and supervises the callbacks that it calls."""
+
+    def __init__(self, runtime: Runtime, station: Station, slate: Slate | None) -> None:
+        home = runtime.scheduler.settings.scheduler_queue
+        home = home if home in station.queues else next(iter(station.queues), home)
+        super().__init__(
+            runtime.scheduler, endless_patience, home_queue=home, supervise=self._supervise
+        )
+        self.callback_seconds = 0.0
+        self._slate = slate
+        self._has_workers = runtime.has_workers
+
+    @contextmanager
+    def _supervise(self, subject: Ref) -> Iterator[None]:
+        # The outcome on the slate matters more.
+        slate = None if self.world.trusted_run else self._slate
+        if slate:
+            slate.write(Note(subject.name))
+        began = time.monotonic()
+        try:
+            with supervised(self._is_wanted) if self._has_workers else nullcontext():
+                yield
+        finally:
+            self.callback_seconds += time.monotonic() - began
+            if slate:
+                slate.wipe()
+
+    def _is_wanted(self) -> bool:
+        stakes = self.stakes
+        texts = self.scheduler.transact(Transaction(reads=list(map(keys.claimed, stakes)))).values
+        pairs = zip(stakes.values(), texts, strict=True)
+        return not stakes or any(f'"{token}"' in (text or "") for token, text in pairs)

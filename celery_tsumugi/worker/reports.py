@@ -1,0 +1,82 @@
+"""Gets an attempt's outcome into the store, whatever goes wrong meanwhile.
+
+Trouble with the store is waited out. After any other error the commit is tried again, without the
+nodes that follow. If it still fails, the node fails with that error as its cause.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from celery_tsumugi.engine import attempts, children
+from celery_tsumugi.engine.code import Abandoned
+from celery_tsumugi.engine.decide import work_off
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Outcome, Raised, Succeeded
+from celery_tsumugi.worker.attempt import Attempt
+from celery_tsumugi.worker.slates import Note
+
+logger = logging.getLogger("celery_tsumugi")
+
+# In leases, before each further try.
+_PAUSES = 0, 1 / 32, 1 / 8, 1 / 4, 1 / 2
+
+
+@dataclass
+class Report:
+    attempt: Attempt
+    outcome: Outcome
+    # Rides on the outcome's commit, to claim the next node.
+    then: Callable[[Draft], Any]
+    answer: Any = None
+    # Why not even the node's failure could be stored.
+    error: Exception | None = None
+
+    def store(self) -> None:
+        session, node = self.attempt.session, self.attempt.node
+        try:
+            self.answer = self._commit(self.outcome, self.then)
+            return
+        except (Abandoned, SoftTimeLimitExceeded):
+            # The limit was meant for the body, which has ended. It strikes only once.
+            pass
+        except Exception:
+            logger.exception("Could not store the outcome of %s; trying again.", node.ref.name)
+        session.world.trusted_run = None
+        for pause in _PAUSES:
+            session.scheduler.sleep(pause * min(session.scheduler.settings.lease, 30))
+            try:
+                self._commit(self.outcome)
+                return
+            except Exception as error:
+                cause = Failure.of(error)
+        message = f"the attempt ended, but its outcome could not be stored: {cause.message}"
+        self._commit(Raised(cause._replace(message=message), recoverable=False))
+
+    def _commit(self, outcome: Outcome, then: Callable[[Draft], Any] = lambda draft: None) -> Any:
+        node, token, session = self.attempt.node, self.attempt.token, self.attempt.session
+
+        def rule(draft: Draft) -> Any:
+            attempts.report(draft, node.run.id, node.id, token, outcome)
+            work_off(draft)
+            return then(draft)
+
+        if isinstance(outcome, Succeeded) and outcome.spawned:
+            # Many children, or large ones, would be too much for one commit.
+            *early, _ = children.chunks(outcome.spawned)
+            for number, chunk in enumerate(early):
+                write = partial(attempts.stage_early, number=number, chunk=chunk)
+                session.commit(partial(write, run_id=node.run.id, node_id=node.id, token=token))
+            outcome = replace(outcome, staged=len(early))
+        return session.commit(rule)
+
+
+def deposited(note: Note, draft: Draft) -> None:
+    """Stores the result that a pool process has left on its slate."""
+    outcome = Succeeded(note.result, undoable=note.undoable)
+    attempts.report(draft, note.ref.owner, note.ref.part, note.token, outcome)

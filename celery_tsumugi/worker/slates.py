@@ -1,0 +1,96 @@
+"""Shared memory in which each process of a prefork pool notes what it is doing.
+
+The main process reads it when a process has died, and needs no store for that. A slate also keeps
+a body's result safe while its process calls the callbacks of the next nodes, which may hang or kill
+it. So the result and those nodes can go into one commit. Without a slate they take two.
+"""
+
+import json
+import mmap
+import struct
+from typing import NamedTuple
+from zlib import crc32
+
+from celery.utils.log import current_process_index
+
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.values import dumps
+
+SLATE_SIZE = 2**18
+# The keeper stores a result that has been on a slate for this long.
+DEPOSIT_SECONDS = 0.2
+# The writer's process id, and the length and checksum of the note, which may be read half-written.
+_HEADER = struct.Struct("III")
+_BLANK = bytes(_HEADER.size)
+# For processes that `pool_grow` adds.
+_SPARE = 16
+
+
+class Note(NamedTuple):
+    # The name of the node that the process runs, or of whatever it calls a callback for.
+    subject: str
+    # Empty for a callback.
+    task_id: str = ""
+    # Once the body has returned: its token, its result, whether it has clean-ups, and the time.
+    token: str = ""
+    result: str = ""
+    undoable: bool = False
+    at: float = 0
+
+    @property
+    def ref(self) -> Ref:
+        return Ref.parse(self.subject)
+
+
+class Slate:
+    def __init__(self, memory: memoryview, pid: int = 0) -> None:
+        """``pid`` is that of the process which may write it."""
+        self._memory = memory
+        self._pid = pid
+
+    @property
+    def writer(self) -> int:
+        return int(_HEADER.unpack_from(self._memory)[0])
+
+    def write(self, note: Note) -> bool:
+        """False if it does not fit, or the note of a dead process is yet to be read."""
+        data = dumps(tuple(note)).encode()
+        size = _HEADER.size + len(data)
+        if size > len(self._memory) or self.writer not in (0, self._pid):
+            return False
+        self._memory[:size] = _HEADER.pack(self._pid, len(data), crc32(data)) + data
+        return True
+
+    def read(self) -> Note | None:
+        pid, size, checksum = _HEADER.unpack_from(self._memory)
+        data = bytes(self._memory[_HEADER.size : _HEADER.size + size])
+        return Note(*json.loads(data)) if pid and size and crc32(data) == checksum else None
+
+    def wipe(self) -> None:
+        if self.writer == self._pid:
+            self._memory[: _HEADER.size] = _BLANK
+
+
+class Slates:
+    """Those of one worker. Processes inherit them, so a spawned process has none."""
+
+    def __init__(self, processes: int) -> None:
+        memory = memoryview(mmap.mmap(-1, (processes + _SPARE) * SLATE_SIZE))
+        self._parts = [memory[at : at + SLATE_SIZE] for at in range(0, len(memory), SLATE_SIZE)]
+
+    def own(self, pid: int, index: int | None = None) -> Slate | None:
+        index = current_process_index(base=0) if index is None else index
+        has_one = index is not None and index < len(self._parts)
+        return Slate(self._parts[index], pid) if has_one else None
+
+    def notes(self) -> list[Note]:
+        return [note for part in self._parts if (note := Slate(part).read())]
+
+    def take(self, pid: int) -> Note | None:
+        """The last note of a process that is dead, or about to be killed."""
+        for slate in (Slate(part, pid) for part in self._parts):
+            if slate.writer == pid:
+                note = slate.read()
+                slate.wipe()
+                return note
+        return None
