@@ -1,6 +1,7 @@
 """The engine's `Code`, answered from the registry by calling the user's callbacks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -130,6 +131,17 @@ class RegistryCode:
         with _callbacks:
             return jobs.launch_runnable(self.registry, runnable, runnable.restore_input(value))
 
+    def deadline(self, task: str) -> float | None:
+        workflow = self.registry.workflow(task)
+        return workflow.deadline if workflow else None
+
+    def signature(self, task: str) -> str | None:
+        # An odd task must not keep its worker from joining.
+        with suppress(Exception):
+            if signature := self.registry.signature(task):
+                return signature.digest
+        return None
+
     def policy(self, task: str) -> Mapping[str, Any]:
         return self.registry.options(task).values
 
@@ -163,7 +175,8 @@ class RegistryCode:
         shapes = {name: runnable.shape for name, runnable in self.registry.runnables.items()}
         flows = {name: {n.id: n.kind.value for n in shape.nodes} for name, shape in shapes.items()}
         versions = {name: shape.version for name, shape in shapes.items()}
-        return Advert(sorted(self.registry.app.tasks), flows, versions)
+        tasks = sorted(self.registry.app.tasks)
+        return Advert(tasks, flows, versions, {name: self.signature(name) for name in tasks})
 
     def _declaration(self, flow: str, node_id: str) -> Declaration | None:
         found = self.registry.flows.get(flow)

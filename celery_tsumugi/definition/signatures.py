@@ -17,7 +17,9 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model import hints, restoring, sizes
 from celery_tsumugi.model.args import Args, decode_payload
-from celery_tsumugi.model.values import encode
+from celery_tsumugi.model.labels import type_digest
+from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.values import decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -46,6 +48,22 @@ class TaskSignature:
             except TypeError as error:
                 message = f"task {self._task.name!r} refuses its arguments: {error}"
                 raise InvalidInputError(message, self._mismatches(arguments)) from error
+
+    @cached_property
+    def digest(self) -> str:
+        """Differs between two versions of a task that may refuse each other's arguments."""
+        parameters = self._signature.parameters.values()
+        described = [(p.name, int(p.kind), p.default is p.empty) for p in parameters]
+        return digest(f"{described} {type_digest(self._all_hints, self._task.__module__)}")[:8]
+
+    def is_for_more_parameters(self, payload: str) -> bool:
+        """Whether the payload was checked against a version of the task that takes more."""
+        args, kwargs, names = decode(payload)
+        try:
+            self._signature.bind_partial(*args, **kwargs)
+        except TypeError:
+            return bool(names)
+        return False
 
     def _mismatches(self, arguments: Args[...]) -> list[tuple[str, str]]:
         """In pydantic's words, as for a flow's input."""

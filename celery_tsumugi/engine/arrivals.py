@@ -16,7 +16,7 @@ _PAGE = PAGE // 4
 
 
 def lane_of(run: RunRecord) -> Lane:
-    return lanes.group(run.flow, run.group or "", run.group_concurrency)
+    return run.group_lane or lanes.group(run.flow, run.group or "", run.group_concurrency)
 
 
 def expect(draft: Draft, run: RunRecord, due: float) -> None:

@@ -2,7 +2,18 @@
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine import children, handover, history, limits, moves, runs, sleeps, workers
+from celery_tsumugi.engine import (
+    children,
+    deadlines,
+    handover,
+    history,
+    limits,
+    moves,
+    resume,
+    runs,
+    sleeps,
+    workers,
+)
 from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -62,7 +73,9 @@ def tend(draft: Draft, node: NodeRecord) -> None:
     timeout_at = node.due
     if timeout_at is not None and draft.now >= timeout_at:
         if draft.world.sight >= Sight.STEADY:
-            end(draft, node, TimedOut(Failure(TIMED_OUT, "AttemptTimeoutError")))
+            failure = Failure(TIMED_OUT, "AttemptTimeoutError")
+            draft.complain(node.run, f"node {node.id!r}", failure)
+            end(draft, node, TimedOut(failure))
             return
         timeout_at = workers.next_look(draft)
     if (check_at := workers.held_until(draft, node)) is None:
@@ -72,7 +85,7 @@ def tend(draft: Draft, node: NodeRecord) -> None:
 
 
 def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
-    runs.heed_deadline(draft, node.run)
+    deadlines.heed(draft, node)
     moves.leave_attempt_lanes(draft, node)
     if isinstance(outcome, Succeeded) and outcome.undoable and node.abort:
         outcome = Stopped(node.abort.reason)
@@ -80,10 +93,7 @@ def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
         _succeed(draft, node, outcome)
     elif isinstance(outcome, Suspended):
         sleeps.suspend(draft, node, outcome)
-    elif isinstance(outcome, Raised) and outcome.unfit and _awaits_newer_worker(draft, node):
-        # As after a sleep, the same attempt goes on.
-        moves.schedule(draft, node, draft.now + min(draft.settings.lease / 2, 1))
-    else:
+    elif not (isinstance(outcome, Raised) and outcome.unfit and hand_on(draft, node)):
         failure = (
             Failure(outcome.reason) if isinstance(outcome, Lost | Stopped) else outcome.failure
         )
@@ -127,6 +137,8 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         moves.schedule(draft, node, draft.now)
     elif node.undoing or node.abort:
         clean_up_failed = node.undoing and not isinstance(outcome, Stopped)
+        if node.undoing:
+            resume.note_clean_ups(draft, node)
         node.has_undo &= not node.undoing
         node.undoing = False
         moves.stop(draft, node, failure.text if clean_up_failed else "")
@@ -148,12 +160,22 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         recoverable = outcome.recoverable if isinstance(outcome, Raised) else repeatable
         if recoverable and node.failures < options.max_attempts:
             moves.schedule(draft, node, _retry_time(draft, node, options))
+        elif isinstance(outcome, Raised) and outcome.unfit:
+            moves.fail(draft, node, failure)
         else:
             moves.conclude(draft, node, NodeState.FAILED, failure)
 
 
-def _awaits_newer_worker(draft: Draft, node: NodeRecord) -> bool:
-    return not node.abort and bool(handover.newer_version(draft, node.task, queue=node.queue))
+def hand_on(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool:
+    """Sends a node again whose arguments this worker refuses, if another may take them."""
+    waited = draft.now - (node.attempt_at or draft.now)
+    if node.abort or not handover.other_may_fit(draft, node, waited, is_expected):
+        return False
+    moves.leave_attempt_lanes(draft, node)
+    # As after a sleep, the same attempt goes on.
+    moves.schedule(draft, node, draft.now + min(max(waited / 8, 0.2), draft.settings.lease / 2))
+    node.note = f"a worker whose version of {node.task!r} takes its arguments"
+    return True
 
 
 def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:

@@ -2,13 +2,14 @@
 
 Each tending does one bounded piece. The *window* bounds how many messages the children have in
 the broker: the first child of each holds a seat until it is claimed or parks, and when half the
-seats are free, an alarm has the parent let more out.
+seats are free, an alarm has the parent let more out. Children leave in order, so one slow queue
+would hold back the others. If they go to several queues, each queue has a lane as its window.
 """
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from celery_tsumugi.engine import moves, resume
+from celery_tsumugi.engine import limits, moves, resume
 from celery_tsumugi.engine.draft import PAGE, Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -50,6 +51,9 @@ def stage(
 ) -> None:
     if not is_written:
         write_chunk(draft, node, node.chunks, chunk)
+    cell = keys.child_queues(node.run.id, node.id)
+    earlier = json.loads(draft.peek(cell) or "[]") if node.chunks else []
+    draft.put(cell, dumps(sorted({*earlier, *(job.queue for job in chunk)})[:2]))
     node.chunks += 1
     node.weight = max(node.weight, *(len(job.payload) for job in chunk))
 
@@ -106,20 +110,36 @@ def tend(draft: Draft, node: NodeRecord) -> None:
         _build(draft, node)
         draft.later(node.ref)
     elif stop and node.cursor < node.children - 1:
-        for child_id, index in draft.peek(_page(node, keys.children(run_id, node.id), PAGE)):
-            draft.wake(keys.Ref("node", run_id, child_id))
-            node.cursor = int(index)
-        draft.later(node.ref)
+        _stop_page(draft, node)
     elif draft.reached_zero(keys.open_children(run_id, node.id), node.ref):
         _close(draft, node)
 
 
+def _stop_page(draft: Draft, node: NodeRecord) -> None:
+    page = draft.peek(_page(node, keys.children(node.run.id, node.id), PAGE))
+    for child_id, index in page:
+        draft.wake(keys.Ref("node", node.run.id, child_id))
+        node.cursor = int(index)
+    for child in draft.nodes(node.run, dict(page)) if node.own_abort else ():
+        if not child.finished:
+            child.own_abort = node.own_abort
+    draft.later(node.ref)
+
+
 def _start_walk(draft: Draft, node: NodeRecord, walk: str, count: int) -> None:
     node.walk, node.cursor = walk, -1
-    if count > MIN_WINDOW * _batch(node):
-        # Workers prefetch, so a window smaller than what they hold would leave some idle.
-        node.window = max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
+    if count > MIN_WINDOW * _batch(node) and not _has_several_queues(draft, node):
+        node.window = _window(draft)
         draft.put(keys.seats(node.run.id, node.id), str(-(node.window // 2)))
+
+
+def _window(draft: Draft) -> int:
+    # Workers prefetch, so a window smaller than what they hold would leave some idle.
+    return max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
+
+
+def _has_several_queues(draft: Draft, node: NodeRecord) -> bool:
+    return len(json.loads(draft.peek(keys.child_queues(node.run.id, node.id)) or "[]")) > 1
 
 
 def _batch(node: NodeRecord) -> int:
@@ -149,6 +169,10 @@ def _let_out(draft: Draft, node: NodeRecord) -> None:
         draft.wake(child.ref)
     if node.window:
         draft.add(seats, _seat(node, chosen), alarm=node.ref)
+    elif (node.chunks > 1 or node.children > MIN_WINDOW) and _has_several_queues(draft, node):
+        size = _window(draft) * _batch(node)
+        for child in chosen:
+            child.lanes = (limits.window_lane(node, child.queue, size),) if child.queue else ()
     if exhausted:
         _end_walk(draft, node)
         # New children may all have finished, or there may have been none to revive.

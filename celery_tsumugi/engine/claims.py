@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from celery_tsumugi.engine import attempts, dispatch, lanes, limits, moves, runs
+from celery_tsumugi.engine import attempts, deadlines, dispatch, lanes, limits, moves, runs
 from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
@@ -84,7 +84,7 @@ def _priority(draft: Draft, node: NodeRecord) -> int:
 
 
 def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
-    runs.heed_deadline(draft, node.run)
+    deadlines.heed(draft, node)
     runs.heed_runs_above(draft, node.run)
     if node.abort:
         moves.stop(draft, node)
@@ -96,6 +96,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
         return None
     if (due := dispatch.end_of_delay(node, options)) and draft.now < due:
         moves.leave_attempt_lanes(draft, node)
+        moves.leave_seat(draft, node)
         moves.schedule(draft, node, due)
         return None
     if full := _take_places(draft, node, options):
@@ -105,6 +106,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     if node.attempt_at is None:
         node.attempts += 1
         node.attempt_at = draft.now
+    deadlines.start(draft, node)
     node.started_at = node.started_at or draft.now
     node.token, node.holder, node.worker = draft.mint(), claimant.holder, claimant.hostname
     node.claimed_at = draft.now

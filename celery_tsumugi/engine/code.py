@@ -49,6 +49,12 @@ class Code(Protocol):
     def launch(self, flow: str, value: Stored) -> Launch:
         """A run, with a stored input, of a flow or workflow that is known here."""
 
+    def deadline(self, task: str) -> float | None:
+        """That of the workflow of this name, if it is known here and has one."""
+
+    def signature(self, task: str) -> str | None:
+        """A digest of the task's parameters, if it is known here."""
+
     def policy(self, task: str) -> Mapping[str, Any]:
         """The performer's options over the defaults, in stored form."""
 

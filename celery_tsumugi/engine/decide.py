@@ -4,14 +4,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from celery_tsumugi.engine import events, lanes, nodes, retention, runs, schedules, workers
+from celery_tsumugi.engine import (
+    deadlines,
+    events,
+    lanes,
+    nodes,
+    retention,
+    runs,
+    schedules,
+    workers,
+)
 from celery_tsumugi.engine.draft import PAGE, Draft, Missing
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.packing import unknown
 
 T = TypeVar("T")
 
 _TEND: dict[str, Callable[[Draft, Ref], None]] = {
     "node": nodes.tend,
+    "deadline": deadlines.tend,
     "run": runs.tend,
     "event": events.tend,
     "lane": lanes.tend,
@@ -31,7 +42,9 @@ def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
 
 
 def tend(draft: Draft, ref: Ref) -> None:
-    _TEND[ref.kind](draft, ref)
+    if (rule := _TEND.get(ref.kind)) is None:
+        raise unknown(f"a timer of the kind {ref.kind!r}")
+    rule(draft, ref)
 
 
 def work_off(draft: Draft) -> None:

@@ -35,7 +35,7 @@ _LONGEST_TRANSACTION = 3600
 def tend(draft: Draft, node: NodeRecord) -> None:
     posting = postings.read(draft, node)
     if posting.expires_at is not None and draft.now >= posting.expires_at:
-        moves.conclude(draft, node, NodeState.FAILED, Failure("its message expired"))
+        moves.fail(draft, node, Failure("its message expired"))
     elif node.sent_at is None:
         _tend_unsent(draft, node, posting)
     elif look_at := _tend_sent(draft, node, posting, max(node.sent_at, posting.not_before)):
@@ -82,7 +82,7 @@ def _tend_unsent(draft: Draft, node: NodeRecord, posting: Posting) -> None:
             "its task's apply_async waits for a transaction, and no commit was reported within an "
             "hour. If the transaction did commit, resume the run."
         )
-        moves.conclude(draft, node, NodeState.FAILED, Failure(message))
+        moves.fail(draft, node, Failure(message))
     elif draft.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
         draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 4, 5))
     else:
@@ -153,7 +153,7 @@ def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
     for message, result in receipts:
         for node in queued(draft, message.entries):
             if isinstance(result, Failure):
-                moves.conclude(draft, node, NodeState.FAILED, result)
+                moves.fail(draft, node, result)
             elif isinstance(result, Sent):
                 _note_sent(draft, node, result)
             elif isinstance(result, Declined):
@@ -181,7 +181,7 @@ def _note_declined(draft: Draft, node: NodeRecord, declined: Declined) -> None:
         posting.errors, posting.failing_since = posting.errors + 1, posting.failing_since or now
         has_lasted = now >= posting.failing_since + draft.settings.lease
         if has_lasted and posting.errors >= _ERRORS_ALLOWED:
-            moves.conclude(draft, node, NodeState.FAILED, declined.error)
+            moves.fail(draft, node, declined.error)
             return
     else:
         posting.errors, posting.failing_since = 0, None
@@ -224,4 +224,4 @@ def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
 def refused(draft: Draft, entries: Iterable[Entry], state: NodeState, failure: Failure) -> None:
     """The message cannot be sent, or Celery has thrown it away on purpose."""
     for node in queued(draft, entries):
-        moves.conclude(draft, node, state, failure)
+        moves.fail(draft, node, failure, state=state)

@@ -3,6 +3,8 @@
 from celery_tsumugi.engine import (
     callbacks,
     children,
+    deadlines,
+    groups,
     handover,
     lanes,
     limits,
@@ -22,15 +24,18 @@ from celery_tsumugi.model.transaction import BAND, Next
 
 def begin(draft: Draft, node: NodeRecord) -> None:
     """For a PENDING node that has its job."""
+    if node.group_lane:
+        node.group_lane = groups.lent_lane(draft, node, node.group_lane) or node.group_lane
     options = limits.options_of(draft, node)
     if due := end_of_delay(node, options):
+        moves.leave_seat(draft, node)
         moves.schedule(draft, node, due)
     else:
         _through_lanes(draft, node, options)
 
 
 def end_of_delay(node: NodeRecord, options: Options) -> float | None:
-    if options.delay and not node.attempts and node.kind is Kind.TASK:
+    if options.delay and node.started_at is None and node.kind is Kind.TASK:
         return max(node.created_at or 0, node.run.started_at or 0) + options.delay
     return None
 
@@ -70,7 +75,7 @@ def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:
 
 
 def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
-    ahead = node.lanes if node.parked else limits.lanes_of(draft, node, options)
+    ahead = node.lanes if node.parked else limits.lanes_of(draft, node, options, to_send=True)
     if ahead:
         node.lanes = tuple(lane for lane in ahead if lane.hold is not Hold.NEVER)
         if node.parked:
@@ -94,6 +99,7 @@ def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
 def _enqueue(draft: Draft, node: NodeRecord, options: Options) -> None:
     moves.move(draft, node, NodeState.QUEUED)
     node.ticket = draft.mint()
+    deadlines.start(draft, node)
     if options.priority:
         node.urgent = True
         urgent = keys.urgent(node.task, node.queue)

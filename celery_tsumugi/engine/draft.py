@@ -230,6 +230,9 @@ class Draft:
         """Whether this draft changes the set. Ranges do not show such changes."""
         return key in self._inserted
 
+    def has_removed(self, key: str, name: str) -> bool:
+        return self.transaction.members.get(Member(key, name), 0) is None
+
     def _is_local(self, question: Question) -> bool:
         return type(question) is Cell and (
             question in self.transaction.cells

@@ -1,5 +1,7 @@
 """Values sent to a run, and the nodes that wait for them."""
 
+from collections.abc import Sequence
+
 from celery_tsumugi.engine import moves
 from celery_tsumugi.engine.draft import PAGE, Draft
 from celery_tsumugi.errors import InvalidStateError
@@ -7,6 +9,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
 
@@ -27,6 +30,41 @@ def received(draft: Draft, run_id: str, name: str, until: float | None = None) -
         return None
     _, sent_at, value = text.split(" ", 2)
     return value if until is None or float(sent_at) <= until else None
+
+
+def note_read(name: str, draft: Draft, node: NodeRecord) -> None:
+    """A step of the node has stored the event's value."""
+    node.events = (*dict.fromkeys((*node.events, name)),)
+    if node.parent_id:
+        readers = keys.event_readers(node.run.id, name)
+        draft.insert(readers, node.id, 0)
+        draft.insert(keys.owned(node.run.id), readers, 0)
+
+
+def unread(draft: Draft, node: NodeRecord) -> Sequence[str]:
+    """For a node that loses its steps. Gives the events that those had read."""
+    names, node.events = node.events, ()
+    for name in names if node.parent_id else ():
+        draft.remove(keys.event_readers(node.run.id, name), node.id)
+    return names
+
+
+def forget(draft: Draft, run: RunRecord, names: Sequence[str]) -> None:
+    """Has a redo wait for these events anew, except those that a node outside it reads too."""
+    if not names:
+        return
+    declared = draft.nodes(run, run.shape.by_id)
+    redone = {n.id for n in declared if n.discarding or n.generation == draft.nonce}
+    kept = {name for node in declared for name in node.events}
+    kept |= {n.id for n in declared if n.kind is Kind.EVENT and n.id not in redone}
+    pages = {
+        name: Range(keys.event_readers(run.id, name), PAGE) for name in names if name not in kept
+    }
+    draft.need(pages.values())
+    for name, page in pages.items():
+        left = (i for i, _ in draft.peek(page) if not draft.has_removed(page.key, i))
+        if all(child_id.partition(":")[0] in redone for child_id in left):
+            draft.put(keys.event(run.id, name), None)
 
 
 def enlist(draft: Draft, node: NodeRecord, name: str) -> None:

@@ -13,13 +13,15 @@ from typing import NamedTuple
 from celery_tsumugi.engine import moves, workers
 from celery_tsumugi.engine.draft import Backlog, Draft, Sight
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord
+from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord, Pulse
 from celery_tsumugi.model.shape import NodeShape
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
 # worker once had was removed. Code that none ever had is more likely being deployed.
 _PATIENCE_IF_REMOVED = 2
 _PATIENCE_IF_NEW = 120
+# Brokers serve their consumers in turn, so a message is passed on so often before a pause.
+_BOUNCES = 4
 
 
 class Need(NamedTuple):
@@ -73,6 +75,19 @@ def newer_version(
     return need if newer and _is_live(draft, need, queue) else None
 
 
+def other_may_fit(draft: Draft, node: NodeRecord, waited: float, is_expected: bool) -> bool:
+    """Whether a worker with other code may take the arguments that this one has refused.
+
+    With ``is_expected`` they were made for a newer task, whose worker may yet come.
+    """
+    if newer_version(draft, node.task, queue=node.queue):
+        return True
+    if waited > draft.settings.lease * _PATIENCE_IF_NEW:
+        return False
+    others = workers.signatures(draft, _consumers(draft, node.queue), node.task)
+    return is_expected or bool(others - {draft.code.signature(node.task)})
+
+
 def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
     """For a declared node that starts flows or workflows, and so validates their input."""
     starts_runs = draft.code.version(node.task)
@@ -80,8 +95,11 @@ def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
 
 
 def _is_live(draft: Draft, need: Need, queue: str = "") -> bool:
-    live = {b: p for b, p in workers.live(draft).items() if not queue or queue in p.queues}
-    return any(map(need.is_met_by, workers.adverts(draft, live).values()))
+    return any(map(need.is_met_by, workers.adverts(draft, _consumers(draft, queue)).values()))
+
+
+def _consumers(draft: Draft, queue: str) -> dict[str, Pulse]:
+    return {b: p for b, p in workers.live(draft).items() if not queue or queue in p.queues}
 
 
 def launcher(draft: Draft, name: str) -> Need | None:
@@ -125,11 +143,11 @@ def ask(
     if (queue := _queue_for(draft, need)) is None:
         draft.set_timer(ref, draft.now + settings.lease / 2)
         return False
-    if draft.world.holder:
-        # The message has come to the wrong worker.
+    # A pool process has come by the message, so that went to the wrong worker.
+    if draft.world.holder and subject.resends % _BOUNCES == _BOUNCES - 1:
         subject.sent_at = None
-        draft.set_timer(ref, draft.now + min(subject.resends / 10, settings.lease / 2))
-    elif _needs_message(draft, subject, queue):
+        draft.set_timer(ref, draft.now + min(subject.resends / 20, settings.lease / 2))
+    elif draft.world.holder or _needs_message(draft, subject, queue):
         subject.resends += 1
         _send(draft, subject, queue)
     return True

@@ -22,6 +22,15 @@ def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
     return [_parse(text) for text in map(draft.peek, cells) if text]
 
 
+def has_clean_ups(draft: Draft, node: NodeRecord) -> bool:
+    count = 0
+    while page := steps_page(draft, node, count):
+        if any(step.kind == "clean-up" for step in page):
+            return True
+        count += len(page)
+    return False
+
+
 def _parse(text: str) -> StepRecord:
     head, _, value = text.partition("\n")
     name, kind, at = json.loads(head)

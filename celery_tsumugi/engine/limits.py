@@ -2,9 +2,13 @@
 
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.options import Options
+from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.records import Hold, Lane, NodeRecord
 from celery_tsumugi.model.shape import Kind
+
+_WINDOW = "window:"
 
 
 def options_of(draft: Draft, node: NodeRecord) -> Options:
@@ -15,10 +19,15 @@ def options_of(draft: Draft, node: NodeRecord) -> Options:
         merged.update(source.options)
     if node.options:
         merged.update(node.options)
-    return Options(**merged)
+    try:
+        return Options(**merged)
+    except TypeError:
+        raise unknown("a node option") from None
 
 
-def lanes_of(draft: Draft, node: NodeRecord, options: Options) -> tuple[Lane, ...]:
+def lanes_of(
+    draft: Draft, node: NodeRecord, options: Options, *, to_send: bool = False
+) -> tuple[Lane, ...]:
     """Those that are held for life come first; then from the narrowest to the widest."""
     lanes = []
     if (fan_out := node.fan_out) and fan_out.max_parallel:
@@ -28,6 +37,9 @@ def lanes_of(draft: Draft, node: NodeRecord, options: Options) -> tuple[Lane, ..
         lanes.append(node.group_lane)
     if node.kind is not Kind.TASK or node.produced:
         return tuple(lanes)
+    if to_send:
+        # Its promise is the child's place in the window, so the claim leaves it.
+        lanes += (lane for lane in node.lanes if lane.name.startswith(_WINDOW))
     if (key := options.concurrency_key) is not None:
         name = f"key:{keys.escaped(node.task)}:{keys.escaped(key)}"
         label = f"concurrency_key {key!r} of {node.task}"
@@ -39,6 +51,11 @@ def lanes_of(draft: Draft, node: NodeRecord, options: Options) -> tuple[Lane, ..
     if draft.settings.concurrency:
         lanes.append(namespace_lane(draft.settings.concurrency))
     return tuple(lanes)
+
+
+def window_lane(parent: NodeRecord, queue: str, size: int) -> Lane:
+    name = f"{_WINDOW}{digest(parent.ref.name)}:{keys.escaped(queue)}"
+    return Lane(name, size, Hold.ATTEMPT, f"room on queue {queue!r} for children of {parent.id}")
 
 
 def concurrency_lane(task: str, limit: int) -> Lane:

@@ -21,7 +21,7 @@ _PASSING = frozenset({
 # Fields that a finished node, and so a resumed one, does without.
 _UNTIL_FINISHED = frozenset({
     "policy", "failures", "stalls", "retries", "lanes", "parked", "placed", "verdict", "chunks",
-    "built", "walk", "cursor", "window", "undoing", "redo_failed",
+    "built", "walk", "cursor", "window", "undoing", "redo_failed", "deadline_at", "own_abort",
 })  # fmt: skip
 
 
@@ -101,10 +101,10 @@ def fail(
 
 
 def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
-    """Concludes a node of an aborted run."""
+    """Concludes a node that an abort applies to."""
     if node.kept:
         finish(draft, node, NodeState.COMPLETED)
-    elif abort := node.run.abort:
+    elif abort := node.own_abort or node.run.abort:
         conclude(draft, node, abort.state, Failure(abort.reason, traceback=details))
 
 
@@ -124,6 +124,8 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
         forbid_restart(draft, node.run, node.id)
     lanes.leave(draft, node.ref, node.lanes)
     move(draft, node, state)
+    if node.deadline_at is not None:
+        draft.set_timer(node.deadline_ref)
     forget(node, _UNTIL_FINISHED)
     if node.leftovers:
         draft.later(node.ref)

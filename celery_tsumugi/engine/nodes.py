@@ -69,9 +69,16 @@ def _waiting(draft: Draft, node: NodeRecord) -> None:
         _pending(draft, node)
 
 
+def _queued(draft: Draft, node: NodeRecord) -> None:
+    delivery.tend(draft, node)
+    if node.note and node.seat and node.seat[0] != node.run.id:
+        # Sibling subflows may begin on queues that have a worker.
+        moves.leave_seat(draft, node)
+
+
 _BY_STATE = {
     NodeState.PENDING: _pending,
     NodeState.SCHEDULED: dispatch.tend,
-    NodeState.QUEUED: delivery.tend,
+    NodeState.QUEUED: _queued,
     NodeState.WAITING: _waiting,
 }

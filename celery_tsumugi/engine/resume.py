@@ -1,6 +1,8 @@
 """Resuming: declared nodes are reopened at once, and each sees to its own children when it runs."""
 
-from celery_tsumugi.engine import history, moves, runs
+from collections.abc import Sequence
+
+from celery_tsumugi.engine import events, history, journal, moves, runs
 from celery_tsumugi.engine.draft import PAGE, Draft
 from celery_tsumugi.errors import InvalidStateError, NodeNotFoundError
 from celery_tsumugi.model import keys
@@ -26,23 +28,66 @@ def resume(draft: Draft, run: RunRecord, from_node: str | None) -> None:
             f"from_node must be a declared node of {run.id!r}, and {from_node!r} is none"
             + suggestion(from_node, run.shape.by_id)
         )
-    reopen_run(draft, run, from_node)
+    undone = _undone(draft, run)
+    if undone and from_node is None:
+        raise InvalidStateError(
+            f"clean-ups have undone steps at node {undone[0]!r} of run {run.id!r}, so it cannot go "
+            f"on as if they stood. Start that node over with resume(from_node={undone[0]!r})."
+        )
+    reopen_run(draft, run, [from_node, *undone] if from_node else ())
 
 
-def reopen_run(draft: Draft, run: RunRecord, from_node: str | None = None) -> None:
+def note_clean_ups(draft: Draft, node: NodeRecord) -> None:
+    """After its clean-ups, neither a retry nor a resume may go on from a node's steps."""
+    if not journal.has_clean_ups(draft, node):
+        return
+    moves.forbid_restart(draft, node.run, node.id)
+    run, node_id = node.run, node.id
+    while run.parent and (parent := draft.run(run.parent[0])):
+        node_id = run.parent[1]
+        run = parent
+    draft.put(keys.undone(run.id, node_id.partition(":")[0]), "1")
+
+
+def _undone(draft: Draft, run: RunRecord) -> list[str]:
+    """The declared nodes that a resume would go on with, and at or below which clean-ups ran."""
+    nodes = draft.nodes(run, run.shape.by_id)
+    by_id = {node.id: node for node in nodes}
+    # A `finally` node that has completed starts over anyway.
+    chosen = (by_id[node_id] for node_id in _choose(run, by_id, set()))
+    again = [n for n in chosen if n.state is not NodeState.COMPLETED or n.failed_children]
+    draft.need(keys.undone(run.id, node.id) for node in again)
+
+    def is_undone(node: NodeRecord) -> bool:
+        # Runs that 0.1.0 has ended have no mark.
+        was_stopped = run.abort and node.attempts and not (node.produced or node.has_undo)
+        marked = draft.peek(keys.undone(run.id, node.id))
+        return bool(
+            marked
+            or (was_stopped and runs.was_stopped(node) and journal.has_clean_ups(draft, node))
+        )
+
+    return [node.id for node in again if is_undone(node)]
+
+
+def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> None:
     nodes = {node.id: node for node in draft.nodes(run, run.shape.by_id)}
-    redone = run.shape.downstream(from_node) if from_node else set()
+    redone = {node_id for first in from_nodes for node_id in run.shape.downstream(first)}
+    # A fan-out below another such node gets new items.
+    tops = [n for n in from_nodes if redone.isdisjoint(run.shape.by_id[n].after)]
+    read_before: list[str] = []
     reopened = _choose(run, nodes, redone)
     draft.need(keys.history(run.id, n) for n in reopened if nodes[n].attempt_at is not None)
     for node_id in reopened:
         node, shape = nodes[node_id], run.shape.by_id[node_id]
         completed = node.state is NodeState.COMPLETED
-        if node_id == from_node and shape.kind is Kind.FAN_OUT and node.failed_children:
+        if node_id in tops and shape.kind is Kind.FAN_OUT and node.failed_children:
             reopen(draft, node)
             node.redo_failed = True
+            draft.put(keys.undone(run.id, node_id), None)
         elif node_id in redone or (completed and shape.trigger == "finally"):
             reopen(draft, node)
-            start_over(draft, node, new_keys=node_id in redone)
+            read_before += _drop(draft, node, new_keys=node_id in redone)
         elif completed:
             moves.move(draft, node, NodeState.PENDING)
             node.kept = True
@@ -50,6 +95,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_node: str | None = None) -> No
             reopen(draft, node)
         if len(shape.after) > 1:
             draft.put(keys.joined(run.id, node_id), str(len(reopened.keys() & shape.after)))
+    events.forget(draft, run, read_before)
     runs.count_open(draft, run, list(reopened))
     draft.put(keys.run(run.id, "failed"), None)
     draft.put(keys.run(run.id, "aborted"), None)
@@ -86,17 +132,25 @@ def reopen(draft: Draft, node: NodeRecord) -> None:
 
 def start_over(draft: Draft, node: NodeRecord, *, new_keys: bool) -> None:
     """Drops the result, the steps, the children and the subflow of a reopened node."""
+    events.forget(draft, node.run, _drop(draft, node, new_keys=new_keys))
+
+
+def _drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
+    """Gives the events that it had read. One that was sent early and never read is kept."""
     node.generation = draft.nonce
     if new_keys:
         node.salt = draft.nonce
-    # A value that was sent early, and that nothing has used, is kept.
     used_up = node.kind is Kind.EVENT and node.produced and new_keys
-    for name in (node.id,) if used_up else node.events:
-        draft.put(keys.event(node.run.id, name), None)
+    read = (node.id,) if used_up else events.unread(draft, node)
     draft.put(keys.result(node.run.id, node.id), None)
+    if node.declared:
+        draft.put(keys.undone(node.run.id, node.id), None)
     node.produced = node.has_undo = False
-    node.child_run, node.events, node.failed_children = None, (), 0
+    node.child_run, node.failed_children = None, 0
+    # Its `delay` counts anew.
+    node.started_at, node.created_at = None, node.created_at and draft.now
     node.discarding = node.id if node.children else None
+    return read
 
 
 def discard_piece(draft: Draft, node: NodeRecord) -> None:
@@ -123,8 +177,7 @@ def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
     draft.delete_node(node)
     for cell in keys.payload, keys.result, keys.history, keys.progress, keys.log:
         draft.put(cell(run_id, node.id), None)
-    for name in node.events:
-        draft.put(keys.event(run_id, name), None)
+    events.forget(draft, node.run, events.unread(draft, node))
     draft.remove(keys.children(run_id, parent.id), node.id)
     draft.add(keys.count(run_id, node.state), -1)
     draft.add(keys.run(run_id, "total"), -1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine import arrivals, lanes, moves, retention
+from celery_tsumugi.engine import arrivals, groups, lanes, moves, retention
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
@@ -19,6 +19,7 @@ DEADLINE = "run deadline exceeded"
 
 # This close to `tsumugi_max_nodes`, commits that add nodes take turns.
 _NEAR_THE_LIMIT = 100_000
+_NODES_NAMED = 10
 
 
 def existing(draft: Draft, run_id: str) -> RunRecord:
@@ -71,6 +72,8 @@ def create(
     if parent:
         run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
         run.under = () if parent.is_finalizer else (*parent.run.under, parent.run.id)
+        if run.group is not None:
+            run.group_lane = groups.lent_lane(draft, parent, arrivals.lane_of(run))
         draft.insert(keys.child_runs(parent.run.id), run_id, 0)
     draft.create_run(run)
     retention.hold_shape(draft, shape)
@@ -187,7 +190,7 @@ def _close(draft: Draft, run: RunRecord) -> None:
         failed = [node for node in draft.nodes(run, run.shape.by_id) if node.state in FAILED]
         # After an abort, blame the node that it caught at work.
         first = min(
-            (node for node in failed if not run.abort or _was_stopped(node, run.abort)),
+            (node for node in failed if not run.abort or was_stopped(node)),
             key=lambda node: (bool(run.abort) and not node.created_at, node.finished_at),
             default=None,
         )
@@ -204,20 +207,25 @@ def _close(draft: Draft, run: RunRecord) -> None:
         draft.wake(Ref("node", *run.parent))
 
 
-def _was_stopped(node: NodeRecord, abort: Abort) -> bool:
-    return node.error is not None and node.error[:2] == (abort.reason, "")
+def was_stopped(node: NodeRecord) -> bool:
+    """By the abort of its run."""
+    abort = node.run.abort
+    return abort is not None and node.error is not None and node.error[:2] == (abort.reason, "")
 
 
 def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
     if run.finished:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run can be cancelled")
     run.request = draft.nonce
-    abort(draft, run, NodeState.CANCELLED, CANCELLED, _grace_until(draft, grace))
+    if run.abort:
+        # Whoever cancels has the last word, even after a missed deadline.
+        run.abort = run.abort._replace(state=NodeState.CANCELLED, reason=CANCELLED)
+    abort(draft, run, NodeState.CANCELLED, CANCELLED, grace_until(draft, grace))
 
 
 def heed_deadline(draft: Draft, run: RunRecord) -> None:
     if run.state is RunState.RUNNING and run.due is not None and draft.now >= run.due:
-        abort(draft, run, NodeState.FAILED, DEADLINE, _grace_until(draft, None))
+        _abort_as_failed(draft, run, DEADLINE)
 
 
 def heed_runs_above(draft: Draft, run: RunRecord) -> None:
@@ -244,19 +252,29 @@ def too_many_nodes(draft: Draft) -> str:
 
 
 def abort_for_size(draft: Draft, run: RunRecord) -> None:
-    abort(draft, run, NodeState.FAILED, too_many_nodes(draft), _grace_until(draft, None))
+    _abort_as_failed(draft, run, too_many_nodes(draft))
+
+
+def _abort_as_failed(draft: Draft, run: RunRecord, reason: str) -> None:
+    if not run.abort:
+        draft.need(keys.node(run.id, node_id) for node_id in run.shape.by_id)
+        unfinished = [n for i in run.shape.by_id if (n := draft.look(run, i)) and not n.finished]
+        at_work = [node for node in unfinished if node.state is not NodeState.PENDING]
+        names = ", ".join(repr(node.id) for node in (at_work or unfinished[:1])[:_NODES_NAMED])
+        draft.complain(run, f"node {names}" if names else "at its end", Failure(reason))
+    abort(draft, run, NodeState.FAILED, reason, grace_until(draft))
 
 
 def abort(
-    draft: Draft, run: RunRecord, state: NodeState, reason: str, grace_until: float | None
+    draft: Draft, run: RunRecord, state: NodeState, reason: str, give_up_at: float | None
 ) -> None:
     """The first cause stands. A later abort can only shorten the grace."""
     if run.abort:
         earlier = run.abort.grace_until
-        if grace_until is None or (earlier is not None and earlier <= grace_until):
+        if give_up_at is None or (earlier is not None and earlier <= give_up_at):
             return
         state, reason = run.abort.state, run.abort.reason
-    run.abort, run.due = Abort(state, reason, grace_until), None
+    run.abort, run.due = Abort(state, reason, give_up_at), None
     arrivals.forget(draft, run)
     draft.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
@@ -264,6 +282,6 @@ def abort(
     draft.wake(run.ref)
 
 
-def _grace_until(draft: Draft, grace: float | None) -> float | None:
+def grace_until(draft: Draft, grace: float | None = None) -> float | None:
     grace = draft.settings.cancel_grace if grace is None else grace
     return None if grace is None else draft.now + grace

@@ -17,10 +17,15 @@ def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
     # It got this far, so earlier losses of its worker were not its fault.
     node.stalls, node.has_slept = 0, True
     node.due, node.awaits_events = outcome.until, tuple(outcome.events)
-    node.awaits_children = tuple(f"{node.id}:{key}" for key in outcome.children)
-    if not node.abort:
-        for job in outcome.starts:
+    put_off = set()
+    for job in () if node.abort else outcome.starts:
+        if draft.is_full:
+            # The next pass, which follows at once, asks for it again.
+            node.due = draft.now
+            put_off.add(job.key)
+        else:
             _start_child(draft, node, job)
+    node.awaits_children = tuple(f"{node.id}:{k}" for k in outcome.children if k not in put_off)
     draft.wake(node.ref)
 
 

@@ -30,7 +30,8 @@ def renew(
     draft.set_timer(Ref("worker", boot), _removal_time(pulse))
     if before is None or changed:
         draft.insert(keys.WORKERS, boot, 0)
-        draft.put(keys.worker(boot, "advert"), dumps(advert))
+        draft.put(keys.worker(boot, "advert"), dumps(advert[:3]))
+        draft.put(keys.worker(boot, "signatures"), dumps(advert.signatures))
         draft.need(map(keys.served, advert.versions))
         for flow, version in advert.versions.items():
             draft.read(keys.served(flow))
@@ -42,7 +43,6 @@ def renew(
 def remove(draft: Draft, boot: str) -> None:
     if pulse := pulse_of(draft, boot, exact=True):
         draft.add(keys.CAPACITY, -pulse.capacity)
-    # Only workers of 0.1.0 fill an inbox. Whatever is in it has a timer too.
     draft.transaction.clears += [keys.worker(boot).key, keys.inbox(boot)]
     draft.remove(keys.WORKERS, boot)
     draft.set_timer(Ref("worker", boot))
@@ -105,7 +105,14 @@ def live(draft: Draft) -> dict[str, Pulse]:
 def adverts(draft: Draft, workers: Mapping[str, Pulse]) -> dict[str, Advert]:
     draft.need(keys.worker(boot, "advert") for boot in workers)
     texts = {boot: draft.peek(keys.worker(boot, "advert")) for boot in workers}
-    return {boot: Advert(*json.loads(text)) for boot, text in texts.items() if text}
+    return {boot: Advert(*json.loads(text)[:3]) for boot, text in texts.items() if text}
+
+
+def signatures(draft: Draft, workers: Mapping[str, Pulse], task: str) -> set[str]:
+    """The digests of the task's parameters, among those workers that have it."""
+    cells = [keys.worker(boot, "signatures") for boot in workers]
+    draft.need(cells)
+    return {found for cell in cells if (found := json.loads(draft.peek(cell) or "{}").get(task))}
 
 
 def is_about_workers(question: Question) -> bool:

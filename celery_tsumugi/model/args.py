@@ -31,10 +31,8 @@ def encode_payload(
     arguments: Args[...], names: Sequence[str], limit: int, what: str, *, validated: bool = False
 ) -> str:
     """``names`` are those of the positional parameters, so that any reader can show them."""
-    args = list(arguments.args)
-    return encode(
-        [args, arguments.kwargs, list(names[: len(args)])], limit, what, validated=validated
-    )
+    parts = [list(arguments.args), arguments.kwargs, list(names)]
+    return encode(parts, limit, what, validated=validated)
 
 
 def decode_payload(text: str, hint: Any = Any) -> tuple[list[Any], dict[str, Any]]:

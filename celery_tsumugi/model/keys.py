@@ -12,6 +12,7 @@ from celery_tsumugi.model.transaction import Cell, Member
 
 TIMERS = "timers"
 WORKERS = "workers"
+BROKER = Cell("cluster", "broker")
 CAPACITY = Cell("cluster", "capacity")
 # The lanes that have members, and the names that are paused, for operators' pages.
 LANES = "lanes"
@@ -243,3 +244,18 @@ def firing(flow: str, schedule_id: str) -> Cell:
 def claimed(ref: Ref) -> Cell:
     """The record that holds the token of a claim on a node or a schedule."""
     return (node if ref.kind == "node" else firing)(ref.owner, ref.part)
+
+
+def child_queues(run_id: str, node_id: str) -> Cell:
+    """Up to two of the queues that the node's children go to."""
+    return node(run_id, node_id, "queues")
+
+
+def undone(run_id: str, node_id: str) -> Cell:
+    """Present if a clean-up has run at or below this declared node."""
+    return node(run_id, node_id, "undone")
+
+
+def event_readers(run_id: str, name: str) -> str:
+    """The children that have read an event. A declared node's own record tells."""
+    return f"readers:{run_id}|{escaped(name)}"

@@ -44,6 +44,8 @@ class Record:
 
     # Whether the record carries the format version, for itself and all that it owns.
     versioned: ClassVar[bool] = False
+    # Only its owner writes it, so others may pass over what they do not know of it.
+    informs_only: ClassVar[bool] = False
     _by_name: ClassVar[dict[str, _Entry]]
     _by_code: ClassVar[dict[str, _Entry]]
 
@@ -75,9 +77,16 @@ def _keep(cls: type, text: str, values: dict[str, Any]) -> None:
         _recent.clear()
 
 
+def unknown(what: str) -> StoreFormatError:
+    return StoreFormatError(
+        f"a newer celery-tsumugi has stored {what} that this one does not know. "
+        "Upgrade celery-tsumugi here."
+    )
+
+
 def _values(cls: type[Record], text: str) -> dict[str, Any]:
     data, _ = _parse(text)
-    if cls.versioned and (version := data.pop("v")) > FORMAT:
+    if cls.versioned and (version := data.pop("v")) > FORMAT and not cls.informs_only:
         raise StoreFormatError(
             f"this was stored in format {version} by a newer celery-tsumugi, and this one "
             f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
@@ -85,8 +94,12 @@ def _values(cls: type[Record], text: str) -> dict[str, Any]:
     known = cls._by_code
     values = {}
     for code, value in data.items():
-        entry = known[code]
-        values[entry.name] = value if entry.parse is None else entry.parse(value)
+        try:
+            entry = known[code]
+            values[entry.name] = value if entry.parse is None else entry.parse(value)
+        except (KeyError, TypeError, ValueError):
+            if not cls.informs_only:
+                raise unknown(f"a field, or a value of the field {code!r},") from None
     return values
 
 

@@ -103,6 +103,8 @@ class RunRecord(Record):
     keep: float | None = stored("k", None)
     group: str | None = stored("g", None)
     group_concurrency: int = stored("gc", 1)
+    # In place of its group's lane, if something above it holds a place in that; see `groups`.
+    group_lane: Lane | None = stored("gl", None, Lane.parse)
     # Its number among the group's runs that are due at one time, until it joins the group.
     arrival: str | None = stored("ar", None)
     parked: bool = stored("pk", False)
@@ -233,6 +235,10 @@ class NodeRecord(Record):
     has_undo: bool = stored("un", False)
     undoing: bool = stored("ud", False)
 
+    # The deadline of a workflow in another run, and what then stops it and all below it.
+    deadline_at: float | None = stored("da", None)
+    own_abort: Abort | None = stored("oa", None, Abort.parse)
+
     # Resumes. A new generation forgets the steps; a new salt changes the idempotency keys.
     generation: str = stored("ge", "")
     salt: str = stored("sl", "")
@@ -276,16 +282,27 @@ class NodeRecord(Record):
     @property
     def abort(self) -> Abort | None:
         """The abort that applies: `finally` nodes, their children and clean-ups go on."""
-        if self.run.abort is None or self.undoing:
+        if self.undoing:
             return None
+        if self.run.abort is None:
+            return self.own_abort
         # A run that never began has nothing to clean up.
         exempt = self.is_finalizer and self.run.state is not RunState.SCHEDULED
-        return None if exempt else self.run.abort
+        return self.own_abort if exempt else self.run.abort
+
+    @property
+    def deadline_ref(self) -> Ref:
+        return Ref("deadline", self.run.id, self.id)
+
+    @property
+    def declared_id(self) -> str:
+        """Of the declared node that it is, or lies below."""
+        return self.id.partition(":")[0]
 
     @property
     def is_finalizer(self) -> bool:
         """It is a `finally` node, or lies below one."""
-        return self.run.shape.by_id[self.id.partition(":")[0]].trigger == "finally"
+        return self.run.shape.by_id[self.declared_id].trigger == "finally"
 
 
 @packed
@@ -330,7 +347,7 @@ class FiringRecord(Record):
 class Pulse(Record):
     """What a worker writes at each renewal of its lease."""
 
-    versioned = True
+    versioned = informs_only = True
 
     hostname: str = stored("h", "")
     seen_at: float = stored("s", 0.0)
@@ -351,3 +368,5 @@ class Advert(NamedTuple):
     tasks: Sequence[str]
     flows: Mapping[str, Mapping[str, str]]
     versions: Mapping[str, str]
+    # By task, a digest of its parameters. They are stored apart, and read only where needed.
+    signatures: Mapping[str, str | None] = {}

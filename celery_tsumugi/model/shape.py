@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.values import dumps
 
 Trigger = Literal["success", "failure", "none_failed", "always", "finally"]
@@ -89,10 +90,14 @@ class Shape:
     @classmethod
     def parse(cls, text: str) -> "Shape":
         data = json.loads(text)
-        for node in data["nodes"]:
-            node.update(
-                kind=Kind(node["kind"]),
-                child_kind=Kind(node["child_kind"]),
-                after=tuple(node["after"]),
-            )
-        return cls(**{**data, "nodes": tuple(NodeShape(**node) for node in data["nodes"])})
+        try:
+            return cls(**{**data, "nodes": tuple(map(_parse_node, data["nodes"]))})
+        except (TypeError, ValueError):
+            raise unknown("a kind of node, a trigger or a field of a flow") from None
+
+
+def _parse_node(data: dict[str, Any]) -> NodeShape:
+    if data["trigger"] not in get_args(Trigger):
+        raise ValueError(data["trigger"])
+    kinds = {name: Kind(data[name]) for name in ("kind", "child_kind")}
+    return NodeShape(**{**data, **kinds, "after": tuple(data["after"])})

@@ -21,13 +21,14 @@ from celery_tsumugi.engine.draft import (
     Soon,
     World,
 )
-from celery_tsumugi.errors import ConfigurationError, StoreFormatError, StoreUnavailableError
+from celery_tsumugi.errors import StoreFormatError, StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler import leaving
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
 from celery_tsumugi.scheduler.ports import Courier
+from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -36,9 +37,6 @@ Rule = Callable[[Draft], T]
 
 # The pauses between tries while the store is away.
 Patience = Callable[[], Iterable[float]]
-
-# Either passes without our doing, the second once an operator has mended the store.
-STORE_TROUBLE = StoreUnavailableError, ConfigurationError
 
 _READS_PER_CALL = 1000
 _CELLS_KEPT = 300
@@ -104,7 +102,7 @@ class Session:
             try:
                 draft, value = self._commit(rule, nonce, doubts)
                 break
-            except STORE_TROUBLE as error:
+            except OUTAGES as error:
                 pauses = pauses or enumerate((patience or self._patience)(), 1)
                 failures, pause = next(pauses, (0, 0))
                 if not failures:
@@ -139,7 +137,7 @@ class Session:
             try:
                 if found := self.work_on(work, rider):
                     return found
-            except STORE_TROUBLE:
+            except OUTAGES:
                 self.follow_ups.clear()
             except Abandoned:
                 logger.warning("Interrupted a callback of %s, which nobody waits for.", work)
@@ -172,9 +170,9 @@ class Session:
         rule = expander.next_rule()
         try:
             return self.commit(rule, brief_patience)
-        except STORE_TROUBLE as error:
+        except OUTAGES as error:
             # A store that takes this is not away, but full.
-            with suppress(*STORE_TROUBLE):
+            with suppress(*OUTAGES):
                 give_way = partial(expansion.give_way, work=expander.work, refusal=str(error))
                 return self.commit(give_way, no_patience)
         return self.commit(rule)
@@ -319,7 +317,7 @@ class Session:
             self._announce(notice)
         if receipts:
             # If it fails, the nodes' timers will find them unclaimed.
-            with suppress(*STORE_TROUBLE):
+            with suppress(*OUTAGES):
                 self.commit(partial(delivery.after_send, receipts=receipts), no_patience)
 
 

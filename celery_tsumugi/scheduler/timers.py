@@ -9,7 +9,8 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Member, Range, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import STORE_TROUBLE, FollowUp, Session
+from celery_tsumugi.scheduler.session import FollowUp, Session
+from celery_tsumugi.store import OUTAGES
 
 _BATCH = 50
 _WORKERS_TRUST = 0.05
@@ -21,11 +22,14 @@ class Timers:
     def __init__(
         self,
         scheduler: Scheduler,
+        boot: str,
         new_session: Callable[[], Session],
         on_error: Callable[[Exception, str], None],
     ) -> None:
         self.work: deque[FollowUp] = deque()
         self._scheduler = scheduler
+        # Workers of 0.1.0 put there what they lack the code for.
+        self._inbox = keys.inbox(boot)
         self._new_session = new_session
         self._on_error = on_error
         # What was last read of the workers, and when. Each node of a backlog asks for it.
@@ -37,17 +41,18 @@ class Timers:
         if len(self.work) >= _BATCH:
             # Leases on more would only run out; other keepers may have time.
             return None
-        first = Transaction(reads=[Range(keys.TIMERS, _BATCH)])
-        _, now, (timers,), _ = self._scheduler.transact(first)
+        first = Transaction(reads=[Range(keys.TIMERS, _BATCH), Range(self._inbox, _BATCH)])
+        _, now, (timers, handed), _ = self._scheduler.transact(first)
         due = {Member(keys.TIMERS, name): at for name, at in timers if at <= now}
-        next_time = now if due else next((at for _, at in timers), None)
-        while due:
+        next_time = now if due or handed else next((at for _, at in timers), None)
+        while due or handed:
             # A store that is full must take it, or no cancel or deletion would go on.
             lease = Transaction(dict(due.items()), frees_space=True)
+            lease.members |= {Member(self._inbox, name): None for name, _ in handed}
             lease.members |= dict.fromkeys(due, now + self._scheduler.settings.lease / 2)
             committed, _, found, _ = self._scheduler.transact(lease)
             if committed:
-                self.add(Ref.parse(member.name) for member in due)
+                self.add(Ref.parse(member.name) for member in lease.members)
                 break
             # Another keeper has taken some.
             due = {m: at for m, at in zip(due, found, strict=True) if at == due[m]}
@@ -65,7 +70,7 @@ class Timers:
         session.known = read = dict(self._workers)
         try:
             session.work_on(work)
-        except STORE_TROUBLE:
+        except OUTAGES:
             raise
         except Exception as error:
             self._on_error(error, work.name if isinstance(work, Ref) else str(work))

@@ -119,6 +119,9 @@ class _OpaqueCode(RegistryCode):
         for job in super().children(flow, self._real[node.id], inputs):
             yield Job(job.payload, key=job.key)
 
+    def deadline(self, task: str) -> None:
+        return None
+
     def policy(self, task: str) -> Mapping[str, Any]:
         return {}
 

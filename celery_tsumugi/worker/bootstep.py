@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,15 +14,16 @@ from celery.app.trace import build_tracer
 from celery.worker import state
 from celery.worker.request import Request
 
+from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import Pulse
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, receiving, requests, transports, wrapper
+from celery_tsumugi.worker import advance, observing, receiving, requests, transports, wire, wrapper
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import STATION, Station
 from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.renewer import Renewer
-from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.worker.shutdown import ShutdownStep
 from celery_tsumugi.worker.slates import Slate, Slates
 
@@ -32,7 +34,7 @@ _RECEIVER = "_tsumugi_on_process_init"
 _slates: dict[str, Slates] = {}
 
 
-def join(runtime: Runtime) -> None:
+def join(runtime: ClusterRuntime) -> None:
     """Touches nothing until a worker of the app starts."""
     app = runtime.registry.app
 
@@ -41,6 +43,9 @@ def join(runtime: Runtime) -> None:
         running = current_app._get_current_object()
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
             _fit_tasks(runtime, running)
+            # Such a copy has made its tracers before it had our task.
+            scheduler = running.tasks[wire.ADVANCE]
+            scheduler.__trace__ = _tracer_of(scheduler)
 
     if not app_utils.HIDDEN_SETTINGS.search(_SECRET_SETTING):
         # For `celery report` and `celery inspect conf`.
@@ -85,7 +90,7 @@ def _tracer_of(task: Task) -> wrapper.Tracer:
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
-    runtime: ClassVar[Runtime]
+    runtime: ClassVar[ClusterRuntime]
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
@@ -103,6 +108,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if worker.pool_cls.__module__ == "celery.concurrency.prefork":
             self.slates = _slates[self.boot] = Slates(self._slots())
         self._renewer = Renewer(self.runtime, self.boot, self._pulse)
+        with suppress(StoreUnavailableError):
+            self.runtime.admit()
         requests.hosts[worker.hostname] = self
         transports.mend(worker.app)
 
@@ -116,6 +123,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         renewer.start()
         self._keeper = Keeper(
             self.runtime.scheduler,
+            self.boot,
             worker.hostname,
             lambda: renewer.sight,
             self.background,

@@ -18,13 +18,14 @@ from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.engine import claims, delivery
+from celery_tsumugi.engine import attempts, claims, delivery
 from celery_tsumugi.engine.claims import Claim, Claimant
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidInputError, StoreFormatError
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Lost, Outcome, Raised, Succeeded, TimedOut
+from celery_tsumugi.model.jobs import Lost, Outcome, Raised, Stopped, Succeeded, TimedOut
 from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
 from celery_tsumugi.scheduler.session import log_failure
 from celery_tsumugi.worker import body, supervision, task_events, wire
@@ -223,6 +224,8 @@ class Delivery:
             args, kwargs = self._registry.arguments(task.name, payload)
         except Exception as error:
             return Raised(Failure.of(error), recoverable=False, unfit=True), _failed(error)
+        if self._hands_on(attempt, Args(*args, **kwargs), payload):
+            return Stopped("it was left to another worker"), _ignored()
         if task.name == self._request["task"]:
             args, kwargs = wire.with_additions(self._message, args, kwargs)
         current_attempt.set(attempt)
@@ -236,6 +239,17 @@ class Delivery:
             return attempt.outcome or body.outcome_of(attempt, error), _failed(error)
         # With no outcome, the body was not reached: `before_start` has raised.
         return attempt.outcome or body.outcome_of(attempt, _error_in(result)), result
+
+    def _hands_on(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
+        """During a deploy, the arguments may be meant for another version of the task."""
+        if (signature := self._registry.signature(attempt.task.name)) is None:
+            return False
+        try:
+            signature.check(arguments)
+        except InvalidInputError:
+            is_expected = signature.is_for_more_parameters(payload)
+            return bool(attempt.commit(partial(attempts.hand_on, is_expected=is_expected)))
+        return False
 
     def _request_for(self, attempt: Attempt, args: Any, kwargs: Any) -> dict[str, Any]:
         node, first = attempt.node, self._entries[0]

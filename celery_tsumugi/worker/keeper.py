@@ -16,8 +16,9 @@ from celery_tsumugi.engine.draft import Sight
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import STORE_TROUBLE, Rule, Session, log_failure, no_patience
+from celery_tsumugi.scheduler.session import Rule, Session, log_failure, no_patience
 from celery_tsumugi.scheduler.timers import Timers
+from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import Turns
 from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
@@ -35,6 +36,7 @@ class Keeper(threading.Thread):
     def __init__(
         self,
         scheduler: Scheduler,
+        boot: str,
         hostname: str,
         sight: Callable[[], Sight],
         background: Background,
@@ -47,7 +49,7 @@ class Keeper(threading.Thread):
         self._background = background
         self._slates = slates
         self._courier = BackgroundCourier(scheduler, background, self.report)
-        self._timers = Timers(scheduler, self._new_session, self._on_error)
+        self._timers = Timers(scheduler, boot, self._new_session, self._on_error)
         self._reports: deque[Rule[None]] = deque()
         # The tokens of the results on the slates that have been reported.
         self._rescued: set[str] = set()
@@ -79,7 +81,7 @@ class Keeper(threading.Thread):
         try:
             with self._turns:
                 return self._turn()
-        except STORE_TROUBLE as error:
+        except OUTAGES as error:
             self._on_outage(error)
         except Exception as error:
             self._on_error(error, None)
@@ -93,7 +95,7 @@ class Keeper(threading.Thread):
             rule, session = self._reports.popleft(), self._new_session()
             try:
                 session.commit(rule)
-            except STORE_TROUBLE:
+            except OUTAGES:
                 self._reports.appendleft(rule)
                 break
             self._timers.add(session.follow_ups)

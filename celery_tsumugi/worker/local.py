@@ -107,7 +107,7 @@ class LocalRuntime(Runtime):
         return value
 
     def _drive(self) -> None:
-        timers = Timers(self.scheduler, self._new_session, _raise)
+        timers = Timers(self.scheduler, _BOOT, self._new_session, _raise)
         queue = self._queue
         while True:
             timers.add(queue.refs)

@@ -98,7 +98,7 @@ class Replay:
             self.attempt.refresh(_FRESH_ENOUGH)
         self._require_lease()
         if self.searching or self.attempt.aborted:
-            abort = self.attempt.node.run.abort
+            abort = self.attempt.node.own_abort or self.attempt.node.run.abort
             self.halt(Stopped(abort.reason if abort else ""))
 
     def store(
@@ -108,14 +108,14 @@ class Replay:
         value: str | None = None,
         *,
         at: float | None = None,
-        also: Callable[[NodeRecord], None] | None = None,
+        also: Callable[[Draft, NodeRecord], None] | None = None,
     ) -> StepRecord:
         record = StepRecord(name, kind, self.attempt.now if at is None else at, value)
 
         def change(draft: Draft, node: NodeRecord) -> None:
             journal.add_step(draft, node, self._count, record)
             if also:
-                also(node)
+                also(draft, node)
 
         with self.attempt.lock:
             if name not in self.stored and len(self.stored) >= journal.MAX_STEPS:

@@ -39,11 +39,13 @@ logger = logging.getLogger("celery_tsumugi")
 class Host(Protocol):
     """A running worker."""
 
-    runtime: Runtime
     boot: str
     background: Background
     # None unless tasks run in processes of their own.
     slates: Slates | None
+
+    @property
+    def runtime(self) -> Runtime: ...
 
     def station(self, request: Request) -> Station: ...
 

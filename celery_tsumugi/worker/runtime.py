@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from celery_tsumugi import signals, telemetry
 from celery_tsumugi.definition.code import RegistryCode
@@ -17,6 +17,7 @@ from celery_tsumugi.model.jobs import TROUBLE, Launch, Notice
 from celery_tsumugi.model.values import Stored
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.worker.admission import AdmittedScheduler, broker_of
 from celery_tsumugi.worker.backends import open_store
 from celery_tsumugi.worker.publisher import CeleryPublisher
 
@@ -91,6 +92,13 @@ class ClusterRuntime(Runtime):
         super().__init__(registry)
         self._publisher = CeleryPublisher(registry, self.read)
 
+    def admit(self) -> None:
+        """Raises `ConfigurationError` if the namespace has another broker."""
+        cast(AdmittedScheduler, self.scheduler).admit()
+
+    def move_broker(self) -> None:
+        cast(AdmittedScheduler, self.scheduler).move_to(broker_of(self.registry.app))
+
     def close(self) -> None:
         super().close()
         self._publisher.close()
@@ -99,9 +107,8 @@ class ClusterRuntime(Runtime):
         app, settings = self.registry.app, self.registry.settings
         if app.conf.task_protocol != 2:
             raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
-        return Scheduler(
-            open_store(app, settings), self._publisher, self.code, settings, self._announce
-        )
+        parts = open_store(app, settings), self._publisher, self.code, settings, self._announce
+        return AdmittedScheduler(*parts, broker=broker_of(app))
 
     def _announce(self, notice: Notice) -> None:
         announce(notice)

@@ -17,6 +17,7 @@ from celery_tsumugi.definition.registry import as_runnable, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine import events
 from celery_tsumugi.engine.attempts import TIMED_OUT
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import (
     AttemptTimeoutError,
     EventTimeoutError,
@@ -157,7 +158,7 @@ class Step:
             if value is not None or attempt.now >= due:
                 _trace_wait(record, attempt.now)
             if value is not None:
-                record = replay.store(full, "done", value, also=partial(_note_event, name))
+                record = replay.store(full, "done", value, also=partial(events.note_read, name))
             elif attempt.now >= due:
                 record = replay.store(full, "timed out", epoch)
             else:
@@ -268,11 +269,7 @@ def _for_effect(call: Callable[[], object]) -> None:
     run_to_end(call())
 
 
-def _note_event(name: str, node: NodeRecord) -> None:
-    node.events = (*dict.fromkeys((*node.events, name)),)
-
-
-def _note_clean_up(node: NodeRecord) -> None:
+def _note_clean_up(draft: Draft, node: NodeRecord) -> None:
     node.has_undo = True
 
 

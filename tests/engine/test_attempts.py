@@ -320,7 +320,7 @@ def test_the_keeper_signals_its_errors(memory_rig):
     rig.clock.now += 2
     signals.keeper_error.connect(listen)
     background = Background()
-    Keeper(rig.runtime.scheduler, rig.boot, lambda: Sight.SURE, background)._turn()
+    Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Sight.SURE, background)._turn()
     background.finish(60)
     signals.keeper_error.disconnect(listen)
     assert heard == [f"run||{run.id}"]

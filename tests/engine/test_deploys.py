@@ -46,6 +46,7 @@ def test_an_older_worker_hands_a_new_node_to_a_newer_one(rig):
     new.pulse()
     rig.drain()
     # The older one has had the scheduler's message too, so a keeper sends it again.
+    rig.clock.now += 1
     rig.fire_timers()
     new.advance()
     assert (rig.queued, run.node("added").attempts) == (["added"], 0)

@@ -1,4 +1,5 @@
 import uuid
+from collections import Counter
 
 import pytest
 
@@ -104,13 +105,15 @@ def test_the_window_of_a_batched_fan_out_counts_messages(memory_rig, queues):
     rig = memory_rig
     fan_out(rig, batch=2, queue=lambda n, i, d: f"q{n % queues}").start(list(range(1000)))
     rig.advance()
-    assert len(rig.broker.messages) == MIN_WINDOW
+    assert len(rig.broker.messages) == MIN_WINDOW * queues
     # Only the first queue has a consumer.
     while served := [message for message in rig.broker.messages if message.queue == "q0"]:
         rig.broker.messages.remove(served[0])
         rig.deliver(message=served[0])
-        assert len(rig.broker.messages) <= MIN_WINDOW + 1
-    assert (len(rig.calls) == 1000) == (queues == 1)
+        assert (
+            max(Counter(m.queue for m in rig.broker.messages).values(), default=0) <= MIN_WINDOW + 1
+        )
+    assert len(rig.calls) == 1000 // queues
 
 
 def test_only_the_claim_that_half_empties_the_window_refills_it(memory_rig):

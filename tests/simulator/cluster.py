@@ -169,7 +169,7 @@ class Worker(Host):
         runtime = cluster.runtime(knows_flows)
         self.renewer = Renewer(runtime, self.boot, self._pulse)
         self.keeper = Keeper(
-            runtime.scheduler, self.boot, lambda: self.renewer.sight, self, self.slates
+            runtime.scheduler, self.boot, self.boot, lambda: self.renewer.sight, self, self.slates
         )
         self.keeping = self.world.spawn(self, self._keep, 0.01)
         self.actors = [self.keeping, self.world.spawn(self, self._renew)]
@@ -197,15 +197,18 @@ class Worker(Host):
 
     def crash(self, actor):
         if actor in self.held and self.world.random.random() < 0.5:
-            self._report_death(actor)
-            self._bury(actor)
-            self._fork(self.slots_of[actor])
+            self.kill_process(actor)
             return
         for each in list(self.actors):
             self._bury(each)
         self.cluster.workers.remove(self)
         reboot = partial(Worker, self.cluster, self.knows_flows, self.queues, self.slots)
         self.world.spawn(Host(), reboot, self.world.random.choice([0.1, 3, 1.5 * LEASE]))
+
+    def kill_process(self, actor):
+        self._report_death(actor)
+        self._bury(actor)
+        self._fork(self.slots_of[actor])
 
     def _bury(self, actor):
         actor.alive = False

@@ -189,6 +189,8 @@ class Monitor:
             root = self.runs[root.parent[0]].record
         self._by_token[node.token] = execution = Execution(run.epoch, finished, root.epoch)
         view.executions[node.id].append(execution)
+        undone = any(step.startswith("undo") for step in finished)
+        self.check(node.undoing or not undone, "it goes on from steps that were undone:", name)
         if node.task in AT_MOST_ONCE:
             self.check(all(e.raised for e in earlier), "at-most-once, but claimed again:", name)
             doubtful = any(e.given_up and e.resumes == root.epoch for e in view.executions[node.id])

@@ -96,9 +96,20 @@ def _is_aborted(node):
     return _is_stopped(node) or _is_oversized(node)
 
 
+def _is_past_a_workflows_deadline(monitor, view, node):
+    parts = node.id.split(":")
+    above = (view.nodes[":".join(parts[: n + 1])].task for n in range(len(parts)))
+    has_one = "work" in above and monitor.plan.workflows["work"].options.get("deadline")
+    return has_one and node.error.message == "workflow deadline exceeded"
+
+
 def _is_stopped(node):
     reasons = "the run was cancelled", "run deadline exceeded"
     return node.error is not None and node.error.message in reasons
+
+
+def _lost_its_callbacks(node):
+    return node.error is not None and node.error.message.startswith("its callbacks were")
 
 
 def _is_oversized(node):
@@ -109,7 +120,7 @@ def _check_decision(monitor, view, node, spec, name):
     run, wanted = view.record, _is_wanted(monitor, view, spec)
     if node.state == "SKIPPED":
         monitor.check(not wanted, name, "it should have run")
-    elif not run.abort and not (run.epoch and node.state == "COMPLETED"):
+    elif not (run.abort or _lost_its_callbacks(node) or (run.epoch and node.state == "COMPLETED")):
         monitor.check(wanted, name, "it should have been skipped")
     if not run.abort:
         monitor.check(not _is_stopped(node), name, "with no abort")
@@ -129,7 +140,7 @@ def _check_work(monitor, view, node, name):
         check(not child_run or child_run.state == "COMPLETED", name, "its subflow is not")
         found = [child.id.rpartition(":")[2] for child in children if not child.awaited]
         check(found == _planned_children(monitor, view, node), name, "its children are", found)
-    elif _is_aborted(node):
+    elif _is_aborted(node) or _is_past_a_workflows_deadline(monitor, view, node):
         _check_clean_ups(monitor, view, node, name)
     elif child_run:
         check(child_run.state == node.state, name, "its subflow is", child_run.state)
@@ -166,6 +177,9 @@ def _has_cause(monitor, view, node):
         return False
     if is_orphaned(node) or error.type in ("AttemptTimeoutError", "EventTimeoutError"):
         return True
+    if _lost_its_callbacks(node):
+        is_deadly = monitor.plan.has_deadly_callback(f"{view.path}/{node.id}")
+        return is_deadly or monitor.world.tally["seeds with faults"]
     if error.message in ("input", "over"):
         return monitor.plan.has_bad_callback(f"{view.path}/{node.id}")
     planned = error.type in ("PlannedError", "StepFailedError", "FinalStepError")

@@ -76,6 +76,10 @@ class Plan:
     def admits(self, path, states):
         return self.chance(path, "when", states) < 0.7
 
+    def has_deadly_callback(self, path):
+        """It kills its process, at once or after a while."""
+        return not self.timeless and self.chance(path, "deadly") < 0.05
+
     def has_bad_callback(self, path):
         return self.chance(path, "callback") < self.failure_rate / 10
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache, partial
 
 from celery import Celery
+from greenlet import getcurrent
 
 from celery_tsumugi import Args, Backoff, FanOut, Rate, context
 from celery_tsumugi.api.flow import Flow, Workflow
@@ -101,15 +102,18 @@ class Program:
         plan = self.plan
 
         def when(i, d):
+            self._call_back(f"{i}/{node.id}")
             return plan.admits(f"{i}/{node.id}", [d.state(other).value for other in after])
 
         def input(i, d):
+            self._call_back(f"{i}/{node.id}")
             if plan.has_bad_callback(path := f"{i}/{node.id}"):
                 raise PlannedError("input")
             return Args(path, [plain(d.get(n)) for n in after]) if node.target in TASKS else path
 
         def over(i, d):
             yield from plan.items(path := f"{i}/{node.id}")
+            self._call_back(path)
             if plan.has_bad_callback(path):
                 raise PlannedError("over")
 
@@ -128,6 +132,16 @@ class Program:
             return f.fan_out(node.id, target, over=over, input=item_input, key=key, **options)
         method = f.subflow if node.kind == "subflow" else f.node
         return method(node.id, target, input=input, **options)
+
+    def _call_back(self, path):
+        actor = getcurrent()
+        is_keeper = actor is getattr(actor.host, "keeping", None)
+        self.monitor.check(not is_keeper, "a keeper has called a callback of", path)
+        if actor in getattr(actor.host, "held", ()) and self.plan.has_deadly_callback(path):
+            self.world.tally["deadly callbacks"] += 1
+            self.world.sleep(3 if self.plan.chance(path, "is slow") < 0.5 else 0)
+            actor.host.kill_process(actor)
+            self.world.sleep(0)
 
     def task_body(self, path, given):
         execution = self.monitor.body_started(current_attempt.get())

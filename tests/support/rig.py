@@ -239,7 +239,7 @@ class Rig:
     def fire_timers(self, sight=Sight.SURE):
         scheduler = self.runtime.scheduler
         new_session = partial(Session, scheduler, no_patience, sight=sight, is_keeper=True)
-        timers = Timers(scheduler, new_session, self._on_keeper_error)
+        timers = Timers(scheduler, self.boot, new_session, self._on_keeper_error)
         while timers.collect() is not None and timers.work:
             while timers.work:
                 timers.work_once()

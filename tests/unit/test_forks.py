@@ -22,7 +22,7 @@ def is_free_after_a_fork(rig, longest_work):
             holding.set()
             forked.wait(longest_work)
 
-    keeper = Keeper(rig.runtime.scheduler, rig.boot, lambda: Sight.NONE, Background())
+    keeper = Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Sight.NONE, Background())
     keeper.report(rule)
     keeper.start()
     holding.wait()
