@@ -19,7 +19,7 @@ from celery_tsumugi.api.status import (
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable
-from celery_tsumugi.engine import limits, workers
+from celery_tsumugi.engine import limits, pauses, workers
 from celery_tsumugi.engine.draft import PAGE, Draft, each
 from celery_tsumugi.errors import RunNotFoundError
 from celery_tsumugi.model import keys
@@ -107,8 +107,9 @@ def _schedule(
     )
 
 
-def paused(draft: Draft) -> list[str]:
-    return [name for name, _ in draft.peek(Range(keys.PAUSED, _MOST))]
+def pause_revisions(draft: Draft) -> dict[str, str]:
+    members = sorted(draft.peek(Range(keys.PAUSED, _MOST)))
+    return {name: pauses.revision(score) for name, score in members}
 
 
 def limit_statuses(draft: Draft, registry: Registry) -> list[LimitStatus]:

@@ -21,7 +21,7 @@ from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry, is_flow, is_task
 from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions
-from celery_tsumugi.engine import lanes, runs
+from celery_tsumugi.engine import pauses, runs
 from celery_tsumugi.errors import (
     ConfigurationError,
     FlowDefinitionError,
@@ -237,15 +237,21 @@ class Tsumugi:
 
     # Operating.
 
-    def pause(self, name: Any) -> None:
-        """No node of this task or workflow starts until `unpause`. Running ones go on."""
-        self._runtime().change(partial(lanes.set_paused, task=self._pausable(name), paused=True))
+    def pause(self, name: Any) -> bool:
+        """No node of this task or workflow starts until `unpause`. False if it was paused."""
+        return self._runtime().change(partial(pauses.pause, task=self._pausable(name)))
 
-    def unpause(self, name: Any) -> None:
-        self._runtime().change(partial(lanes.set_paused, task=self._pausable(name), paused=False))
+    def unpause(self, name: Any, *, if_revision: str | None = None) -> bool:
+        """False, with nothing changed, if it has no pause, or one with another revision."""
+        task = self._pausable(name)
+        return self._runtime().change(partial(pauses.unpause, task=task, if_revision=if_revision))
 
     def paused(self) -> list[str]:
-        return self._runtime().read(overview.paused)
+        return list(self.pause_revisions())
+
+    def pause_revisions(self) -> dict[str, str]:
+        """By the names that are paused. Each pause of a task has a revision of its own."""
+        return self._runtime().read(overview.pause_revisions)
 
     def limits(self) -> list[LimitStatus]:
         return self._runtime().read(partial(overview.limit_statuses, registry=self._registry))

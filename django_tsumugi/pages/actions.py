@@ -19,7 +19,7 @@ from celery_tsumugi import InvalidStateError, NotFoundError, Run, RunChangedErro
 from celery_tsumugi.plain import plain_text
 from django_tsumugi import models
 from django_tsumugi.conf import get_tsumugi
-from django_tsumugi.pages import forms, listing, once, pauses
+from django_tsumugi.pages import forms, listing, once
 from django_tsumugi.pages.base import Page, link
 from django_tsumugi.pages.start_form import StartForm
 from django_tsumugi.web import UNAVAILABLE, declared, may, start_run, status_of
@@ -29,6 +29,10 @@ Reply = Page | HttpResponse
 _CANCELLING = "Nodes that have not started never will. Running ones are asked to stop."
 _RESUMING = "Completed nodes are kept. The others get a new set of attempts."
 _BULK = {"cancel": ("Cancelled", _CANCELLING), "resume": ("Resumed", _RESUMING)}
+
+
+class _PauseChangedError(InvalidStateError):
+    pass
 
 
 def choose_flow(request: HttpRequest) -> Page:
@@ -104,14 +108,32 @@ def send(request: HttpRequest, run_id: str) -> Reply:
 
 
 def pause(request: HttpRequest, name: str) -> Reply:
+    form, back = forms.ActionForm(_posted(request)), link(request, "limit_changelist")
+
+    def act() -> str:
+        if not get_tsumugi().pause(name):
+            raise _PauseChangedError(f"nothing was done, since {name!r} is already paused.")
+        _record(request, name, "Paused", model=models.Limit)
+        return back
+
     note = "None of its nodes starts until it is unpaused. Running ones go on."
-    return _change_pause(request, name, get_tsumugi().pause, "Pause", note)
+    return _confirm(request, form, act, "Pause", name, back, note=note)
 
 
 def unpause(request: HttpRequest, name: str) -> Reply:
-    return _change_pause(
-        request, name, get_tsumugi().unpause, "Unpause", "Its waiting nodes start."
-    )
+    form, back = forms.ActionForm(_posted(request)), link(request, "limit_changelist")
+    seen = _seen(request, get_tsumugi().pause_revisions().get(name, "none"))
+
+    def act() -> str:
+        if not get_tsumugi().unpause(name, if_revision=seen):
+            raise _PauseChangedError(
+                f"nothing was done, since the pause of {name!r} has changed since you saw it."
+            )
+        _record(request, name, "Unpaused", model=models.Limit)
+        return back
+
+    note = "Its waiting nodes start."
+    return _confirm(request, form, act, "Unpause", name, back, note=note, revision=seen)
 
 
 def bulk(request: HttpRequest) -> Reply:
@@ -171,21 +193,6 @@ def _change_run(
     return _confirm(request, form, act, verb, subject, back, note=note, revision=seen, run=status)
 
 
-def _change_pause(
-    request: HttpRequest, name: str, change: Callable[[str], None], verb: str, note: str
-) -> Reply:
-    seen, back = _seen(request, pauses.revision(name)), link(request, "limit_changelist")
-
-    def act() -> str:
-        pauses.check(name, seen, pausing=verb == "Pause")
-        change(name)
-        _record(request, name, f"{verb}d", model=models.Limit)
-        return back
-
-    form = forms.ActionForm(_posted(request))
-    return _confirm(request, form, act, verb, name, back, note=note, revision=seen)
-
-
 def _seen(request: HttpRequest, current: str) -> str:
     """The revision that the user saw. One who typed the address sees the current one."""
     return request.POST.get("revision") or request.GET.get("revision") or current
@@ -204,7 +211,7 @@ def _confirm(
     if form.is_valid():
         try:
             return HttpResponseRedirect(once.perform(request, act))
-        except (RunChangedError, pauses.ChangedError) as error:
+        except (RunChangedError, _PauseChangedError) as error:
             # Not the form again, which could only be refused again.
             return _turn_back(request, _sentence(error), back)
         except TsumugiError as error:

@@ -6,7 +6,6 @@ from django.utils.safestring import mark_safe
 from celery_tsumugi import Kind, Workflow
 from celery_tsumugi.graphs import to_svg
 from django_tsumugi.conf import get_tsumugi
-from django_tsumugi.pages import pauses
 from django_tsumugi.pages.base import Page
 from django_tsumugi.pages.runs import MAX_DRAWN
 from django_tsumugi.web import declared
@@ -31,7 +30,7 @@ def schedules(request: HttpRequest) -> Page:
 
 def limits(request: HttpRequest) -> Page:
     tsumugi = get_tsumugi()
-    revisions, paused = pauses.revisions(), set(tsumugi.paused())
+    paused = tsumugi.pause_revisions()
     in_flows = {
         node.task
         for flow in tsumugi.flows.values()
@@ -43,8 +42,7 @@ def limits(request: HttpRequest) -> Page:
         "Limits",
         limits=tsumugi.limits(),
         tasks=[
-            (name, name in paused, revisions.get(name, "0"))
-            for name in sorted({*tsumugi.performers, *in_flows, *paused})
+            (name, paused.get(name)) for name in sorted({*tsumugi.performers, *in_flows, *paused})
         ],
         workers=tsumugi.workers(),
     )

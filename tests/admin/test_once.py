@@ -199,7 +199,7 @@ def test_an_old_unpause_does_not_end_a_later_pause(shop, operator, log):
 
     pause, other_pause = tab("pause"), tab("pause")
     pause.submit()
-    assert "It is now paused" in text_of(other_pause.submit(follow=True))
+    assert "is already paused" in text_of(other_pause.submit(follow=True))
     unpause, other_unpause = tab("unpause"), tab("unpause")
     unpause.submit()
     assert AGAIN in text_of(pause.submit(follow=True))
@@ -208,6 +208,10 @@ def test_an_old_unpause_does_not_end_a_later_pause(shop, operator, log):
     assert "has changed since" in text_of(other_unpause.submit(follow=True))
     assert shop.tsumugi.paused() == ["charge"]
     assert [entry[2] for entry in log()] == ["Paused", "Unpaused", "Paused"]
+    unpause = tab("unpause")
+    during_commit(shop.rig, lambda: (shop.tsumugi.unpause("charge"), shop.tsumugi.pause("charge")))
+    assert "has changed since" in text_of(unpause.submit(follow=True))
+    assert (shop.tsumugi.paused(), len(log())) == (["charge"], 3)
 
 
 def test_rest_takes_a_revision_and_a_suffix(shop, brief, api):

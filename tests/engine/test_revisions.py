@@ -87,3 +87,15 @@ def test_a_suffix_names_one_extra_run(rig, pay):
     assert [(run.id, run.created) for run in runs] == [("pay:daily-a", c) for c in (True, False)]
     with pytest.raises(InvalidInputError, match="suffix must be"):
         pay.run_schedule("daily", suffix="a/b")
+
+
+def test_each_pause_has_a_revision_of_its_own(rig):
+    tsumugi = rig.tsumugi
+    assert tsumugi.pause("echo")
+    seen = tsumugi.pause_revisions()["echo"]
+    assert not tsumugi.pause("echo")
+    assert tsumugi.unpause("echo", if_revision=seen)
+    assert not tsumugi.unpause("echo")
+    assert tsumugi.pause("echo")
+    assert not tsumugi.unpause("echo", if_revision=seen)
+    assert tsumugi.paused() == ["echo"]
