@@ -1,26 +1,23 @@
 """The handle of a run."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
+from celery_tsumugi.api.waiting import wait_for
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine import events, resume, revisions, runs, workers
+from celery_tsumugi.engine import events, resume, revisions, runs
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import (
     InvalidInputError,
-    InvalidStateError,
     NodeNotFoundError,
     ResultExpiredError,
     RunCancelledError,
     RunFailedError,
-    StoreUnavailableError,
 )
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -38,13 +35,10 @@ from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range
 from celery_tsumugi.model.unrounded import unrounded
 from celery_tsumugi.model.values import encode
-from celery_tsumugi.worker.local import driving
 from celery_tsumugi.worker.runtime import Runtime
 
 R_co = TypeVar("R_co", covariant=True)
 
-# Notifications may be lost.
-_POLL = 1.0
 _PAGE = 100
 MAX_PAGE = 1000
 
@@ -70,27 +64,7 @@ class Run(Generic[R_co]):
         """Gives the result. An outage of the store is waited out."""
         with refusing(InvalidInputError):
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
-        give_up = time.monotonic() + seconds
-        with self._runtime.scheduler.store.listen(self.id) as pause:
-            while True:
-                try:
-                    finished, result = self._runtime.read(self._outcome)
-                    if finished:
-                        return result  # type: ignore[no-any-return]
-                    trouble = ""
-                except StoreUnavailableError as error:
-                    trouble = f" ({error})"
-                if driving.get() is self._runtime:
-                    raise InvalidStateError(
-                        f"run {self.id!r} goes on only after the task that waits for it, since "
-                        "both run in this process. Use step.do(name, flow, input) or a subflow."
-                    )
-                if (left := give_up - time.monotonic()) <= 0:
-                    trouble = trouble or self._lack_of_workers()
-                    raise TimeoutError(
-                        f"run {self.id!r} has not finished in {seconds:g} s{trouble}"
-                    )
-                pause(min(left, _POLL))
+        return wait_for(self._runtime, self.id, self._outcome, seconds)  # type: ignore[no-any-return]
 
     def status(self, *, detail: Detail = "all") -> RunStatus:
         registry = self._runtime.registry
@@ -194,12 +168,6 @@ class Run(Generic[R_co]):
         if not run.finished:
             return False, None
         return True, readers.result_of_run(draft, self._runtime.registry, run)
-
-    def _lack_of_workers(self) -> str:
-        with suppress(StoreUnavailableError):
-            if not self._runtime.read(workers.live):
-                return "; no `celery worker` with Tsumugi(app) is running on this store"
-        return ""
 
     def _statuses(self, node_ids: Sequence[str], detail: Detail) -> list[NodeStatus]:
         registry = self._runtime.registry

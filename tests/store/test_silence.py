@@ -10,7 +10,6 @@ import pytest
 from celery import Celery
 
 from celery_tsumugi import Args, StoreUnavailableError, Tsumugi
-from celery_tsumugi.api.waiting import wait_for
 from celery_tsumugi.model.transaction import Cell, Transaction
 from tests.support.servers import PgBouncer, Postgres, Redis, Sentinel
 
@@ -87,7 +86,7 @@ def test_a_wait_ends_without_the_stores_own_timeout(peers, open_app, kind, monke
     run = tsumugi.start("remote", Args(), delay=3600)
     tsumugi.close()
     with server.frozen(), pytest.raises(TimeoutError, match=r"0.1 s \(.*answer"):
-        wait_for(run._runtime, run.id, run._outcome, 0.1)
+        run.wait(0.1)
     assert run.status().state == "SCHEDULED"
 
 
