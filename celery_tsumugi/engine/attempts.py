@@ -70,7 +70,7 @@ def tend(draft: Draft, node: NodeRecord) -> None:
     if grace_until is not None and draft.now >= grace_until:
         end(draft, node, Stopped("it was still running when the grace time had passed"))
         return
-    timeout_at = node.due
+    timeout_at = node.due and node.due + draft.world.skipped_since(node.claimed_at)
     if timeout_at is not None and draft.now >= timeout_at:
         if draft.world.sight >= Sight.STEADY:
             failure = Failure(TIMED_OUT, "AttemptTimeoutError")

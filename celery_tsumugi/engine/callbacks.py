@@ -78,7 +78,7 @@ def review(draft: Draft, subject: Subject, *, is_shared: bool = False) -> bool |
         _release(subject)
         return False
     limit = draft.settings.callback_seconds
-    give_up_at = (subject.claimed_at or 0) + limit
+    give_up_at = (subject.claimed_at or 0) + limit + draft.world.skipped_since(subject.claimed_at)
     if draft.now >= give_up_at and draft.world.sight >= Sight.STEADY:
         too_slow = f"they did not return within {limit:g} s (tsumugi_callback_timeout)"
         if is_shared:

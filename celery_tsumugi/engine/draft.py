@@ -86,6 +86,8 @@ class World:
     # By version. Shapes never change, so they outlive slices.
     shapes: MutableMapping[str, Shape]
     sight: Sight = Sight.NONE
+    # Forward steps of the store's clock: its time after each, and the seconds skipped.
+    leaps: tuple[tuple[float, float], ...] = ()
     is_keeper: bool = False
     # The rest says whose callbacks it may call; see `callbacks`.
     is_caller: bool = False
@@ -97,6 +99,10 @@ class World:
     home_queue: str | None = None
     # Is put around each call of the user's code.
     supervise: Callable[[Ref], AbstractContextManager[object]] = nullcontext
+
+    def skipped_since(self, time: float | None) -> float:
+        """Seconds that the store's clock has skipped do not count against a time limit."""
+        return sum(seconds for at, seconds in self.leaps if at > (time or 0))
 
 
 class Soon(Enum):

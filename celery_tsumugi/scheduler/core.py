@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -62,6 +63,8 @@ class Scheduler:
     # Both are times of `elapsed`.
     last_outage: float | None = field(default=None, init=False)
     last_clock_step: float | None = field(default=None, init=False)
+    # The latest forward steps of the store's clock: its time after each, and the seconds skipped.
+    leaps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16), init=False)
     _reading: _Reading | None = field(default=None, init=False)
 
     def transact(self, transaction: Transaction) -> Reply:
@@ -76,9 +79,15 @@ class Scheduler:
         if abs(step) > min(self.settings.lease / 4, 1):
             # Noted before the new time can be seen, by which every lease may have run out.
             self.last_clock_step = reading.answered_at
+            if step > 0:
+                self.leaps.append((reading.time, step))
             logger.warning("The store's clock has jumped by %+.0f s.", step)
         self._reading = reading
         return reply
+
+    def has_stepped_lately(self) -> bool:
+        step = self.last_clock_step
+        return step is not None and self.elapsed() - step < self.settings.lease
 
     def now(self) -> float:
         """The store's time."""

@@ -17,6 +17,7 @@ from celery_tsumugi.engine.draft import (
     Draft,
     Missing,
     Question,
+    Sight,
     Slice,
     Soon,
     World,
@@ -190,6 +191,10 @@ class Session:
         """None if the rule was wrong about the store."""
         # Taken before the reads, so that what they show is never older than the draft's time.
         now = self.scheduler.now()
+        self.world.leaps = tuple(self.scheduler.leaps)
+        if self.scheduler.has_stepped_lately():
+            # The sight may have been judged just before the step.
+            self.world.sight = Sight.NONE
         set_aside: set[Ref] = set()
         answers: dict[object, tuple[object, Any]] = {}
         while True:

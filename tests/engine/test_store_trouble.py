@@ -131,3 +131,27 @@ def test_a_refusal_keeps_a_worker_from_starting(rig, trouble):
     trouble.error = ConfigurationError
     with pytest.raises(ConfigurationError):
         renewer.Renewer(rig.runtime, rig.boot, Pulse).renew()
+
+
+def test_a_keeper_leaves_a_silent_body_the_seconds_that_the_clock_skipped(rig, trouble):
+    @rig.performer(timeout=2 * LEASE, max_attempts=1)
+    def silent():
+        pass
+
+    run = rig.start(silent)
+    rig.claim()
+    trouble.shift = 600
+    for seconds, state in (0, "RUNNING"), (LEASE + 1, "RUNNING"), (LEASE, "FAILED"):
+        rig.clock.now += seconds
+        rig.pulse()
+        rig.fire_timers()
+        assert run.node("main").state == state
+
+
+def test_a_sight_that_was_judged_before_a_step_expires_no_lease(rig, trouble):
+    rig.pulse()
+    run = rig.start(rig.echo)
+    rig.claim()
+    trouble.shift = 600
+    rig.fire_timers(Sight.SURE)
+    assert run.node("main").state == "RUNNING"

@@ -179,7 +179,8 @@ def _has_cause(monitor, view, node):
         return True
     if _lost_its_callbacks(node):
         is_deadly = monitor.plan.has_deadly_callback(f"{view.path}/{node.id}")
-        return is_deadly or monitor.world.tally["seeds with faults"]
+        # The first callbacks of a subflow are called with those of its node.
+        return is_deadly or node.kind == "subflow" or monitor.world.tally["seeds with faults"]
     if error.message in ("input", "over"):
         return monitor.plan.has_bad_callback(f"{view.path}/{node.id}")
     planned = error.type in ("PlannedError", "StepFailedError", "FinalStepError")
