@@ -8,13 +8,14 @@ messages are made on a new thread, which belongs to no caller.
 import json
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from celery import Celery, uuid
 from celery.app.amqp import AMQP
 
+from celery_tsumugi import telemetry
 from celery_tsumugi.model.jobs import Message
 from celery_tsumugi.model.records import RunRecord
 
@@ -48,8 +49,14 @@ def is_callers(message: Message) -> bool:
 def send(app: Celery, message: Message, send_task: Callable[[], T]) -> T:
     if type(app.amqp) is AMQP or is_callers(message):
         return send_task()
+
+    def in_its_trace() -> T:
+        tracing = telemetry.tracing()
+        with tracing.within(message.headers) if tracing else nullcontext():
+            return send_task()
+
     with ThreadPoolExecutor(1, "tsumugi-send") as thread:
-        return thread.submit(send_task).result()
+        return thread.submit(in_its_trace).result()
 
 
 def _callers_headers(app: Celery, name: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from kombu import Connection
 from kombu.exceptions import OperationalError
 
 from celery_tsumugi.model.jobs import Message
-from celery_tsumugi.worker import ambient, wire
+from celery_tsumugi.worker import ambient, tracks, wire
 from celery_tsumugi.worker.connections import Letter
 
 T = TypeVar("T")
@@ -153,6 +153,7 @@ class Call:
             self.sent = list(body[0]), dict(body[1])
             self.envelope = self._envelop(self)
             body = (), self.envelope, body[2]
+            options["declare"] = tracks.to_declare(self.app, options)
         self.letters.append(letter := Letter(body, options))
         if self.on_letter:
             self.on_letter(letter)

@@ -67,8 +67,13 @@ class Connections:
 
     def close(self) -> None:
         pool = self._pools.pop(os.getpid(), None)
+        polite_until = time.monotonic() + transports.TIMEOUT
         while pool and pool.idle:
-            _close(pool.idle.pop()[1])
+            _, producer = pool.idle.pop()
+            if time.monotonic() < polite_until:
+                _close(producer)
+            else:
+                transports.drop(producer.connection)
 
     def _use(self, work: Callable[[Any], T]) -> T:
         if (pool := self._pools.get(os.getpid())) is None:

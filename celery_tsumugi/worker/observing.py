@@ -9,6 +9,7 @@ from typing import Any
 from celery_tsumugi import telemetry
 from celery_tsumugi.engine.draft import PAGE, Draft
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.jobs import UNKNOWN
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Range, Size
 from celery_tsumugi.worker.context import current_context
@@ -45,7 +46,8 @@ def offer_gauges(runtime: Runtime, queues: Callable[[], Iterable[str]]) -> None:
 
     def waiting() -> Readings:
         backlogs = {queue: runtime.scheduler.publisher.backlog(queue) for queue in queues()}
-        queued = [({"for": "worker", "queue": q}, n) for q, n in backlogs.items() if n is not None]
+        known = {q: n for q, n in backlogs.items() if n is not None and n != UNKNOWN}
+        queued = [({"for": "worker", "queue": q}, n) for q, n in known.items()]
         return [*queued, ({"for": "limit"}, runtime.read(_parked))]
 
     metrics.observe(

@@ -6,6 +6,7 @@ from typing import Any
 
 from celery import Celery
 from kombu import Queue
+from kombu.common import Broadcast
 from kombu.transport.virtual.exchange import STANDARD_EXCHANGE_TYPES
 
 from celery_tsumugi.model.jobs import Sent, Track
@@ -13,17 +14,24 @@ from celery_tsumugi.model.jobs import Sent, Track
 
 def of(app: Celery, queue: str, options: dict[str, Any]) -> Sent:
     """``options`` are those of kombu's ``publish``, and ``queue`` is the node's."""
-    exchange = getattr(options["exchange"], "name", options["exchange"])
-    key, priority = options["routing_key"] or "", int(options.get("priority") or 0)
+    exchange, key = _address(options)
+    priority = int(options.get("priority") or 0)
     if not exchange:
         track = Track(key, priority)
-    elif bound := [q.name for q in app.amqp.queues.values() if _is_bound(q, exchange, key)]:
+    elif bound := [each.name for each in _bound(app, options)]:
         track = Track(queue if queue in bound else bound[0], priority)
     else:
         track = Track("", priority, exchange, key)
     eta = options["headers"].get("eta")
     due_in = max(datetime.fromisoformat(eta).timestamp() - time(), 0) if eta else 0
     return Sent(track, due_in, options.get("expiration"))
+
+
+def to_declare(app: Celery, options: dict[str, Any]) -> list[Queue]:
+    """Celery declares no queue for a route to an exchange, and an unbound message is lost."""
+    declared = list(options.get("declare") or ())
+    bound = _bound(app, options) if options["exchange"] else ()
+    return declared + [queue for queue in bound if queue not in declared]
 
 
 def options_for(track: Track) -> dict[str, Any]:
@@ -35,6 +43,20 @@ def options_for(track: Track) -> dict[str, Any]:
         "priority": track.priority,
         **({"queue": track.queue} if track.queue else {"declare": []}),
     }
+
+
+def _address(options: dict[str, Any]) -> tuple[str, str]:
+    return getattr(options["exchange"], "name", options["exchange"]), options["routing_key"] or ""
+
+
+def _bound(app: Celery, options: dict[str, Any]) -> list[Queue]:
+    exchange, key = _address(options)
+    for queues in options.get("declare") or (), list(app.amqp.queues.values()):
+        # A broadcast queue has another name in each process.
+        named = (q for q in queues if isinstance(q, Queue) and not isinstance(q, Broadcast))
+        if bound := [queue for queue in named if _is_bound(queue, exchange, key)]:
+            return bound
+    return []
 
 
 def _is_bound(queue: Queue, exchange: str, key: str) -> bool:

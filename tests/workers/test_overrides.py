@@ -5,7 +5,7 @@ from celery import Celery
 
 from celery_tsumugi import Args, RunFailedError, Tsumugi
 from tests.support.cluster import reaches, settle, unique
-from tests.support.servers import eventually
+from tests.support.servers import Redis, eventually
 
 KINDS = ["once", "graceful", "singleton", "raising", "file"]
 LOCKS = ["once", "singleton", "file"]
@@ -102,6 +102,43 @@ def test_a_cancelled_node_frees_its_own_lock_and_no_other(c, kind, redis_server)
     assert is_declined(last)
     c.kit.open(one)
     assert (holder.wait(60), last.wait(60)) == (one, two)
+
+
+def test_a_lock_outlasts_an_outage_of_the_broker_and_the_loss_of_a_whole_worker(
+    new_cluster, redis_server
+):
+    with Redis() as broker:
+        c = new_cluster("overrides", broker=broker.url, tsumugi_lease=1, lock_url=redis_server.url)
+        broker.kill()
+        keys = [unique() for _ in LOCKS]
+        firsts = [start(c, *each, is_open=False) for each in zip(LOCKS, keys, strict=True)]
+        seconds = [start(c, *each) for each in zip(LOCKS, keys, strict=True)]
+        assert {run.node("main").waiting_for for run, _ in firsts} == {"the broker to come back"}
+        broker.start()
+        doomed = c.worker("-c", "3")
+        eventually(lambda: all(map(c.kit.effects, keys)))
+        doomed.kill()
+        for _, name in firsts:
+            c.kit.open(name)
+        c.worker()
+        for key, (_, one), (second, two) in zip(keys, firsts, seconds, strict=True):
+            second.wait(60)
+            assert [name for name, _ in c.kit.effects(key)] == [one, one, one, two, two]
+
+
+@pytest.mark.parametrize("kind", ["once", "singleton"])
+def test_a_node_whose_lock_has_passed_to_another_waits_for_that(c, kind, redis_server):
+    key, queue = unique(), unique()
+    before = set(redis_server.client.keys("qo_*") + redis_server.client.keys("SINGLETON*"))
+    first, one = start(c, kind, key, queue=queue)
+    after = set(redis_server.client.keys("qo_*") + redis_server.client.keys("SINGLETON*"))
+    redis_server.client.delete(queue, *(after - before))
+    second, two = start(c, kind, key, is_open=False)
+    eventually(lambda: is_declined(first))
+    consume(c, queue)
+    c.kit.open(two)
+    assert (first.wait(60), second.wait(60)) == (one, two)
+    assert [name for name, _ in c.kit.effects(key)] == [two, two, one, one]
 
 
 def test_a_hard_time_limit_leaves_the_key_free(c):
