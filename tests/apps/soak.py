@@ -1,6 +1,12 @@
 """The soak's load. Every body logs ``(run, node, attempt, what)`` outside the store."""
 
+import os
+import signal
+import threading
 import time
+
+from celery.utils.log import current_process_index
+from pydantic import BaseModel, field_validator
 
 from celery_tsumugi import Args, Backoff, Step, Tsumugi, context
 from tests.apps.kit import Kit
@@ -10,6 +16,8 @@ app = kit.app
 tsumugi = Tsumugi(app)
 
 CAP = 2
+# Only the prefork worker consumes it.
+FORKS = "forks"
 
 
 def log(what):
@@ -62,7 +70,10 @@ def checkout(f):
     order = f.node("order", work, input=lambda i, d: Args(i))
     pay = f.node("pay", payment, after=[order], input=lambda i, d: Args(d[order]))
     pack = f.node("pack", flaky, after=[order], input=lambda i, d: Args(d[order]), priority=3)
-    ship = f.node("ship", work, after=[pay, pack], input=lambda i, d: Args(d[pay]))
+    label = f.node(
+        "label", flaky, after=[order], input=lambda i, d: Args(i), backoff=lambda n: n / 10
+    )
+    ship = f.node("ship", work, after=[pay, pack, label], input=lambda i, d: Args(d[pay]))
     f.node("unlock", work, after=[ship], trigger="finally", input=lambda i, d: Args(0))
     return ship
 
@@ -84,6 +95,32 @@ def journey(number: int, step: Step):
     return value
 
 
+def _deadly_input(number, d):
+    """On the threads pool it only raises, since there it would take the whole worker along."""
+    forked = current_process_index() is not None
+    place = "a pool process" if forked else threading.current_thread().name
+    kit.record(f"poison:{number}", "doomed", time.time_ns(), f"input in {place}")
+    if forked:
+        os.kill(os.getpid(), signal.SIGKILL)
+    raise RuntimeError("cut short")
+
+
+@tsumugi.flow
+def poison(f):
+    first = f.node("first", work, input=lambda i, d: Args(i), queue=FORKS)
+    return f.node("doomed", work, after=[first], input=_deadly_input)
+
+
+class Price(BaseModel):
+    cents: int
+
+    @field_validator("cents")
+    @classmethod
+    def from_euros(cls, euros):
+        return euros * 100
+
+
 @tsumugi.workflow
-def tick(_, step: Step):
+def tick(price: Price, step: Step):
     log(f"due {context().scheduled_for}")
+    log(f"cents {price.cents}")

@@ -19,6 +19,7 @@ class Evidence:
     def problems(self):
         for check in (
             self.results,
+            self.poison,
             self.completed_nodes_ran,
             self.no_attempt_began_twice,
             self.payments,
@@ -38,10 +39,23 @@ class Evidence:
     def results(self):
         for run, number in self.started:
             status = run.status()
-            if status.state == "CANCELLED" and run.id in self.cancelled:
+            if run.flow == "poison" or (status.state == "CANCELLED" and run.id in self.cancelled):
                 continue
             if (status.state, status.result) != ("COMPLETED", number):
                 yield f"{run.id} is {status.state} with {status.result!r}: {status.error}"
+
+    def poison(self):
+        """A deadly `input` fails its own node, and is called nowhere but in a pool."""
+        for run in (run for run, _ in self.started if run.flow == "poison"):
+            first, doomed = (self.nodes[run.id][node_id] for node_id in ("first", "doomed"))
+            explained = "cut short" in (doomed.error or "")
+            if (first.state, doomed.state, explained) != ("COMPLETED", "FAILED", True):
+                yield f"{run.id} is {first.state}, then {doomed.state}: {doomed.error}"
+            for _, _, what in self.by_node[run.id, "doomed"]:
+                if not what.startswith(("input in a pool process", "input in ThreadPoolExecutor")):
+                    yield f"{run.id} had its {what}"
+        if not any(what == "input in a pool process" for *_, what in self.log):
+            yield "no process was killed"
 
     def completed_nodes_ran(self):
         for run_id, nodes in self.nodes.items():
@@ -117,4 +131,7 @@ class Evidence:
         )
         if not firings:
             yield "it never fired"
+        inputs = {what for *_, what in self.log if what.startswith("cents")}
+        if inputs != {"cents 300"}:
+            yield f"its input was not validated exactly once: {inputs}"
         yield from (f"{firing} fired twice" for firing, count in firings.items() if count > 1)

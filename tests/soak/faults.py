@@ -13,7 +13,7 @@ POOLS = (["-P", "prefork"], ["-P", "threads", "-c", "4"])
 class Faults:
     def __init__(self, cluster, servers, chance, lease):
         self.cluster, self.servers, self.chance, self.lease = cluster, servers, chance, lease
-        self.workers = [cluster.worker(*pool) for pool in POOLS]
+        self.workers = [self._start(slot) for slot in range(len(POOLS))]
         self.done = Counter()
 
     def strike(self):
@@ -61,4 +61,8 @@ class Faults:
     def _replace(self, number):
         slot = self.chance.randrange(len(POOLS))
         self.workers[slot].stop(number, timeout=60)
-        self.workers[slot] = self.cluster.worker(*POOLS[slot])
+        self.workers[slot] = self._start(slot)
+
+    def _start(self, slot):
+        queues = [self.cluster.queue, *([self.cluster.FORKS] if "prefork" in POOLS[slot] else [])]
+        return self.cluster.worker(*POOLS[slot], "-Q", ",".join(queues))

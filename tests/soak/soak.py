@@ -17,6 +17,8 @@ from tests.support.servers import Postgres, Redis
 LEASE = 2
 # For the runs to end once the faults have stopped.
 _GRACE = 180
+# One run in so many has an `input` that kills its process.
+_POISON_EVERY = 100
 
 
 @dataclass
@@ -40,7 +42,7 @@ def soak(store, runs, faults, seed, folder=None):
         stack.enter_context(cluster)
         saboteur = Faults(cluster, servers, random.Random(seed), LEASE)
         load = Load(cluster, random.Random(seed))
-        cluster.tick.upsert_schedule("soak", cron="* * * * * *")
+        cluster.tick.upsert_schedule("soak", cron="* * * * * *", input={"cents": 3})
         with ThreadPoolExecutor(1) as pool:
             for round_ in range(1, faults + 1):
                 starting = pool.submit(load.start_up_to, runs * round_ // faults)
@@ -53,6 +55,7 @@ def soak(store, runs, faults, seed, folder=None):
         problems += [
             f"{w.name}: the keeper failed" for w in cluster.workers if "keeper failed" in w.log
         ]
+        problems += [f"{w.name} has died" for w in saboteur.workers if w.process.poll() is not None]
         states = Counter(run.status(detail="none").state.value for run, _ in load.started)
         return Outcome(states, saboteur.done, load.resumes, problems)
 
@@ -74,12 +77,13 @@ class Load:
         c = self.cluster
         for number in range(len(self.started), count):
             flow = self.chance.choice([c.chord, c.checkout, c.nest, c.journey])
+            flow = c.poison if number % _POISON_EVERY == 0 else flow
             run = _insist(flow.start, number, id=number)
             self.started.append((run, number))
             with suppress(InvalidStateError):
                 if flow is c.journey:
                     _insist(run.send, "go", number)
-                if self.chance.random() < 0.05:
+                if self.chance.random() < 0.05 and flow is not c.poison:
                     self.cancelled.add(run.id)
                     _insist(run.cancel)
             time.sleep(0.04)
