@@ -260,6 +260,10 @@ class Tsumugi:
         """Those whose lease is running."""
         return self._runtime().read(overview.worker_statuses)
 
+    def move_broker(self) -> None:
+        """Ties the namespace to this app's broker. The old broker's workers must have stopped."""
+        self._cluster.move_broker()
+
     def store_status(self) -> StoreStatus:
         """Asks the server, so it raises `StoreUnavailableError` if that is away."""
         return overview.store_status(self._runtime())

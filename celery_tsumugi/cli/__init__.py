@@ -22,6 +22,7 @@ _COMMANDS = {
     "schedules": "listing",
     "pause": "control",
     "unpause": "control",
+    "move-broker": "control",
     "doctor": "doctor",
     "dashboard": "dashboard",
 }
@@ -34,7 +35,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
             module = import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
-            command: click.Command = getattr(module, cmd_name)
+            command: click.Command = getattr(module, cmd_name.replace("-", "_"))
             return command
         if ctx.resilient_parsing:
             return None

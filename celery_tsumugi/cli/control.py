@@ -103,6 +103,13 @@ def unpause(name: str) -> None:
     say(f"Unpaused {name}.")
 
 
+@click.command("move-broker")
+def move_broker() -> None:
+    """Tie the namespace to this app's broker."""
+    load_tsumugi().move_broker()
+    say("The namespace now belongs to this broker. Workers send again what the old one held.")
+
+
 def _check_timeout(wait: bool, timeout: float | None) -> None:
     if timeout is not None and not wait:
         raise Refusal("--timeout limits the waiting, so it needs --wait")

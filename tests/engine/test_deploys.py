@@ -229,3 +229,50 @@ def test_a_workflow_whose_annotation_does_not_resolve_keeps_no_worker_from_joini
 
     memory_rig.pulse()
     assert len(memory_rig.tsumugi.workers()) == 1
+
+
+def define_greeting(rig, is_new):
+    def greet(name, title):
+        rig.calls.append(f"{title} {name}")
+
+    def old_greet(name):
+        rig.calls.append(name)
+
+    return rig.task(greet if is_new else old_greet, name="greet")
+
+
+@pytest.mark.parametrize("deployed", [True, False], ids=["side-by-side", "producer-first"])
+@pytest.mark.parametrize("given", [Args("Who", "Dr"), {"name": "Who", "title": "Dr"}])
+def test_an_older_worker_hands_on_a_task_that_has_gained_an_argument(rig, deployed, given):
+    new = rig.twin()
+    define_greeting(rig, is_new=False)
+    run = new.tsumugi.start(define_greeting(new, is_new=True), given)
+    if deployed:
+        new.pulse()
+    rig.pass_time(20)
+    assert "version of 'greet'" in run.node("main").waiting_for
+    rig.clock.now += 15
+    new.pass_time(1)
+    assert (run.wait(0), rig.calls, new.calls) == (None, [], ["Dr Who"])
+    assert run.node("main").attempts == 1
+
+
+def test_a_newer_worker_leaves_an_older_call_to_an_older_one(memory_rig):
+    old, new = memory_rig, memory_rig.twin()
+    run = old.start(define_greeting(old, is_new=False), "Who")
+    define_greeting(new, is_new=True)
+    old.pulse()
+    new.drain()
+    old.pass_time(2)
+    assert (run.wait(0), old.calls) == (None, ["Who"])
+
+
+@pytest.mark.parametrize(("checked", "seconds"), [(False, 0), (True, 3700)])
+def test_arguments_that_no_worker_takes_fail_the_node(memory_rig, checked, seconds):
+    producer = memory_rig.twin()
+    define_greeting(memory_rig, is_new=False)
+    run = producer.start(
+        define_greeting(producer, is_new=True) if checked else "greet", "Who", "Dr"
+    )
+    memory_rig.pass_time(seconds)
+    assert "TypeError" in run.status().error
