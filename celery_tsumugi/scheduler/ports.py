@@ -1,7 +1,7 @@
 """What the scheduler needs from the broker's side."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from celery_tsumugi.model.jobs import Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
@@ -20,6 +20,10 @@ class Publisher(Protocol):
 
     def mark(self, queue: str, sent_at: float) -> None:
         """Sends a marker down a queue, or down the `Track` of that name."""
+
+    def send_event(self, kind: str, hostname: str, fields: dict[str, Any]) -> None:
+        """Sends one of Celery's events to its monitors."""
+        return None
 
     def backlog(self, queue: str) -> int | None:
         """How many messages wait in a queue. The reading may be up to half a lease old.

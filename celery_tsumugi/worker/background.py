@@ -37,7 +37,8 @@ class _Lane:
 
 class Background:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # A cold shutdown submits from a signal handler, which may have interrupted a submit.
+        self._lock = threading.RLock()
         self._lanes: dict[Hashable, _Lane] = {}
 
     def submit(self, name: Hashable, job: Job) -> bool:

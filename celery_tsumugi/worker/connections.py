@@ -60,6 +60,10 @@ class Connections:
         """Gives the groups that can never be sent, by index. It raises in an outage."""
         return self._use(partial(_publish, groups))
 
+    def lend(self, work: Callable[[Any], object]) -> None:
+        """Calls ``work`` with a producer."""
+        self._use(work)
+
     def count(self, queue: str) -> int:
         if not transports.can_count(self.template):
             return UNKNOWN

@@ -10,6 +10,7 @@ from celery_tsumugi.engine import delivery
 from celery_tsumugi.model.jobs import TROUBLE, Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.ports import Courier
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker.background import Background
 
@@ -19,7 +20,7 @@ logger = logging.getLogger("celery_tsumugi")
 _FRESH = 0.1
 
 
-class BackgroundCourier:
+class BackgroundCourier(Courier):
     """A message that a full lane refuses is dropped: its timer has it sent again."""
 
     def __init__(

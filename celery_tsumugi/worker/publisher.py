@@ -100,6 +100,16 @@ class CeleryPublisher:
             self._backlogs[queue] = time.monotonic(), count
         return count
 
+    def send_event(self, kind: str, hostname: str, fields: dict[str, Any]) -> None:
+        def publish(producer: Any) -> None:
+            dispatcher = self._app.events.Dispatcher(producer.connection, hostname, enabled=False)
+            dispatcher.publish(kind, fields, producer)
+
+        try:
+            self._connections.lend(publish)
+        except Exception as error:
+            self._note_outage(error)
+
     def hear(self, notice: Notice) -> None:
         """Frees the lock of a node that has ended with no hook to do so."""
         details = notice.details

@@ -1,12 +1,9 @@
 """Celery's task events for nodes that ride on another's message, by `inline` or `batch`."""
 
-import logging
 from typing import Any
 
 from celery_tsumugi.model.jobs import Outcome, Raised, Retried, TimedOut
 from celery_tsumugi.worker.attempt import Attempt
-
-logger = logging.getLogger("celery_tsumugi")
 
 
 def started(attempt: Attempt, hostname: str) -> None:
@@ -23,10 +20,6 @@ def ended(attempt: Attempt, hostname: str, outcome: Outcome) -> None:
 
 
 def _send(attempt: Attempt, hostname: str, kind: str, **fields: Any) -> None:
-    if not attempt.task.send_events:
-        return
-    try:
-        with attempt.task.app.events.default_dispatcher(hostname=hostname) as dispatcher:
-            dispatcher.send(f"task-{kind}", uuid=attempt.task_id, **fields)
-    except Exception as error:
-        logger.warning("Could not send a task event: %s", type(error).__name__)
+    if attempt.task.send_events:
+        publisher = attempt.session.scheduler.publisher
+        publisher.send_event(f"task-{kind}", hostname, {"uuid": attempt.task_id, **fields})
