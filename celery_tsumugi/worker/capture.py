@@ -34,7 +34,7 @@ class _Marked:
         return plain, (plain(self),)
 
 
-class _Id(_Marked, str): ...
+class _Origin(_Marked, str): ...
 
 
 class _Args(_Marked, list[Any]): ...
@@ -85,12 +85,17 @@ class Call:
         self.has_returned = False
         self.lock = threading.RLock()
 
-    def marked(self) -> tuple[list[Any], dict[str, Any], str]:
-        """The arguments and the task id to give to ``apply_async``."""
+    def marked(self) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments to give to an override."""
         args, kwargs = _Args(self.arguments[0]), _Kwargs(self.arguments[1])
-        task_id = _Id(self.task_id)
-        args.call = kwargs.call = task_id.call = self
-        return args, kwargs, task_id
+        args.call = kwargs.call = self
+        return args, kwargs
+
+    def origin(self) -> str:
+        """The option that marks the call. Unlike a task id or headers, no override sets its own."""
+        origin = _Origin(wire.origin(self.message.task, self.message.entries[0]))
+        origin.call = self
+        return origin
 
     def run(self, function: Callable[[], T]) -> T:
         self.has_returned = False
@@ -129,10 +134,9 @@ class Call:
         self.own_connection = options.pop("connection", None) or (producer and producer.connection)
         if self.own_connection is None and app is not self.app:
             self.own_connection = app.connection_for_write()
-        self.task_id = options["task_id"] = str(options.get("task_id") or self.task_id)
+        self.task_id = options["task_id"] = options.get("task_id") or self.task_id
         own = options.pop("headers", None) or {}
         headers = {**(message.headers or {}), **own, **self.headers}
-        headers.pop(wire.STRAY, None)
         # Even empty ones would take the place of the route's.
         if headers:
             options["headers"] = headers
@@ -166,10 +170,10 @@ def refuse_body(task: Task) -> None:
         raise RuntimeError(f"the apply_async of {task.name!r} may not run the task of a node")
 
 
-def _find(name: str, args: Any, kwargs: Any, task_id: Any) -> Call | None:
+def _find(name: str, args: Any, kwargs: Any, origin: Any) -> Call | None:
     if (call := _current.get()) and call.message.task == name:
         return call
-    for value in task_id, kwargs, args:
+    for value in origin, kwargs, args:
         if isinstance(value, _Marked) and value.call.message.task == name:
             return value.call
     return None
@@ -183,7 +187,8 @@ def install() -> None:
     def send_task(
         app: Celery, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
     ) -> Any:
-        if call := _find(name, args, kwargs, options.get("task_id")):
+        origin = options.pop("origin") if isinstance(options.get("origin"), _Origin) else None
+        if call := _find(name, args, kwargs, origin):
             options |= zip(("countdown", "eta", "task_id", "producer"), more, strict=False)
             send = partial(original, app, name, list(args or ()), dict(kwargs or {}))
             return call.send_task(send, app, options)

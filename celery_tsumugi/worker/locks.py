@@ -20,9 +20,14 @@ def is_decline(error: Exception) -> bool:
     return any(_DECLINING.search(kind.__name__) for kind in type(error).__mro__)
 
 
+def holds_task_id(task: Task) -> bool:
+    """Whether the lock is marked with the id of its message."""
+    return hasattr(type(task), "singleton_backend")
+
+
 def holder(task: Task, arguments: Arguments) -> str | None:
     """What marks the lock's holder; empty if the lock is free, and None if it cannot be read."""
-    if hasattr(task, "singleton_backend"):
+    if holds_task_id(task):
         return str(task.get_existing_task_id(task.generate_lock(task.name, *arguments)) or "")
     if client := getattr(getattr(task, "once_backend", None), "redis", None):
         return str(client.get(task.get_key(*arguments)) or "")
@@ -35,7 +40,7 @@ def release(task: Task, task_id: str, mark: str | None, arguments: Arguments) ->
         if (found := holder(task, arguments)) is None:
             task.after_return(states.REVOKED, None, task_id, *arguments, None)
         elif found and found in (mark, task_id):
-            if hasattr(task, "singleton_backend"):
+            if holds_task_id(task):
                 task.release_lock(*arguments)
             else:
                 task.once_backend.clear_lock(task.get_key(*arguments))

@@ -147,8 +147,11 @@ class Asking:
         permit, task = self._permit, self._task
         wrapper.fit(task)
         call.headers = self._options.get("headers") or {}
-        args, kwargs, task_id = call.marked()
-        options: dict[str, Any] = {"task_id": task_id}
+        args, kwargs = call.marked()
+        options: dict[str, Any] = {"origin": call.origin()}
+        # Otherwise the override may choose the id.
+        if permit or locks.holds_task_id(task):
+            options["task_id"] = self.task_id
         may_be_own = False
         if permit:
             holder = locks.holder(task, changes.apply(self._changes, *self._given))
@@ -173,8 +176,7 @@ class Asking:
     def _routing(self) -> dict[str, Any]:
         """The queue is left out where the router chose it, so that the override may choose."""
         message, (args, kwargs) = self._message, self._given
-        stray = {wire.STRAY: [message.task, *self._entry[:3]]}
-        options: dict[str, Any] = {"headers": {**(message.headers or {}), **stray}}
+        options: dict[str, Any] = {"headers": dict(message.headers)} if message.headers else {}
         routed = self._registry.routes.queue_of(message.task, Args(*args, **kwargs), None)
         return options | ({"queue": message.queue} if message.queue not in ("", routed) else {})
 

@@ -150,7 +150,7 @@ class CeleryPublisher:
             call.on_late = partial(self._send_late, None)
             call.on_letter = self._publish_now if is_alone else None
             send = task.apply_async if task else partial(self._app.send_task, message.task)
-            options = {"task_id": call.marked()[2], "queue": message.queue or None}
+            options = {"origin": call.origin(), "queue": message.queue or None}
             has_message, holdup = overrides.holdup(call, partial(send, *arguments, **options))
         if isinstance(holdup, Declined) and transactions.take_over(
             partial(self._send_after_commit, asking, call),

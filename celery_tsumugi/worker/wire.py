@@ -5,6 +5,7 @@ It is a Celery message under the task's own name, whose one argument is called `
 body, whatever the task's signature. The real arguments come from the store, with the claim.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ Arguments = changes.Arguments
 
 ARGUMENT = "self"
 ADVANCE = "tsumugi.advance"
-# A header that an override is given, and that is taken off when the message becomes a node's.
-# If it reaches a worker, the override has sent the message some other way.
-STRAY = "tsumugi_stray"
+# Begins the `origin` that an override is given. That is taken off when the message becomes a
+# node's, so if it reaches a worker, the override has sent the message some other way.
+_STRAY = "tsumugi node "
 
 _KEY = "needs Tsumugi(app) on this worker"
 # Marks a message that no `apply_async` override has seen. Those of version 0.1.0 lack it.
@@ -65,9 +66,16 @@ def is_node(kwargs: Any) -> bool:
     return isinstance(kwargs[ARGUMENT], dict) and _KEY in kwargs[ARGUMENT]
 
 
+def origin(task: str, entry: Entry) -> str:
+    return _STRAY + json.dumps([task, entry.run_id, entry.node_id, entry.ticket])
+
+
 def stray_entry(task: str, request: Mapping[str, Any] | None) -> Entry | None:
-    name, *node = (request and request.get(STRAY)) or [None]
-    return Entry(node[0], node[1], node[2], "", "") if name == task else None
+    text = request and request.get("origin")
+    if not isinstance(text, str) or not text.startswith(_STRAY):
+        return None
+    name, run_id, node_id, ticket = json.loads(text.removeprefix(_STRAY))
+    return Entry(run_id, node_id, ticket, "", "") if name == task else None
 
 
 def entries(kwargs: Mapping[str, Any]) -> list[Entry]:

@@ -82,7 +82,7 @@ class Odd(Task):
                     return send(args, kwargs, connection=connection, **options)
             case "producer":
                 with app.producer_or_acquire() as producer:
-                    return send(args, kwargs, **{**options, "producer": producer})
+                    return send(args, kwargs, producer=producer, **options)
             case "no options":
                 return send(args, kwargs)
             case "send_task":
@@ -90,10 +90,10 @@ class Odd(Task):
             case "delay":
                 return self.delay(mark, "no options")
             case "another too":
-                audit.apply_async([mark], headers=options["headers"])
+                audit.apply_async([mark], **options)
                 return send(args, kwargs, **options)
             case "own id":
-                return send(args, kwargs, **{**options, "task_id": f"own-{mark}"})
+                return send(args, kwargs, task_id=f"own-{mark}", headers={"by": "me"}, **options)
             case "thread":
                 return threading.Timer(0.05, send, (args, kwargs)).start()
             case "twice":
