@@ -9,7 +9,7 @@ from greenlet import getcurrent
 from celery_tsumugi.engine import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import Lost, Message, Receipt
+from celery_tsumugi.model.jobs import UNKNOWN, Declined, Lost, Message, Receipt
 from celery_tsumugi.model.records import Holder, Pulse
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.core import Scheduler
@@ -73,9 +73,15 @@ class FaultyBroker(Publisher):
         self.down_until = 0.0
 
     def send(self, messages):
-        if all(self._publish(message.queue, message) for message in messages):
-            return []
-        return [Receipt(message, None) for message in messages]
+        receipts, leaving = [], []
+        for message in messages:
+            if self.world.strikes("decline"):
+                receipts.append(Receipt(message, Declined("declined to send it")))
+            else:
+                leaving.append(message)
+        if all(self._publish(message.queue, message) for message in leaving):
+            return receipts
+        return receipts + [Receipt(message, None) for message in leaving]
 
     def advance(self, refs, queue=None):
         self._publish(queue or "celery", {"timers": [ref.name for ref in refs]})
@@ -85,7 +91,9 @@ class FaultyBroker(Publisher):
 
     def backlog(self, queue):
         self.world.hazard()
-        return None if self.world.now < self.down_until else len(self.queues[queue])
+        if self.world.now < self.down_until:
+            return None
+        return UNKNOWN if self.world.strikes("uncounted") else len(self.queues[queue])
 
     def _publish(self, queue, message):
         world = self.world

@@ -1,5 +1,7 @@
 """The checks can fail: each of these bugs, once planted, is found."""
 
+import re
+
 import pytest
 
 from celery_tsumugi.engine import attempts, journal, lanes, limits, messages, resume, triggers
@@ -79,9 +81,16 @@ def a_set_is_not_swept(patch):
 )
 def test_the_simulator_finds(monkeypatch, plant, symptom):
     plant(monkeypatch)
-    with pytest.raises(Violation, match=symptom):
-        for seed in range(500):
+    # A planted fault may show in another way first, as a forgotten sleep that never ends does.
+    others = []
+    for seed in range(500):
+        try:
             simulate(seed)
+        except Violation as violation:
+            if re.search(symptom, str(violation)):
+                return
+            others.append(violation)
+    pytest.fail(f"no seed showed {symptom!r}; the others: {others[:3]}")
 
 
 def test_the_model_finds_a_wrong_trigger(monkeypatch):

@@ -33,11 +33,14 @@ class Faults:
     # These two are the odds in each body, where a fault does most harm.
     crash_in_body: float = 0
     freeze_in_body: float = 0
+    # A task's `apply_async` holds a message back; a transport cannot tell a queue's length.
+    decline: float = 0
+    uncounted: float = 0
 
     @classmethod
     def draw(cls, rng):
         """Each seed gets only some kinds, so that the common ones do not mask the rare."""
-        odds = [0.008, 0.005, 0.05, 0.04, 0.02, 0.1, 0.2, 0.4, 0.15, 0.25]
+        odds = [0.008, 0.005, 0.05, 0.04, 0.02, 0.1, 0.2, 0.4, 0.15, 0.25, 0.3, 1]
         return cls(*(rng.choice([0, 0.3, 1]) * most for most in odds))
 
 
