@@ -8,10 +8,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import canvas, overhead, scale, steps
+from benchmarks import canvas, hop, overhead, scale, steps
 
 PARTS = {
     "canvas": canvas.run,
+    "hop": hop.run,
     "steps": steps.run,
     "scale": scale.run,
     "life-cycle": scale.run_life_cycle,

@@ -22,7 +22,7 @@ class Sample(NamedTuple):
 class Bench(ExitStack):
     """One Redis without persistence, and one plain `celery worker` with two processes."""
 
-    def __init__(self, app="app", store=None, redis=None, **settings):
+    def __init__(self, app="app", store=None, redis=None, worker_arguments=(), **settings):
         super().__init__()
         self.redis = redis or self.enter_context(Redis())
         folder = self.enter_context(tempfile.TemporaryDirectory())
@@ -31,10 +31,11 @@ class Bench(ExitStack):
             Cluster(f"benchmarks.{app}", folder, self.redis.url, store, **settings)
         )
         self.c.worker_flags = ()
+        self.worker_arguments = worker_arguments
         self.start_worker()
 
     def start_worker(self):
-        self.worker = self.c.worker("-l", "WARNING", wait=False)
+        self.worker = self.c.worker("-l", "WARNING", *self.worker_arguments, wait=False)
         self.bare_chain(10)
 
     def bare_chain(self, length):
