@@ -19,6 +19,9 @@ from celery_tsumugi.model.records import Hold, Lane
 from celery_tsumugi.model.transaction import BAND, Member, Next, Range, Size
 from celery_tsumugi.model.values import dumps
 
+# Begins the name of a lane that bounds the messages of a fan-out on one queue.
+WINDOW = "window:"
+
 _FOREVER = float(2**53)
 _PAGE = 50
 
@@ -110,6 +113,9 @@ def tend(draft: Draft, ref: Ref) -> None:
     used, next_lapse = _drop_lapsed(draft, held)
 
     room = max(0, lane.limit - used) if lane else _PAGE + 1
+    if lane and name.startswith(WINDOW) and room < min(_PAGE, lane.limit // 2):
+        # Children that leave together can share their messages.
+        room = 0
     admitted = draft.peek(heads[-1])[:room]
     for member, score in admitted:
         draft.transaction.guards[Member(waiting, member)] = score

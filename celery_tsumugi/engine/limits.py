@@ -1,14 +1,13 @@
 """The options in force for a node, and the lanes that they put it in."""
 
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.lanes import WINDOW
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.options import Options
 from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.records import Hold, Lane, NodeRecord
 from celery_tsumugi.model.shape import Kind
-
-_WINDOW = "window:"
 
 
 def options_of(draft: Draft, node: NodeRecord) -> Options:
@@ -39,7 +38,7 @@ def lanes_of(
         return tuple(lanes)
     if to_send:
         # Its promise is the child's place in the window, so the claim leaves it.
-        lanes += (lane for lane in node.lanes if lane.name.startswith(_WINDOW))
+        lanes += (lane for lane in node.lanes if lane.name.startswith(WINDOW))
     if (key := options.concurrency_key) is not None:
         name = f"key:{keys.escaped(node.task)}:{keys.escaped(key)}"
         label = f"concurrency_key {key!r} of {node.task}"
@@ -54,7 +53,7 @@ def lanes_of(
 
 
 def window_lane(parent: NodeRecord, queue: str, size: int) -> Lane:
-    name = f"{_WINDOW}{digest(parent.ref.name)}:{keys.escaped(queue)}"
+    name = f"{WINDOW}{digest(parent.ref.name)}:{keys.escaped(queue)}"
     return Lane(name, size, Hold.ATTEMPT, f"room on queue {queue!r} for children of {parent.id}")
 
 
