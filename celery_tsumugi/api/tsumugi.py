@@ -34,7 +34,7 @@ from celery_tsumugi.model.names import check_count, check_text, suggestion
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.states import RunState
-from celery_tsumugi.worker import bootstep
+from celery_tsumugi.worker import bootstep, wrapper
 from celery_tsumugi.worker.backends import open_store
 from celery_tsumugi.worker.local import LocalRuntime, driving
 from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
@@ -60,7 +60,7 @@ class Tsumugi:
         self.app = app
         app.tsumugi = self
         self._registry = Registry(app)
-        self._cluster = ClusterRuntime(self._registry)
+        self._cluster = ClusterRuntime(self._registry, wrapper.fit)
         self._flows: dict[str, Flow[Any, Any] | Workflow[Any, Any]] = {}
         bootstep.join(self._cluster)
 

@@ -17,8 +17,8 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model import hints, restoring, sizes
 from celery_tsumugi.model.args import Args, decode_payload
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.labels import type_digest
-from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.values import decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

@@ -16,6 +16,7 @@ from celery_tsumugi.engine import (
 )
 from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import (
     Job,
@@ -28,7 +29,6 @@ from celery_tsumugi.model.jobs import (
     Suspended,
     TimedOut,
 )
-from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState

@@ -14,9 +14,9 @@ from celery_tsumugi.engine import handover, messages, moves, postings, workers
 from celery_tsumugi.engine.draft import Backlog, Draft, Sight
 from celery_tsumugi.engine.postings import Posting
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.failure import Failure, clip
 from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Entry, Receipt, Sent, Track
-from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import NodeRecord, Pulse
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.values import dumps

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from celery_tsumugi.engine import arrivals
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import Lane, NodeRecord
 
 

@@ -3,7 +3,7 @@
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.lanes import WINDOW
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.options import Options
 from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.records import Hold, Lane, NodeRecord

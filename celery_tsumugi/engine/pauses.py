@@ -6,7 +6,7 @@ A pause's score in the set of pauses is its revision, which tells it from a late
 from celery_tsumugi.engine import lanes
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.digests import digest
 
 
 def pause(draft: Draft, task: str) -> bool:

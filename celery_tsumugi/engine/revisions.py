@@ -7,7 +7,7 @@ with the rest of the rule.
 """
 
 from celery_tsumugi.errors import RunChangedError
-from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.records import RunRecord
 
 

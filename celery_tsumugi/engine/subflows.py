@@ -8,8 +8,8 @@ from celery_tsumugi.engine.code import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import only_argument
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.states import NodeState, RunState
 

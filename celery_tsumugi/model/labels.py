@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from celery_tsumugi.model import ordering
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.hints import classes_in
-from celery_tsumugi.model.names import digest
 
 # The names of a script that is run, while workers import it under its own.
 _SCRIPTS = "__main__", "__mp_main__"

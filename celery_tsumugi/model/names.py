@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
-from hashlib import blake2b
 from reprlib import repr as brief
 from uuid import UUID
 
@@ -87,7 +86,3 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if close := whole or get_close_matches(name, names, n=1):
         return f"; did you mean {close[0]!r}?"
     return f"; known: {', '.join(names[:20])}" if names else ""
-
-
-def digest(text: str) -> str:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()

@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.values import dumps
 

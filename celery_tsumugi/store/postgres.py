@@ -11,7 +11,7 @@ from typing import Any
 from zlib import crc32
 
 from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
-from celery_tsumugi.model.names import digest
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.transaction import (
     BAND,
     CLEAR_LIMIT,

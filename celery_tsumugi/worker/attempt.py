@@ -14,8 +14,8 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine import attempts, journal
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import StoreRefusedError
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.jobs import Job, Outcome
-from celery_tsumugi.model.names import digest
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.scheduler.session import Patience, Session, no_patience
 from celery_tsumugi.store import OUTAGES

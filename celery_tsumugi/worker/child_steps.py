@@ -14,8 +14,9 @@ from celery_tsumugi.errors import (
     StepFailedError,
 )
 from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.jobs import Suspended
-from celery_tsumugi.model.names import digest, is_id
+from celery_tsumugi.model.names import is_id
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState

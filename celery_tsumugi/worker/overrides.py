@@ -23,10 +23,10 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.permits import Permit
 from celery_tsumugi.errors import InvalidInputError, StoreUnavailableError
 from celery_tsumugi.model.args import Args, decode_payload
+from celery_tsumugi.model.digests import digest
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Declined, Deferred, Message
-from celery_tsumugi.model.names import digest
-from celery_tsumugi.worker import changes, locks, wire, wrapper
+from celery_tsumugi.worker import changes, locks, wire
 from celery_tsumugi.worker.capture import Call
 
 logger = logging.getLogger("celery_tsumugi")
@@ -145,7 +145,6 @@ class Asking:
 
     def ask(self, call: Call, is_deferred: Callable[[], bool]) -> tuple[bool, Holdup]:
         permit, task = self._permit, self._task
-        wrapper.fit(task)
         call.headers = self._options.get("headers") or {}
         args, kwargs = call.marked()
         options: dict[str, Any] = {"origin": call.origin()}

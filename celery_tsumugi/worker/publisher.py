@@ -54,7 +54,9 @@ class _OutageError(OSError):
 
 
 class CeleryPublisher:
-    def __init__(self, registry: Registry, commit: Commit) -> None:
+    def __init__(self, registry: Registry, commit: Commit, fit: Callable[[Task], None]) -> None:
+        """``fit`` prepares a task whose override is asked, so that it cannot run the body."""
+        self._fit = fit
         self._registry = registry
         self._app = registry.app
         self._commit = commit
@@ -139,6 +141,7 @@ class CeleryPublisher:
         new_call = partial(Call, self._app, message, arguments, self._connections.template)
         transactions = Transactions()
         if task and is_overridden(task):
+            self._fit(task)
             asking = Asking(self._registry, self._commit, task, message)
             if not asking.is_needed():
                 return None

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar, cast
 
+from celery import Task
+
 from celery_tsumugi import signals, telemetry
 from celery_tsumugi.definition.code import RegistryCode
 from celery_tsumugi.definition.registry import Registry
@@ -88,9 +90,9 @@ class ClusterRuntime(Runtime):
 
     has_workers = True
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, fit: Callable[[Task], None]) -> None:
         super().__init__(registry)
-        self._publisher = CeleryPublisher(registry, self.read)
+        self._publisher = CeleryPublisher(registry, self.read, fit)
 
     def admit(self) -> None:
         """Raises `ConfigurationError` if the namespace has another broker."""
