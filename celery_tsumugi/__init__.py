@@ -20,6 +20,9 @@ if TYPE_CHECKING:
         WorkerStatus,
     )
     from celery_tsumugi.api.tsumugi import Tsumugi
+    from celery_tsumugi.body.context import Context, context
+    from celery_tsumugi.body.steps.step import Step
+    from celery_tsumugi.codec.fan_outs import FanOut
     from celery_tsumugi.definition.builder import FlowBuilder
     from celery_tsumugi.definition.deps import Deps, Node
     from celery_tsumugi.errors import (
@@ -51,12 +54,9 @@ if TYPE_CHECKING:
         ValueTooLargeError,
     )
     from celery_tsumugi.model.args import Args
-    from celery_tsumugi.model.fan_outs import FanOut
     from celery_tsumugi.model.options import Backoff, Rate
     from celery_tsumugi.model.shape import Kind, NodeShape
     from celery_tsumugi.model.states import NodeState, RunState
-    from celery_tsumugi.worker.context import Context, context
-    from celery_tsumugi.worker.steps import Step
 
 __version__ = "0.1.0"
 
@@ -126,12 +126,12 @@ _MODULES = (
     "model.args",
     "model.options",
     "model.shape",
-    "model.fan_outs",
+    "codec.fan_outs",
     "api.status",
     "definition.deps",
     "definition.builder",
-    "worker.context",
-    "worker.steps",
+    "body.context",
+    "body.steps.step",
     "api.run",
     "api.flow",
     "api.tsumugi",

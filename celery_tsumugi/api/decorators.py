@@ -4,9 +4,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, overload
 
 from celery_tsumugi.api.flow import Flow, Workflow
+from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
-from celery_tsumugi.worker.steps import Step
 
 J = TypeVar("J")
 R = TypeVar("R")

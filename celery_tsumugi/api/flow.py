@@ -9,20 +9,20 @@ from celery_tsumugi.api import input_schema, overview, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
-from celery_tsumugi.definition import jobs
+from celery_tsumugi.body.context import context
+from celery_tsumugi.body.execution import UnfitInputError
+from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowDefinition
-from celery_tsumugi.engine import cron as cron_times
-from celery_tsumugi.engine import schedules
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import cron as cron_times
+from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.names import Id, check_id, check_text
 from celery_tsumugi.model.options import check_option
 from celery_tsumugi.model.records import RunRecord, ScheduleRecord
-from celery_tsumugi.worker.body import UnfitInputError
-from celery_tsumugi.worker.context import context
-from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.runtime import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,7 +59,9 @@ class Startable(Runnable[I, R_co]):
                 skip_if_running=bool(skip_if_running),
             )
         value = self.validate(input)
-        wanted.input = jobs.launch_runnable(runtime.registry, self, value, group=wanted.group).input
+        wanted.input = binding.launch_runnable(
+            runtime.registry, self, value, group=wanted.group
+        ).input
         runtime.change(lambda draft: schedules.upsert(draft, self.name, schedule_id, wanted))
 
     def remove_schedule(self, id: Id) -> bool:

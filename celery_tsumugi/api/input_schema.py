@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from celery_tsumugi.model import hints
-from celery_tsumugi.model.concealing import secret_fields
+from celery_tsumugi.codec import hints
+from celery_tsumugi.codec.concealing import secret_fields
 
 
 def describe(hint: Any) -> dict[str, Any]:

@@ -16,22 +16,23 @@ from celery_tsumugi.api.status import (
     StoreStatus,
     WorkerStatus,
 )
+from celery_tsumugi.codec.concealing import concealed
+from celery_tsumugi.codec.values import decode
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable
-from celery_tsumugi.engine import limits, pauses, workers
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import PAGE, Draft, each
+from celery_tsumugi.engine.limits import pauses, policies
 from celery_tsumugi.errors import RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.concealing import concealed
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Lane, ScheduleRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range, Size
-from celery_tsumugi.model.values import decode
-from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.runtime import Runtime
 
 _MOST = 10_000
 
@@ -128,13 +129,13 @@ def limit_statuses(draft: Draft, registry: Registry) -> list[LimitStatus]:
 
 def _declared_lanes(registry: Registry) -> Iterator[Lane]:
     if registry.settings.concurrency:
-        yield limits.namespace_lane(registry.settings.concurrency)
+        yield policies.namespace_lane(registry.settings.concurrency)
     for name in (*registry.performers, *filter(registry.workflow, registry.runnables)):
         options = registry.options(name).values
         if concurrency := options.get("concurrency"):
-            yield limits.concurrency_lane(name, concurrency)
+            yield policies.concurrency_lane(name, concurrency)
         if rate := options.get("rate"):
-            yield limits.rate_lane(name, *rate)
+            yield policies.rate_lane(name, *rate)
 
 
 def worker_statuses(draft: Draft) -> list[WorkerStatus]:

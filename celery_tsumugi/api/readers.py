@@ -14,18 +14,20 @@ from celery_tsumugi.api.status import (
     RunStatus,
     StepStatus,
 )
+from celery_tsumugi.codec import restoring
+from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine import history, journal, results, revisions
 from celery_tsumugi.engine.draft import Draft, each
+from celery_tsumugi.engine.nodes import history, journal, results
+from celery_tsumugi.engine.runs import revisions
 from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model import keys, restoring
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import payload_by_name
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
 from celery_tsumugi.model.shape import MAIN, Kind
 from celery_tsumugi.model.states import NodeState, RunState
 from celery_tsumugi.model.transaction import Size
-from celery_tsumugi.model.values import Stored, decode
 
 # "all": everything. "own": the same, but no results collected from a fan-out's children.
 # "none": no inputs, payloads, results, history, logs or steps.

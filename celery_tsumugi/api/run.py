@@ -9,9 +9,11 @@ from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
 from celery_tsumugi.api.waiting import wait_for
+from celery_tsumugi.codec.unrounded import unrounded
+from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine import events, resume, revisions, runs
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import events, lifecycle, resume, revisions
 from celery_tsumugi.errors import (
     InvalidInputError,
     NodeNotFoundError,
@@ -33,9 +35,7 @@ from celery_tsumugi.model.records import RunRecord
 from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range
-from celery_tsumugi.model.unrounded import unrounded
-from celery_tsumugi.model.values import encode
-from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.runtime import Runtime
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -118,7 +118,7 @@ class Run(Generic[R_co]):
         """Nodes that have not started never will. Running ones are given up after ``grace``."""
         with refusing(InvalidInputError):
             seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
-        self._change(lambda draft, run: runs.cancel(draft, run, seconds), if_revision)
+        self._change(lambda draft, run: lifecycle.cancel(draft, run, seconds), if_revision)
 
     def resume(self, from_node: Id | None = None, *, if_revision: str | None = None) -> None:
         """Keeps what has completed. ``from_node`` also redoes that node and all downstream."""

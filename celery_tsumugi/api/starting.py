@@ -11,13 +11,14 @@ from celery.app.task import Context as CeleryRequest
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.api.run import Run
-from celery_tsumugi.definition import jobs
+from celery_tsumugi.broker import tenants
+from celery_tsumugi.codec import sizes
+from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine import runs
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import FlowNotFoundError, InvalidInputError, RunAlreadyExistsError
-from celery_tsumugi.model import sizes
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.names import (
@@ -31,8 +32,7 @@ from celery_tsumugi.model.names import (
 )
 from celery_tsumugi.model.options import NodeOptions, check_option, check_options
 from celery_tsumugi.model.records import RunRecord
-from celery_tsumugi.worker import ambient
-from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.runtime import Runtime
 
 _MAX_HEADERS = 16_384
 _CELERY_HEADERS = {*vars(CeleryRequest), "task", "lang", "argsrepr", "kwargsrepr", "compression"}
@@ -79,11 +79,13 @@ def prepare(
         overrides = _overrides(given)
     if runnable := as_runnable(target):
         value = runnable.validate(value)
-        launch = jobs.launch_runnable(
+        launch = binding.launch_runnable(
             registry, runnable, value, node_options, overrides.get("group")
         )
     else:
-        launch = jobs.launch_task(registry, name, _task_input(registry, name, value), node_options)
+        launch = binding.launch_task(
+            registry, name, _task_input(registry, name, value), node_options
+        )
     launch = replace(launch, **overrides)
     return lambda: _start_for_caller(
         runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise"
@@ -157,7 +159,7 @@ def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
 
 def _start_for_caller(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
     app, name = runtime.registry.app, launch.shape.name
-    with ambient.starting(app, name, run_id, launch.headers) as headers:
+    with tenants.starting(app, name, run_id, launch.headers) as headers:
         own = launch if headers is launch.headers else replace(launch, headers=headers)
         return _start(runtime, run_id, own, must_create)
 
@@ -171,7 +173,7 @@ def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> 
 
 def _store(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
     def rule(draft: Draft) -> tuple[RunRecord, bool]:
-        run = runs.start_once(draft, run_id, launch)
+        run = lifecycle.start_once(draft, run_id, launch)
         return run, run.nonce == draft.nonce
 
     record, created = runtime.change(rule)

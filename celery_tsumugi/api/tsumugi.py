@@ -16,12 +16,16 @@ from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.run import MAX_PAGE, Run
 from celery_tsumugi.api.starting import NodeStart
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, StoreStatus, WorkerStatus
+from celery_tsumugi.backends.opening import open_store
+from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry, is_flow, is_task
 from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions
-from celery_tsumugi.engine import pauses, runs
+from celery_tsumugi.eager import LocalRuntime, driving
+from celery_tsumugi.engine.limits import pauses
+from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import (
     ConfigurationError,
     FlowDefinitionError,
@@ -34,11 +38,8 @@ from celery_tsumugi.model.names import check_count, check_text, suggestion
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.states import RunState
+from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.worker import bootstep, wrapper
-from celery_tsumugi.worker.backends import open_store
-from celery_tsumugi.worker.local import LocalRuntime, driving
-from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
-from celery_tsumugi.worker.steps import Step
 
 F = TypeVar("F", bound=Callable[..., Any])
 J = TypeVar("J")
@@ -185,7 +186,7 @@ class Tsumugi:
 
     def run(self, run_id: str) -> Run[Any]:
         runtime = self._runtime()
-        return Run(runtime, runtime.read(partial(runs.existing, run_id=_check_run_id(run_id))))
+        return Run(runtime, runtime.read(partial(lifecycle.existing, run_id=_check_run_id(run_id))))
 
     def runs(
         self,

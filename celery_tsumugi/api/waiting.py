@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from celery_tsumugi.engine import workers
+from celery_tsumugi.eager import driving
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError, InvalidStateError
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.deadlines import deadline
-from celery_tsumugi.worker.local import driving
-from celery_tsumugi.worker.runtime import Runtime
 
 logger = logging.getLogger("celery_tsumugi")
 

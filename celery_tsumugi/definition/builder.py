@@ -5,12 +5,12 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
+from celery_tsumugi.codec.fan_outs import FanOut
 from celery_tsumugi.definition.deps import Deps, Node
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
 from celery_tsumugi.definition.runnable import I, Runnable, refusing
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.fan_outs import FanOut
 from celery_tsumugi.model.names import (
     Duration,
     Id,

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack
 
+from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry
@@ -18,8 +20,6 @@ from celery_tsumugi.definition.runnable import (
     refusing,
 )
 from celery_tsumugi.errors import FlowDefinitionError
-from celery_tsumugi.model import hints, restoring
-from celery_tsumugi.model.labels import type_digest
 from celery_tsumugi.model.shape import Shape
 
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeGuard, cast
 from celery import Celery, Signature, Task
 from celery.local import Proxy
 
+from celery_tsumugi.codec import restoring
+from celery_tsumugi.codec.fan_outs import FanOut, map_results
 from celery_tsumugi.definition.routes import Routes
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.definition.signatures import TaskSignature
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.errors import FlowDefinitionError
-from celery_tsumugi.model import restoring
 from celery_tsumugi.model.args import decode_payload
-from celery_tsumugi.model.fan_outs import FanOut, map_results
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape

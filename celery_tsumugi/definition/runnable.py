@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
+from celery_tsumugi.codec import hints, restoring, sizes
+from celery_tsumugi.codec.fitting import fits
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
-from celery_tsumugi.model import hints, restoring, sizes
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.fitting import fits
 from celery_tsumugi.model.names import (
     Duration,
     check_count,

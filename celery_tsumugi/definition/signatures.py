@@ -9,17 +9,17 @@ from typing import Any
 
 from celery import Task
 
+from celery_tsumugi.codec import hints, restoring, sizes
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.codec.labels import type_digest
+from celery_tsumugi.codec.values import decode, encode
 from celery_tsumugi.errors import (
     FlowDefinitionError,
     InvalidInputError,
     UnstorableValueError,
     ValueTooLargeError,
 )
-from celery_tsumugi.model import hints, restoring, sizes
 from celery_tsumugi.model.args import Args, decode_payload
-from celery_tsumugi.model.digests import digest
-from celery_tsumugi.model.labels import type_digest
-from celery_tsumugi.model.values import decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

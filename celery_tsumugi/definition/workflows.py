@@ -9,6 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec.labels import type_digest
+from celery_tsumugi.codec.values import Stored, decode, encode
 from celery_tsumugi.definition.runnable import (
     I,
     R_co,
@@ -18,11 +21,8 @@ from celery_tsumugi.definition.runnable import (
     refusing,
 )
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
-from celery_tsumugi.model import hints, restoring
-from celery_tsumugi.model.labels import type_digest
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import Shape
-from celery_tsumugi.model.values import Stored, decode, encode
 
 
 class WorkflowOptions(RunOptions, NodeOptions, total=False):

@@ -4,26 +4,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from celery_tsumugi.engine import (
-    deadlines,
-    events,
-    lanes,
-    nodes,
-    retention,
-    runs,
-    schedules,
-    workers,
-)
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import PAGE, Draft, Missing
+from celery_tsumugi.engine.limits import lanes
+from celery_tsumugi.engine.nodes import deadlines, reconciler
+from celery_tsumugi.engine.runs import events, lifecycle, retention, schedules
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.packing import unknown
 
 T = TypeVar("T")
 
 _TEND: dict[str, Callable[[Draft, Ref], None]] = {
-    "node": nodes.tend,
+    "node": reconciler.tend,
     "deadline": deadlines.tend,
-    "run": runs.tend,
+    "run": lifecycle.tend,
     "event": events.tend,
     "lane": lanes.tend,
     "schedule": schedules.tend,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-from celery_tsumugi.engine.code import CallbackError, Code
+from celery_tsumugi.engine.definitions import CallbackError, Code
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import TROUBLE, Inputs, Notice

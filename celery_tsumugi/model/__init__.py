@@ -1,1 +1,1 @@
-"""Plain data: shapes, records, states, options, transactions and the value codec."""
+"""Plain data: shapes, records, keys, states, options and the transaction."""

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec
 
-from celery_tsumugi.model.restoring import restore
-from celery_tsumugi.model.values import Stored, decode, dumps, encode
+from celery_tsumugi.codec.restoring import restore
+from celery_tsumugi.codec.values import Stored, decode, dumps, encode
 
 P = ParamSpec("P")
 

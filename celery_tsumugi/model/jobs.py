@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.records import Lane
 from celery_tsumugi.model.shape import Kind, Shape
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.values import Stored
 
 
 class Job(NamedTuple):

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
-from celery_tsumugi.model.digests import digest
+from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.model.transaction import Cell, Member
 
 TIMERS = "timers"

@@ -6,8 +6,8 @@ from dataclasses import Field, dataclass, field, fields
 from enum import EnumType
 from typing import Any, ClassVar, Self, TypeVar
 
+from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.errors import StoreFormatError
-from celery_tsumugi.model.values import dumps
 
 FORMAT = 1
 

@@ -7,9 +7,9 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from celery_tsumugi.model.digests import digest
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.model.packing import unknown
-from celery_tsumugi.model.values import dumps
 
 Trigger = Literal["success", "failure", "none_failed", "always", "finally"]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from celery_tsumugi.engine.code import Code
+from celery_tsumugi.engine.definitions import Code
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from celery_tsumugi.engine import children, expansion
-from celery_tsumugi.engine.code import CallbackError
+from celery_tsumugi.engine.children import expansion, family
+from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft, Expansion, World
 from celery_tsumugi.model.jobs import Job
 
@@ -13,7 +13,7 @@ class Expander:
     def __init__(self, world: World, work: Expansion) -> None:
         self.work = work
         self._world = world
-        self._chunks: Iterator[list[Job]] = children.chunks(
+        self._chunks: Iterator[list[Job]] = family.chunks(
             world.code.children(work.flow, work.node, work.inputs)
         )
         self._ahead: list[Job] | None = None

@@ -8,9 +8,10 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeVar
 
-from celery_tsumugi.engine import delivery, expansion, messages
-from celery_tsumugi.engine.code import Abandoned
+from celery_tsumugi.engine.children import expansion
+from celery_tsumugi.engine.cluster import delivery, messages
 from celery_tsumugi.engine.decide import decide, tend, work_off
+from celery_tsumugi.engine.definitions import Abandoned
 from celery_tsumugi.engine.draft import (
     PAGE,
     Backlog,

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from celery_tsumugi.engine import workers
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Slice
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref

@@ -7,13 +7,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, Unpack, cast
 
+from celery_tsumugi.body.context import Context, current_context
+from celery_tsumugi.body.coroutines import run_to_end
+from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.errors import EventTimeoutError, InvalidInputError, NodeNotFoundError
 from celery_tsumugi.model.names import Id, check_id
 from celery_tsumugi.model.options import NodeOptions, check_options
-from celery_tsumugi.worker.context import Context, current_context
-from celery_tsumugi.worker.coroutines import run_to_end
-from celery_tsumugi.worker.steps import Step
 
 
 class Spawned(NamedTuple):

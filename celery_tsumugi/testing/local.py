@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 from celery_tsumugi.api import starting
 from celery_tsumugi.api.run import Run
+from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.registry import Registry, as_runnable
 from celery_tsumugi.definition.runnable import Runnable
-from celery_tsumugi.engine import events as event_rules
-from celery_tsumugi.engine import runs
+from celery_tsumugi.eager import LocalRuntime
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import events as event_rules
+from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import InvalidInputError, InvalidStateError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.model.states import RUN_FINISHED
-from celery_tsumugi.model.values import encode
-from celery_tsumugi.worker.local import LocalRuntime
 
 J = TypeVar("J")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ class _WithEvents(LocalRuntime):
                 self.hand_in(partial(self._send, notice.details["run_id"], name))
 
     def _send(self, run_id: str, name: str, draft: Draft) -> None:
-        event_rules.send(draft, runs.existing(draft, run_id), name, self._events[name])
+        event_rules.send(draft, lifecycle.existing(draft, run_id), name, self._events[name])
 
 
 def run_locally(

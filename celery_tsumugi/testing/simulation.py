@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.status import NodeStatus
-from celery_tsumugi.definition import jobs
-from celery_tsumugi.definition.code import RegistryCode
+from celery_tsumugi.codec.values import encode
+from celery_tsumugi.definition import binding
+from celery_tsumugi.definition.callbacks import RegistryCode
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine import attempts, claims, runs
+from celery_tsumugi.eager import LocalRuntime
+from celery_tsumugi.engine.nodes import attempts, claims
+from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import InvalidInputError, NodeNotFoundError
 from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import Failure
@@ -21,8 +24,6 @@ from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.records import Holder, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 from celery_tsumugi.model.states import RunState
-from celery_tsumugi.model.values import encode
-from celery_tsumugi.worker.local import LocalRuntime
 
 J = TypeVar("J")
 
@@ -57,10 +58,10 @@ def simulate_flow(
             hint = suggestion(node_id, flow.shape.by_id)
             raise NodeNotFoundError(f"flow {flow.name!r} has no node {node_id!r}{hint}")
     runtime = _Simulator(flow, results or {}, set(fails))
-    launch = jobs.launch_runnable(flow.owner, flow, flow.validate(input))
+    launch = binding.launch_runnable(flow.owner, flow, flow.validate(input))
     launch = replace(launch, shape=_opaque(flow.shape), deadline=None)
     run: Run[Any] = Run(
-        runtime, runtime.change(partial(runs.start, run_id=runtime.run_id, launch=launch))
+        runtime, runtime.change(partial(lifecycle.start, run_id=runtime.run_id, launch=launch))
     )
     status = run.status()
     nodes = [_as_declared(flow, node) for node in run.nodes()]

@@ -12,13 +12,13 @@ from typing import Any
 from celery import Celery, Task
 from celery.utils.dispatch import Signal
 
-from celery_tsumugi.engine import delivery
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Holder
-from celery_tsumugi.worker import wire
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.worker.pool import STATION, PoolSession, Station
 from celery_tsumugi.worker.reports import Report
-from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.slates import Slate
 
 attempt_ended = Signal(name="tsumugi_attempt_ended", providing_args={"report"})
@@ -28,7 +28,7 @@ _NO_TIME_LIMIT = 14 * 86400
 
 
 class Advance(Task):  # type: ignore[misc]
-    name = wire.ADVANCE
+    name = message_format.ADVANCE
     ignore_result = True
     typing = False
     rate_limit = 0
@@ -66,8 +66,8 @@ attempt_ended.connect(Advance.on_attempt_ended, weak=False)
 
 
 def register(app: Celery, runtime: Runtime, slate_of: Callable[[Station], Slate | None]) -> None:
-    if wire.ADVANCE not in app._tasks:
+    if message_format.ADVANCE not in app._tasks:
         # A class of its own, since Celery binds classes to apps.
         task = type("Advance", (Advance,), {"__module__": __name__})(runtime, slate_of)
-        app._tasks[wire.ADVANCE] = task
+        app._tasks[message_format.ADVANCE] = task
         task.bind(app)

@@ -14,16 +14,17 @@ from celery.app.trace import build_tracer
 from celery.worker import state
 from celery.worker.request import Request
 
+from celery_tsumugi.broker import message_format, transports
+from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, receiving, requests, transports, wire, wrapper
+from celery_tsumugi.worker import advance, observing, receiving, requests, wrapper
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import STATION, Station
-from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.renewer import Renewer
-from celery_tsumugi.worker.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.worker.shutdown import ShutdownStep
 from celery_tsumugi.worker.slates import Slate, Slates
 
@@ -44,7 +45,7 @@ def join(runtime: ClusterRuntime) -> None:
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
             _fit_tasks(runtime, running)
             # Such a copy has made its tracers before it had our task.
-            scheduler = running.tasks[wire.ADVANCE]
+            scheduler = running.tasks[message_format.ADVANCE]
             scheduler.__trace__ = _tracer_of(scheduler)
 
     if not app_utils.HIDDEN_SETTINGS.search(_SECRET_SETTING):

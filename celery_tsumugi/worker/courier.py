@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from celery_tsumugi.engine import delivery
+from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.jobs import TROUBLE, Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.core import Scheduler

@@ -18,24 +18,27 @@ from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.engine import attempts, claims, delivery
-from celery_tsumugi.engine.claims import Claim, Claimant
+from celery_tsumugi.body import execution
+from celery_tsumugi.body.attempt import Attempt, current_attempt, current_scope
+from celery_tsumugi.body.context import NodeContext, current_context
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker.publisher import is_limited
+from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import attempts, claims
+from celery_tsumugi.engine.nodes.claims import Claim, Claimant
 from celery_tsumugi.errors import InvalidInputError, StoreFormatError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Lost, Outcome, Raised, Stopped, Succeeded, TimedOut
 from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import body, supervision, task_events, wire
+from celery_tsumugi.worker import supervision, task_events
 from celery_tsumugi.worker.advance import attempt_ended
-from celery_tsumugi.worker.attempt import Attempt, current_attempt, current_scope
-from celery_tsumugi.worker.context import NodeContext, current_context
 from celery_tsumugi.worker.pool import STATION, PoolSession, Station
-from celery_tsumugi.worker.publisher import is_limited
 from celery_tsumugi.worker.reports import Report
-from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.slates import DEPOSIT_SECONDS, SLATE_SIZE, Note, Slate
 from celery_tsumugi.worker.wrapper import Tracer
 
@@ -68,12 +71,12 @@ class Delivery:
         self._task_id = task_id
         self._request = request
         self._station = station = Station(*request.pop(STATION))
-        self._entries = entries = wire.entries(kwargs)
+        self._entries = entries = message_format.entries(kwargs)
         self._pending = deque(entries)
         self._message = kwargs
         holder = Holder(station.boot, entries[0].ticket, os.getpid())
         self._claimant = Claimant(
-            holder, request.get("hostname") or "", not wire.has_additions(kwargs)
+            holder, request.get("hostname") or "", not message_format.has_additions(kwargs)
         )
         self._slate = slate
         self._session = PoolSession(runtime, station, slate)
@@ -227,7 +230,7 @@ class Delivery:
         if self._hands_on(attempt, Args(*args, **kwargs), payload):
             return Stopped("it was left to another worker"), _ignored()
         if task.name == self._request["task"]:
-            args, kwargs = wire.with_additions(self._message, args, kwargs)
+            args, kwargs = message_format.with_additions(self._message, args, kwargs)
         current_attempt.set(attempt)
         current_context.set(NodeContext(attempt))
         current_scope.set(None)
@@ -236,9 +239,9 @@ class Delivery:
             result = self._tracer_of(task)(attempt.task_id, args, kwargs, request)
         except Exception as error:
             logger.exception("A hook of task %s raised.", task.name)
-            return attempt.outcome or body.outcome_of(attempt, error), _failed(error)
+            return attempt.outcome or execution.outcome_of(attempt, error), _failed(error)
         # With no outcome, the body was not reached: `before_start` has raised.
-        return attempt.outcome or body.outcome_of(attempt, _error_in(result)), result
+        return attempt.outcome or execution.outcome_of(attempt, _error_in(result)), result
 
     def _hands_on(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
         """During a deploy, the arguments may be meant for another version of the task."""

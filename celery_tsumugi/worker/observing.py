@@ -7,13 +7,13 @@ from functools import cache, partial
 from typing import Any
 
 from celery_tsumugi import telemetry
+from celery_tsumugi.body.context import current_context
 from celery_tsumugi.engine.draft import PAGE, Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import UNKNOWN
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Range, Size
-from celery_tsumugi.worker.context import current_context
-from celery_tsumugi.worker.runtime import Runtime
+from celery_tsumugi.runtime import Runtime
 
 Readings = list[tuple[dict[str, str], int]]
 

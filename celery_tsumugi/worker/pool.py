@@ -8,8 +8,8 @@ from typing import NamedTuple
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, endless_patience
-from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.slates import Note, Slate
 from celery_tsumugi.worker.supervision import supervised
 

@@ -10,16 +10,17 @@ from celery import Task, states
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
-from celery_tsumugi.engine import delivery, permits
-from celery_tsumugi.engine.permits import Permit
+from celery_tsumugi.body.attempt import current_attempt
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker.overrides import locks, override
+from celery_tsumugi.broker.overrides.capture import is_overridden
+from celery_tsumugi.engine.cluster import delivery, permits
+from celery_tsumugi.engine.cluster.permits import Permit
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, endless_patience
-from celery_tsumugi.worker import locks, overrides, wire
-from celery_tsumugi.worker.attempt import current_attempt
-from celery_tsumugi.worker.capture import is_overridden
 from celery_tsumugi.worker.executor import Delivery
-from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.slates import Slate
 from celery_tsumugi.worker.wrapper import Tracer
 
@@ -36,13 +37,13 @@ def deliver(
     request: dict[str, Any],
     slate: Slate | None,
 ) -> Any:
-    if not wire.is_node(kwargs):
+    if not message_format.is_node(kwargs):
         return _refuse_stray(runtime, task, request)
     own = runtime.registry.task(task.name)
     if own is None or not is_overridden(own):
         return Delivery(runtime, tracer_of, task, task_id, kwargs, request, slate).run()
-    entries = wire.entries(kwargs)
-    if wire.is_unasked(kwargs):
+    entries = message_format.entries(kwargs)
+    if message_format.is_unasked(kwargs):
         # Its sender lacks the task, so the override gets its say only now.
         session = Session(runtime.scheduler, endless_patience)
         session.commit(partial(delivery.send_again, entries=entries))
@@ -55,14 +56,14 @@ def deliver(
     if getattr(result.info, "state", None) in _UNFINISHED:
         # Whoever has cancelled the node may lack the task.
         run_id, node_id, *_ = entries[0]
-        overrides.release_abandoned(runtime.registry, runtime.read, own, run_id, node_id)
+        override.release_abandoned(runtime.registry, runtime.read, own, run_id, node_id)
     return result
 
 
 def _refuse_stray(runtime: Runtime, task: Task, request: dict[str, Any]) -> Any:
     """An outbox table, for one, hands the call to another process, which knows of no run."""
-    failure = overrides.refusal(task.name, "leaves the sending to another process")
-    entries = filter(None, [wire.stray_entry(task.name, request)])
+    failure = override.refusal(task.name, "leaves the sending to another process")
+    entries = filter(None, [message_format.stray_entry(task.name, request)])
     rule = partial(delivery.refused, entries=list(entries), state=NodeState.FAILED, failure=failure)
     Session(runtime.scheduler, endless_patience).commit(rule)
     return _ignored()
@@ -81,9 +82,9 @@ def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -
     assert attempt is not None
     run_id, node_id, task = attempt.node.run.id, attempt.node.id, attempt.task
     payload = attempt.session.view(lambda draft: draft.peek(keys.payload(run_id, node_id)))
-    given = overrides.arguments_of(attempt.registry, task.name, payload)
-    fallback = Permit(task_id, overrides.fingerprint(given), retries=attempt.node.retries)
-    fallback.call = overrides.bare_call(given, (args, kwargs))
+    given = override.arguments_of(attempt.registry, task.name, payload)
+    fallback = Permit(task_id, override.fingerprint(given), retries=attempt.node.retries)
+    fallback.call = override.bare_call(given, (args, kwargs))
     with suppress(Exception):
         fallback.lock = locks.holder(task, (args, kwargs))
     # A session of its own, since the attempt's holds what the claim has fetched.

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from celery_tsumugi.engine import workers
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft, Sight
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.records import Advert, Pulse
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import Turns
-from celery_tsumugi.worker.runtime import Runtime
 
 logger = logging.getLogger("celery_tsumugi")
 

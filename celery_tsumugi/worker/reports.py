@@ -12,13 +12,14 @@ from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_tsumugi.engine import attempts, children
-from celery_tsumugi.engine.code import Abandoned
+from celery_tsumugi.body.attempt import Attempt
+from celery_tsumugi.engine.children import family
 from celery_tsumugi.engine.decide import work_off
+from celery_tsumugi.engine.definitions import Abandoned
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Outcome, Raised, Succeeded
-from celery_tsumugi.worker.attempt import Attempt
 from celery_tsumugi.worker.slates import Note
 
 logger = logging.getLogger("celery_tsumugi")
@@ -68,7 +69,7 @@ class Report:
 
         if isinstance(outcome, Succeeded) and outcome.spawned:
             # Many children, or large ones, would be too much for one commit.
-            *early, _ = children.chunks(outcome.spawned)
+            *early, _ = family.chunks(outcome.spawned)
             for number, chunk in enumerate(early):
                 write = partial(attempts.stage_early, number=number, chunk=chunk)
                 session.commit(partial(write, run_id=node.run.id, node_id=node.id, token=token))

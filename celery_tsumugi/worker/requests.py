@@ -17,8 +17,9 @@ from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from celery.worker.state import task_ready
 
-from celery_tsumugi.engine import deaths, delivery
-from celery_tsumugi.engine.deaths import Death
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.engine.cluster import deaths, delivery
+from celery_tsumugi.engine.cluster.deaths import Death
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model import keys
@@ -26,11 +27,11 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Entry, Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Rule, Session, no_patience
-from celery_tsumugi.worker import reports, wire
+from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.pool import STATION, Station
-from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.slates import Note, Slates
 
 logger = logging.getLogger("celery_tsumugi")
@@ -89,10 +90,10 @@ class NodeRequest(Request):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if wire.is_node(self._kwargs):
-            self.entries = wire.entries(self._kwargs)
+        if message_format.is_node(self._kwargs):
+            self.entries = message_format.entries(self._kwargs)
             self.tickets = [entry.ticket for entry in self.entries]
-        elif self._type == wire.ADVANCE:
+        elif self._type == message_format.ADVANCE:
             self.tickets = [self.id]
         if self.tickets:
             self._request_dict[STATION] = tuple(hosts[self.hostname].station(self))
@@ -197,7 +198,9 @@ class NodeRequest(Request):  # type: ignore[misc]
             was_deposited or bool(own and (own.produced or own.state is NodeState.WAITING)),
         )
         arguments = host.runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
-        self._args, self._kwargs = wire.with_additions(self.request_dict["kwargs"], *arguments)
+        self._args, self._kwargs = message_format.with_additions(
+            self.request_dict["kwargs"], *arguments
+        )
 
     def _tell_of_loss(self, exc_info: Any, failure: Failure) -> None:
         """Celery would blame the message's first node, which may have ended long before."""

@@ -13,8 +13,8 @@ from zlib import crc32
 
 from celery.utils.log import current_process_index
 
+from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.values import dumps
 
 SLATE_SIZE = 2**18
 # The keeper stores a result that has been on a slate for this long.

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from celery_tsumugi.engine.code import Abandoned, CallbackError
+from celery_tsumugi.body.timeouts import Interrupted, interrupting_at
+from celery_tsumugi.engine.definitions import Abandoned, CallbackError
 from celery_tsumugi.model.failure import Failure, is_users
-from celery_tsumugi.worker.timeouts import Interrupted, interrupting_at
 
 # Most callbacks have long returned by then, so the store is not asked about them.
 CHECK_INTERVAL = 1.0

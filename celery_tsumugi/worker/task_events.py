@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.model.jobs import Outcome, Raised, Retried, TimedOut
-from celery_tsumugi.worker.attempt import Attempt
 
 
 def started(attempt: Attempt, hostname: str) -> None:

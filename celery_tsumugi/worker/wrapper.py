@@ -12,11 +12,13 @@ from typing import Any
 
 from celery import Task
 
+from celery_tsumugi.body import execution
+from celery_tsumugi.body.attempt import Attempt, current_attempt
+from celery_tsumugi.body.coroutines import run_to_end
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker.overrides import capture
 from celery_tsumugi.errors import NonRecoverableError
 from celery_tsumugi.model import keys
-from celery_tsumugi.worker import body, capture, wire
-from celery_tsumugi.worker.attempt import Attempt, current_attempt
-from celery_tsumugi.worker.coroutines import run_to_end
 
 Tracer = Callable[..., Any]
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
@@ -72,7 +74,7 @@ class _TracerSlot:
 def _trace(
     task: Task, tracer: Tracer, uuid: str, args: Any, kwargs: Any, request: Any = None
 ) -> Any:
-    if wire.is_node(kwargs) or wire.stray_entry(task.name, request):
+    if message_format.is_node(kwargs) or message_format.stray_entry(task.name, request):
         return vars(task)[_DELIVER](task, uuid, kwargs, request)
     return tracer(uuid, args, kwargs, request)
 
@@ -102,7 +104,7 @@ def _call(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
     if attempt is None or attempt.entered:
         return original(*args, **kwargs)
     attempt.entered = True
-    return body.call(attempt, partial(original, *args, **kwargs))
+    return execution.call(attempt, partial(original, *args, **kwargs))
 
 
 def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
@@ -112,7 +114,7 @@ def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -
         if capture.is_overridden(task):
             _undo_changes(attempt, signature)
         signature.apply_async = lambda: setattr(attempt, "retry", signature)
-    elif wire.is_node(signature.kwargs):
+    elif message_format.is_node(signature.kwargs):
         # From the main process, for `retry_on_worker_lost`; the death report covers it.
         signature.apply_async = lambda: None
     return signature

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from celery_tsumugi import Args, FlowBuilder
-from celery_tsumugi.engine import schedules
+from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.model.records import ScheduleRecord
 from tests.admin.shop import ADMIN, RUNS, Tab, errors_of, submit, text_of
 

@@ -13,8 +13,8 @@ from celery import Celery
 from pydantic import AfterValidator, BaseModel, Field, create_model, field_validator
 
 from celery_tsumugi import FlowBuilder, Tsumugi
+from celery_tsumugi.codec.values import encode
 from celery_tsumugi.model.shape import Trigger
-from celery_tsumugi.model.values import encode
 
 app = Celery("labelled", set_as_current=False)
 tsumugi = Tsumugi(app)

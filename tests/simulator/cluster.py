@@ -6,24 +6,25 @@ from functools import partial
 
 from greenlet import getcurrent
 
-from celery_tsumugi.engine import deaths
+from celery_tsumugi.body import execution
+from celery_tsumugi.body.attempt import current_attempt
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.engine.cluster import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import UNKNOWN, Declined, Lost, Message, Receipt
 from celery_tsumugi.model.records import Holder, Pulse
 from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.store.memory import MemoryStore
-from celery_tsumugi.worker import body, wire
 from celery_tsumugi.worker.advance import advance
-from celery_tsumugi.worker.attempt import current_attempt
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import STATION, PoolSession, Station
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.reports import deposited
-from celery_tsumugi.worker.runtime import Runtime
 from celery_tsumugi.worker.slates import Slates
 from tests.simulator.plans import LEASE
 from tests.simulator.world import Host
@@ -288,7 +289,7 @@ class Worker(Host):
             station = Station(self.boot, 0, self.queues, bool(limit), time_limit=limit)
             request = {"task": message.task, "hostname": self.boot, STATION: station}
             tracer_of = partial(_tracer_of, self.world.tally, message)
-            envelope = wire.envelope(message.entries)
+            envelope = message_format.envelope(message.entries)
             Delivery(runtime, tracer_of, task, "id", envelope, request, slate).run()
         else:
             self.world.tally["messages for unknown tasks"] += 1
@@ -304,7 +305,7 @@ def _tracer_of(tally, message, task):
             batched = attempt.node.id in [entry.node_id for entry in message.entries[1:]]
             tally["batched" if batched else "carried alone"] += 1
         try:
-            body.call(attempt, partial(task.run, *args, **kwargs))
+            execution.call(attempt, partial(task.run, *args, **kwargs))
         except Exception:
             if attempt.outcome is None:
                 raise

@@ -5,13 +5,13 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from celery_tsumugi.codec.values import decode
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Member
-from celery_tsumugi.model.values import decode
 from tests.simulator import outcomes
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 from tests.simulator.program import lane_key

@@ -9,11 +9,11 @@ from greenlet import getcurrent
 
 from celery_tsumugi import Args, Backoff, FanOut, Rate, context
 from celery_tsumugi.api.flow import Flow, Workflow
+from celery_tsumugi.body.attempt import current_attempt
+from celery_tsumugi.codec.fan_outs import Uncollected
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import EventTimeoutError, StepFailedError
-from celery_tsumugi.model.fan_outs import Uncollected
 from celery_tsumugi.model.options import check_options
-from celery_tsumugi.worker.attempt import current_attempt
 from tests.simulator.plans import LEASE, TASKS
 
 

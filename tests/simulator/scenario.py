@@ -7,7 +7,7 @@ from hashlib import blake2b
 from celery_tsumugi import Args
 from celery_tsumugi.api import starting
 from celery_tsumugi.api.run import Run
-from celery_tsumugi.engine import lanes
+from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.errors import InvalidStateError, ResultExpiredError, StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.settings import Settings

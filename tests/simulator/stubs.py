@@ -10,15 +10,20 @@ from types import SimpleNamespace
 import pytest
 from greenlet import GreenletExit, getcurrent
 
-from celery_tsumugi.engine import arrivals, children, decide, draft, lanes, retention
+from celery_tsumugi.body import attempt, execution
+from celery_tsumugi.body.steps import step
+from celery_tsumugi.engine import decide, draft
+from celery_tsumugi.engine.children import family
+from celery_tsumugi.engine.limits import arrivals, lanes
+from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, packing
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
-from celery_tsumugi.worker import attempt, body, executor, keeper, pool, renewer, slates, steps
+from celery_tsumugi.worker import executor, keeper, pool, renewer, slates
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
-    (children, "MIN_WINDOW", [2, 4]),
+    (family, "MIN_WINDOW", [2, 4]),
     (lanes, "_PAGE", [1, 2]),
     (arrivals, "_PAGE", [1]),
     (decide, "_TENDS_PER_COMMIT", [2, 5, 12]),
@@ -80,8 +85,8 @@ def stubbed(world):
         for module in attempt, executor, keeper, pool, renewer:
             patch.setattr(module, "time", SimpleNamespace(monotonic=world.clock), raising=False)
         patch.setattr(executor, "os", SimpleNamespace(getpid=lambda: getcurrent().pid))
-        patch.setattr(body, "interrupting", lambda attempt: nullcontext())
-        patch.setattr(steps, "ThreadPoolExecutor", _InTurn)
+        patch.setattr(execution, "interrupting", lambda attempt: nullcontext())
+        patch.setattr(step, "ThreadPoolExecutor", _InTurn)
         # Tracebacks are slow to make, and would tie a seed's history to this checkout.
         patch.setattr(failure, "format_exception", lambda *_: [])
         for name in "celery_tsumugi", "celery":

@@ -4,8 +4,11 @@ import re
 
 import pytest
 
-from celery_tsumugi.engine import attempts, journal, lanes, limits, messages, resume, triggers
+from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.limits import lanes, policies
+from celery_tsumugi.engine.nodes import attempts, journal, triggers
+from celery_tsumugi.engine.runs import resume
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Next
 from tests.simulator import test_model
@@ -51,7 +54,10 @@ def last_in_first_out(patch):
 
 def everything_may_be_repeated(patch):
     after(
-        patch, limits, "options_of", lambda found, *_: setattr(found, "guarantee", "at-least-once")
+        patch,
+        policies,
+        "options_of",
+        lambda found, *_: setattr(found, "guarantee", "at-least-once"),
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from celery_tsumugi import Args, context
-from celery_tsumugi.engine import claims
+from celery_tsumugi.engine.nodes import claims
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref

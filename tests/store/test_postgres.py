@@ -10,7 +10,7 @@ import pytest
 from celery_tsumugi import ConfigurationError, StoreRefusedError, StoreUnavailableError
 from celery_tsumugi.model.transaction import Add, Cell, Transaction
 from celery_tsumugi.store.forks import Turns
-from celery_tsumugi.store.postgres_line import _Gate
+from celery_tsumugi.store.postgres.connections import _Gate
 from tests.support.cluster import unique
 from tests.support.servers import PgBouncer, eventually
 from tests.support.stores import OpenStore
@@ -177,7 +177,7 @@ def test_a_statement_timeout_makes_reads_smaller_and_stops_nothing(database):
 
 
 def test_a_connection_that_the_server_closed_while_it_was_idle_is_no_outage(database, monkeypatch):
-    monkeypatch.setattr("celery_tsumugi.store.postgres_line._WARM", 0)
+    monkeypatch.setattr("celery_tsumugi.store.postgres.connections._WARM", 0)
     store = database.store()
     round_trip(store)
     others = f"FROM pg_stat_activity WHERE datname = '{database.name}' AND pid <> pg_backend_pid()"
@@ -213,7 +213,7 @@ def test_whoever_leaves_the_gate_queues_behind_those_who_wait(monkeypatch):
         eventually(lambda: len(gate._queue) == 2)
     enter("leaver")
     assert order == ["waiter", "leaver"]
-    monkeypatch.setattr("celery_tsumugi.store.postgres_line.TIMEOUT", 0.01)
+    monkeypatch.setattr("celery_tsumugi.store.postgres.connections.TIMEOUT", 0.01)
     with gate.entered(), pytest.raises(StoreUnavailableError, match="came free"):
         enter("late")
     enter("next")

@@ -11,7 +11,7 @@ from tests.support.stores import OpenStore
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("celery_tsumugi.store.redis_line._WARM", 3600)
+    monkeypatch.setattr("celery_tsumugi.store.redis.connections._WARM", 3600)
     with Redis() as server:
         yield server
 

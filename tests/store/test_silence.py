@@ -81,7 +81,7 @@ def test_a_wait_ends_without_the_stores_own_timeout(peers, open_app, kind, monke
     url, server = peers[kind]
     for module in "store.postgres_line", "worker.sql_engines", "worker.backends":
         monkeypatch.setattr(f"celery_tsumugi.{module}.TIMEOUT", 3600)
-    monkeypatch.setattr("celery_tsumugi.worker.backends.LONGEST_TIMEOUT", 3600)
+    monkeypatch.setattr("celery_tsumugi.backends.opening.LONGEST_TIMEOUT", 3600)
     tsumugi = open_app(url.replace("connect_timeout=2", "connect_timeout=3600"))
     run = tsumugi.start("remote", Args(), delay=3600)
     tsumugi.close()

@@ -10,24 +10,25 @@ from random import Random
 
 from celery import Celery
 
-from celery_tsumugi import Args, Tsumugi
-from celery_tsumugi.definition import jobs
-from celery_tsumugi.engine import attempts, claims, workers
+from celery_tsumugi import Args, Tsumugi, eager
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.codec.values import encode
+from celery_tsumugi.definition import binding
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine.nodes import attempts, claims
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Raised, Succeeded
 from celery_tsumugi.model.records import Holder, NodeRecord, Pulse
 from celery_tsumugi.model.transaction import Range, Transaction
-from celery_tsumugi.model.values import encode
+from celery_tsumugi.runtime import Runtime, announce
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
-from celery_tsumugi.worker import local, wire
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.pool import STATION, Station
-from celery_tsumugi.worker.runtime import Runtime, announce
 from celery_tsumugi.worker.slates import Slate
 
 NEW_YEAR = 1_767_225_600.0
@@ -108,7 +109,7 @@ class Claimed:
 
     def succeed(self, value=None, spawn=()):
         """``spawn`` holds ``(id, task, input)``."""
-        children = [jobs.child_job(self.rig.runtime.registry, *child, {}) for child in spawn]
+        children = [binding.child_job(self.rig.runtime.registry, *child, {}) for child in spawn]
         self.report(Succeeded(encode(value, 2**30, "the result"), children))
 
     def fail(self, message="boom"):
@@ -214,8 +215,8 @@ class Rig:
             "delivery_info": {"exchange": "", "routing_key": message.queue},
             STATION: Station(self.boot, os.getpid(), self.queues, limited),
         }
-        task, envelope = self.app.tasks[message.task], wire.envelope(message.entries)
-        Delivery(self.runtime, local._tracer_of, task, "id", envelope, request, self.slate).run()
+        task, envelope = self.app.tasks[message.task], message_format.envelope(message.entries)
+        Delivery(self.runtime, eager._tracer_of, task, "id", envelope, request, self.slate).run()
 
     def advance(self):
         """Takes the scheduler's messages."""

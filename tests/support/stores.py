@@ -6,9 +6,9 @@ from contextlib import closing
 import psycopg
 from celery import Celery
 
+from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.store.memory import MemoryStore
-from celery_tsumugi.worker.backends import open_store
 from tests.support.cluster import unique
 
 KINDS = ("memory", "redis", "sqlite", "postgres")

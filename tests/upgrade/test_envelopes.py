@@ -4,8 +4,9 @@ import json
 import subprocess
 import sys
 
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker.overrides import changes
 from celery_tsumugi.model.jobs import Entry
-from celery_tsumugi.worker import changes, wire
 from tests.upgrade.test_rolling import old_root  # noqa: F401
 
 READ = """
@@ -19,12 +20,13 @@ for message in json.load(sys.stdin):
 def test_an_old_worker_reads_a_message_rightly_or_takes_it_for_stale(old_root):  # noqa: F811
     entries = [Entry("run", "node", "ticket", "{}", "{}")]
     sent = [([1], {}), (["acme", 1], {"by": "me"}), ([2], {})]
-    messages = [wire.envelope(entries)] + [
-        wire.envelope(entries, changes.between(([1], {}), each), asked=True) for each in sent
+    messages = [message_format.envelope(entries)] + [
+        message_format.envelope(entries, changes.between(([1], {}), each), asked=True)
+        for each in sent
     ]
     command = [sys.executable, "-c", READ]
     output = subprocess.check_output(command, cwd=old_root, input=json.dumps(messages), text=True)
     *read, (ticket, _) = map(json.loads, output.splitlines())
     assert read == [["ticket", list(each)] for each in (sent[0], sent[0], sent[1])]
     assert ticket != "ticket"
-    assert wire.entries(messages[-1]) == entries
+    assert message_format.entries(messages[-1]) == entries

@@ -1,0 +1,1 @@
+"""Opens the store that stands behind Celery's result backend."""

@@ -1,0 +1,105 @@
+"""Finds the store behind a Celery result backend."""
+
+import re
+from typing import Any
+from urllib.parse import parse_qsl
+
+from celery import Celery
+from celery.app.backends import by_url
+from celery.exceptions import ImproperlyConfigured
+
+from celery_tsumugi.errors import ConfigurationError
+from celery_tsumugi.model.settings import Settings
+from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT, Store, UnfitStoreError
+
+# Drivers are imported where they are used: each takes long to load, and most apps need one.
+
+_CURE = (
+    "Use redis://, rediss://, sentinel://, db+sqlite://, db+postgresql:// or django-db as the "
+    "result backend, or set tsumugi_store_url to one of them."
+)
+_MALFORMED = "it is malformed, perhaps by a password that is not percent-encoded"
+
+
+def open_store(app: Celery, settings: Settings) -> Store:
+    source = settings.store_url or app.backend_cls or app.conf.result_backend
+    if not source or source == "disabled":
+        raise ConfigurationError(f"the app has no result backend to keep runs in. {_CURE}")
+    # Without a scheme, a password may come first.
+    kind = re.split("[:+]", re.sub("^[^/]*@", "", source))[0] if isinstance(source, str) else source
+    if kind == "django-db" or re.fullmatch(
+        r"django_celery_results\..*DatabaseBackend", str(source)
+    ):
+        from celery_tsumugi.backends.django_db import open_django_store
+
+        return open_django_store(f"{settings.namespace}:")
+    refusal = ConfigurationError(f"runs cannot be kept in the backend {kind!r}. {_CURE}")
+    try:
+        backend_class, url = by_url(source, app.loader)
+    except (ImportError, AttributeError, ImproperlyConfigured):
+        raise refusal from None
+    ancestry = {cls.__module__ for cls in backend_class.__mro__}
+    try:
+        if "celery.backends.redis" in ancestry:
+            return _open_redis(backend_class, _without_redis_settings(app, settings), url, settings)
+        if "celery.backends.database" in ancestry:
+            from celery_tsumugi.backends.sql_engines import open_sql_store
+
+            return open_sql_store(app, url or app.conf.database_url, settings)
+    except ValueError as error:
+        # A parser's message may quote a part of the password.
+        problem = str(error) if isinstance(error, UnfitStoreError) else _MALFORMED
+        raise ConfigurationError(f"the store's URL cannot serve: {problem}. {_CURE}") from None
+    raise refusal
+
+
+def _without_redis_settings(app: Celery, settings: Settings) -> Celery:
+    """The backend's password and certificates are not meant for another server."""
+    if settings.store_url is None:
+        return app
+    kept = {"result_backend_transport_options": app.conf.result_backend_transport_options}
+    return Celery(set_as_current=False, fixups=[], config_source=kept)
+
+
+def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Settings) -> Store:
+    from celery.backends import redis as celerys
+
+    from celery_tsumugi.store.redis.store import RedisStore
+
+    try:
+        backend: Any = backend_class(app=app, url=url)
+    except ValueError as error:
+        advice = (
+            celerys.E_REDIS_SSL_CERT_REQS_MISSING_INVALID,
+            celerys.E_REDIS_SSL_PARAMS_AND_SCHEME_MISMATCH,
+        )
+        if str(error) in advice:
+            raise ConfigurationError(" ".join(str(error).split())) from None
+        raise
+    # A pool of our own: the backend's belongs to one thread, is capped, and waits two minutes.
+    timeouts = _redis_timeouts(url or "")
+    ours: dict[str, Any] = {
+        "decode_responses": True,
+        "max_connections": 2**31,
+        "retry_on_timeout": False,
+    }
+    # A proxy may hang up on HELLO and CLIENT SETINFO, which we can do without.
+    ours |= dict.fromkeys(backend.connparams.keys() & {"driver_info", "lib_name", "lib_version"})
+    ours["protocol"] = backend.connparams.get("protocol", 2)
+    if sentinels := backend.connparams.get("hosts"):
+        # Celery gives them no timeout. They are asked in turn, so they share one.
+        shares = {name: seconds / len(sentinels) for name, seconds in timeouts.items()}
+        options = backend._transport_options
+        given = options.get("sentinel_kwargs") or {}
+        backend._transport_options = {**options, "sentinel_kwargs": shares | given}
+    client = backend._create_client(**backend.connparams | ours | timeouts)
+    global_prefix = backend.task_keyprefix.decode().removesuffix(type(backend).task_keyprefix)
+    return RedisStore(client, f"{global_prefix}tsumugi:{{{settings.namespace}}}:")
+
+
+def _redis_timeouts(url: str) -> dict[str, float]:
+    query = dict(parse_qsl(url.partition(";")[0].partition("?")[2]))
+    return {
+        name: min(float(query.get(name, 0)) or TIMEOUT, LONGEST_TIMEOUT)
+        for name in ("socket_timeout", "socket_connect_timeout")
+    }

@@ -1,0 +1,171 @@
+"""One pass through a node's body, and its token-guarded access to the store."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from celery import Task
+
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import attempts, journal
+from celery_tsumugi.errors import StoreRefusedError
+from celery_tsumugi.model.jobs import Job, Outcome
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.scheduler.session import Patience, Session, no_patience
+from celery_tsumugi.store import OUTAGES
+
+logger = logging.getLogger("celery_tsumugi")
+
+T = TypeVar("T")
+
+# After a failure, optional commits are left out for this many times as long as the failure took.
+_RESPITE = 3
+
+
+class Halt(BaseException):
+    """Unwinds a body, past any ``except Exception``, to end the attempt with this outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+@dataclass
+class Scope:
+    """The body of a workflow, or of one step."""
+
+    name: str = ""
+    # Errors of steps in it. Another step shows that they were caught, and has them stored.
+    raised: list[tuple[str, Exception]] = field(default_factory=list)
+    # It stands even if the code catches it, or takes more steps in a `finally` block.
+    halt: Halt | None = None
+    # The search for clean-ups has passed over its latest step.
+    passed_over: bool = False
+
+    def raise_halt(self) -> None:
+        if self.halt:
+            raise self.halt
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("tsumugi_scope", default=None)
+
+
+class Attempt:
+    def __init__(
+        self, registry: Registry, session: Session, node: NodeRecord, task: Task, task_id: str
+    ) -> None:
+        self.registry = registry
+        self.session = session
+        self.node = node
+        self.token = node.token or ""
+        self.task = task
+        self.task_id = task_id
+        self.outcome: Outcome | None = None
+        self.scope = Scope()
+        # Set once Celery's tracer has called the task, which may then call itself.
+        self.entered = False
+        # The signature that `Task.retry` would have sent.
+        self.retry: Any = None
+        # With `pydantic=True`: what the function returned, and what Celery made of that.
+        self.undumped: Any = None
+        self.dumped: Any = None
+        self.spawned: dict[str, Job] = {}
+        # By name. Each gives its error, if it has one.
+        self.clean_ups: dict[str, Callable[[], str | None]] = {}
+        # As of the last contact with the store.
+        self.lost = False
+        self.aborted = False
+        self.contact_at = time.monotonic()
+        # Steps run on threads, and an interruption must not cut an exchange with the store.
+        self.lock = threading.RLock()
+        self.in_store = False
+        # The timeout runs on our own clock, so that heartbeats count during an outage, and a step
+        # of the store's clock does not.
+        self._elapsed = session.scheduler.elapsed
+        self._timeout = (node.due or 0) - (node.claimed_at or 0)
+        self._late_at = None if node.due is None else self._elapsed() + self._timeout
+        self._try_again_at: float | None = None
+
+    def heartbeat(self, progress: str | None = None) -> None:
+        if self._late_at is not None and not self.is_late:
+            self._late_at = self._elapsed() + self._timeout
+        # The time is taken for each try, since the first may find that the clock has stepped.
+        self.try_commit(
+            lambda draft, node: journal.heartbeat(draft, node, progress, self.timeout_at)
+        )
+
+    @property
+    def timeout_at(self) -> float | None:
+        """By the store's clock."""
+        if self._late_at is None:
+            return None
+        return round(self.now + (self._late_at - self._elapsed()), 4)
+
+    @property
+    def is_late(self) -> bool:
+        return self._late_at is not None and self._elapsed() >= self._late_at
+
+    @property
+    def now(self) -> float:
+        return self.session.scheduler.estimated_now()
+
+    def idempotency_key(self, step: str) -> str:
+        node = self.node
+        return digest("\n".join((node.run.id, node.run.nonce, node.id, node.salt, step)))
+
+    def commit(
+        self, change: Callable[[Draft, NodeRecord], T], patience: Patience | None = None
+    ) -> T | None:
+        """Does nothing, and sets `lost`, if the token has gone stale."""
+
+        def rule(draft: Draft) -> tuple[NodeRecord | None, T | None]:
+            node = attempts.held(draft, self.node.run.id, self.node.id, self.token)
+            return node, change(draft, node) if node else None
+
+        with self.lock:
+            if self.lost:
+                return None
+            self.in_store, began = True, self._elapsed()
+            try:
+                node, value = self.session.commit(rule, patience)
+            except OUTAGES:
+                # The wait for a silent store is not the body's time.
+                if self._late_at is not None:
+                    self._late_at += self._elapsed() - began
+                raise
+            finally:
+                self.in_store = False
+            self.contact_at = time.monotonic()
+            self.node = node or self.node
+            self.lost, self.aborted = node is None, self.node.abort is not None
+            return value
+
+    def try_commit(self, change: Callable[[Draft, NodeRecord], object]) -> None:
+        """For what the body can do without. The store's trouble drops it, and raises nothing."""
+        # SQLite never yields to other greenlets, such as the renewer, and nor does a respite.
+        self.session.scheduler.sleep(0)
+        began = self._elapsed()
+        if self._try_again_at is not None and began < self._try_again_at:
+            return
+        try:
+            self.commit(change, no_patience)
+        except (*OUTAGES, StoreRefusedError) as error:
+            if self._try_again_at is None:
+                lost = "%s %s goes on, but its heartbeats and logs may not be stored. %s"
+                logger.warning(lost, self.node.run.id, self.node.id, error)
+            self._try_again_at = self._elapsed() + _RESPITE * (self._elapsed() - began)
+
+    def is_stale(self, older_than: float) -> bool:
+        return time.monotonic() - self.contact_at > older_than
+
+    def refresh(self, older_than: float) -> None:
+        if self.is_stale(older_than):
+            self.commit(lambda draft, node: None)
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("tsumugi_attempt", default=None)

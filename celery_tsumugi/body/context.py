@@ -1,0 +1,154 @@
+"""``context()``: what a running task can learn of its node, and do to its run."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, Unpack
+
+from celery_tsumugi.body.attempt import Attempt, current_scope
+from celery_tsumugi.body.result_pages import read_results
+from celery_tsumugi.body.steps.step import Step
+from celery_tsumugi.codec.values import encode
+from celery_tsumugi.definition import binding
+from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.engine.nodes import journal
+from celery_tsumugi.errors import (
+    InvalidInputError,
+    InvalidStateError,
+    NodeNotFoundError,
+    NonRecoverableError,
+    NotInRunError,
+)
+from celery_tsumugi.model.failure import clip
+from celery_tsumugi.model.names import Id, as_datetime, check_id, suggestion
+from celery_tsumugi.model.options import NodeOptions
+from celery_tsumugi.model.shape import Kind
+
+logger = logging.getLogger("celery_tsumugi.node")
+
+MAX_SPAWNS = 100_000
+_CANCEL_POLL = 0.1
+
+
+class Context(ABC):
+    """The running node."""
+
+    run_id: str
+    node_id: str
+    # From 1. A sleep does not start a new one.
+    attempt: int
+    # The due time, in a run that a schedule started.
+    scheduled_for: datetime | None
+
+    @property
+    @abstractmethod
+    def idempotency_key(self) -> str:
+        """One for each node and step; the same on every attempt and after a plain resume."""
+
+    @property
+    @abstractmethod
+    def cancel_requested(self) -> bool:
+        """Whether the run is being aborted, or this attempt has been given up."""
+
+    @property
+    @abstractmethod
+    def step(self) -> Step: ...
+
+    @abstractmethod
+    def heartbeat(self, progress: object = None) -> None:
+        """Restarts the attempt's ``timeout``, and stores the progress if one is given."""
+
+    @abstractmethod
+    def log(self, message: object) -> None:
+        """Adds a line to the node's log."""
+
+    @abstractmethod
+    def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
+        """Adds a child, which is created together with this attempt's success."""
+
+    @abstractmethod
+    def results(self, fan_out_id: str) -> Iterator[tuple[str, Any]]:
+        """Pages through ``(key, result)`` of the completed children of a finished fan-out."""
+
+
+current_context: ContextVar[Context | None] = ContextVar("tsumugi_context", default=None)
+
+
+def context() -> Context:
+    if (found := current_context.get()) is None:
+        raise NotInRunError(
+            "context() works only inside a task that runs as a node. "
+            "In a test, use celery_tsumugi.testing.fake_context()."
+        )
+    return found
+
+
+class NodeContext(Context):
+    """Heartbeats and logs are dropped during an outage, rather than hold up the body."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        node = attempt.node
+        self.run_id, self.node_id, self.attempt = node.run.id, node.id, node.attempts
+        self.scheduled_for = as_datetime(node.run.scheduled_for)
+
+    @property
+    def idempotency_key(self) -> str:
+        scope = current_scope.get()
+        return self._attempt.idempotency_key(scope.name if scope else "")
+
+    @property
+    def cancel_requested(self) -> bool:
+        if self._attempt.is_stale(_CANCEL_POLL):
+            self._attempt.try_commit(lambda draft, node: None)
+        return self._attempt.aborted or self._attempt.lost
+
+    @cached_property
+    def step(self) -> Step:
+        return Step(self._attempt)
+
+    def heartbeat(self, progress: object = None) -> None:
+        text = None
+        if progress is not None:
+            text = encode(progress, self._attempt.registry.settings.max_value_size, "the progress")
+            if len(text) > journal.MAX_PROGRESS:
+                raise InvalidInputError(f"progress may take at most {journal.MAX_PROGRESS} bytes")
+        self._attempt.heartbeat(text)
+
+    def log(self, message: object) -> None:
+        line = clip(str(message), journal.MAX_LOG_LINE)
+        logger.info("%s %s: %s", self.run_id, self.node_id, line)
+        self._attempt.try_commit(partial(journal.log, message=line))
+
+    def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
+        with refusing(InvalidInputError):
+            key = check_id(id, "a spawned child's id")
+        if current_scope.get():
+            raise NonRecoverableError(
+                f"spawn({key!r}) is inside a step, so a replay would lose it; spawn after the step"
+            )
+        if self._attempt.outcome:
+            raise InvalidStateError(
+                f"spawn({key!r}) comes after the task's end; call it in its body"
+            )
+        spawned = self._attempt.spawned
+        if key not in spawned:
+            if len(spawned) == MAX_SPAWNS:
+                raise NonRecoverableError(
+                    f"one attempt may spawn at most {MAX_SPAWNS:,} children; use a fan-out"
+                )
+            spawned[key] = binding.child_job(self._attempt.registry, key, task, input, options)
+
+    def results(self, fan_out_id: str) -> Iterator[tuple[str, Any]]:
+        shape = self._attempt.node.run.shape
+        fan_outs = {node.id: node for node in shape.nodes if node.kind is Kind.FAN_OUT}
+        if fan_out_id not in fan_outs:
+            hint = suggestion(str(fan_out_id), fan_outs)
+            raise NodeNotFoundError(f"flow {shape.name!r} has no fan-out {fan_out_id!r}{hint}")
+        fan_out = fan_outs[fan_out_id]
+        rebuild = partial(self._attempt.registry.rebuild_result, fan_out.task, fan_out.child_kind)
+        for key, value in read_results(self._attempt.session.scheduler, self.run_id, fan_out_id):
+            yield key, rebuild(value)

@@ -1,0 +1,197 @@
+"""Calls a task's body, and says how it ended: to the run as an outcome, to Celery as usual."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+from celery.exceptions import Ignore, Reject, Retry
+from celery.utils.time import maybe_make_aware
+
+from celery_tsumugi import telemetry
+from celery_tsumugi.body.attempt import Attempt, Halt
+from celery_tsumugi.body.coroutines import run_to_end
+from celery_tsumugi.body.steps.replay import Replay
+from celery_tsumugi.body.timeouts import Interrupted, interrupting
+from celery_tsumugi.body.unstorable import is_unstorable_result, storing_result
+from celery_tsumugi.codec.values import encode
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
+from celery_tsumugi.errors import (
+    AttemptTimeoutError,
+    InvalidInputError,
+    NonRecoverableError,
+    UnstorableValueError,
+)
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import Args, encode_payload
+from celery_tsumugi.model.failure import MAX_TRACEBACK, Failure, clip
+from celery_tsumugi.model.jobs import Outcome, Raised, Retried, Stopped, Succeeded, TimedOut
+from celery_tsumugi.model.records import NodeRecord
+
+logger = logging.getLogger("celery_tsumugi")
+
+_INSTEAD = {
+    Ignore: "return a value, or raise NonRecoverableError to fail the node",
+    Reject: "call self.retry(), or raise NonRecoverableError to fail the node",
+    Retry: "call self.retry() and raise what it raises",
+}
+
+
+class UnfitInputError(NonRecoverableError):
+    """A workflow's stored input does not fit this worker's type."""
+
+
+def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    tracing = telemetry.tracing()
+    try:
+        with tracing.node(attempt.node) if tracing else nullcontext():
+            value = _in_time(attempt, body)
+            attempt.outcome = _success(attempt, value)
+    except Halt as halt:
+        attempt.outcome = halt.outcome
+        raise Ignore from None
+    except Exception as error:
+        attempt.outcome = outcome_of(attempt, error)
+        if (meant := _meant(attempt, error)) is not error:
+            raise meant from None
+        raise
+    return value
+
+
+def _in_time(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    try:
+        with interrupting(attempt):
+            value = _clean_up(attempt, body) if attempt.node.undoing else _run(attempt, body)
+    except (Halt, Interrupted, Exception) as error:
+        if not attempt.is_late:
+            raise
+        # The traceback shows where the body was.
+        raise AttemptTimeoutError(TIMED_OUT).with_traceback(error.__traceback__) from None
+    if attempt.is_late:
+        raise AttemptTimeoutError(TIMED_OUT)
+    return value
+
+
+def _run(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    try:
+        value = run_to_end(body())
+    except Exception:
+        attempt.scope.raise_halt()
+        raise
+    except (BaseExceptionGroup, asyncio.CancelledError) as error:
+        # A task group wraps a suspension. Otherwise it is a failure, and no dying worker.
+        attempt.scope.raise_halt()
+        raise RuntimeError(f"the task ended with {error!r}") from error
+    attempt.scope.raise_halt()
+    return value
+
+
+def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
+    if isinstance(error, AttemptTimeoutError) and attempt.is_late:
+        return TimedOut(Failure.of(error))
+    error = _meant(attempt, error)
+    if attempt.retry is not None:
+        return _retry(attempt, getattr(error, "exc", None) or error)
+    recoverable = not _is_final(attempt, error)
+    return Raised(Failure.of(error), recoverable, unfit=isinstance(error, UnfitInputError))
+
+
+def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
+    return isinstance(error, NonRecoverableError) or is_unstorable_result(attempt, error)
+
+
+def _meant(attempt: Attempt, error: BaseException) -> BaseException:
+    """Celery's control exceptions have no meaning in a run, other than a true retry."""
+    if isinstance(error, Retry) and _is_final(attempt, error.exc):
+        attempt.retry = None
+        cause: BaseException = error.exc
+        return cause
+    for kind, cure in _INSTEAD.items():
+        if isinstance(error, kind) and attempt.retry is None:
+            refusal = NonRecoverableError(f"{kind.__name__} cannot be used in a run: {cure}")
+            return refusal.with_traceback(error.__traceback__)
+    return error
+
+
+def _success(attempt: Attempt, value: object) -> Outcome:
+    if attempt.retry is not None:
+        return _retry(attempt, None)
+    try:
+        with storing_result(attempt):
+            result = _encode_result(attempt, value)
+    except InvalidInputError:
+        if _promises_result(attempt):
+            raise
+        result = "null"
+    if attempt.spawned and attempt.node.children:
+        _refuse_clash(attempt)
+    return Succeeded(result, list(attempt.spawned.values()), undoable=bool(attempt.clean_ups))
+
+
+def _encode_result(attempt: Attempt, value: object) -> str:
+    limit, what = attempt.registry.settings.max_value_size, f"the result of {attempt.task.name!r}"
+    if value is attempt.dumped and value is not attempt.undumped:
+        # Some models hold what only their own serializers can write.
+        with suppress(UnstorableValueError):
+            return encode(attempt.undumped, limit, what)
+    return encode(value, limit, what)
+
+
+def _promises_result(attempt: Attempt) -> bool:
+    """A workflow always does, though its task inherits ``task_ignore_result``."""
+    return not attempt.task.ignore_result or bool(attempt.registry.workflow(attempt.task.name))
+
+
+def _refuse_clash(attempt: Attempt) -> None:
+    def taken(draft: Draft, node: NodeRecord) -> list[str]:
+        ids = [f"{node.id}:{key}" for key in attempt.spawned]
+        draft.need(keys.node(node.run.id, child_id) for child_id in ids)
+        return [child_id for child_id in ids if draft.look(node.run, child_id)]
+
+    if clashes := attempt.commit(taken):
+        raise NonRecoverableError(f"{clashes[0]!r} names both a step and a spawned child")
+
+
+def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
+    signature, registry = attempt.retry, attempt.registry
+    options = signature.options
+    due = attempt.now + (options.get("countdown") or 0)
+    if eta := options.get("eta"):
+        eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+        due = maybe_make_aware(eta, registry.app.timezone).timestamp()
+    known = registry.signature(attempt.task.name)
+    try:
+        payload = encode_payload(
+            Args(*signature.args, **signature.kwargs),
+            known.positional if known else ["input"],
+            registry.settings.max_value_size,
+            "the payload of the retry",
+        )
+    except Exception as error:
+        return Raised(Failure.of(error), recoverable=False)
+    queue = getattr(options.get("queue"), "name", options.get("queue"))
+    failure = Failure.of(cause) if cause else Failure("the task asked for a retry")
+    return Retried(failure, due, payload, queue)
+
+
+def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
+    """Replays the stored steps to find their clean-ups, and runs those."""
+    cause, unfit = "the replay did not come to its on_abort", False
+    try:
+        with suppress(Halt):
+            _run(attempt, body)
+    except Exception as error:
+        cause += f", because of {Failure.of(error).summary}"
+        unfit = isinstance(error, UnfitInputError)
+    attempt.scope.halt = None
+    unfound = Replay(attempt).unfound_clean_ups()
+    errors = [f"clean-up {name!r} did not run: {cause}" for name in unfound]
+    errors += filter(None, (clean_up() for clean_up in reversed(attempt.clean_ups.values())))
+    if not errors:
+        raise Halt(Stopped("the clean-ups have run"))
+    text = clip("\n\n".join(errors), MAX_TRACEBACK)
+    logger.warning("Run %s: %s", attempt.node.run.id, text)
+    raise Halt(Raised(Failure(text), unfit=unfit))

@@ -1,0 +1,1 @@
+"""Remembered steps, and the replay that finds them again."""

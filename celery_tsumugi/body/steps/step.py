@@ -1,0 +1,286 @@
+"""Remembered steps: the ``step`` of a workflow, and of ``context()``."""
+
+import math
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from contextvars import copy_context
+from datetime import datetime
+from functools import partial
+from typing import Any, ParamSpec, TypeVar, overload
+
+from celery import Signature
+from celery.exceptions import Retry
+
+from celery_tsumugi import telemetry
+from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
+from celery_tsumugi.body.coroutines import run_to_end
+from celery_tsumugi.body.steps import caught
+from celery_tsumugi.body.steps.child_steps import delegate
+from celery_tsumugi.body.steps.replay import Replay
+from celery_tsumugi.body.unstorable import is_unstorable_result, storing_result
+from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec.values import Stored, decode, encode
+from celery_tsumugi.definition.registry import as_runnable, is_task
+from celery_tsumugi.definition.runnable import Runnable, refusing
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
+from celery_tsumugi.engine.runs import events
+from celery_tsumugi.errors import (
+    AttemptTimeoutError,
+    EventTimeoutError,
+    InvalidInputError,
+    NonRecoverableError,
+)
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Outcome, Suspended
+from celery_tsumugi.model.names import Duration, check_seconds, check_time
+from celery_tsumugi.model.records import NodeRecord, StepRecord
+
+P = ParamSpec("P")
+R = TypeVar("R")
+J = TypeVar("J")
+
+_MAX_THREADS = 32
+
+
+class Step:
+    """Each call is known by its name, which must be unique within one pass of the function."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._replay = Replay(attempt)
+
+    # fmt: off
+    @overload
+    def do(self, name: str, fn: Runnable[J, R], input: J | Mapping[str, Any] = ..., /) -> R: ...
+    @overload
+    def do(
+        self, name: str, fn: Callable[P, Coroutine[Any, Any, R]], /,
+        *args: P.args, **kwargs: P.kwargs,
+    ) -> R: ...
+    @overload
+    def do(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    # fmt: on
+    def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs ``fn`` once and remembers its result. A task or a flow runs as a child node."""
+        if type(fn) is partial:
+            fn, args, kwargs = fn.func, fn.args + args, fn.keywords | kwargs
+        if not is_task(fn) and isinstance(fn, Signature):
+            raise InvalidInputError(
+                f"step {name!r}: give the task and its arguments, step.do(name, task, *args), "
+                "not a signature"
+            )
+        full, record = self._replay.enter(name)
+        if self._replay.passes_over(record):
+            return _not_run(full)
+        if record and record.kind == "raised":
+            raise caught.thaw(record.value or "")
+        try:
+            if record and record.kind == "failed":
+                self._raise_again(record)
+            # An aborted run starts no child, so a clean-up calls a task like any function.
+            if (is_task(fn) and not self._replay.is_cleaning_up) or as_runnable(fn):
+                return delegate(self._replay, full, record, fn, Args(*args, **kwargs))
+            if record is None or record.kind != "done":
+                record = self._call(full, partial(fn, *args, **kwargs))
+        except Retry:
+            # No failure to remember: the step runs again in the attempt that it asks for.
+            raise
+        except Exception as error:
+            self._replay.scope.raised.append((full, error))
+            raise
+        return restoring.rebuild(
+            Stored(record.value), hints.return_hint(fn), f"step {full!r}'s result"
+        )
+
+    def parallel(self, steps: Mapping[str, Callable[[], R]]) -> dict[str, R]:
+        """Runs steps on threads. If one fails, the others finish and are stored first."""
+        outer = self._replay.scope
+        outer.raise_halt()
+        self._replay.store_caught()
+        scopes = {name: Scope(outer.name) for name in steps}
+        requests = self._attempt.task.request_stack
+        request = requests.top
+
+        def run(name: str) -> R:
+            current_scope.set(scopes[name])
+            # Celery keeps `self.request` by thread, and `self.retry()` needs it.
+            requests.push(request)
+            try:
+                return self.do(name, steps[name])
+            finally:
+                requests.pop()
+
+        with ThreadPoolExecutor(min(_MAX_THREADS, len(steps) or 1), "tsumugi-step") as pool:
+            futures = {name: pool.submit(copy_context().run, run, name) for name in steps}
+        raised = [each for scope in scopes.values() for each in scope.raised]
+        halts = [h for f in futures.values() if isinstance(h := f.exception(), Halt)]
+        if halts:
+            outcome = _merged([halt.outcome for halt in halts])
+            # This attempt goes on after the sleep, and must not run them again.
+            for name, error in raised if isinstance(outcome, Suspended) else ():
+                self._replay.store(name, "failed", caught.freeze(error))
+            self._replay.halt(outcome)
+        outer.raised += raised
+        outer.passed_over = any(scope.passed_over for scope in scopes.values())
+        return {name: future.result() for name, future in futures.items()}
+
+    def wait(self, name: str, duration: Duration) -> None:
+        """Sleeps without holding a worker."""
+        with refusing(InvalidInputError, f"step {name!r}"):
+            seconds = check_seconds(duration, "the duration", zero=True)
+        self._sleep(name, self._attempt.now + seconds)
+
+    def wait_until(self, name: str, when: datetime) -> None:
+        with refusing(InvalidInputError, f"step {name!r}"):
+            wake_at = check_time(when, "the time")
+        self._sleep(name, wake_at)
+
+    def wait_for_event(self, name: str, timeout: Duration | None = None) -> Any:
+        """Gives the value of ``run.send(name, value)``, which may have come earlier."""
+        with refusing(InvalidInputError, f"step {name!r}"):
+            seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
+        replay, attempt = self._replay, self._attempt
+        full, record = replay.enter(name)
+        if replay.passes_over(record):
+            return _not_run(full)
+        epoch = str(attempt.node.run.epoch)
+        if record and record.kind == "timed out" and record.value not in (None, epoch):
+            # No step has followed the timeout, so a resume waits anew.
+            record = None
+        if record is None or record.kind == "waiting":
+            replay.require_go_ahead()
+            due = record.at if record else attempt.now + seconds
+            until = record.at if record else None
+            value = attempt.commit(lambda d, node: events.received(d, node.run.id, name, until))
+            if value is not None or attempt.now >= due:
+                _trace_wait(record, attempt.now)
+            if value is not None:
+                record = replay.store(full, "done", value, also=partial(events.note_read, name))
+            elif attempt.now >= due:
+                record = replay.store(full, "timed out", epoch)
+            else:
+                if record is None:
+                    replay.store(full, "waiting", repr(attempt.now), at=due)
+                self._replay.halt(Suspended(None if due == math.inf else due, events=[name]))
+        if record.kind == "timed out":
+            error = EventTimeoutError(f"timed out waiting for the event {name!r}")
+            if record.value is not None:
+                replay.scope.raised.append((full, error))
+            raise error
+        return decode(record.value)
+
+    def on_abort(
+        self, name: str, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Registers clean-up for a cancel or a deadline. Such steps run once, last first."""
+        if not callable(fn):
+            raise InvalidInputError(f"on_abort({name!r}) takes a function, not {fn!r}")
+        if self._replay.scope.name:
+            raise NonRecoverableError(
+                f"on_abort({name!r}) is inside a step, where a replay would not find it; "
+                "call it from the workflow's own function"
+            )
+        full, record = self._replay.enter(name)
+        if record is None and self._replay.scope.passed_over:
+            # The work that it would undo was never done.
+            return
+        if record is None:
+            self._replay.store(full, "clean-up", also=_note_clean_up)
+        self._attempt.clean_ups[full] = partial(self._clean_up, full, partial(fn, *args, **kwargs))
+
+    def _clean_up(self, name: str, call: Callable[[], object]) -> str | None:
+        """Each has the whole timeout to itself."""
+        replay, attempt = self._replay, self._attempt
+        replay.searching, record = False, replay.stored[name]
+        if record.kind != "clean-up":
+            return None
+        try:
+            if attempt.timeout_at is not None:
+                timeouts = str(attempt.node.failures)
+                if record.value not in (None, timeouts):
+                    raise AttemptTimeoutError(TIMED_OUT)
+                replay.store(name, "clean-up", timeouts)
+                attempt.heartbeat()
+            self._call(name, partial(_for_effect, call))
+        except Exception as error:
+            replay.store(name, "raised", caught.freeze(error))
+            return f"clean-up {name!r} failed: {Failure.of(error).text}"
+        return None
+
+    def _call(self, name: str, call: Callable[[], object]) -> StepRecord:
+        self._replay.require_go_ahead()
+        scope = Scope(name)
+        outer = current_scope.set(scope)
+        tracing = telemetry.tracing()
+        try:
+            with tracing.step(name) if tracing else nullcontext():
+                value = run_to_end(call())
+        finally:
+            current_scope.reset(outer)
+            if scope.halt:
+                self._replay.halt(scope.halt.outcome)
+        return self._replay.store(name, "done", self._encode(name, value))
+
+    def _encode(self, name: str, value: object) -> str:
+        limit = self._attempt.registry.settings.max_value_size
+        try:
+            with storing_result(self._attempt):
+                return encode(value, limit, f"the result of step {name!r}")
+        except InvalidInputError as error:
+            # At once, since the workflow may turn it into an error that is retried.
+            self._replay.store(name, "failed", caught.freeze(error))
+            raise
+
+    def _raise_again(self, failed: StepRecord) -> None:
+        """A failure stands for its attempt; that of storing the result stands until a resume."""
+        attempt, error = self._attempt, caught.thaw(failed.value or "")
+        if failed.at >= (attempt.node.attempt_at or 0) or is_unstorable_result(attempt, error):
+            raise error
+
+    def _sleep(self, name: str, wake_at: float) -> None:
+        full, record = self._replay.enter(name)
+        if self._replay.passes_over(record) or (record and record.kind == "done"):
+            return
+        self._replay.require_go_ahead()
+        wake_at = record.at if record else wake_at
+        if self._attempt.now >= wake_at:
+            self._replay.store(full, "done")
+            _trace_wait(record, self._attempt.now)
+            return
+        if record is None:
+            self._replay.store(full, "sleeping", repr(self._attempt.now), at=wake_at)
+        self._replay.halt(Suspended(wake_at))
+
+
+def _not_run(name: str) -> caught.Forgotten:
+    return caught.Forgotten(f"step {name!r} has no result: it is newer than this aborted run")
+
+
+def _trace_wait(record: StepRecord | None, now: float) -> None:
+    """While a step waits, its value is the time at which it began."""
+    if record and (tracing := telemetry.tracing()):
+        tracing.slept(record.name, decode(record.value), now)
+
+
+def _for_effect(call: Callable[[], object]) -> None:
+    run_to_end(call())
+
+
+def _note_clean_up(draft: Draft, node: NodeRecord) -> None:
+    node.has_undo = True
+
+
+def _merged(outcomes: list[Outcome]) -> Outcome:
+    """Whatever ends the attempt outranks a suspension; suspensions end at the first wake."""
+    waits = [outcome for outcome in outcomes if isinstance(outcome, Suspended)]
+    if len(waits) < len(outcomes):
+        return next(outcome for outcome in outcomes if not isinstance(outcome, Suspended))
+    return Suspended(
+        min((wait.until for wait in waits if wait.until is not None), default=None),
+        [name for wait in waits for name in wait.events],
+        [key for wait in waits for key in wait.children],
+        [job for wait in waits for job in wait.starts],
+    )

@@ -1,0 +1,83 @@
+"""Interrupts a body or a callback, on the pools that can: prefork, solo and gevent."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from celery_tsumugi.body.attempt import Attempt
+
+
+class Interrupted(BaseException):
+    """Not an ``Exception``, so that neither the body nor ``autoretry_for`` swallows it."""
+
+
+def interrupting(attempt: Attempt) -> AbstractContextManager[None]:
+    if attempt.timeout_at is None:
+        return nullcontext()
+
+    def remaining() -> float:
+        """Heartbeats move the time, so it is looked up whenever the alarm rings."""
+        return 0.02 if attempt.in_store else (attempt.timeout_at or 0) - attempt.now
+
+    return interrupting_at(remaining)
+
+
+def interrupting_at(remaining: Callable[[], float]) -> AbstractContextManager[None]:
+    """Raises `Interrupted` in the block once no seconds remain."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        return _by_greenlet(remaining)
+    if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
+        return _by_signal(remaining)
+    return nullcontext()
+
+
+@contextmanager
+def _by_signal(remaining: Callable[[], float]) -> Iterator[None]:
+    def ring(*_: Any) -> None:
+        if (seconds := remaining()) <= 0:
+            raise Interrupted
+        signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
+
+    began = time.monotonic()
+    other_handler = signal.signal(signal.SIGALRM, ring)
+    other_delay, other_interval = signal.setitimer(signal.ITIMER_REAL, max(remaining(), 0.001))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, other_handler)
+        if other_delay:
+            left = max(other_delay - (time.monotonic() - began), 0.001)
+            signal.setitimer(signal.ITIMER_REAL, left, other_interval)
+
+
+@contextmanager
+def _by_greenlet(remaining: Callable[[], float]) -> Iterator[None]:
+    gevent = sys.modules["gevent"]
+    body = gevent.getcurrent()
+    running = True
+    timer: Any
+
+    def ring() -> None:
+        nonlocal timer
+        if running and (seconds := remaining()) > 0:
+            timer = start(seconds)
+        elif running:
+            body.throw(Interrupted())
+
+    def start(seconds: float) -> Any:
+        started = gevent.get_hub().loop.timer(max(seconds, 0))
+        started.start(ring, update=True)
+        return started
+
+    timer = start(remaining())
+    try:
+        yield
+    finally:
+        running = False
+        timer.close()

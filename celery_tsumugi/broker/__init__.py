@@ -1,0 +1,1 @@
+"""Sends messages through Celery, and reads how full its queues are."""

@@ -1,0 +1,179 @@
+"""Connections to the broker on which every call has a timeout.
+
+They are apart from Celery's pool, so that the user's own messages keep the user's settings.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+from celery import Celery
+from kombu import Connection
+from kombu.exceptions import ChannelError, LimitExceeded
+
+from celery_tsumugi.broker import transports
+from celery_tsumugi.model.jobs import UNKNOWN
+from celery_tsumugi.store.forks import between_forks
+
+T = TypeVar("T")
+
+# A load balancer may forget an idle connection, and AMQP would then lose messages silently.
+_LONGEST_IDLE = 60
+
+
+class Letter(NamedTuple):
+    """The arguments of one call of kombu's ``Producer.publish``."""
+
+    body: Any
+    options: dict[str, Any]
+
+
+class _Pool:
+    """Of one process."""
+
+    def __init__(self, limit: int | None) -> None:
+        # As in Celery, no limit also means that no connection is kept.
+        self.places = threading.BoundedSemaphore(limit) if limit else None
+        self.idle: list[tuple[float, Any]] = []
+
+
+class Connections:
+    def __init__(self, app: Celery, like: Connection | None = None) -> None:
+        self._app = app
+        self._like = like
+        # A child keeps its parent's pool unused, since closing that would end the parent's.
+        self._pools: dict[int, _Pool] = {}
+
+    @cached_property
+    def template(self) -> Connection:
+        """Never connected."""
+        like = self._like or self._app.connection_for_write()
+        # A connection from Celery's pool cannot clone itself.
+        settings = dict(like._info(resolve=False), transport_options=transports.with_timeouts(like))
+        return self._app.amqp.Connection(**settings)
+
+    def publish(self, groups: Sequence[Sequence[Letter]]) -> dict[int, Exception]:
+        """Gives the groups that can never be sent, by index. It raises in an outage."""
+        return self._use(partial(_publish, groups))
+
+    def lend(self, work: Callable[[Any], object]) -> None:
+        """Calls ``work`` with a producer."""
+        self._use(work)
+
+    def count(self, queue: str) -> int:
+        if not transports.can_count(self.template):
+            return UNKNOWN
+        return self._use(partial(_count, queue))
+
+    def close(self) -> None:
+        pool = self._pools.pop(os.getpid(), None)
+        polite_until = time.monotonic() + transports.TIMEOUT
+        while pool and pool.idle:
+            _, producer = pool.idle.pop()
+            if time.monotonic() < polite_until:
+                _close(producer)
+            else:
+                transports.drop(producer.connection)
+
+    def _use(self, work: Callable[[Any], T]) -> T:
+        if (pool := self._pools.get(os.getpid())) is None:
+            pool = self._pools.setdefault(os.getpid(), _Pool(self._app.conf.broker_pool_limit))
+        if pool.places and not pool.places.acquire(timeout=transports.TIMEOUT):
+            raise LimitExceeded("all connections that broker_pool_limit allows are busy")
+        try:
+            with between_forks() if self._is_sql else nullcontext():
+                return self._use_pool(pool, work)
+        finally:
+            if pool.places:
+                pool.places.release()
+
+    @cached_property
+    def _is_sql(self) -> bool:
+        return bool(self.template.get_transport_cls().driver_type == "sql")
+
+    def _use_pool(self, pool: _Pool, work: Callable[[Any], T]) -> T:
+        """A connection that was kept may have gone stale, so a new one gets a second try."""
+        try:
+            used_at, producer = pool.idle.pop()
+        except IndexError:
+            return _lend(pool, self._connect(), work)
+        if time.monotonic() - used_at > _LONGEST_IDLE:
+            transports.drop(producer.connection)
+        else:
+            try:
+                return _lend(pool, producer, work)
+            except Exception:
+                # The others have been idle for longer.
+                with suppress(IndexError):
+                    while True:
+                        transports.drop(pool.idle.pop()[1].connection)
+        return _lend(pool, self._connect(), work)
+
+    def _connect(self) -> Any:
+        connection = self.template.clone()
+        try:
+            transports.connect(connection)
+            return self._app.amqp.Producer(connection, auto_declare=False)
+        except BaseException:
+            transports.drop(connection)
+            raise
+
+
+def _lend(pool: _Pool, producer: Any, work: Callable[[Any], T]) -> T:
+    try:
+        value = work(producer)
+    except BaseException:
+        transports.drop(producer.connection)
+        raise
+    if pool.places:
+        pool.idle.append((time.monotonic(), producer))
+    else:
+        _close(producer)
+    return value
+
+
+def _close(producer: Any) -> None:
+    try:
+        producer.connection.release()
+    except Exception:
+        transports.drop(producer.connection)
+
+
+def _publish(groups: Sequence[Sequence[Letter]], producer: Any) -> dict[int, Exception]:
+    refused = {}
+    declared = producer.connection.declared_entities
+    with producer.batch() if len(groups) > 1 else nullcontext():
+        for index, letters in enumerate(groups):
+            try:
+                for body, options in letters:
+                    # kombu keeps this cache too, but copies each queue before it looks.
+                    declare = [q for q in options.get("declare") or () if hash(q) not in declared]
+                    # kombu's own retries would reconnect with no timeout.
+                    producer.publish(body, **options | {"declare": declare, "retry": False})
+            except Exception as error:
+                if not transports.is_refusal(error):
+                    raise
+                refused[index] = error
+    return refused
+
+
+def _count(queue: str, producer: Any) -> int:
+    connection = producer.connection
+    # RabbitMQ closes a channel that asks for a missing queue.
+    is_amqp = connection.transport.driver_type == "amqp"
+    channel = connection.channel() if is_amqp else producer.channel
+    try:
+        count = int(channel.queue_declare(queue, passive=True).message_count)
+    except ChannelError as error:
+        if "NOT_FOUND" not in str(error):
+            raise
+        # It will have to be declared anew.
+        connection.declared_entities.clear()
+        count = 0
+    if is_amqp:
+        channel.close()
+    return count

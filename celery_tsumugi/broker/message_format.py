@@ -1,0 +1,86 @@
+"""A node's message.
+
+It is a Celery message under the task's own name, whose one argument is called ``self``. Celery's
+``Task.__call__(self, ...)`` cannot take that, so a worker without `Tsumugi` never reaches the
+body, whatever the task's signature. The real arguments come from the store, with the claim.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from celery_tsumugi.broker.overrides import changes
+from celery_tsumugi.model.jobs import Entry
+
+Arguments = changes.Arguments
+
+ARGUMENT = "self"
+ADVANCE = "tsumugi.advance"
+# Begins the `origin` that an override is given. That is taken off when the message becomes a
+# node's, so if it reaches a worker, the override has sent the message some other way.
+_STRAY = "tsumugi node "
+
+_KEY = "needs Tsumugi(app) on this worker"
+# Marks a message that no `apply_async` override has seen. Those of version 0.1.0 lack it.
+_UNASKED = "unasked"
+# A worker of version 0.1.0 would miss a change of arguments, so it is shown a stale ticket.
+_DISGUISE = "changed:"
+
+
+def envelope(
+    entries: Sequence[Entry], made: Mapping[str, Any] | None = None, *, asked: bool = False
+) -> dict[str, Any]:
+    """All entries are of one run. ``made`` holds the `changes` to their arguments."""
+    prefix = _DISGUISE if made and changes.CHANGED in made else ""
+    nodes = [(entry.node_id, prefix + entry.ticket, entry.node_record) for entry in entries]
+    content: dict[str, Any] = {changes.ADDED: ((), (), {})} if asked else {_UNASKED: True}
+    content[_KEY] = [entries[0].run_id, entries[0].run_record, nodes]
+    return {ARGUMENT: {**content, **made} if made else content}
+
+
+def is_unasked(message: Mapping[str, Any]) -> bool:
+    return _UNASKED in message[ARGUMENT]
+
+
+def changes_in(message: Mapping[str, Any]) -> dict[str, Any]:
+    content = message[ARGUMENT]
+    if changes.CHANGED in content:
+        return {changes.CHANGED: content[changes.CHANGED]}
+    return {changes.ADDED: content[changes.ADDED]} if any(content.get(changes.ADDED, ())) else {}
+
+
+def has_additions(message: Mapping[str, Any]) -> bool:
+    """Whether it serves its own node alone, as it does if an override has agreed to it."""
+    return changes.ADDED in message[ARGUMENT] or changes.CHANGED in message[ARGUMENT]
+
+
+def with_additions(
+    message: Mapping[str, Any], args: list[Any], kwargs: dict[str, Any]
+) -> Arguments:
+    return changes.apply(message[ARGUMENT], args, kwargs)
+
+
+def is_node(kwargs: Any) -> bool:
+    if not isinstance(kwargs, dict) or ARGUMENT not in kwargs:
+        return False
+    return isinstance(kwargs[ARGUMENT], dict) and _KEY in kwargs[ARGUMENT]
+
+
+def origin(task: str, entry: Entry) -> str:
+    return _STRAY + json.dumps([task, entry.run_id, entry.node_id, entry.ticket])
+
+
+def stray_entry(task: str, request: Mapping[str, Any] | None) -> Entry | None:
+    text = request and request.get("origin")
+    if not isinstance(text, str) or not text.startswith(_STRAY):
+        return None
+    name, run_id, node_id, ticket = json.loads(text.removeprefix(_STRAY))
+    return Entry(run_id, node_id, ticket, "", "") if name == task else None
+
+
+def entries(kwargs: Mapping[str, Any]) -> list[Entry]:
+    run_id, run_record, nodes = kwargs[ARGUMENT][_KEY]
+    return [
+        Entry(run_id, node_id, ticket.removeprefix(_DISGUISE), run_record, text)
+        for node_id, ticket, text in nodes
+    ]

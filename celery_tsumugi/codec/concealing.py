@@ -1,0 +1,84 @@
+"""Wraps the plain text in a field that is annotated as secret.
+
+pydantic does not convert a default such as ``key: SecretStr = "abc"``, and a dataclass converts
+nothing. Only a wrapped secret stays masked when it is passed on without its annotation.
+"""
+
+import dataclasses
+import typing
+from functools import lru_cache
+from typing import Any, Union
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+from celery_tsumugi.codec.fitting import fits, item_hints, split
+from celery_tsumugi.codec.hints import field_hints, is_typed_dict
+
+
+@lru_cache(maxsize=1024)
+def secret_fields(kind: type) -> dict[str, Any]:
+    """The fields of a model or a dataclass that may hold a secret, with their annotations."""
+    return {name: hint for name, hint in field_hints(kind).items() if _leads_to_secret(hint, [])}
+
+
+def concealed(value: Any, hint: Any) -> Any:
+    """Models and dataclasses are left as they are, for the caller to go through."""
+    if value is None or fits(value, hint):
+        return value
+    kind, arguments = split(hint)
+    if kind is Union:
+        tried = (concealed(value, member) for member in arguments)
+        return next((each for each in tried if each is not value), value)
+    if _is_secret(kind):
+        return _wrapped(value, kind)
+    if isinstance(value, dict) and _has_fields(kind):
+        declared = secret_fields(kind)
+        items = {key: concealed(item, declared.get(key, Any)) for key, item in value.items()}
+        return value if _same(value.values(), items.values()) else items
+    if isinstance(value, dict) and len(arguments) == 2:
+        items = {concealed(k, arguments[0]): concealed(v, arguments[1]) for k, v in value.items()}
+        return value if _same([*value, *value.values()], [*items, *items.values()]) else items
+    if isinstance(value, tuple) and _has_fields(kind):
+        kind, arguments = tuple, tuple(field_hints(kind).values())
+    if isinstance(value, list | tuple | set | frozenset) and arguments:
+        members = list(map(concealed, value, item_hints(kind, arguments, len(value)) or ()))
+        return value if _same(value, members) else getattr(value, "_make", type(value))(members)
+    return value
+
+
+def _wrapped(value: object, kind: type) -> object:
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        return value
+    if issubclass(kind, Secret) or not isinstance(value, str | bytes):
+        return Secret(value)
+    if issubclass(kind, SecretBytes) and isinstance(value, str):
+        return SecretBytes(value.encode(errors="surrogatepass"))
+    return SecretStr(value) if isinstance(value, str) else SecretBytes(value)
+
+
+def _same(before: Any, after: Any) -> bool:
+    return all(old is new for old, new in zip(before, after, strict=False))
+
+
+def _leads_to_secret(hint: Any, seen: list[Any]) -> bool:
+    if any(hint is other for other in seen):
+        return False
+    seen.append(hint)
+    kind, arguments = split(hint)
+    if kind is typing.Literal:
+        return False
+    inner = field_hints(kind).values() if _has_fields(kind) else ()
+    return _is_secret(kind) or any(_leads_to_secret(part, seen) for part in (*arguments, *inner))
+
+
+def _is_secret(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Secret | SecretStr | SecretBytes)
+
+
+def _has_fields(kind: Any) -> bool:
+    return isinstance(kind, type) and (
+        issubclass(kind, BaseModel)
+        or dataclasses.is_dataclass(kind)
+        or is_typed_dict(kind)
+        or hasattr(kind, "_fields")
+    )

@@ -1,0 +1,207 @@
+"""Gives stored models, dataclasses and enums back as such, by an annotation.
+
+A stored label is only compared with the classes that the annotation leads to, so nothing is ever
+imported. If one matches, the object is put together as it was, and its validators do not run a
+second time. If none does, as after a deploy, pydantic validates the plain data; where that is for
+the same class, a stored field that still has its type keeps its value.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel
+
+from celery_tsumugi.codec import hints
+from celery_tsumugi.codec.concealing import concealed, secret_fields
+from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
+from celery_tsumugi.codec.fitting import fits
+from celery_tsumugi.codec.labels import is_of_module, label, may_vary
+from celery_tsumugi.codec.values import (
+    READERS,
+    Stored,
+    counts_in,
+    decode,
+    is_uncollected,
+    object_parts,
+)
+from celery_tsumugi.errors import FlowDefinitionError
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Stored):
+        return decode(value.text)
+    if isinstance(value, FanOut):
+        return map_results(value, plain)
+    return value
+
+
+def load(text: str | None, classes: Callable[[], Iterator[type]]) -> Any:
+    if text is None or ('"$":["object"' not in text and '"$":["enum"' not in text):
+        return decode(text)
+    return _Loader(classes).value(json.loads(text))
+
+
+def restore(value: Any, hint: Any) -> Any:
+    """Without validating what is left as plain data."""
+    if isinstance(value, Stored) and hint is not Any:
+        return load(value.text, lambda: hints.classes_in(hint))
+    return plain(value)
+
+
+def rebuild(value: Any, hint: Any, what: str) -> Any:
+    """Hints with nothing to rebuild are not enforced, as in Celery."""
+    value = restore(value, hint)
+    if value is None or hint is Any or not hints.has_class(hint) or fits(value, hint):
+        return value
+    try:
+        return hints.validate(value, hint, what, strict=False)
+    except FlowDefinitionError:
+        # An existing task's annotation was never meant for pydantic.
+        return value
+
+
+class _Loader:
+    def __init__(self, classes: Callable[[], Iterator[type]]) -> None:
+        self._classes = classes
+        self._found: dict[str, Any] = {}
+        self._changed: dict[str, Any] = {}
+        self._misses = 0
+
+    def value(self, data: Any) -> Any:
+        if isinstance(data, list):
+            return list(map(self.value, data))
+        if not isinstance(data, dict):
+            return data
+        if "$" not in data:
+            return {key: self.value(item) for key, item in data.items()}
+        tag, content = data["$"]
+        if tag == "object":
+            return self._object(*object_parts(content))
+        content = self.value(content)
+        if tag == "enum" and (kind := self._find(content[0])):
+            with suppress(ValueError):
+                return kind(content[1])
+        self._misses += tag == "enum"
+        return READERS[tag](content)
+
+    def _find(self, wanted: str) -> Any:
+        if wanted not in self._found:
+            name, _, _ = wanted.rsplit(":", 2)
+            alike = wanted.rpartition(":")[0]
+            named = [kind for kind in self._classes() if kind.__qualname__ == name]
+            fitting = [kind for kind in named if label(kind).startswith(alike)]
+            exact = [kind for kind in fitting if label(kind) == wanted]
+            self._found[wanted] = next(iter(exact or fitting), None)
+            own = (k for k in named if is_of_module(wanted, k) and not issubclass(k, Enum))
+            self._changed[wanted] = next(own, None)
+        return self._found[wanted]
+
+    def _object(self, wanted: str, stored: dict[str, Any], details: dict[str, Any]) -> Any:
+        kind, fields, lossy = self._find(wanted), {}, set(details.get("lossy", ()))
+        if is_uncollected(wanted, stored, details):
+            return Uncollected(**counts_in(stored)) if kind else counts_in(stored)
+        misses = self._misses
+        for name, data in stored.items():
+            before = self._misses
+            fields[name] = self.value(data)
+            if self._misses > before:
+                lossy.add(name)
+        self._misses = misses
+        unset, changed = details.get("unset", {}), self._changed[wanted]
+        if kind is None and changed and _is_unchanged(changed, fields, lossy | unset.keys()):
+            kind = changed
+        if kind:
+            private = self.value(details.get("private"))
+            return _put_together(kind, _mended(kind, fields, lossy), unset, private)
+        given = {name: item for name, item in fields.items() if unset.get(name, True)}
+        data = fields["root"] if details.get("root") else given
+        if changed:
+            # The caller validates what is left, and knows what a refusal means.
+            with suppress(ValueError, TypeError, LookupError, AttributeError):
+                return _carried_over(changed, data, given)
+        self._misses += 1
+        return data
+
+
+def _is_unchanged(kind: Any, fields: dict[str, Any], unchecked: set[str]) -> bool:
+    """Whether the order of a set explains why the class's label is not the stored one."""
+    if not may_vary(kind):
+        return False
+    declared = _declared(kind)
+    is_open = issubclass(kind, BaseModel) and kind.model_config.get("extra") == "allow"
+    return (
+        fields.keys() >= declared.keys() if is_open else fields.keys() == declared.keys()
+    ) and all(name in unchecked or fits(fields[name], hint) for name, hint in declared.items())
+
+
+def _declared(kind: Any) -> dict[str, Any]:
+    known = hints.field_hints(kind)
+    if issubclass(kind, BaseModel):
+        return known
+    return {field.name: known.get(field.name, Any) for field in dataclasses.fields(kind)}
+
+
+def _mended(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any]:
+    for name in lossy & fields.keys():
+        hint = hints.field_hints(kind).get(name, Any)
+        with suppress(FlowDefinitionError):
+            what = f"{kind.__name__}.{name}"
+            fields[name] = hints.validate(fields[name], hint, what, strict=False)
+    # 0.1.0 stored a secret's plain default as it was.
+    for name, hint in secret_fields(kind).items():
+        if name in fields:
+            fields[name] = concealed(fields[name], hint)
+    return fields
+
+
+def _put_together(kind: Any, fields: dict[str, Any], unset: dict[str, bool], private: Any) -> Any:
+    if not issubclass(kind, BaseModel):
+        return _dataclass(kind, fields)
+    given = _spare(fields) if kind.__pydantic_post_init__ else fields
+    model = kind.model_construct(_fields_set=fields.keys() - unset.keys(), **given)
+    vars(model).update((name, fields[name]) for name in fields.keys() & kind.model_fields)
+    if private:
+        object.__setattr__(model, "__pydantic_private__", private)
+    return model
+
+
+def _carried_over(kind: Any, data: object, stored: dict[str, Any]) -> Any:
+    """Validates for a changed class. A field's validator has had its effect, so that is undone."""
+    made = hints.validate(deepcopy(data), kind, kind.__name__, strict=False)
+    for name, hint in _declared(kind).items():
+        if name in stored and fits(stored[name], hint):
+            object.__setattr__(made, name, stored[name])
+        if name in secret_fields(kind) and hasattr(made, name):
+            object.__setattr__(made, name, concealed(getattr(made, name), hint))
+    return made
+
+
+def _spare(fields: dict[str, Any]) -> dict[str, Any]:
+    """For a hook that has had its effect on the stored fields, and may change these again."""
+    return deepcopy(fields)
+
+
+def _dataclass(kind: Any, fields: dict[str, Any]) -> object:
+    try:
+        # For what `__post_init__` adds.
+        given = _spare(fields) if hasattr(kind, "__post_init__") else fields
+        made = kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.init})
+    except Exception:
+        made = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+def loaded_classes() -> Iterator[type]:
+    """For values that have no annotation to go by."""
+    return (
+        kind
+        for kind in hints.subclasses(object)
+        if issubclass(kind, Enum | BaseModel) or dataclasses.is_dataclass(kind)
+    )

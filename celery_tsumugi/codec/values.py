@@ -1,0 +1,351 @@
+"""The value codec: JSON in which the types that JSON lacks stand as ``{"$": [tag, data]}``.
+
+`decode` gives models, dataclasses and enums as plain data; `restoring` gives them back as such.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+
+from celery_tsumugi.codec.concealing import concealed, secret_fields
+from celery_tsumugi.codec.fan_outs import FanOut, Uncollected
+from celery_tsumugi.codec.hints import is_secret
+from celery_tsumugi.codec.labels import label
+from celery_tsumugi.codec.numbers import WrittenFloat
+from celery_tsumugi.codec.scalars import SCALARS
+from celery_tsumugi.codec.sizes import OverLimitError, Tally, too_large
+from celery_tsumugi.errors import UnstorableValueError
+
+_MAX_DEPTH = 100
+_CONTAINERS = list, dict, tuple, set, frozenset
+_SHORT_SCALARS = frozenset({type(None), bool, float})
+_ENDLESS = f"it contains itself, or is nested more than {_MAX_DEPTH} deep"
+# What `{"$":["set",]}` adds to its data.
+_TAG_SIZE = 13
+# Up to this many bytes, looking for repeated parts costs more than it can save.
+_SMALL = 16_384
+_PARTS_KEPT = 4096
+# Encoding goes this far past the limit, so that the error can give the size of a near miss.
+_MARGIN = 2**20
+# Its label without the module, which has changed since 0.1.0.
+_FAN_OUT = label(FanOut).rpartition(":")[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A value that is decoded only by whoever reads it, and knows its type."""
+
+    text: str | None
+
+
+def dumps(data: object) -> str:
+    """JSON that every store accepts: NUL and lone surrogates are escaped."""
+    try:
+        return to_json(data).decode()
+    except PydanticSerializationError:
+        # UTF-8 cannot hold a lone surrogate.
+        return json.dumps(data, separators=(",", ":"))
+
+
+def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:
+    """A ``validated`` value may hold whatever pydantic can restore from JSON."""
+    if value is None:
+        return "null"
+    try:
+        text = dumps(_Encoder(limit + _MARGIN).data(value, 0, validated))
+    except TypeError as error:
+        raise UnstorableValueError(f"{what} cannot be stored: {error}") from None
+    except OverLimitError:
+        raise too_large(what, limit) from None
+    size = len(text) if text.isascii() else len(text.encode())
+    if size > limit:
+        raise too_large(what, limit, size)
+    return text
+
+
+def decode(text: str | None) -> Any:
+    return None if text is None else _decode_json(text)[0]
+
+
+class _Encoder:
+    """Counts the bytes that the text will have at the least, and stops when they pass the limit."""
+
+    __slots__ = ("_left", "_limit", "_losses", "_open", "_recent")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._left = limit
+        # How many values so far will come back as another type, unless they are validated.
+        self._losses = 0
+        # The ids of the objects that the current value is inside.
+        self._open: tuple[int, ...] = ()
+        self._recent: dict[tuple[int, int, bool], tuple[object, Any, int, int]] = {}
+
+    def data(self, value: Any, depth: int, validated: bool) -> Any:
+        kind: Any = type(value)
+        if kind is str:
+            self._left -= len(value) + 1
+            if self._left < 0:
+                raise OverLimitError
+            return value
+        if kind in _SHORT_SCALARS:
+            return value
+        if kind is int:
+            if (bits := value.bit_length()) > 64:
+                self._spend(bits // 4 - 1)
+            # Python refuses to print or parse very long decimal numbers.
+            return value if bits < 2000 else {"$": ["int", hex(value)]}
+        if depth > _MAX_DEPTH:
+            raise TypeError(_ENDLESS)
+        if self._limit - self._left > _SMALL:
+            return self._shared(value, kind, depth + 1, validated)
+        return self._composite(value, kind, depth + 1, validated)
+
+    def _spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise OverLimitError
+
+    def _shared(self, value: Any, kind: Any, depth: int, validated: bool) -> Any:
+        """A part that a large value repeats is counted again, but is not copied again."""
+        key = id(value), depth, validated
+        if known := self._recent.get(key):
+            _, data, size, losses = known
+            self._spend(size)
+            self._losses += losses
+            return data
+        left, losses = self._left, self._losses
+        data = self._composite(value, kind, depth, validated)
+        if len(self._recent) > _PARTS_KEPT:
+            self._recent.clear()
+        # Holding the value keeps its id its own.
+        self._recent[key] = value, data, left - self._left, self._losses - losses
+        return data
+
+    def _composite(self, value: Any, kind: Any, depth: int, validated: bool) -> Any:
+        if kind is list or kind is dict:
+            return self._container(value, depth, validated) if value else value
+        if isinstance(value, Enum):
+            self._spend(_TAG_SIZE)
+            return {"$": ["enum", [label(kind), self.data(value.value, depth, validated)]]}
+        if isinstance(value, _CONTAINERS):
+            self._losses += kind.__module__ != "builtins"
+            return self._container(value, depth, validated)
+        return self._other(value, depth, validated)
+
+    def _container(self, value: Any, depth: int, validated: bool) -> Any:
+        data = self.data
+        # Each item has a comma or a bracket, and one character that is not counted with it.
+        self._spend(2 * len(value))
+        if isinstance(value, dict):
+            if "$" not in value and all(type(key) is str for key in value):
+                self._spend(sum(map(len, value)))
+                return {key: data(item, depth, validated) for key, item in value.items()}
+            pairs = value.items()
+            self._spend(4 * len(value))
+            tag, items = (
+                "dict",
+                [[data(k, depth, validated), data(v, depth, validated)] for k, v in pairs],
+            )
+        else:
+            items = [data(item, depth, validated) for item in value]
+            if isinstance(value, list):
+                return items
+            tag = next(k.__name__ for k in (tuple, set, frozenset) if isinstance(value, k))
+        self._spend(_TAG_SIZE)
+        return {"$": [tag, items]}
+
+    def _other(self, value: Any, depth: int, validated: bool) -> Any:
+        for kind, tag, write, _ in SCALARS:
+            if isinstance(value, kind):
+                if isinstance(value, bytes | bytearray | SecretBytes) and len(value) > self._left:
+                    raise OverLimitError
+                written = write(value)
+                self._spend(_TAG_SIZE + len(written))
+                return {"$": [tag, written]}
+        if isinstance(value, BaseModel):
+            return self._model(value, depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._dataclass(value, depth, validated)
+        if isinstance(value, WrittenFloat):
+            return float(value)
+        self._losses += 1
+        if isinstance(value, Secret):
+            self._spend(_TAG_SIZE)
+            return {"$": ["anysecret", self.data(value.get_secret_value(), depth, True)]}
+        if isinstance(value, str):
+            self._spend(len(value))
+            return str.__str__(value)
+        if isinstance(value, int | float):
+            return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
+        if validated:
+            # URLs, addresses and the like.
+            Tally(self._left).add(value)
+            with suppress(ValueError, PydanticSerializationError):
+                return self.data(to_jsonable_python(value), depth, False)
+        raise TypeError(
+            f"it holds a value of type {type(value).__qualname__}. Use JSON's types, dates, "
+            "Decimal, UUID, Path, bytes, sets, tuples, dataclasses, enums or pydantic models."
+        )
+
+    def _model(self, model: BaseModel, depth: int) -> Any:
+        declared, left = type(model).model_fields, self._left
+        fields = {name: item for name, item in vars(model).items() if name in declared}
+        try:
+            pairs, lossy = self._fields(model, fields | (model.model_extra or {}), depth, True)
+            private = self.data(model.__pydantic_private__, depth, False)
+        except TypeError:
+            # The model's own serializers may know more types. Validation then rebuilds it.
+            self._left = left
+            self._losses += 1
+            Tally(left).add([item for name, item in fields.items() if not declared[name].exclude])
+            try:
+                dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
+            except (ValueError, PydanticSerializationError) as error:
+                raise TypeError(f"{type(model).__name__} cannot be dumped: {error}") from None
+            return self.data(concealed(dumped, type(model)), depth, True)
+        details = {
+            # True where the default would not give the same value again.
+            "unset": {
+                name: info.default_factory is not None or _differs(model, name, info.default)
+                for name, info in declared.items()
+                if name not in model.model_fields_set
+            },
+            "private": private,
+            "root": isinstance(model, RootModel),
+            # Where text fits the annotation too, it stays text.
+            "secret": [
+                name
+                for name, item in zip(pairs[::2], pairs[1::2], strict=True)
+                if type(item) is str and name in declared and is_secret(declared[name].annotation)
+            ],
+            "lossy": lossy,
+        }
+        return self._object(type(model), pairs, details)
+
+    def _dataclass(self, value: Any, depth: int, validated: bool) -> Any:
+        kind, declared = type(value), dataclasses.fields(value)
+        try:
+            fields = {f.name: getattr(value, f.name) for f in declared if f.init}
+        except AttributeError as error:
+            raise TypeError(error) from None
+        if uncollected := isinstance(value, Uncollected):
+            # The form that 0.1.0 reads.
+            kind, fields = FanOut, fields | {"results": {}, "errors": {}}
+        pairs, lossy = self._fields(value, fields, depth, validated)
+        for name in (f.name for f in declared if not f.init):
+            # One that `__init__` does not take may be a lock, a connection or a parent.
+            left, losses = self._left, self._losses
+            try:
+                more = self._fields(value, {name: getattr(value, name)}, depth, validated)
+            except (AttributeError, TypeError):
+                self._left, self._losses = left, losses
+            else:
+                pairs, lossy = pairs + more[0], lossy + more[1]
+        return self._object(kind, pairs, {"lossy": lossy, "uncollected": uncollected})
+
+    def _fields(
+        self, owner: Any, fields: dict[str, Any], depth: int, validated: bool
+    ) -> tuple[list[Any], list[str]]:
+        """Names and data in turn, and the names of those that need validating."""
+        if id(owner) in (outer := self._open):
+            raise TypeError(_ENDLESS)
+        self._open = *outer, id(owner)
+        kind: Any = type(owner)
+        pairs, lossy, secret = [], [], secret_fields(kind)
+        try:
+            for name, item in fields.items():
+                before = self._losses
+                self._spend(len(name) + 4)
+                kept = self._concealed(item, secret[name]) if name in secret else item
+                pairs += [name, self.data(kept, depth, validated)]
+                if self._losses > before:
+                    lossy.append(name)
+                # Rebuilding this object makes up for them.
+                self._losses = before
+        finally:
+            self._open = outer
+        return pairs, lossy
+
+    def _concealed(self, value: object, hint: Any) -> object:
+        # Concealing walks the whole value, and cannot stop at the limit.
+        if isinstance(value, _CONTAINERS):
+            Tally(self._left).add(value)
+        return concealed(value, hint)
+
+    def _object(self, kind: Any, pairs: list[Any], details: dict[str, Any]) -> Any:
+        details = {key: detail for key, detail in details.items() if detail}
+        self._spend(_TAG_SIZE + len(name := label(kind)))
+        return {"$": ["object", [name, pairs, *([details] if details else [])]]}
+
+
+def _differs(model: BaseModel, name: str, default: object) -> bool:
+    """A default may have been changed in place."""
+    return repr(vars(model).get(name)) != repr(default)
+
+
+def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The label, the fields and the details of a stored model or dataclass."""
+    pairs = data[1]
+    return data[0], dict(zip(pairs[::2], pairs[1::2], strict=True)), data[2] if data[2:] else {}
+
+
+def is_uncollected(stored_label: str, fields: dict[str, Any], details: dict[str, Any]) -> bool:
+    """0.1.0 stored no mark, but a `FanOut` that has children and lists none was not collected."""
+    if not stored_label.startswith(_FAN_OUT):
+        return False
+    is_bare = fields["total"] and not (fields["results"] or fields["errors"])
+    return bool(details.get("uncollected") or is_bare)
+
+
+def counts_in(fields: dict[str, Any]) -> dict[str, int]:
+    return {name: fields[name] for name in Uncollected.__dataclass_fields__}
+
+
+def _plain_object(data: list[Any]) -> Any:
+    name, fields, details = object_parts(data)
+    if is_uncollected(name, fields, details):
+        return counts_in(fields)
+    fields |= {name: SecretStr(fields[name]) for name in details.get("secret", ())}
+    return fields["root"] if details.get("root") else fields
+
+
+def _if_hashable(make: Callable[[Iterable[Any]], object]) -> Callable[[list[Any]], object]:
+    """As plain data, objects can be neither members nor keys."""
+
+    def read(items: list[Any]) -> object:
+        try:
+            return make(items)
+        except TypeError:
+            return items
+
+    return read
+
+
+READERS: dict[str, Callable[[Any], Any]] = {
+    "int": lambda data: int(data, 16),
+    "tuple": tuple,
+    "dict": _if_hashable(dict),
+    "set": _if_hashable(set),
+    "frozenset": _if_hashable(frozenset),
+    "anysecret": Secret,
+    "enum": lambda data: data[1],
+    "object": _plain_object,
+    **{tag: read for _, tag, _, read in SCALARS},
+}
+
+
+def _revive(data: dict[str, Any]) -> Any:
+    if "$" not in data:
+        return data
+    tag, content = data["$"]
+    return READERS[tag](content)
+
+
+_decode_json = json.JSONDecoder(object_hook=_revive).raw_decode

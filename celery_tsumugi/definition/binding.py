@@ -1,0 +1,205 @@
+"""Turns "run this with that" into a job or a launch: checked, encoded and routed."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from reprlib import repr as brief
+from typing import Any
+
+from celery_tsumugi.codec.values import encode
+from celery_tsumugi.definition.registry import Registry, is_flow
+from celery_tsumugi.definition.runnable import Runnable, refusing
+from celery_tsumugi.engine.limits import lanes
+from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.model.args import Args, encode_payload
+from celery_tsumugi.model.jobs import Job, Launch
+from celery_tsumugi.model.names import check_seconds
+from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions, check_option, check_options
+from celery_tsumugi.model.shape import Kind, Shape
+
+# A backoff function that no worker can look up is stored as its first values.
+_BACKOFF_TABLE = 100
+
+
+def flow_job(
+    registry: Registry,
+    name: str,
+    kind: Kind,
+    value: object,
+    options: CheckedOptions,
+    callback_args: Sequence[object],
+) -> Job:
+    """For a node of a flow, whose plain options are in the shape."""
+    runnable = registry.runnables.get(name) if kind is Kind.SUBFLOW else registry.workflow(name)
+    if runnable:
+        value = runnable.validate(value)
+    if kind is Kind.SUBFLOW:
+        return Job(_input_payload(registry, name, value))
+    job = _task_job(registry, name, value, options, callback_args)
+    if runnable and (group := runnable.group_of(value)) is not None:
+        return job._replace(group_lane=lanes.group(name, group, runnable.group_concurrency))
+    return job
+
+
+def child_job(
+    registry: Registry, key: str, target: object, value: object, options: Mapping[str, Any]
+) -> Job:
+    """For a spawned child, or one behind a step."""
+    with refusing(InvalidInputError, f"child {key!r}"):
+        registry.check_target(target)
+        checked = check_options(options)
+        if options and is_flow(target):
+            raise ValueError("a flow takes no node options")
+    name, kind = registry.name_of(target), Kind.SUBFLOW if is_flow(target) else Kind.TASK
+    job = flow_job(registry, name, kind, value, checked, ())
+    job = job._replace(key=key, task=name, kind=kind if kind is Kind.SUBFLOW else None)
+    return _with_own_options(registry, name, job, checked)
+
+
+def launch_runnable(
+    registry: Registry,
+    runnable: Runnable[Any, Any],
+    value: object,
+    options: CheckedOptions = NO_OPTIONS,
+    group: str | None = None,
+) -> Launch:
+    """``value`` has been validated."""
+    name = runnable.name
+    what = f"the input of {name!r}"
+    text = encode(value, registry.settings.max_value_size, what, validated=_is_typed(runnable))
+    job = None
+    if not is_flow(runnable):
+        job = _with_own_options(
+            registry, name, _task_job(registry, name, value, options, ()), options
+        )
+    return Launch(
+        runnable.shape,
+        text,
+        job,
+        deadline=runnable.deadline,
+        keep=runnable.keep,
+        group=group or runnable.group_of(value),
+        group_concurrency=runnable.group_concurrency,
+    )
+
+
+def launch_task(registry: Registry, name: str, value: object, options: CheckedOptions) -> Launch:
+    job = _with_own_options(registry, name, _task_job(registry, name, value, options, ()), options)
+    # The payload is the input; readers take it from there.
+    return Launch(Shape.single(name), "", job)
+
+
+def _task_job(
+    registry: Registry,
+    name: str,
+    value: object,
+    options: CheckedOptions,
+    callback_args: Sequence[object],
+) -> Job:
+    signature = registry.signature(name)
+    if registry.workflow(name):
+        arguments: Args[...] = Args(value)
+        payload = _input_payload(registry, name, value)
+    else:
+        arguments = _as_arguments(name, value)
+        if signature:
+            signature.check(arguments)
+        names = signature.positional if signature else ()
+        what = f"the payload of {name!r}"
+        payload = encode_payload(arguments, names, registry.settings.max_value_size, what)
+
+    merged = options.over(registry.options(name))
+    computed = {}
+    for option, function in merged.functions.items():
+        if option == "backoff":
+            continue
+        own = option in options.functions
+        if not own and signature and (named := _named(function, signature.by_name(arguments))):
+            result = function(**named)
+        elif callback_args and (own or not registry.workflow(name)):
+            result = _fitting(name, option, function, callback_args)(*callback_args)
+        else:
+            result = _fitting(name, option, function, [value])(value)
+        computed[option] = _checked(name, option, result)
+    queue = computed.pop("queue", None) or merged.values.get("queue")
+    # Routed once, since the worker that re-sends a node may not know its task or routes.
+    return Job(payload, registry.routes.queue_of(name, arguments, queue), computed or None)
+
+
+def options_from_payload(
+    registry: Registry, name: str, functions: Mapping[str, Callable[..., Any]], payload: str
+) -> dict[str, Any]:
+    """For a workflow's functions, and those that name parameters of the task."""
+    workflow, signature = registry.workflow(name), registry.signature(name)
+    try:
+        args, kwargs = registry.arguments(name, payload)
+        value = workflow.restore_input(*args, *kwargs.values()) if workflow else None
+    except InvalidInputError:
+        # The attempt will refuse it too, and knows what follows from that.
+        return {}
+    by_name = signature.by_name(Args(*args, **kwargs)) if signature else {}
+    computed = {}
+    for option, function in functions.items():
+        if workflow:
+            computed[option] = _checked(name, option, function(value))
+        elif named := _named(function, by_name):
+            computed[option] = _checked(name, option, function(**named))
+    return computed
+
+
+def _checked(task: str, option: str, value: object) -> Any:
+    with refusing(InvalidInputError, f"the {option} function of {task!r} gave a bad value"):
+        return check_option(option, value)
+
+
+def _fitting(
+    task: str, option: str, function: Callable[..., Any], given: Sequence[object]
+) -> Callable[..., Any]:
+    try:
+        inspect.signature(function).bind(*given)
+    except TypeError:
+        wanted = {1: "(input)", 2: "(i, d)", 3: "(item, i, d)"}[len(given)]
+        raise InvalidInputError(
+            f"here the {option} function of {task!r} must take {wanted}; "
+            "a performer's may instead name parameters of its task"
+        ) from None
+    return function
+
+
+def _named(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A performer's function may name the task's own parameters."""
+    names = inspect.signature(function).parameters.keys()
+    return {name: arguments[name] for name in names} if names <= arguments.keys() else None
+
+
+def _as_arguments(name: str, value: object) -> Args[...]:
+    if isinstance(value, Args):
+        return value
+    if value is None:
+        return Args()
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return Args(**value)
+    raise InvalidInputError(
+        f"the input of task {name!r} must be Args(...) or a dict of keyword arguments, "
+        f"not {brief(value)}"
+    )
+
+
+def _is_typed(runnable: Runnable[Any, Any] | None) -> bool:
+    return runnable is not None and runnable.input_type is not Any
+
+
+def _input_payload(registry: Registry, name: str, value: object) -> str:
+    limit, typed = registry.settings.max_value_size, _is_typed(registry.runnables.get(name))
+    return encode_payload(Args(value), ["input"], limit, f"the input of {name!r}", validated=typed)
+
+
+def _with_own_options(registry: Registry, name: str, job: Job, options: CheckedOptions) -> Job:
+    values = {**options.values, **(job.options or {})}
+    values.pop("queue", None)
+    if backoff := options.functions.get("backoff"):
+        attempts = options.over(registry.options(name)).values.get("max_attempts", _BACKOFF_TABLE)
+        numbers = range(1, max(2, min(attempts, _BACKOFF_TABLE)))
+        with refusing(InvalidInputError, name):
+            table = [check_seconds(backoff(n), "a backoff", zero=True) for n in numbers]
+        values["backoff"] = {"table": table}
+    return job._replace(options=values or None)

@@ -1,0 +1,201 @@
+"""The engine's `Code`, answered from the registry by calling the user's callbacks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.definition import binding
+from celery_tsumugi.definition.builder import Declaration
+from celery_tsumugi.definition.deps import Deps
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.definitions import CallbackError
+from celery_tsumugi.errors import FlowDefinitionError
+from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Inputs, Job, Launch
+from celery_tsumugi.model.names import check_id, check_seconds
+from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
+from celery_tsumugi.model.records import Advert, NodeRecord
+from celery_tsumugi.model.shape import Kind, NodeShape, Shape
+
+
+class _Callbacks:
+    """An exception of the user's code inside it fails the node."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        # A time limit belongs to the task that happened to finish before, not to this node.
+        if isinstance(error, Exception) and not isinstance(error, SoftTimeLimitExceeded):
+            raise CallbackError(Failure.of(error)) from error
+
+
+_callbacks = _Callbacks()
+
+
+class RegistryCode:
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def has(self, flow: str, node: NodeShape) -> bool:
+        declaration = self._declaration(flow, node.id)
+        return declaration is not None and declaration.shape.kind is node.kind
+
+    def shape(self, flow: str) -> Shape:
+        return self.registry.flows[flow].shape
+
+    def calls_back(self, flow: str, node: NodeShape) -> bool:
+        declaration = self.registry.flows[flow].declarations[node.id]
+        if declaration.input or declaration.when or declaration.over:
+            return True
+        if node.kind is Kind.EVENT:
+            return False
+        name = node.task or ""
+        if name in self.registry.runnables and self.launch_calls_back(name):
+            return True
+        return node.kind is Kind.TASK and self._job_calls_back(name, declaration.options)
+
+    def launch_calls_back(self, flow: str) -> bool:
+        runnable = self.registry.runnables[flow]
+        try:
+            may_validate = runnable.input_type not in (Any, None, type(None), bool, int, float, str)
+        except FlowDefinitionError:
+            return True
+        is_workflow = self.registry.workflow(flow) is not None
+        return (
+            may_validate or runnable.computes_group or (is_workflow and self._job_calls_back(flow))
+        )
+
+    def _job_calls_back(self, task: str, options: CheckedOptions = NO_OPTIONS) -> bool:
+        functions = options.over(self.registry.options(task)).functions
+        return bool(functions.keys() - {"backoff"}) or not self.registry.routes.are_static
+
+    def has_condition(self, flow: str, node: NodeShape) -> bool:
+        return self.registry.flows[flow].declarations[node.id].when is not None
+
+    def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
+        when = self.registry.flows[flow].declarations[node.id].when
+        with _callbacks:
+            return when is None or bool(when(*self._arguments(flow, node, inputs)))
+
+    def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
+        declaration = self.registry.flows[flow].declarations[node.id]
+        with _callbacks:
+            arguments = self._arguments(flow, node, inputs) if self.calls_back(flow, node) else ()
+            value = declaration.input(*arguments) if declaration.input else None
+            return binding.flow_job(
+                self.registry, node.task or "", node.kind, value, declaration.options, arguments
+            )
+
+    def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]:
+        declaration = self.registry.flows[flow].declarations[node.id]
+        name = node.task or ""
+        takes_input = node.child_kind is Kind.SUBFLOW or self.registry.workflow(name)
+        seen: set[str] = set()
+        with _callbacks:
+            arguments = self._arguments(flow, node, inputs)
+            items = declaration.over(*arguments) if declaration.over else None
+            if isinstance(items, str | bytes | bytearray) or not isinstance(items, Iterable):
+                raise TypeError(
+                    f"`over` must return an iterable of items, such as a list, "
+                    f"not {type(items).__name__}"
+                )
+            for index, item in enumerate(items):
+                key = _new_key(declaration.key(item), seen) if declaration.key else str(index)
+                if declaration.input:
+                    value = declaration.input(item, *arguments)
+                else:
+                    value = item if takes_input else Args(item)
+                job = binding.flow_job(
+                    self.registry,
+                    name,
+                    node.child_kind,
+                    value,
+                    declaration.options,
+                    (item, *arguments),
+                )
+                yield job._replace(key=key)
+
+    def version(self, flow: str) -> str | None:
+        runnable = self.registry.runnables.get(flow)
+        return runnable.shape.version if runnable else None
+
+    def launch(self, flow: str, value: Stored) -> Launch:
+        runnable = self.registry.runnables[flow]
+        with _callbacks:
+            return binding.launch_runnable(self.registry, runnable, runnable.restore_input(value))
+
+    def deadline(self, task: str) -> float | None:
+        workflow = self.registry.workflow(task)
+        return workflow.deadline if workflow else None
+
+    def signature(self, task: str) -> str | None:
+        # An odd task must not keep its worker from joining.
+        with suppress(Exception):
+            if signature := self.registry.signature(task):
+                return signature.digest
+        return None
+
+    def policy(self, task: str) -> Mapping[str, Any]:
+        return self.registry.options(task).values
+
+    def late_options(self, node: NodeRecord) -> tuple[str, ...]:
+        if not (functions := self.registry.options(node.task).functions):
+            return ()
+        source = node.declared or node.fan_out
+        settled = {"backoff", "queue", *(node.options or ()), *(source.options if source else ())}
+        return tuple(name for name in functions if name not in settled)
+
+    def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
+        functions = self.registry.options(task).functions
+        with _callbacks:
+            wanted = {name: functions[name] for name in names}
+            return binding.options_from_payload(self.registry, task, wanted, payload)
+
+    def backoff(self, node: NodeRecord) -> Callable[[int], float] | None:
+        source = node.declared or node.fan_out
+        if source and "backoff" in source.options:
+            if (declaration := self._declaration(node.run.flow, source.id)) is None:
+                return None
+            options = declaration.options.over(self.registry.options(node.task))
+        elif self.registry.task(node.task) is None:
+            return None
+        else:
+            options = self.registry.options(node.task)
+        # A deploy may have removed the function.
+        return partial(_backoff, options.functions.get("backoff", lambda attempt: 1.0))
+
+    def advert(self) -> Advert:
+        shapes = {name: runnable.shape for name, runnable in self.registry.runnables.items()}
+        flows = {name: {n.id: n.kind.value for n in shape.nodes} for name, shape in shapes.items()}
+        versions = {name: shape.version for name, shape in shapes.items()}
+        tasks = sorted(self.registry.app.tasks)
+        return Advert(tasks, flows, versions, {name: self.signature(name) for name in tasks})
+
+    def _declaration(self, flow: str, node_id: str) -> Declaration | None:
+        found = self.registry.flows.get(flow)
+        return found.declarations.get(node_id) if found else None
+
+    def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
+        flow = self.registry.flows[name]
+        value = flow.restore_input(inputs.input)
+        return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
+
+
+def _backoff(function: Callable[[int], object], attempt: int) -> float:
+    with _callbacks:
+        return check_seconds(function(attempt), "a backoff", zero=True)
+
+
+def _new_key(value: object, seen: set[str]) -> str:
+    key = check_id(value, "a fan-out's key")
+    if key in seen:
+        raise ValueError(f"the fan-out's key {key!r} is repeated; each item needs its own")
+    seen.add(key)
+    return key

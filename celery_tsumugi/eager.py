@@ -1,0 +1,174 @@
+"""Runs the real tasks in this process, on a store in memory whose clock skips all waiting."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from celery import Task, uuid
+from celery.app.trace import build_tracer
+
+from celery_tsumugi.broker import message_format
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.cluster import delivery
+from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.errors import FlowNotFoundError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Message, Notice, Receipt
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Holder
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.runtime import Runtime, announce
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.ports import Publisher
+from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.scheduler.timers import Timers
+from celery_tsumugi.store.memory import MemoryStore
+from celery_tsumugi.worker import wrapper
+from celery_tsumugi.worker.executor import Delivery
+from celery_tsumugi.worker.pool import STATION, Station
+
+T = TypeVar("T")
+
+_BOOT = "local"
+_CENTURIES = 1e10
+
+
+# What a task starts while it runs locally runs locally too.
+driving: ContextVar["LocalRuntime | None"] = ContextVar("tsumugi_driving", default=None)
+
+
+class _Queue(Publisher):
+    """Stands in for the broker."""
+
+    def __init__(self) -> None:
+        self.messages: deque[Message] = deque()
+        self.refs: list[Ref] = []
+
+    def send(self, messages: Sequence[Message]) -> list[Receipt]:
+        self.messages += messages
+        return []
+
+    def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
+        self.refs += refs
+
+    def mark(self, queue: str, sent_at: float) -> None:
+        """No message gets lost here."""
+
+    def backlog(self, queue: str) -> int:
+        return len(self.messages)
+
+
+class LocalRuntime(Runtime):
+    """Each change is followed by all that it leads to, until only events could lead further."""
+
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(registry)
+        self._queue = _Queue()
+        self._skipped = 0.0
+        self._claims: set[str] = set()
+        self._store = MemoryStore(lambda: time.time() + self._skipped)
+        self._driving = threading.Lock()
+
+    def _open(self) -> Scheduler:
+        return Scheduler(
+            self._store,
+            self._queue,
+            self.code,
+            # No worker can be lost here, however far the clock jumps.
+            replace(self.registry.settings, lease=_CENTURIES),
+            self.on_notice,
+            elapsed=lambda: time.monotonic() + self._skipped,
+        )
+
+    def on_notice(self, notice: Notice) -> None:
+        announce(notice)
+
+    def hand_in(self, rule: Callable[[Draft], T]) -> T:
+        """A change that runs no task."""
+        return super().change(rule)
+
+    def change(self, rule: Callable[[Draft], T]) -> T:
+        value = self.hand_in(rule)
+        # A task that starts a run leaves it to the loop that is running the task.
+        if driving.get() is not self:
+            with self._driving:
+                marked = driving.set(self)
+                try:
+                    self._drive()
+                finally:
+                    driving.reset(marked)
+        return value
+
+    def _drive(self) -> None:
+        timers = Timers(self.scheduler, _BOOT, self._new_session, _raise)
+        queue = self._queue
+        while True:
+            timers.add(queue.refs)
+            queue.refs.clear()
+            if timers.work:
+                timers.work_once()
+            elif queue.messages:
+                self.deliver(queue.messages.popleft())
+            elif timer := self._next_timer():
+                ref, due = timer
+                self._skipped += max(0, due - self.scheduler.now() + 0.001)
+                timers.add([ref])
+            else:
+                return
+
+    def _new_session(self) -> Session:
+        """This process is the keeper and the pool in one."""
+        holder = Holder(_BOOT, "", os.getpid())
+        return Session(self.scheduler, sight=Sight.STEADY, holder=holder, claims=self._claims)
+
+    def _next_timer(self) -> tuple[Ref, float] | None:
+        """Schedules do not fire, and finished runs are kept."""
+        for name, due in self._store.range(Range(keys.TIMERS, 2**31)):
+            ref = Ref.parse(name)
+            if ref.kind == "run" and self.read(partial(_is_finished, ref)):
+                self._store.place(ref.timer, None)
+            elif ref.kind != "schedule" and due < self.scheduler.now() + _CENTURIES / 4:
+                return ref, due
+        return None
+
+    def deliver(self, message: Message) -> None:
+        if (task := self.registry.task(message.task)) is None:
+            error = FlowNotFoundError(f"task {message.task!r} is not registered in this process")
+            self.hand_in(
+                lambda d: delivery.refused(d, message.entries, NodeState.FAILED, Failure.of(error))
+            )
+            return
+        request: dict[str, Any] = {
+            **(message.headers or {}),
+            "task": message.task,
+            "hostname": _BOOT,
+            "ignore_result": True,
+            "delivery_info": {},
+            STATION: Station(_BOOT, os.getpid(), (), limited=False),
+        }
+        Delivery(
+            self, _tracer_of, task, uuid(), message_format.envelope(message.entries), request
+        ).run()
+
+
+def _is_finished(ref: Ref, draft: Draft) -> bool:
+    run = draft.run(ref.owner)
+    return run is None or run.finished
+
+
+def _tracer_of(task: Task) -> wrapper.Tracer:
+    wrapper.fit(task)
+    tracer: wrapper.Tracer = build_tracer(task.name, task, eager=True, app=task.app)
+    return tracer
+
+
+def _raise(error: Exception, timer: str) -> None:
+    raise error

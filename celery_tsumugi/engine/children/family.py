@@ -1,0 +1,257 @@
+"""A node's children: built from staged chunks, let out through a window, stopped, counted.
+
+Each tending does one bounded piece. The *window* bounds how many messages the children have in
+the broker: the first child of each holds a seat until it is claimed or parks, and when half the
+seats are free, an alarm has the parent let more out. Children leave in order, so one slow queue
+would hold back the others. If they go to several queues, each queue has a lane as its window.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.engine.limits import policies
+from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.engine.runs import resume
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Range
+
+MIN_WINDOW = 128
+_BYTES_PER_PIECE = 2**21
+# Added to the seats when no child is left to let out, so that the alarm stays silent.
+_NO_MORE_ALARMS = 2**40
+
+# The walks: over new children, over failed ones after a resume, and over all after an abort.
+_RELEASE, _REVIVE, _STOP = "release", "revive", "stop"
+
+
+def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    chunk: list[Job] = []
+    weight = 0
+    for job in jobs:
+        chunk.append(job)
+        weight += len(job.payload)
+        if len(chunk) == PAGE or weight >= _BYTES_PER_PIECE:
+            yield chunk
+            chunk, weight = [], 0
+    if chunk:
+        yield chunk
+
+
+def write_chunk(draft: Draft, node: NodeRecord, number: int, chunk: Sequence[Job]) -> None:
+    draft.put(keys.chunk(node.run.id, node.id, number), dumps(list(map(tuple, chunk))))
+
+
+def stage(
+    draft: Draft, node: NodeRecord, chunk: Sequence[Job], *, is_written: bool = False
+) -> None:
+    if not is_written:
+        write_chunk(draft, node, node.chunks, chunk)
+    cell = keys.child_queues(node.run.id, node.id)
+    earlier = json.loads(draft.peek(cell) or "[]") if node.chunks else []
+    draft.put(cell, dumps(sorted({*earlier, *(job.queue for job in chunk)})[:2]))
+    node.chunks += 1
+    node.weight = max(node.weight, *(len(job.payload) for job in chunk))
+
+
+def seal(draft: Draft, node: NodeRecord, count: int) -> None:
+    """The staged children are all there are."""
+    draft.add(keys.run(node.run.id, "total"), count)
+    _start_walk(draft, node, _RELEASE, count)
+    node.cursor = node.children - 1
+
+
+def revive(draft: Draft, node: NodeRecord) -> None:
+    """For a reopened node that keeps what it produced: only its failed children run again."""
+    _start_walk(draft, node, _REVIVE, node.children)
+    transitions.conclude(draft, node, NodeState.COMPLETED)
+
+
+def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
+    run_id = parent.run.id
+    child = NodeRecord(
+        index=parent.children,
+        own_task=job.task,
+        own_kind=job.kind,
+        generation=parent.generation,
+        salt=parent.salt,
+    ).place(parent.run, f"{parent.id}:{job.key}")
+    draft.create_node(child)
+    transitions.assign(draft, child, job)
+    if not parent.children:
+        draft.insert(keys.owned(run_id), keys.children(run_id, parent.id), 0)
+        draft.put(keys.open_children(run_id, parent.id), "0")
+    parent.children += 1
+    draft.insert(keys.children(run_id, parent.id), child.id, child.index)
+    draft.add(keys.count(run_id, NodeState.PENDING), 1)
+    draft.add(keys.open_children(run_id, parent.id), 1)
+    return child
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    """For a node that has its verdict."""
+    run_id = node.run.id
+    if any(draft.touched(key(run_id, node.id)) for key in (keys.children, keys.failed_children)):
+        draft.later(node.ref)
+        return
+    draft.set_timer(node.ref)
+    # A shorter grace needs another walk.
+    stop = node.abort and f"{_STOP} {node.abort.grace_until}"
+    if stop and node.walk != stop:
+        _end_walk(draft, node)
+        node.walk, node.cursor = stop, -1
+    if node.walk in (_RELEASE, _REVIVE):
+        _let_out(draft, node)
+    elif node.built < node.chunks:
+        _build(draft, node)
+        draft.later(node.ref)
+    elif stop and node.cursor < node.children - 1:
+        _stop_page(draft, node)
+    elif draft.reached_zero(keys.open_children(run_id, node.id), node.ref):
+        _close(draft, node)
+
+
+def _stop_page(draft: Draft, node: NodeRecord) -> None:
+    page = draft.peek(_page(node, keys.children(node.run.id, node.id), PAGE))
+    for child_id, index in page:
+        draft.wake(keys.Ref("node", node.run.id, child_id))
+        node.cursor = int(index)
+    for child in draft.nodes(node.run, dict(page)) if node.own_abort else ():
+        if not child.finished:
+            child.own_abort = node.own_abort
+    draft.later(node.ref)
+
+
+def _start_walk(draft: Draft, node: NodeRecord, walk: str, count: int) -> None:
+    node.walk, node.cursor = walk, -1
+    if count > MIN_WINDOW * _batch(node) and not _has_several_queues(draft, node):
+        node.window = _window(draft)
+        draft.put(keys.seats(node.run.id, node.id), str(-(node.window // 2)))
+
+
+def _window(draft: Draft) -> int:
+    # Workers prefetch, so a window smaller than what they hold would leave some idle.
+    return max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
+
+
+def _has_several_queues(draft: Draft, node: NodeRecord) -> bool:
+    return len(json.loads(draft.peek(keys.child_queues(node.run.id, node.id)) or "[]")) > 1
+
+
+def _batch(node: NodeRecord) -> int:
+    return node.declared.batch if node.declared else 1
+
+
+def _end_walk(draft: Draft, node: NodeRecord) -> None:
+    if node.window:
+        draft.add(keys.seats(node.run.id, node.id), _NO_MORE_ALARMS)
+    node.walk, node.window = None, 0
+
+
+def _page(node: NodeRecord, key: str, limit: int) -> Range:
+    return Range(key, limit, after=node.cursor)
+
+
+def _let_out(draft: Draft, node: NodeRecord) -> None:
+    seats = keys.seats(node.run.id, node.id)
+    room = min(PAGE, max(1, _BYTES_PER_PIECE // (node.weight or 1)))
+    page_size = room
+    if node.window:
+        free = node.window // 2 - draft.counter(seats, exact=False)
+        room = max(0, min(room, free * _batch(node)))
+    chosen, exhausted = (_revive_page if node.walk == _REVIVE else _release_page)(draft, node, room)
+    for child in chosen:
+        node.cursor = child.index
+        draft.wake(child.ref)
+    if node.window:
+        draft.add(seats, _seat(node, chosen), alarm=node.ref)
+    elif (node.chunks > 1 or node.children > MIN_WINDOW) and _has_several_queues(draft, node):
+        size = _window(draft) * _batch(node)
+        for child in chosen:
+            child.lanes = (policies.window_lane(node, child.queue, size),) if child.queue else ()
+    if exhausted:
+        _end_walk(draft, node)
+        # New children may all have finished, or there may have been none to revive.
+        if draft.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
+            draft.wake(node.ref)
+    elif node.built < node.chunks or len(chosen) == page_size or not node.window:
+        draft.later(node.ref)
+
+
+def _seat(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
+    """Gives the number of seats taken."""
+    by_queue: dict[str, list[NodeRecord]] = {}
+    for child in chosen:
+        by_queue.setdefault(child.queue, []).append(child)
+    firsts = [child for group in by_queue.values() for child in group[:: _batch(node)]]
+    for child in firsts:
+        child.seat = node.run.id, node.id
+    return len(firsts)
+
+
+def _release_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
+    chosen = []
+    if room and node.cursor < node.children - 1:
+        page = draft.peek(_page(node, keys.children(node.run.id, node.id), room))
+        child_ids = [child_id for child_id, _ in page]
+        cells = keys.node, keys.payload
+        draft.need(cell(node.run.id, child_id) for child_id in child_ids for cell in cells)
+        chosen = draft.nodes(node.run, child_ids)
+    if node.built < node.chunks:
+        caught_up = node.cursor + len(chosen) == node.children - 1
+        built = _build(draft, node)
+        chosen += built[: room - len(chosen)] if caught_up else []
+    return chosen, node.built == node.chunks and node.cursor + len(chosen) == node.children - 1
+
+
+def _revive_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
+    page = draft.peek(_page(node, keys.failed_children(node.run.id, node.id), room + 1))
+    chosen = draft.nodes(node.run, (child_id for child_id, _ in page[:room]))
+    for child in chosen:
+        resume.forgive(draft, child, node)
+        resume.reopen(draft, child)
+        if node.redo_failed:
+            resume.start_over(draft, child, new_keys=True)
+    draft.add(keys.open_children(node.run.id, node.id), len(chosen))
+    return chosen, len(page) <= room
+
+
+def _build(draft: Draft, node: NodeRecord) -> list[NodeRecord]:
+    cell = keys.chunk(node.run.id, node.id, node.built)
+    jobs = map(Job.parse, json.loads(draft.peek(cell)))
+    draft.put(cell, None)
+    node.built += 1
+    return [create(draft, node, job) for job in jobs]
+
+
+def _close(draft: Draft, node: NodeRecord) -> None:
+    state, error = node.verdict or NodeState.COMPLETED, node.error
+    failed_set = keys.failed_children(node.run.id, node.id)
+    failed = draft.size(failed_set)
+    is_fan_out = node.kind is Kind.FAN_OUT
+    node.failed_children = failed if is_fan_out else 0
+    tolerated = node.declared.max_failures if is_fan_out and node.declared else 0
+    if state is NodeState.COMPLETED and failed:
+        if abort := node.abort:
+            state, error = abort.state, Failure(abort.reason)
+        elif tolerated is not None and failed > tolerated:
+            first = draft.node(node.run, draft.peek(Range(failed_set, 1))[0][0])
+            state, error = NodeState.FAILED, _blame(node, first, failed, tolerated)
+    transitions.close(draft, node, state, error)
+
+
+def _blame(node: NodeRecord, first: NodeRecord, failed: int, tolerated: int) -> Failure:
+    cause = first.error or Failure(first.state)
+    if node.kind is Kind.FAN_OUT:
+        context = f"{failed} of {node.children} children failed, and max_failures is {tolerated}"
+        return cause._replace(message=f"{cause.message} (in {first.id!r}; {context})")
+    # A deep tree would add a note at each level.
+    if first.produced:
+        return cause
+    return cause._replace(message=f"{cause.message} (in child {first.id!r})")

@@ -1,0 +1,96 @@
+"""Nodes that are runs of their own."""
+
+from dataclasses import replace
+from itertools import count
+
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.engine.cluster import routing
+from celery_tsumugi.engine.definitions import CallbackError
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import callbacks, transitions
+from celery_tsumugi.engine.runs import lifecycle, resume
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import only_argument
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.states import NodeState, RunState
+
+_MAX_LOCAL_ID = 400
+
+
+def launch(draft: Draft, node: NodeRecord) -> None:
+    if node.child_run:
+        child = lifecycle.existing(draft, node.child_run)
+        if child.state is not RunState.COMPLETED:
+            resume.reopen_run(draft, child)
+    elif (created := _create(draft, node)) is None:
+        return
+    else:
+        child = created
+        _pass_seat(draft, node, child)
+    transitions.move(draft, node, NodeState.WAITING)
+    node.child_run = child.id
+    node.started_at = node.started_at or draft.now
+    follow(draft, node)
+
+
+def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
+    run, limit = node.run, draft.settings.max_depth
+    if run.depth >= limit:
+        message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
+        transitions.fail(draft, node, Failure(message))
+        return None
+    # It may have to wait for another process.
+    if node.state is not NodeState.SCHEDULED:
+        transitions.move(draft, node, NodeState.SCHEDULED)
+    node.due = node.due or draft.now
+    if need := routing.launcher(draft, node.task):
+        routing.defer(draft, node, need)
+        return None
+    calls_back = draft.code.launch_calls_back(node.task)
+    if calls_back and not callbacks.may_call(draft, node, routing.flow(node.task)):
+        return None
+    value = only_argument(draft.peek(keys.payload(run.id, node.id)))
+    try:
+        plan = draft.ask(node.ref, draft.code.launch, node.task, value)
+    except CallbackError as error:
+        transitions.fail(draft, node, error.failure, error.__cause__)
+        return None
+    plan = replace(
+        plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
+    )
+    return lifecycle.create(draft, _free_id(draft, node), plan, node)
+
+
+def _free_id(draft: Draft, node: NodeRecord) -> str:
+    local = f"{node.run.id.removeprefix(node.run.flow + ':')}-{node.id}"
+    if len(local) > _MAX_LOCAL_ID:
+        local = f"{local[: _MAX_LOCAL_ID // 2]}-{digest(local)}"
+    wanted = f"{node.task}:{local}"
+    draft.presume(keys.run(wanted), None)
+    candidates = (wanted if n == 1 else f"{wanted}-{n}" for n in count(1))
+    return next(run_id for run_id in candidates if draft.run(run_id) is None)
+
+
+def _pass_seat(draft: Draft, node: NodeRecord, child: RunRecord) -> None:
+    """The child's first message counts against the window, as a task's would."""
+    if node.seat and child.state is RunState.RUNNING:
+        first = draft.node(child, child.shape.nodes[0].id)
+        first.seat, node.seat = node.seat, None
+
+
+def follow(draft: Draft, node: NodeRecord) -> None:
+    child = lifecycle.existing(draft, node.child_run or "")
+    draft.set_timer(node.ref)
+    if child.state is RunState.COMPLETED:
+        node.produced = True
+        transitions.conclude(draft, node, NodeState.COMPLETED)
+    elif child.finished and node.abort:
+        transitions.stop(draft, node)
+    elif child.finished:
+        failure = child.error or Failure(child.state)
+        place = f" at node {child.error_node!r}" if child.error_node else ""
+        message = f"{failure.message} (in run {child.id!r}{place})"
+        transitions.conclude(draft, node, NodeState(child.state), failure._replace(message=message))
+    elif abort := node.abort:
+        lifecycle.abort(draft, child, NodeState.CANCELLED, lifecycle.CANCELLED, abort.grace_until)

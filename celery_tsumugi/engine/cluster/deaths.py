@@ -1,0 +1,55 @@
+"""What follows when a worker's main process has seen one of its pool's processes die."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from celery_tsumugi.engine.cluster import delivery, messages
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import attempts, callbacks, transitions
+from celery_tsumugi.model.jobs import Entry, Outcome
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Holder, NodeRecord
+from celery_tsumugi.model.states import NodeState
+
+
+class Death(NamedTuple):
+    boot: str
+    ticket: str
+    # None where tasks have no process of their own.
+    pid: int | None
+    outcome: Outcome
+    entries: Sequence[Entry] = ()
+    # What the process had noted: a node that its message only carried, or whose callback it called.
+    running: Ref | None = None
+    calling: Ref | None = None
+
+
+def victim(draft: Draft, death: Death) -> NodeRecord | None:
+    """The node whose body the process was running. No other process's attempt counts."""
+    refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
+    for node in draft.locate_all([*refs, death.running] if death.running else refs):
+        holder = node.holder if node.state is NodeState.RUNNING else None
+        if holder and holder == (death.boot, death.ticket, death.pid or holder.pid):
+            return node
+    return None
+
+
+def report(draft: Draft, death: Death) -> None:
+    if node := victim(draft, death):
+        attempts.end(draft, node, death.outcome)
+    if death.calling:
+        _lose_call(draft, death, death.calling)
+    # The rest of a batch has died with it.
+    delivery.send_again(draft, death.entries[1:])
+
+
+def _lose_call(draft: Draft, death: Death, ref: Ref) -> None:
+    node = draft.locate(ref.owner, ref.part) if ref.kind == "node" else None
+    if node is None or node.state is not NodeState.QUEUED:
+        draft.lost_holder = Holder(death.boot, death.ticket, death.pid or 0)
+        draft.wake(ref)
+    # It was a performer's function, which is called for the claim of the body.
+    elif failure := callbacks.lose(node):
+        transitions.fail(draft, node, failure)
+    else:
+        messages.send(draft, node)

@@ -1,0 +1,228 @@
+"""Queued nodes that nobody claims: telling a lost message from a waiting one.
+
+A message is lost if no live worker holds it, and either its queue is empty or a *marker* that
+was sent after it, the same way and with the same priority, has come through. It must look so twice,
+since workers report late.
+
+A node whose message has not left stays queued with no ``sent_at``, and is sent again by its timer.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.cluster import messages, postings, routing, workers
+from celery_tsumugi.engine.cluster.postings import Posting
+from celery_tsumugi.engine.draft import Backlog, Draft, Sight
+from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure, clip
+from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Entry, Receipt, Sent, Track
+from celery_tsumugi.model.records import NodeRecord, Pulse
+from celery_tsumugi.model.states import NodeState
+
+# In leases: the longest wait between two looks, or between two markers.
+_SLOWEST = 8
+# A broker that keeps no order lets markers overtake, so they are believed only this often.
+_RESENDS_BY_MARKER = 3
+# In seconds: the pause before an `apply_async` that has declined is asked again.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60
+# An `apply_async` fails its node when it has raised this often in a row, and for a whole lease.
+_ERRORS_ALLOWED = 5
+_LONGEST_TRANSACTION = 3600
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    posting = postings.read(draft, node)
+    if posting.expires_at is not None and draft.now >= posting.expires_at:
+        transitions.fail(draft, node, Failure("its message expired"))
+    elif node.sent_at is None:
+        _tend_unsent(draft, node, posting)
+    elif look_at := _tend_sent(draft, node, posting, max(node.sent_at, posting.not_before)):
+        draft.set_timer(node.ref, look_at, posting.expires_at)
+
+
+def _tend_sent(draft: Draft, node: NodeRecord, posting: Posting, sent_at: float) -> float | None:
+    """Gives the time of the next look, unless the node has moved on."""
+    lease, now = draft.settings.lease, draft.now
+    track = Track.parse(posting.track) if posting.track is not None else Track(node.queue)
+    is_visible = track.queue or track.exchange
+    # Where nothing can be seen of the queue, only ever longer waits keep copies few.
+    patience = lease * (min(2**node.resends, _SLOWEST) if is_visible else 4 ** (node.resends + 1))
+    look_at = node.suspected_at + lease / 2 if node.suspected_at else sent_at + patience
+    if now < look_at or draft.world.sight is Sight.NONE:
+        return max(look_at, now + lease / 8)
+    live = workers.live(draft)
+    if held_until := [pulse.expires_at for pulse in live.values() if node.ticket in pulse.tickets]:
+        node.suspected_at = node.note = None
+        return max(held_until)
+    consumers = {boot: pulse for boot, pulse in live.items() if track.queue in pulse.queues}
+    if _is_hopeless(draft, node, track.queue, consumers):
+        return None
+    backlog = draft.peek(Backlog(track.queue)) if track.queue else UNKNOWN
+    if backlog is None:
+        return now + lease / 4
+    is_consumed = bool(consumers if track.queue else live)
+    if is_visible and not _seems_lost(draft, node, track, sent_at, backlog, is_consumed):
+        node.suspected_at = None
+        return now + min(max((now - sent_at) / 2, lease), _SLOWEST * lease)
+    if not node.suspected_at:
+        node.suspected_at = now
+        return now + lease / 2
+    node.resends += 1
+    messages.send(draft, node)
+    return now + lease
+
+
+def _tend_unsent(draft: Draft, node: NodeRecord, posting: Posting) -> None:
+    if draft.now < posting.ask_at:
+        draft.set_timer(node.ref, posting.ask_at)
+    elif posting.awaits_commit:
+        message = (
+            "its task's apply_async waits for a transaction, and no commit was reported within an "
+            "hour. If the transaction did commit, resume the run."
+        )
+        transitions.fail(draft, node, Failure(message))
+    elif draft.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
+        draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 4, 5))
+    else:
+        if posting.declined_since is None:
+            node.note = None
+        messages.send(draft, node)
+
+
+def _is_hopeless(
+    draft: Draft, node: NodeRecord, queue: str, consumers: Mapping[str, Pulse]
+) -> bool:
+    """Says in the node's status why nobody claims it, and in the end fails an unknown task."""
+    need = routing.task(node.task)
+    able = any(map(need.is_met_by, workers.adverts(draft, consumers).values()))
+    if able or not queue:
+        node.note = None
+    else:
+        node.note = (
+            f"a worker: nobody claims it on queue {queue!r}, because no live worker "
+            f"with Tsumugi(app) and {need.what} consumes that queue"
+        )
+    return routing.give_up_on(draft, node, need, lacking=bool(consumers) and not able)
+
+
+def _seems_lost(
+    draft: Draft, node: NodeRecord, track: Track, sent_at: float, backlog: int, is_consumed: bool
+) -> bool:
+    if backlog == 0 or not is_consumed:
+        return backlog == 0
+    if node.resends >= _RESENDS_BY_MARKER:
+        # A queue of unknown length is never seen empty, so there markers go on counting, slowly.
+        long_after = sent_at + draft.settings.lease * 4**node.resends
+        if backlog != UNKNOWN or draft.now < long_after:
+            return False
+    cell = keys.marker(track.name)
+    marked_at, passed_at = json.loads(draft.peek(cell) or "[0, 0]")
+    if passed_at > sent_at:
+        return True
+    if draft.now > marked_at + draft.settings.lease * (1 if passed_at >= marked_at else _SLOWEST):
+        draft.read(cell)
+        draft.put(cell, dumps([draft.now, passed_at]))
+        draft.markers.append(track.name)
+    return False
+
+
+def marker_passed(draft: Draft, queue: str, sent_at: float) -> None:
+    """``queue`` may be the name of any `Track`."""
+    marked_at, passed_at = json.loads(draft.read(keys.marker(queue)) or "[0, 0]")
+    draft.put(keys.marker(queue), dumps([marked_at, max(passed_at, sent_at)]))
+
+
+def queued(draft: Draft, entries: Iterable[Entry]) -> list[NodeRecord]:
+    """The nodes that still wait for these entries."""
+    entries = list(entries)
+    draft.need(c for e in entries for c in (keys.run(e.run_id), keys.node(e.run_id, e.node_id)))
+    found = ((draft.locate(entry.run_id, entry.node_id), entry.ticket) for entry in entries)
+    return [node for node, ticket in found if node and node.ticket == ticket]
+
+
+def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
+    """Stores what the publisher has found out."""
+    entries = [entry for receipt in receipts for entry in receipt.message.entries]
+    draft.need(
+        cell
+        for run_id, node_id, *_ in entries
+        for cell in (keys.run(run_id), keys.node(run_id, node_id), keys.posting(run_id, node_id))
+    )
+    for message, result in receipts:
+        for node in queued(draft, message.entries):
+            if isinstance(result, Failure):
+                transitions.fail(draft, node, result)
+            elif isinstance(result, Sent):
+                _note_sent(draft, node, result)
+            elif isinstance(result, Declined):
+                _note_declined(draft, node, result)
+            elif isinstance(result, Deferred):
+                _note_deferred(draft, node)
+            else:
+                _note_outage(draft, node)
+
+
+def _note_sent(draft: Draft, node: NodeRecord, sent: Sent) -> None:
+    now, expires_at = draft.now, postings.read(draft, node).expires_at
+    if expires_at is None and sent.expires_in is not None:
+        expires_at = now + sent.expires_in
+    posting = Posting(node.ticket, sent.track.name, sent.due_in and now + sent.due_in, expires_at)
+    postings.write(draft, node, posting)
+    node.sent_at, node.note = node.sent_at or now, None
+    draft.set_timer(node.ref, node.sent_at + draft.settings.lease, expires_at)
+
+
+def _note_declined(draft: Draft, node: NodeRecord, declined: Declined) -> None:
+    now, posting = draft.now, postings.read(draft, node)
+    posting.declined_since = posting.declined_since or now
+    if declined.error:
+        posting.errors, posting.failing_since = posting.errors + 1, posting.failing_since or now
+        has_lasted = now >= posting.failing_since + draft.settings.lease
+        if has_lasted and posting.errors >= _ERRORS_ALLOWED:
+            transitions.fail(draft, node, declined.error)
+            return
+    else:
+        posting.errors, posting.failing_since = 0, None
+    pause = min(max((now - posting.declined_since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+    # Nodes that wait for one lock must not all ask at the same moment.
+    chance = int(digest(draft.nonce + node.id)[:4], 16) / 16**4
+    posting.ask_at, posting.awaits_commit = now + pause * (1 + chance / 2), False
+    reason = clip(declined.reason, 300)
+    _hold(draft, node, posting, f"the apply_async of {node.task!r}, which {reason}")
+    # Its siblings may have other keys.
+    transitions.leave_seat(draft, node)
+
+
+def _note_deferred(draft: Draft, node: NodeRecord) -> None:
+    posting = postings.read(draft, node)
+    posting.ask_at, posting.awaits_commit = draft.now + _LONGEST_TRANSACTION, True
+    _hold(draft, node, posting, f"a transaction to commit: the apply_async of {node.task!r} waits")
+
+
+def _note_outage(draft: Draft, node: NodeRecord) -> None:
+    posting = postings.read(draft, node)
+    posting.ask_at, posting.awaits_commit = draft.now + min(draft.settings.lease / 2, 1), False
+    _hold(draft, node, posting, "the broker to come back")
+
+
+def _hold(draft: Draft, node: NodeRecord, posting: Posting, waiting_for: str) -> None:
+    node.sent_at, node.note = None, waiting_for
+    postings.write(draft, node, posting)
+    draft.set_timer(node.ref, posting.ask_at)
+
+
+def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
+    """For a worker that hands back what it has received and will not run."""
+    nodes = queued(draft, entries)
+    draft.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.posting))
+    for node in nodes:
+        messages.send(draft, node)
+
+
+def refused(draft: Draft, entries: Iterable[Entry], state: NodeState, failure: Failure) -> None:
+    """The message cannot be sent, or Celery has thrown it away on purpose."""
+    for node in queued(draft, entries):
+        transitions.fail(draft, node, failure, state=state)

@@ -1,0 +1,215 @@
+"""Routes a node or a schedule to a pool process that has its code.
+
+The process that has to decide a node may be a keeper, or may lack the right version of its flow.
+It then sends `tsumugi.advance` to a queue that a worker with that version consumes. If another
+worker gets the message, or it is lost, a keeper sends it again. If no live worker has the code
+for long enough, the node fails.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from celery_tsumugi.engine.cluster import workers
+from celery_tsumugi.engine.draft import Backlog, Draft, Sight
+from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord, Pulse
+from celery_tsumugi.model.shape import NodeShape
+
+# In leases: how long live workers must lack a node's code before the node fails. Code that some
+# worker once had was removed. Code that none ever had is more likely being deployed.
+_PATIENCE_IF_REMOVED = 2
+_PATIENCE_IF_NEW = 120
+# Brokers serve their consumers in turn, so a message is passed on so often before a pause.
+_BOUNCES = 4
+
+
+class Need(NamedTuple):
+    what: str
+    is_met_by: Callable[[Advert], bool]
+
+
+def flow_node(node: NodeRecord) -> Need:
+    source = node.declared or node.fan_out or node.run.shape.nodes[0]
+    name = node.run.flow
+    return Need(
+        f"node {source.id!r} of flow {name!r}",
+        lambda advert: advert.flows.get(name, {}).get(source.id) == source.kind,
+    )
+
+
+def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
+    """Older callbacks may not fit a newer run, so that goes to its own version if it can."""
+    run, own = node.run, draft.code.shape(node.run.flow)
+    if own.version == run.version:
+        return None
+    served = workers.served(draft, run.flow)
+    need = Need(
+        f"this run's version of flow {run.flow!r}",
+        lambda advert: advert.versions.get(run.flow) == run.version,
+    )
+    own_since = served.get(own.version, draft.now)
+    if run.version not in served:
+        # It may be on its way. Waiting pays only where this node itself has changed.
+        mine = own.by_id[shape.id]
+        changed = (mine.after, mine.task) != (shape.after, shape.task)
+        expected_until = run.created_at + draft.settings.lease * _PATIENCE_IF_NEW
+        is_expected = own.version in served and own_since <= run.created_at
+        return need if changed and is_expected and draft.now < expected_until else None
+    if own_since > served[run.version]:
+        return None
+    return need if _is_live(draft, need) else None
+
+
+def newer_version(
+    draft: Draft, name: str, *, queue: str = "", also: Need | None = None
+) -> Need | None:
+    """Of a flow or workflow, if a live worker has one. It may take an input that ours refuses."""
+    own = draft.code.version(name)
+    served = workers.served(draft, name) if own else {}
+    newer = {version for version, since in served.items() if since > served.get(own or "", since)}
+    need = Need(
+        f"the newest version of {name!r}",
+        lambda advert: advert.versions.get(name) in newer and (not also or also.is_met_by(advert)),
+    )
+    return need if newer and _is_live(draft, need, queue) else None
+
+
+def other_may_fit(draft: Draft, node: NodeRecord, waited: float, is_expected: bool) -> bool:
+    """Whether a worker with other code may take the arguments that this one has refused.
+
+    With ``is_expected`` they were made for a newer task, whose worker may yet come.
+    """
+    if newer_version(draft, node.task, queue=node.queue):
+        return True
+    if waited > draft.settings.lease * _PATIENCE_IF_NEW:
+        return False
+    others = workers.signatures(draft, _consumers(draft, node.queue), node.task)
+    return is_expected or bool(others - {draft.code.signature(node.task)})
+
+
+def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
+    """For a declared node that starts flows or workflows, and so validates their input."""
+    starts_runs = draft.code.version(node.task)
+    return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
+
+
+def _is_live(draft: Draft, need: Need, queue: str = "") -> bool:
+    return any(map(need.is_met_by, workers.adverts(draft, _consumers(draft, queue)).values()))
+
+
+def _consumers(draft: Draft, queue: str) -> dict[str, Pulse]:
+    return {b: p for b, p in workers.live(draft).items() if not queue or queue in p.queues}
+
+
+def launcher(draft: Draft, name: str) -> Need | None:
+    """What another worker must have to start a run with a stored input, if this one should not."""
+    return newer_version(draft, name) if draft.code.version(name) else flow(name)
+
+
+def flow(name: str) -> Need:
+    return Need(f"flow {name!r}", lambda advert: name in advert.flows)
+
+
+def task(name: str) -> Need:
+    return Need(f"task {name!r}", lambda advert: name in advert.tasks)
+
+
+def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
+    node.note = f"a worker whose code has {need.what}"
+    if ask(draft, node, need):
+        node.orphaned_at = None
+    else:
+        live = workers.live(draft)
+        # Workers of remote tasks alone prove nothing: those with the flows may just be down.
+        witnesses = [
+            advert
+            for boot, advert in workers.adverts(draft, live).items()
+            if node.run.flow in advert.flows or draft.settings.scheduler_queue in live[boot].queues
+        ]
+        removed = any(advert.flows for advert in witnesses)
+        give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
+
+
+def ask(
+    draft: Draft, subject: NodeRecord | FiringRecord, need: Need, first_queue: str | None = None
+) -> bool:
+    """Has a message on its way for the subject. False if no live worker meets the need."""
+    settings, ref = draft.settings, subject.ref
+    if not subject.deferred and not draft.world.is_keeper:
+        # It spares a look at the workers, and is nearly always right.
+        _send(draft, subject, first_queue or settings.scheduler_queue)
+        return True
+    if (queue := _queue_for(draft, need)) is None:
+        draft.set_timer(ref, draft.now + settings.lease / 2)
+        return False
+    # A pool process has come by the message, so that went to the wrong worker.
+    if draft.world.holder and subject.resends % _BOUNCES == _BOUNCES - 1:
+        subject.sent_at = None
+        draft.set_timer(ref, draft.now + min(subject.resends / 20, settings.lease / 2))
+    elif draft.world.holder or _needs_message(draft, subject, queue):
+        subject.resends += 1
+        _send(draft, subject, queue)
+    return True
+
+
+def _send(draft: Draft, subject: NodeRecord | FiringRecord, queue: str) -> None:
+    subject.deferred, subject.sent_at = True, draft.now
+    draft.advances[subject.ref] = queue
+    draft.set_timer(subject.ref, draft.now + _patience(draft, subject))
+
+
+def _patience(draft: Draft, subject: NodeRecord | FiringRecord) -> float:
+    """It grows, since a message that a busy worker has prefetched looks lost."""
+    doubled: float = draft.settings.stand_in * 2 ** min(subject.resends, 10)
+    return min(doubled, 4 * draft.settings.lease)
+
+
+def _needs_message(draft: Draft, subject: NodeRecord | FiringRecord, queue: str) -> bool:
+    """If it does not, the timer is set for the next look."""
+    settings, patience = draft.settings, _patience(draft, subject)
+    if subject.sent_at is None or (not subject.resends and queue != settings.scheduler_queue):
+        return True
+    if (waited := draft.now - subject.sent_at) < patience:
+        draft.set_timer(subject.ref, subject.sent_at + patience)
+        return False
+    if (backlog := draft.peek(Backlog(queue))) is None:
+        draft.set_timer(subject.ref, draft.now + min(settings.lease / 4, patience))
+        return False
+    draft.set_timer(subject.ref, draft.now + settings.lease)
+    return bool(backlog == 0 or waited >= settings.lease * 4 ** min(subject.resends + 1, 3))
+
+
+def _queue_for(draft: Draft, need: Need) -> str | None:
+    """The scheduler's if it will do, or else the one where the odds are best."""
+    live = workers.live(draft)
+    adverts = workers.adverts(draft, live)
+    everyone = Counter(queue for pulse in live.values() for queue in pulse.queues)
+    able = Counter(
+        q for boot in adverts if need.is_met_by(adverts[boot]) for q in live[boot].queues
+    )
+    if draft.settings.scheduler_queue in able:
+        return draft.settings.scheduler_queue
+    return max(able, key=lambda queue: able[queue] / everyone[queue], default=None)
+
+
+def give_up_on(
+    draft: Draft, node: NodeRecord, need: Need, *, lacking: bool, may_be_removed: bool = True
+) -> bool:
+    """Fails the node once the workers that should have its code have long been ``lacking`` it."""
+    if not lacking:
+        node.orphaned_at = None
+        return False
+    node.orphaned_at = node.orphaned_at or draft.now
+    run = node.run
+    removed = may_be_removed and run.version in workers.served(draft, run.flow)
+    patience = draft.settings.lease * (_PATIENCE_IF_REMOVED if removed else _PATIENCE_IF_NEW)
+    if draft.world.sight is not Sight.SURE or draft.now < node.orphaned_at + patience:
+        return False
+    message = (
+        f"no live worker's code has {need.what} any more. "
+        "Deploy code that has it and resume the run, or start a new run."
+    )
+    transitions.fail(draft, node, Failure(message))
+    return True

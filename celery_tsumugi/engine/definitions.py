@@ -1,0 +1,68 @@
+"""What the engine asks of the user's code. A worker may have only part of it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Inputs, Job, Launch
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import NodeShape, Shape
+
+
+class CallbackError(Exception):
+    """The user's code raised, or returned something unfit. It fails the node."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+class Abandoned(BaseException):
+    """A callback was interrupted, because nobody waits for its answer any more."""
+
+
+class Code(Protocol):
+    def has(self, flow: str, node: NodeShape) -> bool:
+        """Whether the next six can be called for this node."""
+
+    def calls_back(self, flow: str, node: NodeShape) -> bool:
+        """Whether deciding the node runs any of the user's code: callbacks, validators, routers."""
+
+    def shape(self, flow: str) -> Shape:
+        """Today's, which need not be the run's."""
+
+    def has_condition(self, flow: str, node: NodeShape) -> bool: ...
+
+    def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool: ...
+
+    def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job: ...
+
+    def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]: ...
+
+    def version(self, flow: str) -> str | None:
+        """Of a flow or workflow, or None if it is not known here."""
+
+    def launch_calls_back(self, flow: str) -> bool:
+        """Whether `launch` runs any of the user's code."""
+
+    def launch(self, flow: str, value: Stored) -> Launch:
+        """A run, with a stored input, of a flow or workflow that is known here."""
+
+    def deadline(self, task: str) -> float | None:
+        """That of the workflow of this name, if it is known here and has one."""
+
+    def signature(self, task: str) -> str | None:
+        """A digest of the task's parameters, if it is known here."""
+
+    def policy(self, task: str) -> Mapping[str, Any]:
+        """The performer's options over the defaults, in stored form."""
+
+    def late_options(self, node: NodeRecord) -> tuple[str, ...]:
+        """The options that the performer's functions give, and that the node's decider lacked."""
+
+    def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
+        """Calls those functions."""
+
+    def backoff(self, node: NodeRecord) -> Callable[[int], float] | None:
+        """The node's backoff function, or None if it is not known here."""

@@ -1,0 +1,1 @@
+"""Rules that hold work back: groups, caps, rates and pauses."""

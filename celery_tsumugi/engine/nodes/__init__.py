@@ -1,0 +1,1 @@
+"""Rules for one node, from the decision that it runs to the end of its last attempt."""

@@ -1,0 +1,183 @@
+"""A running node: its lease, its timeout, and what follows from each way that it can end."""
+
+from collections.abc import Sequence
+
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.engine.children import family
+from celery_tsumugi.engine.cluster import routing, workers
+from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.engine.limits import policies
+from celery_tsumugi.engine.nodes import deadlines, history, sleeps, transitions
+from celery_tsumugi.engine.runs import lifecycle, resume
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import (
+    Job,
+    Lost,
+    Outcome,
+    Raised,
+    Retried,
+    Stopped,
+    Succeeded,
+    Suspended,
+    TimedOut,
+)
+from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.states import NodeState
+
+TIMED_OUT = "the attempt timed out: it ran past its `timeout` with no heartbeat"
+
+_CLEAN_UP_TIMEOUTS = 10
+_HISTORY_WORDS = {
+    Raised: "failed",
+    TimedOut: "timed out",
+    Retried: "retried",
+    Lost: "lost",
+    Stopped: "cancelled",
+}
+
+
+def held(draft: Draft, run_id: str, node_id: str, token: str) -> NodeRecord | None:
+    """The node, unless the token is stale."""
+    node = draft.locate(run_id, node_id)
+    return node if node and node.token == token else None
+
+
+def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome) -> None:
+    """The worker judges whether the body was late: the report itself may have been held up."""
+    if node := held(draft, run_id, node_id, token):
+        end(draft, node, outcome)
+
+
+def stage_early(
+    draft: Draft, run_id: str, node_id: str, token: str, number: int, chunk: Sequence[Job]
+) -> None:
+    """Writes some spawned children ahead of the outcome. Only that makes them count."""
+    if node := held(draft, run_id, node_id, token):
+        family.write_chunk(draft, node, node.chunks + number, chunk)
+
+
+def tend(draft: Draft, node: NodeRecord) -> None:
+    grace_until = node.abort.grace_until if node.abort else None
+    if grace_until is not None and draft.now >= grace_until:
+        end(draft, node, Stopped("it was still running when the grace time had passed"))
+        return
+    timeout_at = node.due and node.due + draft.world.skipped_since(node.claimed_at)
+    if timeout_at is not None and draft.now >= timeout_at:
+        if draft.world.sight >= Sight.STEADY:
+            failure = Failure(TIMED_OUT, "AttemptTimeoutError")
+            draft.complain(node.run, f"node {node.id!r}", failure)
+            end(draft, node, TimedOut(failure))
+            return
+        timeout_at = workers.next_look(draft)
+    if (check_at := workers.held_until(draft, node)) is None:
+        end(draft, node, Lost(f"worker {node.worker} was lost while it ran this node"))
+    else:
+        draft.set_timer(node.ref, check_at, timeout_at, grace_until)
+
+
+def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
+    deadlines.heed(draft, node)
+    transitions.leave_attempt_lanes(draft, node)
+    if isinstance(outcome, Succeeded) and outcome.undoable and node.abort:
+        outcome = Stopped(node.abort.reason)
+    if isinstance(outcome, Succeeded):
+        _succeed(draft, node, outcome)
+    elif isinstance(outcome, Suspended):
+        sleeps.suspend(draft, node, outcome)
+    elif not (isinstance(outcome, Raised) and outcome.unfit and hand_on(draft, node)):
+        failure = (
+            Failure(outcome.reason) if isinstance(outcome, Lost | Stopped) else outcome.failure
+        )
+        word = _HISTORY_WORDS[type(outcome)]
+        history.archive(draft, node, word, failure, draft.now)
+        if not isinstance(outcome, Stopped):
+            details = {"task": node.task, "attempt": node.attempts, "error": failure.text}
+            draft.notice("attempt_failed", node.run, node_id=node.id, outcome=word, **details)
+        _after_failure(draft, node, outcome, failure)
+
+
+def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
+    if outcome.spawned and not lifecycle.has_room(draft, node.run, len(outcome.spawned)):
+        end(draft, node, Raised(Failure(lifecycle.too_many_nodes(draft)), recoverable=False))
+        return
+    node.produced = True
+    if outcome.result != "null":
+        draft.put(keys.result(node.run.id, node.id), outcome.result)
+    else:
+        # The guard on the node's record covers it: only a success writes a result.
+        draft.known[keys.result(node.run.id, node.id)] = None
+    if outcome.spawned:
+        for number, chunk in enumerate(family.chunks(outcome.spawned)):
+            family.stage(draft, node, chunk, is_written=number < outcome.staged)
+        family.seal(draft, node, len(outcome.spawned))
+    transitions.conclude(draft, node, NodeState.COMPLETED)
+
+
+def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
+    options = policies.options_of(draft, node)
+    repeatable = options.guarantee == "at-least-once"
+    given_up = not repeatable and isinstance(outcome, Lost | TimedOut | Stopped)
+    if given_up or (isinstance(outcome, Raised) and not outcome.recoverable):
+        transitions.forbid_restart(draft, node.run, node.id)
+    if isinstance(outcome, Lost) and repeatable and node.stalls < options.max_stalls:
+        node.stalls += 1
+        transitions.schedule(draft, node, draft.now)
+    elif node.undoing and isinstance(outcome, TimedOut) and node.failures < _CLEAN_UP_TIMEOUTS:
+        # The next pass goes on after the clean-up that timed out.
+        node.failures += 1
+        transitions.schedule(draft, node, draft.now)
+    elif node.undoing or node.abort:
+        clean_up_failed = node.undoing and not isinstance(outcome, Stopped)
+        if node.undoing:
+            resume.note_clean_ups(draft, node)
+        node.has_undo &= not node.undoing
+        node.undoing = False
+        transitions.stop(draft, node, failure.text if clean_up_failed else "")
+    elif isinstance(outcome, Lost):
+        why = f"it has used its {options.max_stalls} reruns (max_stalls)"
+        why = why if repeatable else "it is at-most-once"
+        message = f"{outcome.reason}. It is not run again, because {why}; resume the run to do so."
+        transitions.fail(draft, node, Failure(message), state=NodeState.STALLED)
+    elif isinstance(outcome, Stopped):
+        transitions.conclude(draft, node, NodeState.CANCELLED, failure)
+    elif isinstance(outcome, Retried):
+        node.retries += 1
+        node.queue = outcome.queue or node.queue
+        if outcome.payload:
+            draft.put(keys.payload(node.run.id, node.id), outcome.payload)
+        transitions.schedule(draft, node, outcome.due)
+    else:
+        node.failures += 1
+        recoverable = outcome.recoverable if isinstance(outcome, Raised) else repeatable
+        if recoverable and node.failures < options.max_attempts:
+            transitions.schedule(draft, node, _retry_time(draft, node, options))
+        elif isinstance(outcome, Raised) and outcome.unfit:
+            transitions.fail(draft, node, failure)
+        else:
+            transitions.conclude(draft, node, NodeState.FAILED, failure)
+
+
+def hand_on(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool:
+    """Sends a node again whose arguments this worker refuses, if another may take them."""
+    waited = draft.now - (node.attempt_at or draft.now)
+    if node.abort or not routing.other_may_fit(draft, node, waited, is_expected):
+        return False
+    transitions.leave_attempt_lanes(draft, node)
+    # As after a sleep, the same attempt goes on.
+    transitions.schedule(
+        draft, node, draft.now + min(max(waited / 8, 0.2), draft.settings.lease / 2)
+    )
+    node.note = f"a worker whose version of {node.task!r} takes its arguments"
+    return True
+
+
+def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:
+    if options.backoff == BY_FUNCTION:
+        return None
+    if isinstance(options.backoff, dict):
+        table: list[float] = options.backoff["table"]
+        return draft.now + table[min(node.failures, len(table)) - 1]
+    chance = int(digest(draft.nonce)[:8], 16) / 16**8
+    return draft.now + Backoff(*options.backoff).delay(node.failures, chance)

@@ -1,0 +1,41 @@
+"""The deadline of a workflow that is a node or a step of another run.
+
+It stops that node and all below it, as a run's deadline stops the run. The rest goes on.
+"""
+
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import lifecycle
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Abort, NodeRecord
+from celery_tsumugi.model.states import NodeState
+
+EXCEEDED = "workflow deadline exceeded"
+
+
+def start(draft: Draft, node: NodeRecord) -> None:
+    """When the node is first sent, or else claimed: whoever sends it may lack the workflow."""
+    if node.deadline_at is not None or not (seconds := draft.code.deadline(node.task)):
+        return
+    # A workflow that is started by itself has the deadline on its run.
+    if node.run.shape.is_flow or node.parent_id:
+        node.deadline_at = draft.now + seconds
+        draft.set_timer(node.deadline_ref, node.deadline_at)
+
+
+def heed(draft: Draft, node: NodeRecord) -> None:
+    """Also heeds the run's."""
+    lifecycle.heed_deadline(draft, node.run)
+    is_due = node.deadline_at is not None and draft.now >= node.deadline_at
+    if is_due and not (node.abort or node.undoing):
+        node.own_abort = Abort(NodeState.FAILED, EXCEEDED, lifecycle.grace_until(draft))
+        draft.complain(node.run, f"node {node.id!r}", Failure(EXCEEDED))
+        draft.wake(node.ref)
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    node = draft.locate(ref.owner, ref.part)
+    due = node.deadline_at if node else None
+    draft.set_timer(ref, due if due and due > draft.now else None)
+    if node:
+        heed(draft, node)

@@ -1,0 +1,32 @@
+"""A node's past attempts. The present one, or a last one that succeeded, is in its record."""
+
+import json
+
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.records import Attempt, NodeRecord
+
+# The first attempt and the latest ones.
+MAX_HISTORY = 50
+
+
+def parse(text: str | None) -> list[Attempt]:
+    return list(map(Attempt._make, json.loads(text))) if text else []
+
+
+def archive(
+    draft: Draft, node: NodeRecord, outcome: str, failure: Failure | None, ended_at: float | None
+) -> None:
+    if node.attempt_at is None:
+        return
+    cell = keys.history(node.run.id, node.id)
+    if node.attempts == 1:
+        draft.presume(cell, None)
+    attempts = parse(draft.read(cell))
+    error = failure.text if failure else None
+    attempts.append(Attempt(node.attempts, outcome, node.worker, node.attempt_at, ended_at, error))
+    del attempts[1 : max(1, len(attempts) - MAX_HISTORY + 1)]
+    draft.put(cell, dumps(attempts))
+    node.attempt_at = None

@@ -1,0 +1,70 @@
+"""What a body writes while it runs: steps, heartbeats and logs. All of it needs the token."""
+
+import json
+
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.engine.nodes import attempts
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.records import NodeRecord, StepRecord
+
+MAX_STEPS = 50_000
+MAX_LOG_LINES = 200
+MAX_LOG_LINE = 2_000
+MAX_PROGRESS = 16_384
+
+
+def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
+    """Empty at the end. Steps are numbered without gaps, and may be large: pages start small."""
+    numbers = range(first, first + min(PAGE, 4 * first + 1))
+    cells = [keys.step(node.run.id, node.id, node.generation, number) for number in numbers]
+    draft.need(cells)
+    return [_parse(text) for text in map(draft.peek, cells) if text]
+
+
+def has_clean_ups(draft: Draft, node: NodeRecord) -> bool:
+    count = 0
+    while page := steps_page(draft, node, count):
+        if any(step.kind == "clean-up" for step in page):
+            return True
+        count += len(page)
+    return False
+
+
+def _parse(text: str) -> StepRecord:
+    head, _, value = text.partition("\n")
+    name, kind, at = json.loads(head)
+    return StepRecord(name, kind, at, value or None)
+
+
+def add_step(draft: Draft, node: NodeRecord, number: int, step: StepRecord) -> None:
+    """Only the token's holder writes this cell, so writing it twice does no harm."""
+    text = f"{dumps([step.name, step.kind, step.at])}\n{step.value or ''}"
+    draft.put(keys.step(node.run.id, node.id, node.generation, number), text)
+
+
+def heartbeat(
+    draft: Draft, node: NodeRecord, progress: str | None, timeout_at: float | None
+) -> None:
+    if progress is not None:
+        draft.put(keys.progress(node.run.id, node.id), progress)
+    if timeout_at != node.due:
+        node.due = timeout_at
+        attempts.tend(draft, node)
+
+
+def log(draft: Draft, node: NodeRecord, message: str) -> None:
+    counter = keys.log(node.run.id, node.id)
+    draft.presume(counter, None)
+    count = int((draft.read(counter) or "0").partition(" ")[0])
+    line = keys.log(node.run.id, node.id, count % MAX_LOG_LINES)
+    draft.put(line, dumps([draft.now, node.attempts, message]))
+    draft.put(counter, f"{count + 1} {draft.nonce}")
+
+
+def logs(draft: Draft, node: NodeRecord) -> list[tuple[float, int, str]]:
+    count = int((draft.peek(keys.log(node.run.id, node.id)) or "0").partition(" ")[0])
+    numbers = range(max(0, count - MAX_LOG_LINES), count)
+    cells = [keys.log(node.run.id, node.id, number % MAX_LOG_LINES) for number in numbers]
+    draft.need(cells)
+    return [tuple(json.loads(text)) for text in map(draft.peek, cells) if text]

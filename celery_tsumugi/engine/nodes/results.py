@@ -1,0 +1,86 @@
+"""Reading results. Those of fan-outs and subflows are never copied: they are looked up."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from celery_tsumugi.codec.fan_outs import FanOut, LeftOut, Uncollected
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.engine.draft import PAGE, Draft, each
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Range
+
+
+def results_of(draft: Draft, nodes: Sequence[NodeRecord], collect: bool = True) -> list[Any]:
+    """None for a node that did not complete."""
+    return each(
+        nodes, lambda n: result_of(draft, n, collect) if n.state is NodeState.COMPLETED else None
+    )
+
+
+def result_of(draft: Draft, node: NodeRecord, collect: bool = True) -> Any:
+    if node.kind is Kind.FAN_OUT:
+        return _summary(draft, node, collect)
+    if node.child_run:
+        child = draft.run(node.child_run) if node.declared else _look_up(draft, node.child_run)
+        return run_result(draft, child, collect) if child else None
+    return Stored(draft.peek(keys.result(node.run.id, node.id)))
+
+
+def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:
+    if run.shape.result is None:
+        return None
+    return results_of(draft, _finished(draft, run, [run.shape.result]), collect)[0]
+
+
+def children_page(draft: Draft, node: NodeRecord, first: int) -> list[NodeRecord]:
+    """Of a finished fan-out."""
+    page = draft.peek(_page(node, first))
+    return _finished(draft, node.run, [child_id for child_id, _ in page])
+
+
+def _page(node: NodeRecord, first: int) -> Range:
+    return Range(keys.children(node.run.id, node.id), PAGE, after=first - 1)
+
+
+def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
+    counts = node.children, node.children - node.failed_children, node.failed_children
+    if not (node.declared and node.declared.collect):
+        return Uncollected(*counts)
+    if not collect:
+        return LeftOut(*counts)
+    pages = [_page(node, first) for first in range(0, node.children, PAGE)]
+    draft.need(pages)
+    child_ids = [child_id for page in pages for child_id, _ in draft.peek(page)]
+    draft.need(
+        cell
+        for child_id in child_ids
+        for cell in (keys.node(node.run.id, child_id), keys.result(node.run.id, child_id))
+    )
+    children = _finished(draft, node.run, child_ids)
+    results, errors = {}, {}
+    for child, result in zip(children, results_of(draft, children), strict=True):
+        key = child.id.rpartition(":")[2]
+        if child.state is NodeState.COMPLETED:
+            results[key] = result
+        else:
+            errors[key] = child.error.text if child.error else child.state.value
+    return FanOut(*counts, results, errors)
+
+
+def _finished(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> list[NodeRecord]:
+    """Nodes that are known to have finished need no guard, unless the slice lags behind."""
+    draft.need(keys.node(run.id, node_id) for node_id in node_ids)
+    seen = [draft.look(run, node_id) for node_id in node_ids]
+    return [
+        node if node and node.finished else draft.node(run, node_id)
+        for node_id, node in zip(node_ids, seen, strict=True)
+    ]
+
+
+def _look_up(draft: Draft, run_id: str) -> RunRecord | None:
+    text = draft.peek(keys.run(run_id))
+    run = draft.parse_run(run_id, text) if text else None
+    return run if run and run.finished else draft.run(run_id)

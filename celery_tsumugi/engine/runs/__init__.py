@@ -1,0 +1,1 @@
+"""Rules for whole runs: starting, aborting, resuming, deleting, schedules and events."""

@@ -1,0 +1,289 @@
+"""A run's life: created, begun, perhaps aborted, closed."""
+
+from collections.abc import Sequence
+
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.limits import arrivals, groups, lanes
+from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.engine.runs import retention
+from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Launch
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Abort, NodeRecord, RunRecord
+from celery_tsumugi.model.shape import MAIN
+from celery_tsumugi.model.states import FAILED, NodeState, RunState
+from celery_tsumugi.model.transaction import Like, Next
+
+CANCELLED = "the run was cancelled"
+DEADLINE = "run deadline exceeded"
+
+# This close to `tsumugi_max_nodes`, commits that add nodes take turns.
+_NEAR_THE_LIMIT = 100_000
+_NODES_NAMED = 10
+
+
+def existing(draft: Draft, run_id: str) -> RunRecord:
+    run = draft.run(run_id)
+    if run is None or run.deleting:
+        raise RunNotFoundError(f"no run {run_id!r}: the id is wrong, or its keep time has passed")
+    return run
+
+
+def start(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
+    """The run with this id: new if it has the draft's nonce, and of no use while `deleting`."""
+    draft.presume(keys.run(run_id), None)
+    if (run := draft.run(run_id)) is None:
+        return create(draft, run_id, launch)
+    if run.deleting:
+        draft.wake(run.ref)
+    return run
+
+
+def start_once(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
+    """For a call from outside, where only the run's own record can stop a second try."""
+    if retention.is_brief(draft, launch.keep) and draft.run(run_id) is None and draft.in_doubt:
+        raise StoreUnavailableError(
+            f"the store did not answer when {run_id!r} was started, so it may or may not run. "
+            "With a keep time of 15 minutes or more, the start could be repeated safely."
+        )
+    return start(draft, run_id, launch)
+
+
+def create(
+    draft: Draft, run_id: str, launch: Launch, parent: NodeRecord | None = None
+) -> RunRecord:
+    shape = launch.shape
+    run = RunRecord(
+        id=run_id,
+        shape=shape,
+        flow=shape.name,
+        version=shape.version,
+        nonce=draft.nonce,
+        created_at=draft.now,
+        due=draft.now + launch.delay if launch.delay else launch.at,
+        deadline=launch.deadline,
+        keep=launch.keep,
+        group=launch.group,
+        group_concurrency=launch.group_concurrency,
+        priority=launch.priority,
+        headers=launch.headers,
+        scheduled_for=launch.scheduled_for,
+    )
+    if parent:
+        run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
+        run.under = () if parent.is_finalizer else (*parent.run.under, parent.run.id)
+        if run.group is not None:
+            run.group_lane = groups.lent_lane(draft, parent, arrivals.lane_of(run))
+        draft.insert(keys.child_runs(parent.run.id), run_id, 0)
+    draft.create_run(run)
+    retention.hold_shape(draft, shape)
+    draft.put(keys.run(run_id, "input"), launch.input)
+    draft.put(keys.run(run_id, "total"), str(len(shape.nodes)))
+    draft.add(keys.count(run_id, NodeState.PENDING), len(shape.nodes))
+    count_open(draft, run, list(shape.by_id))
+    draft.insert(keys.index(), run_id, Next())
+    for index in retention.indexes(run):
+        draft.insert(index, run_id, Like(keys.index()))
+    if launch.job:
+        transitions.assign(draft, draft.node(run, MAIN), launch.job)
+    tend(draft, run.ref)
+    return run
+
+
+def count_open(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> None:
+    draft.put(keys.run(run.id, "open"), str(len(node_ids)))
+    if run.shape.finalizers:
+        draft.put(keys.run(run.id, "work"), str(len(set(node_ids) - set(run.shape.finalizers))))
+
+
+def set_state(draft: Draft, run: RunRecord, state: RunState) -> None:
+    for flow in None, run.flow:
+        draft.remove(keys.index(flow, run.state), run.id)
+        draft.insert(keys.index(flow, state), run.id, Like(keys.index()))
+    run.state = state
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    run = draft.run(ref.owner)
+    if run is None:
+        draft.set_timer(ref)
+    elif run.finished:
+        retention.tend_run(draft, run)
+    elif run.state is RunState.SCHEDULED and not run.abort:
+        _tend_scheduled(draft, run)
+    else:
+        _tend_begun(draft, run)
+
+
+def _tend_scheduled(draft: Draft, run: RunRecord) -> None:
+    if run.due is not None and draft.now < run.due:
+        arrivals.expect(draft, run, run.due)
+        draft.set_timer(run.ref, run.due)
+        return
+    ahead, more = arrivals.ahead_of(draft, run)
+    for other in ahead:
+        _arrive(draft, other)
+    if more:
+        arrivals.expect(draft, run, draft.now)
+        draft.later(run.ref)
+    else:
+        _arrive(draft, run)
+
+
+def _arrive(draft: Draft, run: RunRecord) -> None:
+    arrivals.forget(draft, run)
+    run.due = None
+    if run.group is not None:
+        lane = arrivals.lane_of(run)
+        if run.parked:
+            run.parked = lanes.is_parked(draft, run.ref, lane.name)
+        else:
+            run.parked = lanes.enter(draft, run.ref, [lane]) is not None
+    if run.parked:
+        draft.set_timer(run.ref)
+    else:
+        _begin(draft, run)
+
+
+def _begin(draft: Draft, run: RunRecord) -> None:
+    set_state(draft, run, RunState.RUNNING)
+    run.started_at = run.started_at or draft.now
+    run.due = run.deadline and draft.now + run.deadline
+    draft.set_timer(run.ref, run.due)
+    draft.notice("run_started", run)
+    if len(run.shape.nodes) > draft.settings.max_nodes:
+        abort_for_size(draft, run)
+    elif run.epoch:
+        nodes = {node.id: node for node in draft.nodes(run, run.shape.by_id)}
+        for shape in run.shape.nodes:
+            if not nodes[shape.id].finished and all(nodes[d].finished for d in shape.after):
+                draft.wake(nodes[shape.id].ref)
+        # A resume may have left nothing to do.
+        draft.wake(run.ref)
+    else:
+        for shape in run.shape.nodes:
+            if not shape.after:
+                draft.wake(Ref("node", run.id, shape.id))
+
+
+def _tend_begun(draft: Draft, run: RunRecord) -> None:
+    heed_deadline(draft, run)
+    if draft.reached_zero(keys.run(run.id, "open"), run.ref):
+        _close(draft, run)
+        return
+    draft.set_timer(run.ref, run.due)
+    waiting = run.abort and run.shape.finalizers and not run.finalizing
+    if waiting and draft.reached_zero(keys.run(run.id, "work"), run.ref):
+        run.finalizing = True
+        for node_id in run.shape.finalizers:
+            draft.wake(Ref("node", run.id, node_id))
+
+
+def _close(draft: Draft, run: RunRecord) -> None:
+    state = RunState.COMPLETED
+    failures = draft.counter(keys.run(run.id, "failed"))
+    if run.abort:
+        state, run.error = RunState(run.abort.state), Failure(run.abort.reason)
+    elif failures:
+        state = RunState.FAILED
+    if state is RunState.FAILED and failures:
+        failed = [node for node in draft.nodes(run, run.shape.by_id) if node.state in FAILED]
+        # After an abort, blame the node that it caught at work.
+        first = min(
+            (node for node in failed if not run.abort or was_stopped(node)),
+            key=lambda node: (bool(run.abort) and not node.created_at, node.finished_at),
+            default=None,
+        )
+        if first:
+            run.error, run.error_node = first.error, first.id
+    if run.group is not None:
+        lanes.leave(draft, run.ref, [arrivals.lane_of(run)])
+    set_state(draft, run, state)
+    run.finished_at, run.parked = draft.now, False
+    retention.keep(draft, run)
+    draft.transaction.notify.append(run.id)
+    draft.notice("run_finished", run, state=state, error=run.error.text if run.error else None)
+    if run.parent:
+        draft.wake(Ref("node", *run.parent))
+
+
+def was_stopped(node: NodeRecord) -> bool:
+    """By the abort of its run."""
+    abort = node.run.abort
+    return abort is not None and node.error is not None and node.error[:2] == (abort.reason, "")
+
+
+def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
+    if run.finished:
+        raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run can be cancelled")
+    run.request = draft.nonce
+    if run.abort:
+        # Whoever cancels has the last word, even after a missed deadline.
+        run.abort = run.abort._replace(state=NodeState.CANCELLED, reason=CANCELLED)
+    abort(draft, run, NodeState.CANCELLED, CANCELLED, grace_until(draft, grace))
+
+
+def heed_deadline(draft: Draft, run: RunRecord) -> None:
+    if run.state is RunState.RUNNING and run.due is not None and draft.now >= run.due:
+        _abort_as_failed(draft, run, DEADLINE)
+
+
+def heed_runs_above(draft: Draft, run: RunRecord) -> None:
+    """An abort reaches many subflows piece by piece. None may start a node meanwhile."""
+    for run_id in () if run.abort else run.under:
+        draft.presume(keys.run(run_id, "aborted"), None)
+        if draft.read(keys.run(run_id, "aborted")):
+            abort(draft, run, NodeState.CANCELLED, CANCELLED, None)
+
+
+def has_room(draft: Draft, run: RunRecord, more: int) -> bool:
+    """Whether the run may have so many more nodes. If not, it is aborted."""
+    cell = keys.run(run.id, "total")
+    room = draft.settings.max_nodes - more - draft.counter(cell, exact=False)
+    if room < _NEAR_THE_LIMIT:
+        draft.read(cell)
+    if room < 0:
+        abort_for_size(draft, run)
+    return room >= 0
+
+
+def too_many_nodes(draft: Draft) -> str:
+    return f"the run would have more than {draft.settings.max_nodes} nodes (tsumugi_max_nodes)"
+
+
+def abort_for_size(draft: Draft, run: RunRecord) -> None:
+    _abort_as_failed(draft, run, too_many_nodes(draft))
+
+
+def _abort_as_failed(draft: Draft, run: RunRecord, reason: str) -> None:
+    if not run.abort:
+        draft.need(keys.node(run.id, node_id) for node_id in run.shape.by_id)
+        unfinished = [n for i in run.shape.by_id if (n := draft.look(run, i)) and not n.finished]
+        at_work = [node for node in unfinished if node.state is not NodeState.PENDING]
+        names = ", ".join(repr(node.id) for node in (at_work or unfinished[:1])[:_NODES_NAMED])
+        draft.complain(run, f"node {names}" if names else "at its end", Failure(reason))
+    abort(draft, run, NodeState.FAILED, reason, grace_until(draft))
+
+
+def abort(
+    draft: Draft, run: RunRecord, state: NodeState, reason: str, give_up_at: float | None
+) -> None:
+    """The first cause stands. A later abort can only shorten the grace."""
+    if run.abort:
+        earlier = run.abort.grace_until
+        if give_up_at is None or (earlier is not None and earlier <= give_up_at):
+            return
+        state, reason = run.abort.state, run.abort.reason
+    run.abort, run.due = Abort(state, reason, give_up_at), None
+    arrivals.forget(draft, run)
+    draft.put(keys.run(run.id, "aborted"), "1")
+    for node_id in run.shape.by_id:
+        draft.wake(Ref("node", run.id, node_id))
+    draft.wake(run.ref)
+
+
+def grace_until(draft: Draft, grace: float | None = None) -> float | None:
+    grace = draft.settings.cancel_grace if grace is None else grace
+    return None if grace is None else draft.now + grace

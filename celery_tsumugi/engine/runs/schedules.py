@@ -1,0 +1,146 @@
+"""Schedules. An occurrence is noted in the commit that moves on to the next, so each fires once."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.engine.cluster import routing
+from celery_tsumugi.engine.definitions import CallbackError
+from celery_tsumugi.engine.draft import Draft, Soon
+from celery_tsumugi.engine.nodes import callbacks
+from celery_tsumugi.engine.runs import cron, lifecycle
+from celery_tsumugi.errors import InvalidInputError, NotFoundError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Launch, Notice
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import FiringRecord, RunRecord, ScheduleRecord
+
+# Occurrences that wait for a free pool process. Beyond that, the oldest are skipped.
+_MAX_WAITING = 100
+
+
+def load(draft: Draft, flow: str, schedule_id: str) -> ScheduleRecord | None:
+    text = draft.read(keys.schedule(flow, schedule_id))
+    return ScheduleRecord.unpack(text) if text else None
+
+
+def upsert(draft: Draft, flow: str, schedule_id: str, wanted: ScheduleRecord) -> None:
+    schedule = load(draft, flow, schedule_id) or ScheduleRecord()
+    # An unchanged pattern keeps an occurrence that is overdue.
+    if (schedule.cron, schedule.tz) != (wanted.cron, wanted.tz):
+        schedule.next_run_at = cron.next_time(wanted.cron, wanted.tz, draft.now)
+    schedule.__dict__.update(wanted.__dict__)
+    draft.insert(keys.schedules(flow), schedule_id, 0)
+    draft.put(keys.schedule(flow, schedule_id), schedule.pack())
+    # Occurrences that wait keep their own timer.
+    if draft.read(keys.firing(flow, schedule_id)) is None:
+        draft.set_timer(Ref("schedule", flow, schedule_id), schedule.next_run_at)
+
+
+def remove(draft: Draft, flow: str, schedule_id: str) -> bool:
+    existed = load(draft, flow, schedule_id) is not None
+    draft.put(keys.schedule(flow, schedule_id), None)
+    draft.put(keys.firing(flow, schedule_id), None)
+    draft.remove(keys.schedules(flow), schedule_id)
+    draft.set_timer(Ref("schedule", flow, schedule_id))
+    return existed
+
+
+def tend(draft: Draft, ref: Ref) -> None:
+    """Notes an occurrence when it is due, and fires it once the flow's code may be called."""
+    if (schedule := load(draft, ref.owner, ref.part)) is None:
+        draft.set_timer(ref)
+        return
+    cell = keys.firing(ref.owner, ref.part)
+    draft.presume(cell, None)
+    firing = FiringRecord.unpack(draft.read(cell) or "{}")
+    firing.ref, due = ref, schedule.next_run_at
+    is_due = due is not None and draft.now >= due
+    # Where the flow is unknown it stays due, so that occurrences without a worker count as one.
+    if due is not None and is_due and draft.code.version(ref.owner):
+        _note_occurrence(draft, schedule, firing, due)
+    draft.set_timer(ref)
+    if firing.occurrences or is_due:
+        _go_on(draft, schedule, firing)
+    waits = firing.occurrences or (is_due and schedule.next_run_at == due)
+    draft.put(cell, firing.pack() if waits else None)
+    draft.put(keys.schedule(ref.owner, ref.part), schedule.pack())
+    upcoming = schedule.next_run_at
+    if not isinstance(timer := draft.timers[ref], Soon) and (upcoming or 0) > draft.now:
+        draft.set_timer(ref, timer, upcoming)
+
+
+def _note_occurrence(
+    draft: Draft, schedule: ScheduleRecord, firing: FiringRecord, due: float
+) -> None:
+    latest = cron.latest_time(schedule.cron, schedule.tz, due, draft.now)
+    occurrences = [*firing.occurrences, latest]
+    firing.occurrences = occurrences[-_MAX_WAITING:]
+    schedule.skipped += len(occurrences) - len(firing.occurrences)
+    schedule.next_run_at = cron.next_time(schedule.cron, schedule.tz, draft.now)
+
+
+def _go_on(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None:
+    ref, flow = firing.ref, firing.ref.owner
+    if firing.holder and (found := callbacks.review(draft, firing)):
+        if isinstance(found, Failure):
+            _skip_all(draft, schedule, firing, found)
+    elif need := routing.launcher(draft, flow):
+        routing.ask(draft, firing, need)
+    elif ref in draft.permitted or not draft.code.launch_calls_back(flow):
+        _fire_all(draft, schedule, firing)
+    elif not callbacks.claim(draft, firing):
+        routing.ask(draft, firing, routing.flow(flow))
+
+
+def _fire_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None:
+    try:
+        while firing.occurrences and not draft.is_full:
+            due, *rest = firing.occurrences
+            if not _fire(
+                draft, firing.ref, schedule, _launch(draft, firing.ref, schedule, due), due
+            ):
+                schedule.skipped += 1
+            firing.occurrences = rest
+    except CallbackError as error:
+        # The stored input no longer fits today's code.
+        _skip_all(draft, schedule, firing, error.failure)
+    if firing.occurrences:
+        draft.later(firing.ref)
+
+
+def _skip_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord, why: Failure) -> None:
+    ref = firing.ref
+    problem = InvalidInputError(f"schedule {ref.part!r} of {ref.owner!r}: {why.summary}")
+    details = {"exception": problem, "timer": ref.name}
+    draft.notices.append(Notice("keeper_error", ref.owner, details))
+    schedule.skipped += len(firing.occurrences)
+    firing.occurrences = ()
+
+
+def fire_now(draft: Draft, flow: str, schedule_id: str, suffix: str = "") -> RunRecord:
+    """An extra run, beside the pattern. Calls with the same ``suffix`` give the same run."""
+    if (schedule := load(draft, flow, schedule_id)) is None:
+        raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
+    try:
+        launch = _launch(draft, Ref("schedule", flow, schedule_id), schedule, draft.now)
+    except CallbackError as error:
+        raise InvalidInputError(str(error)) from None
+    return lifecycle.start_once(draft, f"{flow}:{schedule_id}-{suffix or draft.nonce}", launch)
+
+
+def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch:
+    launch = draft.ask(ref, draft.code.launch, ref.owner, Stored(schedule.input))
+    return replace(launch, group=schedule.group, priority=schedule.priority, scheduled_for=due)
+
+
+def _fire(draft: Draft, ref: Ref, schedule: ScheduleRecord, launch: Launch, due: float) -> bool:
+    if schedule.skip_if_running and schedule.last_run_id:
+        last = draft.run(schedule.last_run_id)
+        if last and not last.finished:
+            return False
+    run_id = f"{ref.owner}:{ref.part}-{datetime.fromtimestamp(due, UTC):%Y%m%dT%H%M%SZ}"
+    lifecycle.start(draft, run_id, launch)
+    schedule.last_fired_at, schedule.last_run_id = draft.now, run_id
+    return True

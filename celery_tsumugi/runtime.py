@@ -1,0 +1,117 @@
+"""What a process needs in order to start and to run nodes, made at first use."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar, cast
+
+from celery import Task
+
+from celery_tsumugi import signals, telemetry
+from celery_tsumugi.backends.admission import AdmittedScheduler, broker_of
+from celery_tsumugi.backends.opening import open_store
+from celery_tsumugi.broker.publisher import CeleryPublisher
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.definition.callbacks import RegistryCode
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import ConfigurationError
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import TROUBLE, Launch, Notice
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.session import Session
+
+T = TypeVar("T")
+
+
+logger = logging.getLogger("celery_tsumugi")
+
+
+def announce(notice: Notice) -> None:
+    if notice.signal == TROUBLE:
+        _log_trouble(**notice.details)
+    elif (signal := getattr(signals, notice.signal)).receivers:
+        signal.send(sender=notice.flow, **notice.details)
+    if metrics := telemetry.metrics():
+        metrics.count(notice)
+
+
+def _log_trouble(run_id: str, place: str, failure: Failure, cause: BaseException | None) -> None:
+    line = " ".join(failure.summary.split())
+    logger.error("Run %s, %s: %s", run_id, place, line, exc_info=cause)
+
+
+class _TracedCode(RegistryCode):
+    def launch(self, flow: str, value: Stored) -> Launch:
+        """A schedule's run begins a trace. A subflow goes on to take its parent's headers."""
+        launch, tracing = super().launch(flow, value), telemetry.tracing()
+        return replace(launch, headers=tracing.new_trace(flow)) if tracing else launch
+
+
+class Runtime(ABC):
+    # False where tasks run in the caller's own process, whose signals and connections are not ours.
+    has_workers = False
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self.code: RegistryCode = _TracedCode(registry)
+        self._scheduler: Scheduler | None = None
+        self._opening = threading.Lock()
+
+    @abstractmethod
+    def _open(self) -> Scheduler: ...
+
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            with self._opening:
+                self._scheduler = self._scheduler or self._open()
+        return self._scheduler
+
+    def read(self, rule: Callable[[Draft], T]) -> T:
+        return Session(self.scheduler).commit(rule)
+
+    def change(self, rule: Callable[[Draft], T]) -> T:
+        """For a caller who is waiting: long work is left to the workers."""
+        session = Session(self.scheduler, is_caller=True)
+        value = session.commit(rule)
+        session.follow_up()
+        return value
+
+    def close(self) -> None:
+        if self._scheduler:
+            self._scheduler.store.close()
+
+
+class ClusterRuntime(Runtime):
+    """On the app's store and broker."""
+
+    has_workers = True
+
+    def __init__(self, registry: Registry, fit: Callable[[Task], None]) -> None:
+        super().__init__(registry)
+        self._publisher = CeleryPublisher(registry, self.read, fit)
+
+    def admit(self) -> None:
+        """Raises `ConfigurationError` if the namespace has another broker."""
+        cast(AdmittedScheduler, self.scheduler).admit()
+
+    def move_broker(self) -> None:
+        cast(AdmittedScheduler, self.scheduler).move_to(broker_of(self.registry.app))
+
+    def close(self) -> None:
+        super().close()
+        self._publisher.close()
+
+    def _open(self) -> Scheduler:
+        app, settings = self.registry.app, self.registry.settings
+        if app.conf.task_protocol != 2:
+            raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
+        parts = open_store(app, settings), self._publisher, self.code, settings, self._announce
+        return AdmittedScheduler(*parts, broker=broker_of(app))
+
+    def _announce(self, notice: Notice) -> None:
+        announce(notice)
+        self._publisher.hear(notice)

@@ -1,0 +1,202 @@
+"""Statements and notifications on pooled PostgreSQL connections. None waits for ever."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT
+from celery_tsumugi.store.deadlines import in_time, time_left
+from celery_tsumugi.store.forks import is_in_turn
+from celery_tsumugi.store.polling import poll
+from celery_tsumugi.store.postgres.watchdog import has_input, watching
+
+# What we ask of libpq, unless the URL or Django's options say otherwise.
+CONNECT_DEFAULTS = {
+    "connect_timeout": TIMEOUT,
+    "tcp_user_timeout": TIMEOUT * 1000,
+    "keepalives_idle": TIMEOUT,
+}
+
+_CALLS = 8
+_LISTENERS = 2
+# Beyond this many idle connections, one that has gone unused for `_COLD` seconds is closed.
+_KEPT = 4
+_COLD = 30.0
+# A connection that was used this lately needs no check.
+_WARM = 0.5
+_BYTES_PER_SECOND = 2**21
+
+
+class _Gate:
+    """A semaphore that serves in order. With Python's, whoever leaves can come straight back."""
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._lock = threading.Lock()
+        # The first few are inside.
+        self._queue: deque[threading.Event] = deque()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        admitted = threading.Event()
+        try:
+            with self._lock:
+                self._queue.append(admitted)
+                must_wait = len(self._queue) > self._places
+            if must_wait and not admitted.wait(TIMEOUT):
+                raise StoreUnavailableError(f"PostgreSQL: no connection came free in {TIMEOUT} s")
+            yield
+        finally:
+            with self._lock:
+                with suppress(ValueError):
+                    self._queue.remove(admitted)
+                if len(self._queue) >= self._places:
+                    self._queue[self._places - 1].set()
+
+
+class Line:
+    def __init__(self, driver: Any, connect: Callable[[], Any], *, keeps_idle: bool = True) -> None:
+        """``driver`` is the module psycopg or psycopg2, and ``connect`` uses it."""
+        self._driver = driver
+        self._connect = connect
+        self._keeps_idle = keeps_idle
+        self._is_psycopg3 = driver.__name__ == "psycopg"
+        self._may_listen = self._is_psycopg3
+        self._pid = 0
+        self._own()
+
+    def execute(self, statement: str, *parameters: object) -> Any:
+        """Gives the first row of the last result. Raises the driver's errors too."""
+        return in_time(self._execute, statement, parameters)
+
+    def ask(self, connection: Any, statement: str, parameters: tuple[object, ...] = ()) -> Any:
+        # Only a simple query can hold several statements, and it takes no parameters.
+        is_simple = self._is_psycopg3 and ";" in statement
+        cursor = self._driver.ClientCursor(connection) if is_simple else connection.cursor()
+        size = sum(len(parameter) for parameter in parameters if isinstance(parameter, str))
+        seconds = min(TIMEOUT + size // _BYTES_PER_SECOND, LONGEST_TIMEOUT, time_left())
+        with watching(connection.fileno(), seconds) as watch:
+            try:
+                cursor.execute(statement, parameters or None)
+            except self._driver.Error as error:
+                if watch.struck:
+                    problem = f"PostgreSQL: no answer in {seconds:.0f} s"
+                    raise StoreUnavailableError(problem) from error
+                raise
+        while is_simple and cursor.nextset():
+            pass
+        row = cursor.fetchone() if cursor.description else None
+        if watch.struck:
+            # The answer had come, but other greenlets kept us from it.
+            connection.close()
+        return row
+
+    @contextmanager
+    def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
+        """Subscribes at the first wait, and polls if it cannot."""
+        self._own()
+        listeners, listener = self._listeners, None
+        # A listener holds a connection, and the server has few.
+        has_place = hears = self._may_listen and listeners.acquire(blocking=False)
+
+        def wait(seconds: float) -> None:
+            nonlocal listener, hears
+            try:
+                if not hears:
+                    pause(seconds)
+                elif listener is None:
+                    listener = in_time(self._subscribe, channel)
+                    hears = listener is not None
+                else:
+                    list(listener.notifies(timeout=seconds, stop_after=1))
+            except (self._driver.Error, StoreUnavailableError):
+                hears = False
+
+        try:
+            with poll() as pause:
+                yield wait
+        finally:
+            if has_place:
+                listeners.release()
+            if listener is not None:
+                with suppress(self._driver.Error, StoreUnavailableError), self._using(listener):
+                    self.ask(listener, "UNLISTEN *")
+
+    def release(self) -> None:
+        """Closes the idle connections."""
+        self._own()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[0].close()
+
+    def _execute(self, statement: str, parameters: tuple[object, ...]) -> Any:
+        self._own()
+        # The renewer and the keeper never queue behind bodies, or their worker would seem lost.
+        place = nullcontext() if is_in_turn() else self._gate.entered()
+        with place, self._using(self._take()) as connection:
+            return self.ask(connection, statement, parameters)
+
+    def _subscribe(self, channel: str) -> Any:
+        connection = self._take()
+        try:
+            (process,) = self.ask(connection, "SELECT pg_backend_pid()")
+            # A pooler makes up a process id. Behind one, we would listen on a connection that
+            # then goes to other clients.
+            if process == connection.info.backend_pid:
+                self.ask(connection, f"LISTEN {channel}")
+                return connection
+        except BaseException:
+            connection.close()
+            raise
+        self._may_listen = False
+        self._give_back(connection)
+        return None
+
+    @contextmanager
+    def _using(self, connection: Any) -> Iterator[Any]:
+        try:
+            yield connection
+        except BaseException:
+            # A time limit may have cut the exchange short.
+            connection.close()
+            raise
+        self._give_back(connection)
+
+    def _take(self) -> Any:
+        while True:
+            try:
+                connection, used_at = self._idle.pop()
+            except IndexError:
+                break
+            # A server that speaks unasked is closing the connection, as idle timeouts do.
+            if time.monotonic() - used_at < _WARM or not has_input(connection.fileno()):
+                return connection
+            connection.close()
+        connection = self._connect()
+        connection.autocommit = True
+        if self._is_psycopg3:
+            # A pooler would run a prepared statement on a connection that does not know it.
+            connection.prepare_threshold = None
+        return connection
+
+    def _give_back(self, connection: Any) -> None:
+        if connection.closed or not self._keeps_idle:
+            connection.close()
+            return
+        self._idle.append((connection, now := time.monotonic()))
+        with suppress(IndexError):
+            if len(self._idle) > _KEPT and now - self._idle[0][1] > _COLD:
+                self._idle.popleft()[0].close()
+
+    def _own(self) -> None:
+        """After a fork, what there is belongs to the parent. The drivers leave it open."""
+        if self._pid != os.getpid():
+            self._idle: deque[tuple[Any, float]] = deque()
+            self._gate = _Gate(_CALLS)
+            self._listeners = threading.Semaphore(_LISTENERS)
+            self._pid = os.getpid()

@@ -1,0 +1,274 @@
+"""The store on PostgreSQL: two tables and one function, which `schema.sql` holds.
+
+We keep no state in a session, since a pooler may run each statement on another connection.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib.resources import files
+from typing import Any
+from zlib import crc32
+
+from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
+from celery_tsumugi.model.transaction import (
+    BAND,
+    CLEAR_LIMIT,
+    READ_BYTES,
+    Cell,
+    Exists,
+    Like,
+    Member,
+    Next,
+    Range,
+    Read,
+    Reply,
+    Size,
+    Transaction,
+)
+from celery_tsumugi.store import LONGEST_TIMEOUT, OUTAGES
+from celery_tsumugi.store.postgres.connections import Line
+from celery_tsumugi.store.postgres.errors import (
+    CANCELLED,
+    NOT_INSTALLED,
+    READ_ONLY,
+    state_of,
+    translate,
+)
+
+_SCHEMA = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
+_TRANSACT = "SELECT tsumugi_transact_1(%s::jsonb)"
+
+# Passes on only the reads that begin within so many bytes. It is no function, because the role
+# may no longer create one. `octet_length` does not fetch the value.
+_READ_SOME = """
+WITH given AS MATERIALIZED (SELECT %s::jsonb AS plan), sized AS (
+    SELECT question, place, sum((
+        SELECT octet_length(value) FROM tsumugi_cells
+        WHERE question ->> 0 = 'cell' AND key = question ->> 1 AND field = question ->> 2
+    )) OVER (ORDER BY place ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS earlier
+    FROM given, jsonb_array_elements(plan -> 'reads') WITH ORDINALITY AS reads (question, place)
+)
+SELECT tsumugi_transact_1(jsonb_set(plan, '{reads}', (
+    SELECT jsonb_agg(question ORDER BY place) FROM sized WHERE coalesce(earlier, 0) < %s
+))) FROM given"""
+
+# The last column: the tables are another role's than the one to assume, and the login may use them.
+_INSPECT = """
+SELECT current_setting('server_encoding'), current_setting('transaction_isolation'),
+    quote_ident(%s::text), EXISTS (
+        SELECT FROM pg_class WHERE oid = to_regclass('tsumugi_cells')
+        AND pg_get_userbyid(relowner) <> %s::text
+        AND has_table_privilege(session_user, oid, 'INSERT'))"""
+
+_MORE_TIME = f"SET LOCAL statement_timeout = '{LONGEST_TIMEOUT}s'; "
+
+# PostgreSQL's lock table is small, so keys share locks.
+_LOCKS = 1024
+_MOST_READS = 1000
+
+
+class PostgresStore:
+    def __init__(self, driver: Any, line: Line, prefix: str, role: str | None = None) -> None:
+        """``role`` is assumed for each transaction."""
+        self._driver = driver
+        self._line = line
+        self._prefix = prefix
+        self._role = role
+        # The statements that each of ours needs before it. None until the database is inspected.
+        self._preamble: str | None = None
+        # How much of a full read the server is thought to manage within its `statement_timeout`.
+        self._share = 1.0
+
+    def transact(self, transaction: Transaction) -> Reply:
+        with self._translating_errors():
+            if transaction.may_cut and len(transaction.reads) > 1:
+                answer = self._read_some(transaction)
+            else:
+                answer = self._call_whole(self._plan(transaction, transaction.reads))
+        committed, now, values, totals = json.loads(answer)
+        asked: Iterable[Read] = transaction.reads if committed else transaction.guards
+        return Reply(committed, now, list(map(_answer, asked, values)), totals)
+
+    def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
+        return self._line.listen(self._channel(channel))
+
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        with self._translating_errors():
+            return "PostgreSQL", {
+                name: self._setting(name) for name in ("fsync", "synchronous_commit")
+            }
+
+    def close(self) -> None:
+        self._line.release()
+
+    def _plan(self, transaction: Transaction, reads: list[Read]) -> str:
+        return dumps(
+            {
+                "locks": self._locks(transaction),
+                "guards": list(map(self._question, transaction.guards)),
+                "expected": list(transaction.guards.values()),
+                "writes": list(self._writes(transaction)),
+                "reads": list(map(self._question, reads)),
+            }
+        )
+
+    def _read_some(self, transaction: Transaction) -> str:
+        """Reads less after each `statement_timeout`, and slowly more again after a success."""
+        share = self._share
+        while len(reads := transaction.reads[: max(1, int(_MOST_READS * share))]) > 1:
+            try:
+                answer = self._call(
+                    _READ_SOME, self._plan(transaction, reads), int(READ_BYTES * share)
+                )
+                break
+            except self._driver.Error as error:
+                if state_of(error) != CANCELLED:
+                    raise
+            share /= 4
+        else:
+            answer = self._call_whole(self._plan(transaction, reads))
+        self._share = min(1.0, max(share, 1 / _MOST_READS) * 1.05)
+        return answer
+
+    def _call_whole(self, plan: str) -> str:
+        """What cannot be split gets more time, or a `statement_timeout` would stop it for ever."""
+        try:
+            return self._call(_TRANSACT, plan)
+        except self._driver.Error as error:
+            if state_of(error) != CANCELLED:
+                raise
+        return self._call(_MORE_TIME + _TRANSACT, plan)
+
+    def _call(self, statement: str, *parameters: object) -> str:
+        if (preamble := self._preamble) is None:
+            preamble = self._preamble = self._inspect()
+        try:
+            return str(self._execute(preamble, statement, *parameters)[0])
+        except self._driver.Error as error:
+            if state_of(error) not in NOT_INSTALLED:
+                raise
+        self._execute(preamble + _MORE_TIME, _SCHEMA)
+        return str(self._execute(preamble, statement, *parameters)[0])
+
+    def _inspect(self) -> str:
+        """Refuses a database that cannot serve, and gives the preamble for one that can."""
+        encoding, isolation, role, is_anothers = self._execute("", _INSPECT, self._role, self._role)
+        # SQL_ASCII converts nothing, so UTF-8 passes through it.
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise ConfigurationError(
+                f"the store's database has the encoding {encoding}, which cannot hold all text. "
+                "Point tsumugi_store_url at one that was created with ENCODING 'UTF8'."
+            )
+        preamble = ""
+        if isolation != "read committed":
+            # The guards must see what was committed while we waited for the locks.
+            preamble += "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        # Release 0.1.0 made its tables as the login, and the assumed role may not see them.
+        if role and not is_anothers:
+            preamble += f"SET LOCAL ROLE {role}; "
+        return preamble
+
+    def _execute(self, preamble: str, statement: str, *parameters: object) -> Any:
+        """Both go in one message, and so are one transaction."""
+        escaped = preamble.replace("%", "%%") if parameters else preamble
+        return self._line.execute(escaped + statement, *parameters)
+
+    def _setting(self, name: str) -> str:
+        return str(self._execute("", "SELECT current_setting(%s)", name)[0])
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except self._driver.Error as error:
+                if state_of(error) == READ_ONLY:
+                    self._refuse_read_only()
+                raise translate(error) from error
+        except OUTAGES:
+            # The other connections lead to the same dead or demoted server, or have the same
+            # settings. Whatever answers next may be set up differently.
+            self._line.release()
+            self._preamble = None
+            raise
+
+    def _refuse_read_only(self) -> None:
+        """A standby, on the other hand, is what a failover leaves behind for a while."""
+        with suppress(self._driver.Error, StoreUnavailableError):
+            if self._setting("default_transaction_read_only") == "on":
+                raise ConfigurationError(
+                    "PostgreSQL takes no writes, since default_transaction_read_only is on. "
+                    "Turn it off for the store's role and database."
+                )
+
+    def _channel(self, channel: str) -> str:
+        return f"tsumugi_{digest(self._prefix + channel)}"
+
+    def _locks(self, transaction: Transaction) -> list[tuple[int, bool]]:
+        """Sorted ``(lock, exclusive)`` pairs. Absent things are locked like present ones.
+
+        Cells are locked by key. A set's writers share its lock and lock their members, so
+        that only what depends on the whole set has to have it alone.
+        """
+        if not transaction.writes:
+            return []
+        wanted: list[tuple[str, bool]] = [(key, True) for key in transaction.clears]
+        for guard in transaction.guards:
+            wanted.append((guard.key, isinstance(guard, Size)))
+            if isinstance(guard, Member):
+                wanted.append((guard.key + guard.name, False))
+        wanted += [(cell.key, True) for cell in (*transaction.cells, *transaction.counters)]
+        alarms = {add.alarm: 0.0 for add in transaction.counters.values() if add.alarm}
+        for member, score in (*transaction.members.items(), *alarms.items()):
+            wanted += [(member.key, isinstance(score, Next)), (member.key + member.name, True)]
+        locks: dict[int, bool] = {}
+        for name, exclusive in wanted:
+            lock = crc32((self._prefix + name).encode()) % _LOCKS
+            locks[lock] = exclusive or locks.get(lock, False)
+        return sorted(locks.items())
+
+    def _member(self, member: Member) -> tuple[str, str, str]:
+        name = member.name
+        return self._prefix + member.key, name if len(name) <= 200 else digest(name), name
+
+    def _question(self, read: Read) -> tuple[Any, ...]:
+        key = self._prefix + read.key
+        match read:
+            case Cell():
+                return "cell", key, read.field
+            case Member():
+                return "member", *self._member(read)
+            case Size():
+                return "size", key, read.least, read.most
+            case Exists():
+                return "exists", key
+            case Range():
+                order = "descending" if read.descending else "ascending"
+                return order, key, read.limit, repr(read.after), repr(read.until)
+
+    def _writes(self, transaction: Transaction) -> Iterator[tuple[Any, ...]]:
+        prefix = self._prefix
+        for key in transaction.clears:
+            yield "clear", prefix + key, CLEAR_LIMIT
+        for cell, text in transaction.cells.items():
+            yield "delete" if text is None else "put", prefix + cell.key, cell.field, text
+        for member, score in transaction.members.items():
+            if isinstance(score, Next):
+                yield "next", *self._member(member), score.base, score.base + BAND - 1
+            elif isinstance(score, Like):
+                yield "like", *self._member(member), prefix + score.key
+            else:
+                yield "remove" if score is None else "score", *self._member(member), score
+        for cell, add in transaction.counters.items():
+            yield "add", prefix + cell.key, cell.field, add.amount, add.start
+            if add.alarm:
+                yield "alarm", *self._member(add.alarm), add.alarm_at
+        for channel in transaction.notify:
+            yield "notify", self._channel(channel)
+
+
+def _answer(read: Read, value: Any) -> Any:
+    return list(map(tuple, value)) if isinstance(read, Range) else value

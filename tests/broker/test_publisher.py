@@ -1,0 +1,137 @@
+"""How a process sends to a Redis broker."""
+
+from contextlib import ExitStack
+from unittest import mock
+from uuid import UUID
+
+import pytest
+from celery import Celery, signals
+from kombu import Producer
+
+from celery_tsumugi import Args, Tsumugi
+from celery_tsumugi.broker import message_format
+from tests.support.servers import Redis
+
+
+def ignore(value):
+    pass
+
+
+@pytest.fixture
+def broker():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def connect(broker, tmp_path):
+    def connect(**settings):
+        store = f"db+sqlite:///{tmp_path}/runs.sqlite"
+        app = stack.enter_context(Celery(broker=broker.url, backend=store, set_as_current=False))
+        app.conf.update(settings)
+        app.task(name="task", shared=False)(ignore)
+        tsumugi = Tsumugi(app)
+        stack.callback(tsumugi.close)
+        return tsumugi
+
+    with ExitStack() as stack:
+        yield connect
+
+
+def start(tsumugi, count=1):
+    return [tsumugi.start("task", Args(number)) for number in range(count)]
+
+
+def received(tsumugi, queue):
+    with tsumugi.app.connection_for_read() as connection:
+        get = connection.default_channel.basic_get
+        return list(iter(lambda: get(queue, no_ack=True), None))
+
+
+def test_a_routes_headers_keep_their_type(connect):
+    tsumugi = connect(task_routes={"task": {"headers": {"shop": UUID(int=7)}}})
+    tsumugi.start("task", Args(0), headers={"shop": "its own"})
+    start(tsumugi, 4)
+    shops = [message.headers["shop"] for message in received(tsumugi, "celery")]
+    assert shops == ["its own", *[UUID(int=7)] * 4]
+
+
+def test_a_patch_on_kombus_producer_sees_every_message(connect):
+    with mock.patch.object(Producer, "publish", autospec=True, side_effect=Producer.publish) as spy:
+        start(connect(), 4)
+    assert spy.call_count == 4
+
+
+def test_a_lone_message_has_left_by_the_signal_and_its_headers_are_its_own(broker, connect):
+    tsumugi, seen = connect(), []
+
+    def watch(headers, **_):
+        headers["hops"].append("one")
+        seen.append((broker.client.llen("celery"), headers["hops"]))
+
+    signals.after_task_publish.connect(watch)
+    run = tsumugi.start("task", Args(1), headers={"hops": []}, delay=0)
+    signals.after_task_publish.disconnect(watch)
+    assert seen == [(1, ["one"])]
+    assert tsumugi._cluster.read(lambda draft: draft.run(run.id).headers) == {"hops": []}
+
+
+def test_it_goes_on_to_the_next_broker(broker, connect):
+    with Redis() as second:
+        tsumugi = connect(broker_url=f"{broker.url};{second.url}")
+        start(tsumugi, 3)
+        broker.kill()
+        start(tsumugi, 3)
+        assert second.client.llen("celery") == 3
+
+
+@pytest.mark.parametrize("limit", [10, None])
+def test_a_reconnect_in_the_middle_of_a_publish_fails_no_node(connect, limit):
+    def reconnect(producer, *_, **__):
+        producer.connection.collect()
+
+    tsumugi = connect(broker_pool_limit=limit)
+    with mock.patch.object(Producer, "maybe_declare", reconnect):
+        (run,) = start(tsumugi)
+    assert run.node("main").state == "QUEUED"
+
+
+def test_the_messages_of_one_commit_go_in_order(broker, connect):
+    tsumugi = connect()
+
+    @tsumugi.flow
+    def roots(f):
+        for number in range(5):
+            f.node(number, "task", input=lambda i, d: Args(None))
+
+    roots.start()
+    nodes = [
+        message_format.entries(message.payload[1])[0].node_id
+        for message in received(tsumugi, "celery")
+    ]
+    assert nodes == list("01234")
+
+
+def test_later_messages_go_where_the_first_went(broker, connect):
+    options = {"global_keyprefix": "shop:", "sep": "/"}
+    start(connect(broker_transport_options=options, task_default_priority=3), 4)
+    assert broker.client.llen("shop:celery/3") == 4
+
+
+def test_a_dropped_connection_delays_no_message(broker, connect):
+    tsumugi = connect()
+    start(tsumugi, 2)
+    broker.client.client_kill_filter(_type="normal", skipme=True)
+    start(tsumugi, 2)
+    assert broker.client.llen("celery") == 4
+
+
+def test_an_outage_is_reported_once_and_then_forgotten(broker, connect, caplog):
+    tsumugi = connect()
+    start(tsumugi, 2)
+    broker.kill()
+    waits = {run.node("main").waiting_for for run in start(tsumugi, 3)}
+    broker.start()
+    start(tsumugi, 2)
+    assert (waits, broker.client.llen("celery")) == ({"the broker to come back"}, 2)
+    assert caplog.text.count("The broker is unavailable") == 1
