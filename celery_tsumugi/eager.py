@@ -16,7 +16,7 @@ from celery.app.trace import build_tracer
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
-from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.engine.draft import Confidence, Draft
 from celery_tsumugi.errors import FlowNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -33,7 +33,7 @@ from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker import wrapper
 from celery_tsumugi.worker.executor import Delivery
-from celery_tsumugi.worker.pool import STATION, Station
+from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class _Queue(Publisher):
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         self.refs += refs
 
-    def mark(self, queue: str, sent_at: float) -> None:
+    def send_probe(self, queue: str, sent_at: float) -> None:
         """No message gets lost here."""
 
     def backlog(self, queue: str) -> int:
@@ -81,7 +81,7 @@ class LocalRuntime(Runtime):
         return Scheduler(
             self._store,
             self._queue,
-            self.code,
+            self.definitions,
             # No worker can be lost here, however far the clock jumps.
             replace(self.registry.settings, lease=_CENTURIES),
             self.on_notice,
@@ -127,7 +127,9 @@ class LocalRuntime(Runtime):
     def _new_session(self) -> Session:
         """This process is the keeper and the pool in one."""
         holder = Holder(_BOOT, "", os.getpid())
-        return Session(self.scheduler, sight=Sight.STEADY, holder=holder, claims=self._claims)
+        return Session(
+            self.scheduler, confidence=Confidence.STEADY, holder=holder, claims=self._claims
+        )
 
     def _next_timer(self) -> tuple[Ref, float] | None:
         """Schedules do not fire, and finished runs are kept."""
@@ -152,7 +154,7 @@ class LocalRuntime(Runtime):
             "hostname": _BOOT,
             "ignore_result": True,
             "delivery_info": {},
-            STATION: Station(_BOOT, os.getpid(), (), limited=False),
+            WORKER_INFO: WorkerInfo(_BOOT, os.getpid(), (), limited=False),
         }
         Delivery(
             self, _tracer_of, task, uuid(), message_format.envelope(message.entries), request

@@ -14,7 +14,7 @@ from celery_tsumugi.backends.admission import AdmittedScheduler, broker_of
 from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.broker.publisher import CeleryPublisher
 from celery_tsumugi.codec.values import Stored
-from celery_tsumugi.definition.callbacks import RegistryCode
+from celery_tsumugi.definition.callbacks import RegistryDefinitions
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError
@@ -43,7 +43,7 @@ def _log_trouble(run_id: str, place: str, failure: Failure, cause: BaseException
     logger.error("Run %s, %s: %s", run_id, place, line, exc_info=cause)
 
 
-class _TracedCode(RegistryCode):
+class _TracedDefinitions(RegistryDefinitions):
     def launch(self, flow: str, value: Stored) -> Launch:
         """A schedule's run begins a trace. A subflow goes on to take its parent's headers."""
         launch, tracing = super().launch(flow, value), telemetry.tracing()
@@ -56,7 +56,7 @@ class Runtime(ABC):
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self.code: RegistryCode = _TracedCode(registry)
+        self.definitions: RegistryDefinitions = _TracedDefinitions(registry)
         self._scheduler: Scheduler | None = None
         self._opening = threading.Lock()
 
@@ -109,7 +109,13 @@ class ClusterRuntime(Runtime):
         app, settings = self.registry.app, self.registry.settings
         if app.conf.task_protocol != 2:
             raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
-        parts = open_store(app, settings), self._publisher, self.code, settings, self._announce
+        parts = (
+            open_store(app, settings),
+            self._publisher,
+            self.definitions,
+            settings,
+            self._announce,
+        )
         return AdmittedScheduler(*parts, broker=broker_of(app))
 
     def _announce(self, notice: Notice) -> None:

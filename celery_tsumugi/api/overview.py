@@ -145,10 +145,10 @@ def worker_statuses(draft: Draft) -> list[WorkerStatus]:
             live[boot].hostname,
             datetime.fromtimestamp(live[boot].seen_at, UTC),
             list(live[boot].queues),
-            list(advert.tasks),
-            list(advert.flows),
+            list(capabilities.tasks),
+            list(capabilities.flows),
         )
-        for boot, advert in workers.adverts(draft, live).items()
+        for boot, capabilities in workers.capabilities_by_boot(draft, live).items()
     ]
 
 

@@ -177,7 +177,7 @@ def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) 
 
 
 def _result(draft: Draft, registry: Registry, node: NodeRecord, collect: bool) -> Any:
-    if not node.produced or (node.kind is Kind.FAN_OUT and not node.finished):
+    if not node.work_done or (node.kind is Kind.FAN_OUT and not node.finished):
         return None
     stored = results.result_of(draft, node, collect)
     if node.declared:
@@ -188,7 +188,7 @@ def _result(draft: Draft, registry: Registry, node: NodeRecord, collect: bool) -
 def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:
     attempts = history.parse(draft.peek(keys.history(node.run.id, node.id)))
     if node.attempt_at is not None:
-        outcome = "completed" if node.produced else "running"
+        outcome = "completed" if node.work_done else "running"
         attempts.append(
             Attempt(node.attempts, outcome, node.worker, node.attempt_at, node.finished_at, None)
         )
@@ -235,8 +235,8 @@ def _node_waits_for(node: NodeRecord) -> str | None:
         return f"a worker on queue {node.queue!r}"
     if node.state is not NodeState.WAITING:
         return None
-    if node.verdict or node.child_run:
-        return "its children" if node.verdict else f"run {node.child_run!r}"
+    if node.pending_state or node.child_run:
+        return "its children" if node.pending_state else f"run {node.child_run!r}"
     causes = [f"the event {name!r}" for name in node.awaits_events]
     causes += [f"node {child_id!r}" for child_id in node.awaits_children]
     causes += [f"the time {_clock(node.due)}"] if node.due else []

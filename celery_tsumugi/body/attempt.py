@@ -116,7 +116,9 @@ class Attempt:
 
     def idempotency_key(self, step: str) -> str:
         node = self.node
-        return digest("\n".join((node.run.id, node.run.nonce, node.id, node.salt, step)))
+        return digest(
+            "\n".join((node.run.id, node.run.nonce, node.id, node.idempotency_salt, step))
+        )
 
     def commit(
         self, change: Callable[[Draft, NodeRecord], T], patience: Patience | None = None

@@ -25,7 +25,7 @@ T = TypeVar("T")
 _LONGEST_IDLE = 60
 
 
-class Letter(NamedTuple):
+class Publication(NamedTuple):
     """The arguments of one call of kombu's ``Producer.publish``."""
 
     body: Any
@@ -56,7 +56,7 @@ class Connections:
         settings = dict(like._info(resolve=False), transport_options=transports.with_timeouts(like))
         return self._app.amqp.Connection(**settings)
 
-    def publish(self, groups: Sequence[Sequence[Letter]]) -> dict[int, Exception]:
+    def publish(self, groups: Sequence[Sequence[Publication]]) -> dict[int, Exception]:
         """Gives the groups that can never be sent, by index. It raises in an outage."""
         return self._use(partial(_publish, groups))
 
@@ -143,13 +143,13 @@ def _close(producer: Any) -> None:
         transports.drop(producer.connection)
 
 
-def _publish(groups: Sequence[Sequence[Letter]], producer: Any) -> dict[int, Exception]:
+def _publish(groups: Sequence[Sequence[Publication]], producer: Any) -> dict[int, Exception]:
     refused = {}
     declared = producer.connection.declared_entities
     with producer.batch() if len(groups) > 1 else nullcontext():
-        for index, letters in enumerate(groups):
+        for index, publications in enumerate(groups):
             try:
-                for body, options in letters:
+                for body, options in publications:
                     # kombu keeps this cache too, but copies each queue before it looks.
                     declare = [q for q in options.get("declare") or () if hash(q) not in declared]
                     # kombu's own retries would reconnect with no timeout.

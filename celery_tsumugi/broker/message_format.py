@@ -23,7 +23,7 @@ _STRAY = "tsumugi node "
 _KEY = "needs Tsumugi(app) on this worker"
 # Marks a message that no `apply_async` override has seen. Those of version 0.1.0 lack it.
 _UNASKED = "unasked"
-# A worker of version 0.1.0 would miss a change of arguments, so it is shown a stale ticket.
+# A worker of version 0.1.0 would miss a change of arguments, so it is shown a stale dispatch id.
 _DISGUISE = "changed:"
 
 
@@ -32,7 +32,7 @@ def envelope(
 ) -> dict[str, Any]:
     """All entries are of one run. ``made`` holds the `changes` to their arguments."""
     prefix = _DISGUISE if made and changes.CHANGED in made else ""
-    nodes = [(entry.node_id, prefix + entry.ticket, entry.node_record) for entry in entries]
+    nodes = [(entry.node_id, prefix + entry.dispatch_id, entry.node_record) for entry in entries]
     content: dict[str, Any] = {changes.ADDED: ((), (), {})} if asked else {_UNASKED: True}
     content[_KEY] = [entries[0].run_id, entries[0].run_record, nodes]
     return {ARGUMENT: {**content, **made} if made else content}
@@ -67,20 +67,20 @@ def is_node(kwargs: Any) -> bool:
 
 
 def origin(task: str, entry: Entry) -> str:
-    return _STRAY + json.dumps([task, entry.run_id, entry.node_id, entry.ticket])
+    return _STRAY + json.dumps([task, entry.run_id, entry.node_id, entry.dispatch_id])
 
 
 def stray_entry(task: str, request: Mapping[str, Any] | None) -> Entry | None:
     text = request and request.get("origin")
     if not isinstance(text, str) or not text.startswith(_STRAY):
         return None
-    name, run_id, node_id, ticket = json.loads(text.removeprefix(_STRAY))
-    return Entry(run_id, node_id, ticket, "", "") if name == task else None
+    name, run_id, node_id, dispatch_id = json.loads(text.removeprefix(_STRAY))
+    return Entry(run_id, node_id, dispatch_id, "", "") if name == task else None
 
 
 def entries(kwargs: Mapping[str, Any]) -> list[Entry]:
     run_id, run_record, nodes = kwargs[ARGUMENT][_KEY]
     return [
-        Entry(run_id, node_id, ticket.removeprefix(_DISGUISE), run_record, text)
-        for node_id, ticket, text in nodes
+        Entry(run_id, node_id, dispatch_id.removeprefix(_DISGUISE), run_record, text)
+        for node_id, dispatch_id, text in nodes
     ]

@@ -11,8 +11,8 @@ from celery import Task, uuid
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.broker import message_format, tenants, tracks
-from celery_tsumugi.broker.connections import Connections, Letter
+from celery_tsumugi.broker import destinations, message_format, tenants
+from celery_tsumugi.broker.connections import Connections, Publication
 from celery_tsumugi.broker.overrides import capture, changes, override
 from celery_tsumugi.broker.overrides.capture import Call, is_overridden
 from celery_tsumugi.broker.overrides.deferring import Transactions
@@ -21,7 +21,15 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.failure import Failure, mask_passwords
-from celery_tsumugi.model.jobs import Declined, Deferred, Message, Notice, Receipt, Sent, Track
+from celery_tsumugi.model.jobs import (
+    Declined,
+    Deferred,
+    Destination,
+    Message,
+    Notice,
+    Receipt,
+    Sent,
+)
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.states import NodeState
 
@@ -89,8 +97,10 @@ class CeleryPublisher:
             if not self._send_advance({"timers": names}, {"queue": queue}):
                 return
 
-    def mark(self, queue: str, sent_at: float) -> None:
-        self._send_advance({"marker": [queue, sent_at]}, tracks.options_for(Track.parse(queue)))
+    def send_probe(self, queue: str, sent_at: float) -> None:
+        self._send_advance(
+            {"marker": [queue, sent_at]}, destinations.options_for(Destination.parse(queue))
+        )
 
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (0.0, None))
@@ -152,7 +162,7 @@ class CeleryPublisher:
         else:
             call = new_call(uuid(), partial(_envelop, changes.as_sent(task, arguments)))
             call.on_late = partial(self._send_late, None)
-            call.on_letter = self._publish_now if is_alone else None
+            call.on_publication = self._publish_now if is_alone else None
             send = task.apply_async if task else partial(self._app.send_task, message.task)
             options = {"origin": call.origin(), "queue": message.queue or None}
             has_message, holdup = override.holdup(call, partial(send, *arguments, **options))
@@ -166,9 +176,9 @@ class CeleryPublisher:
             holdup = holdup.error or holdup
         return _Answer(call, asking, has_message, holdup)
 
-    def _publish_now(self, letter: Letter) -> None:
+    def _publish_now(self, publication: Publication) -> None:
         try:
-            refused = self._connections.publish([[letter]])
+            refused = self._connections.publish([[publication]])
         except Exception as error:
             self._note_outage(error)
             raise _OutageError from error
@@ -198,19 +208,19 @@ class CeleryPublisher:
                 if asking:
                     asking.give_up(call)
                 receipts.append(Receipt(call.message, holdup))
-            elif asking is None or asking.keep_permit(call):
+            elif asking is None or asking.keep_approval(call):
                 calls.append(call)
-        results = {call: self._sent(call) for call in calls if call.on_letter}
+        results = {call: self._sent(call) for call in calls if call.on_publication}
         results |= self._publish(
-            self._connections, [c for c in calls if not (c.on_letter or c.own_connection)]
+            self._connections, [c for c in calls if not (c.on_publication or c.own_connection)]
         )
         for call in calls:
-            if call.own_connection and not call.on_letter:
+            if call.own_connection and not call.on_publication:
                 connections = Connections(self._app, call.own_connection)
                 results |= self._publish(connections, [call])
                 connections.close()
         for call, result in results.items():
-            if is_late or result != Sent(Track(call.message.queue)):
+            if is_late or result != Sent(Destination(call.message.queue)):
                 receipts.append(Receipt(call.message, result))
         return receipts
 
@@ -218,7 +228,7 @@ class CeleryPublisher:
         self, connections: Connections, calls: Sequence[Call]
     ) -> dict[Call, Sent | Failure | None]:
         try:
-            refused = connections.publish([call.letters for call in calls]) if calls else {}
+            refused = connections.publish([call.publications for call in calls]) if calls else {}
         except Exception as error:
             self._note_outage(error)
             return dict.fromkeys(calls)
@@ -228,11 +238,11 @@ class CeleryPublisher:
         }
 
     def _sent(self, call: Call) -> Sent | Failure | None:
-        sent = tracks.of(self._app, call.message.queue, call.letters[0].options)
+        sent = destinations.of(self._app, call.message.queue, call.publications[0].options)
         own = call.own_connection
         if own and own.as_uri() != self._connections.template.as_uri():
             # Nothing can be seen of another broker's queues.
-            return sent._replace(track=Track(""))
+            return sent._replace(destination=Destination(""))
         return sent
 
     def _send_advance(self, kwargs: dict[str, Any], options: dict[str, Any]) -> bool:
@@ -263,10 +273,10 @@ class _Producer(NamedTuple):
     """As much of a producer as Celery uses."""
 
     connection: Any
-    on_letter: Callable[[Letter], None]
+    on_publication: Callable[[Publication], None]
 
     def publish(self, body: Any, **options: Any) -> None:
-        self.on_letter(Letter(body, options))
+        self.on_publication(Publication(body, options))
 
 
 def _envelop(given: message_format.Arguments, call: Call) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The engine's `Code`, answered from the registry by calling the user's callbacks."""
+"""The engine's `Definitions`, answered from the registry by calling the user's callbacks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
-from celery_tsumugi.model.records import Advert, NodeRecord
+from celery_tsumugi.model.records import Capabilities, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 
 
@@ -39,7 +39,7 @@ class _Callbacks:
 _callbacks = _Callbacks()
 
 
-class RegistryCode:
+class RegistryDefinitions:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
 
@@ -171,12 +171,12 @@ class RegistryCode:
         # A deploy may have removed the function.
         return partial(_backoff, options.functions.get("backoff", lambda attempt: 1.0))
 
-    def advert(self) -> Advert:
+    def capabilities(self) -> Capabilities:
         shapes = {name: runnable.shape for name, runnable in self.registry.runnables.items()}
         flows = {name: {n.id: n.kind.value for n in shape.nodes} for name, shape in shapes.items()}
         versions = {name: shape.version for name, shape in shapes.items()}
         tasks = sorted(self.registry.app.tasks)
-        return Advert(tasks, flows, versions, {name: self.signature(name) for name in tasks})
+        return Capabilities(tasks, flows, versions, {name: self.signature(name) for name in tasks})
 
     def _declaration(self, flow: str, node_id: str) -> Declaration | None:
         found = self.registry.flows.get(flow)

@@ -1,6 +1,6 @@
 """The rules. No Celery, no store, no clock, no random numbers.
 
 A *rule* is a function that reads and changes a `Draft`. Everything with a timer also has a
-``tend`` rule, which looks at its state, does what is due and sets the timer anew. Tending is
-always safe, so whoever changes something merely wakes those whom it may concern.
+``reconcile`` rule, which looks at its state, does what is due and sets the timer anew. Reconciling
+is always safe, so whoever changes something merely wakes those whom it may concern.
 """

@@ -1,4 +1,4 @@
-"""The engine's one entrance: run a rule, and then tend all that it woke."""
+"""The engine's one entrance: run a rule, and then reconcile all that it woke."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,19 +14,19 @@ from celery_tsumugi.model.packing import unknown
 
 T = TypeVar("T")
 
-_TEND: dict[str, Callable[[Draft, Ref], None]] = {
-    "node": reconciler.tend,
-    "deadline": deadlines.tend,
-    "run": lifecycle.tend,
-    "event": events.tend,
-    "lane": lanes.tend,
-    "schedule": schedules.tend,
-    "worker": workers.tend,
-    "shape": retention.tend_shape,
+_RECONCILE: dict[str, Callable[[Draft, Ref], None]] = {
+    "node": reconciler.reconcile,
+    "deadline": deadlines.reconcile,
+    "run": lifecycle.reconcile,
+    "event": events.reconcile,
+    "lane": lanes.reconcile,
+    "schedule": schedules.reconcile,
+    "worker": workers.reconcile,
+    "shape": retention.reconcile_shape,
 }
 
 # What does not fit into one commit gets a timer and a commit of its own.
-_TENDS_PER_COMMIT = 2 * PAGE + 50
+_RECONCILES_PER_COMMIT = 2 * PAGE + 50
 
 
 def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
@@ -35,15 +35,15 @@ def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
     return value
 
 
-def tend(draft: Draft, ref: Ref) -> None:
-    if (rule := _TEND.get(ref.kind)) is None:
+def reconcile(draft: Draft, ref: Ref) -> None:
+    if (rule := _RECONCILE.get(ref.kind)) is None:
         raise unknown(f"a timer of the kind {ref.kind!r}")
     rule(draft, ref)
 
 
 def work_off(draft: Draft) -> None:
     agenda = draft.agenda
-    for _ in range(_TENDS_PER_COMMIT):
+    for _ in range(_RECONCILES_PER_COMMIT):
         if not agenda or draft.is_full:
             break
         ref = next(iter(agenda))
@@ -51,13 +51,13 @@ def work_off(draft: Draft) -> None:
         if ref in draft.set_aside:
             draft.later(ref)
             continue
-        draft.tending = ref
+        draft.reconciling = ref
         try:
-            tend(draft, ref)
+            reconcile(draft, ref)
         except Missing as missing:
             _gather(draft, missing)
             raise
-        draft.tending = None
+        draft.reconciling = None
     for ref in agenda:
         draft.later(ref)
     agenda.clear()
@@ -68,9 +68,9 @@ def _gather(draft: Draft, missing: Missing) -> None:
 
     The draft is half-changed and will be thrown away, so its errors mean nothing.
     """
-    for ref in list(draft.agenda)[:_TENDS_PER_COMMIT]:
+    for ref in list(draft.agenda)[:_RECONCILES_PER_COMMIT]:
         try:
             with suppress(Exception):
-                tend(draft, ref)
+                reconcile(draft, ref)
         except Missing as more:
             missing.questions += more.questions

@@ -22,7 +22,7 @@ class Abandoned(BaseException):
     """A callback was interrupted, because nobody waits for its answer any more."""
 
 
-class Code(Protocol):
+class Definitions(Protocol):
     def has(self, flow: str, node: NodeShape) -> bool:
         """Whether the next six can be called for this node."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-from celery_tsumugi.engine.definitions import CallbackError, Code
+from celery_tsumugi.engine.definitions import CallbackError, Definitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import TROUBLE, Inputs, Notice
@@ -66,7 +66,7 @@ def each(items: Iterable[T], read: Callable[[T], U]) -> list[U]:
     return found
 
 
-class Sight(IntEnum):
+class Confidence(IntEnum):
     """How far this process may conclude from silence."""
 
     # Not a keeper, or one that has lately lost the store: others may have results to report.
@@ -82,10 +82,10 @@ class World:
     """All that a rule knows of the process that it runs in."""
 
     settings: Settings
-    code: Code
+    definitions: Definitions
     # By version. Shapes never change, so they outlive slices.
     shapes: MutableMapping[str, Shape]
-    sight: Sight = Sight.NONE
+    confidence: Confidence = Confidence.NONE
     # Forward steps of the store's clock: its time after each, and the seconds skipped.
     leaps: tuple[tuple[float, float], ...] = ()
     is_keeper: bool = False
@@ -106,7 +106,7 @@ class World:
 
 
 class Soon(Enum):
-    """Instead of a time: tend it right after the commit. A timer stands in if that fails."""
+    """Instead of a time: reconcile it right after the commit. A timer stands in if that fails."""
 
     HERE = "here"
 
@@ -127,7 +127,7 @@ class Draft:
     ) -> None:
         self.world = world
         self.settings = world.settings
-        self.code = world.code
+        self.definitions = world.definitions
         self.known = known
         self.now = now
         # Unique to this commit: finding it in the store shows that the commit happened.
@@ -141,7 +141,7 @@ class Draft:
         self.agenda: dict[Ref, None] = {}
         # What raised when it was woken gets a commit of its own, so that it holds up no other.
         self.set_aside = set_aside
-        self.tending: Ref | None = None
+        self.reconciling: Ref | None = None
         self.alarms: dict[Cell, Ref] = {}
         # Whose callbacks this commit claims, with the tokens, and what the claims have in common.
         self.claims: dict[Ref, str] = {}
@@ -152,9 +152,9 @@ class Draft:
         # Effects, for after the commit.
         self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}
         self.expansions: list[Expansion] = []
-        # Who is to be tended by a pool process, and on which queue.
+        # Who is to be reconciled by a pool process, and on which queue.
         self.advances: dict[Ref, str] = {}
-        self.markers: list[str] = []
+        self.probes: list[str] = []
         self.notices: list[Notice] = []
         self._records: dict[Cell, tuple[RunRecord | NodeRecord | None, str | None]] = {}
         # The fields of each as it was read. Most are never changed, and need no packing.
@@ -167,7 +167,7 @@ class Draft:
         self._bytes = 0
 
     def mint(self) -> str:
-        """A new token or ticket."""
+        """A new token or dispatch id."""
         self._minted += 1
         return f"{self.nonce}{self._minted:x}"
 
@@ -347,7 +347,7 @@ class Draft:
     # Counters. Adding needs no guard, so siblings never retry against each other.
 
     def add(self, cell: Cell, amount: int, start: int = 0, alarm: Ref | None = None) -> None:
-        """At zero or less, ``alarm`` gets a timer, and the first commit to see that tends it."""
+        """At zero or less, ``alarm`` gets a timer; the first commit to see that reconciles it."""
         self._added[cell] = self._added.get(cell, 0) + amount
         if start:
             self._starts[cell] = start
@@ -376,7 +376,7 @@ class Draft:
     # Timers.
 
     def wake(self, ref: Ref) -> None:
-        """Tends it in this commit, if there is room, or else soon."""
+        """Reconciles it in this commit, if there is room, or else soon."""
         self.agenda[ref] = None
 
     def later(self, ref: Ref) -> None:

@@ -71,7 +71,7 @@ class Entry(NamedTuple):
 
     run_id: str
     node_id: str
-    ticket: str
+    dispatch_id: str
     run_record: str
     node_record: str
 
@@ -88,8 +88,8 @@ class Message(NamedTuple):
     expires_in: float | None = None
 
 
-class Track(NamedTuple):
-    """The way that a message takes through the broker. Those of one track keep their order."""
+class Destination(NamedTuple):
+    """Where a message goes in the broker. Messages with one destination keep their order."""
 
     # Empty if it is not known which queue the exchange leads to.
     queue: str
@@ -99,11 +99,11 @@ class Track(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For most tracks, the name of the queue."""
+        """For most destinations, the name of the queue."""
         return "\n".join(map(str, self)) if any(self[1:]) else self.queue
 
     @classmethod
-    def parse(cls, name: str) -> "Track":
+    def parse(cls, name: str) -> "Destination":
         queue, priority, exchange, key = name.split("\n", 3) if "\n" in name else (name, 0, "", "")
         return cls(queue, int(priority), exchange, key)
 
@@ -111,7 +111,7 @@ class Track(NamedTuple):
 class Sent(NamedTuple):
     """It has left, but not simply for the node's queue."""
 
-    track: Track
+    destination: Destination
     # In seconds: its `eta` and its `expires`.
     due_in: float = 0
     expires_in: float | None = None

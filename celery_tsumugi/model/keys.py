@@ -105,8 +105,8 @@ def result(run_id: str, node_id: str) -> Cell:
     return node(run_id, node_id, "r")
 
 
-def step(run_id: str, node_id: str, generation: str, number: int) -> Cell:
-    return node(run_id, node_id, f"step:{generation}:{number}")
+def step(run_id: str, node_id: str, step_generation: str, number: int) -> Cell:
+    return node(run_id, node_id, f"step:{step_generation}:{number}")
 
 
 def history(run_id: str, node_id: str) -> Cell:
@@ -122,11 +122,11 @@ def log(run_id: str, node_id: str, slot: int | None = None) -> Cell:
     return node(run_id, node_id, "log" if slot is None else f"log:{slot}")
 
 
-def posting(run_id: str, node_id: str) -> Cell:
+def send_state(run_id: str, node_id: str) -> Cell:
     return node(run_id, node_id, "posting")
 
 
-def permit(run_id: str, node_id: str) -> Cell:
+def approval(run_id: str, node_id: str) -> Cell:
     return node(run_id, node_id, "permit")
 
 
@@ -144,7 +144,7 @@ def open_children(run_id: str, node_id: str) -> Cell:
     return node(run_id, node_id, "open")
 
 
-def seats(run_id: str, node_id: str) -> Cell:
+def window_slots(run_id: str, node_id: str) -> Cell:
     return node(run_id, node_id, "seats")
 
 
@@ -225,8 +225,8 @@ def served(flow: str) -> Cell:
     return Cell("served", flow)
 
 
-def marker(track: str) -> Cell:
-    return Cell("markers", escaped(track))
+def probe(destination: str) -> Cell:
+    return Cell("markers", escaped(destination))
 
 
 def schedules(flow: str) -> str:

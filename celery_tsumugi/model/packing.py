@@ -1,4 +1,4 @@
-"""Records as compact JSON: short field codes, and no field that has its default."""
+"""Records as compact JSON: short keys, and no field that has its default."""
 
 import json
 from collections.abc import Callable
@@ -24,15 +24,15 @@ _parse = json.JSONDecoder().raw_decode
 T = TypeVar("T")
 
 
-def stored(code: str, default: T, parse: Callable[[Any], Any] | None = None) -> T:
+def stored(key: str, default: T, parse: Callable[[Any], Any] | None = None) -> T:
     """A record's field. Its default is part of the stored format, and must be immutable."""
-    return field(default=default, metadata={"code": code, "parse": parse})
+    return field(default=default, metadata={"key": key, "parse": parse})
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     name: str
-    code: str
+    key: str
     default: Any
     parse: Callable[[Any], Any] | None
     # The encoder is slow on subclasses: enums and named tuples.
@@ -47,7 +47,7 @@ class Record:
     # Only its owner writes it, so others may pass over what they do not know of it.
     informs_only: ClassVar[bool] = False
     _by_name: ClassVar[dict[str, _Entry]]
-    _by_code: ClassVar[dict[str, _Entry]]
+    _by_key: ClassVar[dict[str, _Entry]]
 
     def __init__(self, **values: Any) -> None:
         self.__dict__.update(values)
@@ -57,7 +57,7 @@ class Record:
         data: dict[str, Any] = {"v": FORMAT} if self.versioned else {}
         for name, value in self.__dict__.items():
             if (entry := known.get(name)) and value != entry.default:
-                data[entry.code] = value if entry.simplify is None else entry.simplify(value)
+                data[entry.key] = value if entry.simplify is None else entry.simplify(value)
         text = dumps(data)
         _keep(type(self), text, self.__dict__.copy())
         return text
@@ -91,15 +91,15 @@ def _values(cls: type[Record], text: str) -> dict[str, Any]:
             f"this was stored in format {version} by a newer celery-tsumugi, and this one "
             f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
         )
-    known = cls._by_code
+    known = cls._by_key
     values = {}
-    for code, value in data.items():
+    for key, value in data.items():
         try:
-            entry = known[code]
+            entry = known[key]
             values[entry.name] = value if entry.parse is None else entry.parse(value)
         except (KeyError, TypeError, ValueError):
             if not cls.informs_only:
-                raise unknown(f"a field, or a value of the field {code!r},") from None
+                raise unknown(f"a field, or a value of the field {key!r},") from None
     return values
 
 
@@ -110,15 +110,15 @@ def packed(cls: R) -> R:
     """Indexes the `stored` fields of a dataclass."""
     entries = [_entry(f) for f in fields(cls) if f.metadata]  # type: ignore[arg-type]
     cls._by_name = {entry.name: entry for entry in entries}
-    cls._by_code = {entry.code: entry for entry in entries}
-    if len(cls._by_code) < len(entries):
-        raise TypeError(f"two fields of {cls.__name__} share a code")
+    cls._by_key = {entry.key: entry for entry in entries}
+    if len(cls._by_key) < len(entries):
+        raise TypeError(f"two fields of {cls.__name__} share a key")
     return cls
 
 
 def _entry(declared: Field[Any]) -> _Entry:
-    code, parse = declared.metadata["code"], declared.metadata["parse"]
+    key, parse = declared.metadata["key"], declared.metadata["parse"]
     simplify: Callable[[Any], Any] | None = None if parse is None else tuple
     if type(parse) is EnumType:
         parse, simplify = {m.value: m for m in declared.metadata["parse"]}.__getitem__, str
-    return _Entry(declared.name, code, declared.default, parse, simplify)
+    return _Entry(declared.name, key, declared.default, parse, simplify)

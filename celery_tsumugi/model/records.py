@@ -52,7 +52,7 @@ class Holder(NamedTuple):
     """The worker boot, the message and the process that run an attempt."""
 
     boot: str
-    ticket: str
+    dispatch_id: str
     pid: int
 
 
@@ -180,10 +180,10 @@ class NodeRecord(Record):
     policy: Mapping[str, Any] | None = stored("po", None)
     group_lane: Lane | None = stored("gl", None, Lane.parse)
 
-    # The message. Re-sent ones carry the same ticket.
+    # The message. Re-sent ones carry the same dispatch id.
     # Empty if the task's route names an exchange and no queue.
     queue: str = stored("q", "")
-    ticket: str | None = stored("tk", None)
+    dispatch_id: str | None = stored("tk", None)
     # None after a publish that failed.
     sent_at: float | None = stored("sa", None)
     resends: int = stored("rs", 0)
@@ -192,7 +192,7 @@ class NodeRecord(Record):
     # The last commit in which its message claimed a more urgent node.
     gave_way: str | None = stored("gw", None)
     # The run and the fan-out in whose window this node sits.
-    seat: Sequence[str] | None = stored("se", None)
+    window_slot: Sequence[str] | None = stored("se", None)
 
     # The attempt. Its start stays set through sleeps, and after a success.
     attempts: int = stored("a", 0)
@@ -214,17 +214,17 @@ class NodeRecord(Record):
     children: int = stored("n", 0)
     failed_children: int = stored("nf", 0)
     # The body has succeeded, or the fan-out is sealed.
-    produced: bool = stored("pd", False)
+    work_done: bool = stored("pd", False)
     # The state that the node takes once its children have ended, unless they overrule it.
-    verdict: NodeState | None = stored("vd", None, NodeState)
+    pending_state: NodeState | None = stored("vd", None, NodeState)
     chunks: int = stored("ch", 0)
     built: int = stored("bu", 0)
-    # The walk over the children that is under way, and the last index that it passed.
-    walk: str | None = stored("wk", None)
+    # The scan over the children that is under way, and the last index that it passed.
+    scan: str | None = stored("wk", None)
     cursor: int = stored("cu", -1)
     window: int = stored("wi", 0)
     # The size of the largest payload among them.
-    weight: int = stored("we", 0)
+    largest_payload: int = stored("we", 0)
     child_run: str | None = stored("cr", None)
 
     # Steps.
@@ -239,9 +239,10 @@ class NodeRecord(Record):
     deadline_at: float | None = stored("da", None)
     own_abort: Abort | None = stored("oa", None, Abort.parse)
 
-    # Resumes. A new generation forgets the steps; a new salt changes the idempotency keys.
-    generation: str = stored("ge", "")
-    salt: str = stored("sl", "")
+    # Resumes. A new step generation forgets the steps; a new idempotency salt changes the
+    # idempotency keys.
+    step_generation: str = stored("ge", "")
+    idempotency_salt: str = stored("sl", "")
     # A completed handler, or fan-out with failed children. It stays so unless it is wanted again.
     kept: bool = stored("kp", False)
     # The node in its tree whose children are being deleted.
@@ -344,7 +345,7 @@ class FiringRecord(Record):
 
 @packed
 @dataclass(init=False, eq=False)
-class Pulse(Record):
+class WorkerLease(Record):
     """What a worker writes at each renewal of its lease."""
 
     versioned = informs_only = True
@@ -355,14 +356,14 @@ class Pulse(Record):
     # How many messages it can hold.
     capacity: int = stored("c", 0)
     queues: Sequence[str] = stored("q", ())
-    tickets: Sequence[str] = stored("t", ())
+    dispatch_ids: Sequence[str] = stored("t", ())
 
     @property
     def expires_at(self) -> float:
         return self.seen_at + self.lease
 
 
-class Advert(NamedTuple):
+class Capabilities(NamedTuple):
     """The code that a worker has: its tasks, and each flow's kinds of nodes and version."""
 
     tasks: Sequence[str]

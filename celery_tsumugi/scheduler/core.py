@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from celery_tsumugi.engine.definitions import Code
+from celery_tsumugi.engine.definitions import Definitions
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape
@@ -51,7 +51,7 @@ class _Shapes(dict[str, Shape]):
 class Scheduler:
     store: Store
     publisher: Publisher
-    code: Code
+    definitions: Definitions
     settings: Settings
     announce: Callable[[Notice], None]
     # Tests replace these three.

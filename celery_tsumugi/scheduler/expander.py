@@ -1,4 +1,4 @@
-"""Walks a fan-out's items, one chunk for each commit, so that memory stays flat."""
+"""Scans a fan-out's items, one chunk for each commit, so that memory stays flat."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +14,7 @@ class Expander:
         self.work = work
         self._world = world
         self._chunks: Iterator[list[Job]] = family.chunks(
-            world.code.children(work.flow, work.node, work.inputs)
+            world.definitions.children(work.flow, work.node, work.inputs)
         )
         self._ahead: list[Job] | None = None
         self._count = 0

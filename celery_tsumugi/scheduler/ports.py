@@ -16,10 +16,10 @@ class Publisher(Protocol):
     def send(self, messages: Sequence[Message]) -> list[Receipt]: ...
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
-        """Asks a worker on a queue, by default the scheduler's, to tend these."""
+        """Asks a worker on a queue, by default the scheduler's, to reconcile these."""
 
-    def mark(self, queue: str, sent_at: float) -> None:
-        """Sends a marker down a queue, or down the `Track` of that name."""
+    def send_probe(self, queue: str, sent_at: float) -> None:
+        """Sends a probe down a queue, or down the `Destination` of that name."""
 
     def send_event(self, kind: str, hostname: str, fields: dict[str, Any]) -> None:
         """Sends one of Celery's events to its monitors."""
@@ -33,7 +33,7 @@ class Publisher(Protocol):
         """
 
 
-class Courier(Publisher, Protocol):
+class Relay(Publisher, Protocol):
     """Carries out all effects of a commit, for a session that must not wait for them."""
 
     def announce(self, notice: Notice) -> None: ...

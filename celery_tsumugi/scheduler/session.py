@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from celery_tsumugi.engine.children import expansion
 from celery_tsumugi.engine.cluster import delivery, messages
-from celery_tsumugi.engine.decide import decide, tend, work_off
+from celery_tsumugi.engine.decide import decide, reconcile, work_off
 from celery_tsumugi.engine.definitions import Abandoned
 from celery_tsumugi.engine.draft import (
     PAGE,
     Backlog,
+    Confidence,
     Draft,
     Missing,
     Question,
-    Sight,
     Slice,
     Soon,
     World,
@@ -29,7 +29,7 @@ from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Tr
 from celery_tsumugi.scheduler import leaving
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
-from celery_tsumugi.scheduler.ports import Courier
+from celery_tsumugi.scheduler.ports import Relay
 from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
@@ -76,19 +76,19 @@ class Session:
         scheduler: Scheduler,
         patience: Patience = brief_patience,
         *,
-        courier: Courier | None = None,
+        relay: Relay | None = None,
         **process: Any,
     ) -> None:
         self.scheduler = scheduler
-        self.world = World(scheduler.settings, scheduler.code, scheduler.shapes, **process)
+        self.world = World(scheduler.settings, scheduler.definitions, scheduler.shapes, **process)
         self.known: Slice = {}
         # What commits have left to do. Each has a timer, so dropping one only delays it.
         self.follow_ups: deque[FollowUp] = deque()
         # The claims under which callbacks are being called. Once none stands, nobody waits.
         self.stakes: Mapping[Ref, str] = {}
         self._patience = patience
-        self._publisher = courier or scheduler.publisher
-        self._announce = courier.announce if courier else scheduler.announce
+        self._publisher = relay or scheduler.publisher
+        self._announce = relay.announce if relay else scheduler.announce
         # What the store said in its latest answer.
         self._fresh: Iterable[Question] = ()
         # Apart from `known`, which any refusal resets: by then the run may be gone.
@@ -152,7 +152,7 @@ class Session:
     def work_on(self, work: FollowUp, rider: Rule[T | None] = lambda draft: None) -> T | None:
         def rule(draft: Draft) -> T | None:
             if isinstance(work, Ref):
-                tend(draft, work)
+                reconcile(draft, work)
             elif isinstance(work, Calls):
                 draft.agenda.update(dict.fromkeys(work.tokens))
             work_off(draft)
@@ -194,8 +194,8 @@ class Session:
         now = self.scheduler.now()
         self.world.leaps = tuple(self.scheduler.leaps)
         if self.scheduler.has_stepped_lately():
-            # The sight may have been judged just before the step.
-            self.world.sight = Sight.NONE
+            # The confidence may have been judged just before the step.
+            self.world.confidence = Confidence.NONE
         set_aside: set[Ref] = set()
         answers: dict[object, tuple[object, Any]] = {}
         while True:
@@ -210,10 +210,10 @@ class Session:
                 # The error is only true if what the rule saw is.
                 if not self._holds(Transaction(draft.transaction.guards)):
                     return None
-                if draft.tending is None:
+                if draft.reconciling is None:
                     raise
-                log_failure(draft.tending.name, error)
-                set_aside.add(draft.tending)
+                log_failure(draft.reconciling.name, error)
+                set_aside.add(draft.reconciling)
         transaction = draft.seal()
         if self._is_settled(transaction):
             return draft, value
@@ -308,8 +308,8 @@ class Session:
         receipts = publisher.send(list(messages.of(draft))) if draft.outbox else []
         for queue in dict.fromkeys(draft.advances.values()):
             publisher.advance([ref for ref, to in draft.advances.items() if to == queue], queue)
-        for queue in draft.markers:
-            publisher.mark(queue, draft.now)
+        for queue in draft.probes:
+            publisher.send_probe(queue, draft.now)
         for ref, time in draft.timers.items():
             if time is Soon.HERE and ref not in self.follow_ups:
                 self.follow_ups.append(ref)

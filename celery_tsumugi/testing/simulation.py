@@ -10,7 +10,7 @@ from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.status import NodeStatus
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.callbacks import RegistryCode
+from celery_tsumugi.definition.callbacks import RegistryDefinitions
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.eager import LocalRuntime
@@ -99,7 +99,7 @@ def _finishing_order(shape: Shape) -> Callable[[NodeStatus], tuple[int, int, boo
     return lambda node: (*places[node.parent or node.id], node.parent is None)
 
 
-class _OpaqueCode(RegistryCode):
+class _OpaqueDefinitions(RegistryDefinitions):
     def __init__(self, registry: Registry, shape: Shape) -> None:
         super().__init__(registry)
         self._real, self._opaque = shape.by_id, _opaque(shape)
@@ -136,7 +136,7 @@ class _OpaqueCode(RegistryCode):
 class _Simulator(LocalRuntime):
     def __init__(self, flow: FlowDefinition[Any, Any], results: Results, fails: set[str]) -> None:
         super().__init__(flow.owner)
-        self.code = _OpaqueCode(flow.owner, flow.shape)
+        self.definitions = _OpaqueDefinitions(flow.owner, flow.shape)
         self.run_id = f"{flow.name}:simulation"
         self._flow = flow
         self._results = results
@@ -147,7 +147,9 @@ class _Simulator(LocalRuntime):
 
     def deliver(self, message: Message) -> None:
         entry = message.entries[0]
-        claimant = claims.Claimant(Holder("simulation", entry.ticket, os.getpid()), "simulation")
+        claimant = claims.Claimant(
+            Holder("simulation", entry.dispatch_id, os.getpid()), "simulation"
+        )
         if node := self.hand_in(partial(claims.claim, entry=entry, claimant=claimant)).node:
             status = _as_declared(self._flow, Run(self, node.run).node(node.id))
             outcome = self._outcome(status)

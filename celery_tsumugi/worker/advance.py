@@ -17,9 +17,9 @@ from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Holder
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.worker.pool import STATION, PoolSession, Station
+from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
-from celery_tsumugi.worker.slates import Slate
+from celery_tsumugi.worker.scratchpads import Scratchpad
 
 attempt_ended = Signal(name="tsumugi_attempt_ended", providing_args={"report"})
 
@@ -34,14 +34,17 @@ class Advance(Task):  # type: ignore[misc]
     rate_limit = 0
     time_limit = soft_time_limit = _NO_TIME_LIMIT
 
-    def __init__(self, runtime: Runtime, slate_of: Callable[[Station], Slate | None]) -> None:
+    def __init__(
+        self, runtime: Runtime, scratchpad_of: Callable[[WorkerInfo], Scratchpad | None]
+    ) -> None:
         self.runtime = runtime
-        self.slate_of = slate_of
+        self.scratchpad_of = scratchpad_of
 
     def run(self, timers: Sequence[str] = (), marker: tuple[str, float] | None = None) -> None:
-        station = Station(*self.request.get(STATION))
-        session = PoolSession(self.runtime, station, self.slate_of(station))
-        session.world.holder = Holder(station.boot, self.request.id, os.getpid())
+        """``marker`` is a probe: its destination, and when it was sent."""
+        worker_info = WorkerInfo(*self.request.get(WORKER_INFO))
+        session = PoolSession(self.runtime, worker_info, self.scratchpad_of(worker_info))
+        session.world.holder = Holder(worker_info.boot, self.request.id, os.getpid())
         advance(session, timers, marker)
 
     @staticmethod
@@ -54,10 +57,10 @@ class Advance(Task):  # type: ignore[misc]
 
 
 def advance(
-    session: PoolSession, timers: Sequence[str] = (), marker: tuple[str, float] | None = None
+    session: PoolSession, timers: Sequence[str] = (), probe: tuple[str, float] | None = None
 ) -> None:
-    if marker:
-        session.commit(partial(delivery.marker_passed, queue=marker[0], sent_at=marker[1]))
+    if probe:
+        session.commit(partial(delivery.probe_passed, queue=probe[0], sent_at=probe[1]))
     session.follow_ups.extend(map(Ref.parse, timers))
     session.follow_up()
 
@@ -65,9 +68,11 @@ def advance(
 attempt_ended.connect(Advance.on_attempt_ended, weak=False)
 
 
-def register(app: Celery, runtime: Runtime, slate_of: Callable[[Station], Slate | None]) -> None:
+def register(
+    app: Celery, runtime: Runtime, scratchpad_of: Callable[[WorkerInfo], Scratchpad | None]
+) -> None:
     if message_format.ADVANCE not in app._tasks:
         # A class of its own, since Celery binds classes to apps.
-        task = type("Advance", (Advance,), {"__module__": __name__})(runtime, slate_of)
+        task = type("Advance", (Advance,), {"__module__": __name__})(runtime, scratchpad_of)
         app._tasks[message_format.ADVANCE] = task
         task.bind(app)

@@ -17,22 +17,22 @@ from celery.worker.request import Request
 from celery_tsumugi.broker import message_format, transports
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker import advance, observing, receiving, requests, wrapper
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
-from celery_tsumugi.worker.pool import STATION, Station
+from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
 from celery_tsumugi.worker.renewer import Renewer
+from celery_tsumugi.worker.scratchpads import Scratchpad, Scratchpads
 from celery_tsumugi.worker.shutdown import ShutdownStep
-from celery_tsumugi.worker.slates import Slate, Slates
 
 _SECRET_SETTING = "tsumugi_store_url"
 _RECEIVER = "_tsumugi_on_process_init"
 
 # By boot. A forked pool process inherits them.
-_slates: dict[str, Slates] = {}
+_scratchpads: dict[str, Scratchpads] = {}
 
 
 def join(runtime: ClusterRuntime) -> None:
@@ -53,9 +53,11 @@ def join(runtime: ClusterRuntime) -> None:
         hidden = f"{app_utils.HIDDEN_SETTINGS.pattern}|{_SECRET_SETTING}"
         app_utils.HIDDEN_SETTINGS = re.compile(hidden, re.IGNORECASE)
     app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
-    app.on_after_finalize.connect(lambda **_: advance.register(app, runtime, _slate_of), weak=False)
+    app.on_after_finalize.connect(
+        lambda **_: advance.register(app, runtime, _scratchpad_of), weak=False
+    )
     if app.finalized:
-        advance.register(app, runtime, _slate_of)
+        advance.register(app, runtime, _scratchpad_of)
     # The signal holds its receiver weakly; this way it lives as long as the app.
     setattr(app, _RECEIVER, on_process_init)
     signals.worker_process_init.connect(on_process_init)
@@ -63,7 +65,7 @@ def join(runtime: ClusterRuntime) -> None:
 
 
 def _fit_tasks(runtime: Runtime, app: Celery) -> None:
-    advance.register(app, runtime, _slate_of)
+    advance.register(app, runtime, _scratchpad_of)
     observing.tag_log_records()
     for task in list(app.tasks.values()):
         wrapper.intercept(task, partial(_deliver, runtime))
@@ -73,13 +75,15 @@ def _fit_tasks(runtime: Runtime, app: Celery) -> None:
 def _deliver(
     runtime: Runtime, task: Task, task_id: str, kwargs: dict[str, Any], request: dict[str, Any]
 ) -> Any:
-    slate = _slate_of(Station(*request[STATION])) if STATION in request else None
-    return receiving.deliver(runtime, _tracer_of, task, task_id, kwargs, request, slate)
+    scratchpad = (
+        _scratchpad_of(WorkerInfo(*request[WORKER_INFO])) if WORKER_INFO in request else None
+    )
+    return receiving.deliver(runtime, _tracer_of, task, task_id, kwargs, request, scratchpad)
 
 
-def _slate_of(station: Station) -> Slate | None:
-    slates = _slates.get(station.boot)
-    return slates.own(os.getpid()) if slates else None
+def _scratchpad_of(worker_info: WorkerInfo) -> Scratchpad | None:
+    scratchpads = _scratchpads.get(worker_info.boot)
+    return scratchpads.own(os.getpid()) if scratchpads else None
 
 
 def _tracer_of(task: Task) -> wrapper.Tracer:
@@ -97,7 +101,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         super().__init__(worker, **options)
         self.boot = secrets.token_hex(8)
         self.background = Background()
-        self.slates: Slates | None = None
+        self.scratchpads: Scratchpads | None = None
         self._worker = worker
         self._renewer: Renewer | None = None
         self._keeper: Keeper | None = None
@@ -107,8 +111,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """Before the pool starts. A store that cannot serve stops the worker here."""
         _fit_tasks(self.runtime, worker.app)
         if worker.pool_cls.__module__ == "celery.concurrency.prefork":
-            self.slates = _slates[self.boot] = Slates(self._slots())
-        self._renewer = Renewer(self.runtime, self.boot, self._pulse)
+            self.scratchpads = _scratchpads[self.boot] = Scratchpads(self._slots())
+        self._renewer = Renewer(self.runtime, self.boot, self._worker_lease)
         with suppress(StoreUnavailableError):
             self.runtime.admit()
         requests.hosts[worker.hostname] = self
@@ -126,9 +130,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self.runtime.scheduler,
             self.boot,
             worker.hostname,
-            lambda: renewer.sight,
+            lambda: renewer.confidence,
             self.background,
-            self.slates,
+            self.scratchpads,
         )
         self._keeper.start()
         observing.offer_gauges(self.runtime, self._queues)
@@ -176,7 +180,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if self._keeper:
             self._keeper.report(rule)
 
-    def station(self, request: Request) -> Station:
+    def worker_info(self, request: Request) -> WorkerInfo:
         worker = self._worker
         task, eventer = request.task, request.eventer
         limits = [*request.time_limits, task.time_limit, task.soft_time_limit]
@@ -186,7 +190,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         # Without -E the dispatcher is enabled too, for the worker's own events.
         events = bool(eventer and eventer.enabled and "task" in (eventer.groups or ["task"]))
         limited = bool(time_limit or is_limited(task))
-        return Station(
+        return WorkerInfo(
             self.boot, os.getpid(), self._queues(), limited, events, self._newly_limited, time_limit
         )
 
@@ -196,15 +200,15 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _queues(self) -> list[str]:
         return list(self._worker.app.amqp.queues.consume_from)
 
-    def _pulse(self) -> Pulse:
+    def _worker_lease(self) -> WorkerLease:
         worker = self._worker
         held = self._held_requests()
-        tickets = {ticket for request in held for ticket in request.tickets}
-        return Pulse(
+        dispatch_ids = {dispatch_id for request in held for dispatch_id in request.dispatch_ids}
+        return WorkerLease(
             hostname=worker.hostname,
             capacity=self._slots() * max(1, worker.prefetch_multiplier),
             queues=self._queues(),
-            tickets=sorted(tickets),
+            dispatch_ids=sorted(dispatch_ids),
         )
 
     def _held_requests(self) -> Iterator[Any]:
@@ -217,4 +221,4 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             except RuntimeError:
                 # The main thread has changed them meanwhile.
                 continue
-            return (request for request in held if getattr(request, "tickets", None))
+            return (request for request in held if getattr(request, "dispatch_ids", None))

@@ -37,9 +37,9 @@ from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
 from celery_tsumugi.worker import supervision, task_events
 from celery_tsumugi.worker.advance import attempt_ended
-from celery_tsumugi.worker.pool import STATION, PoolSession, Station
+from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
-from celery_tsumugi.worker.slates import DEPOSIT_SECONDS, SLATE_SIZE, Note, Slate
+from celery_tsumugi.worker.scratchpads import DEPOSIT_SECONDS, SCRATCHPAD_SIZE, Note, Scratchpad
 from celery_tsumugi.worker.wrapper import Tracer
 
 logger = logging.getLogger("celery_tsumugi")
@@ -62,7 +62,7 @@ class Delivery:
         task_id: str,
         kwargs: dict[str, Any],
         request: dict[str, Any],
-        slate: Slate | None = None,
+        scratchpad: Scratchpad | None = None,
     ) -> None:
         self._registry = runtime.registry
         self._tracer_of = tracer_of
@@ -70,18 +70,18 @@ class Delivery:
         self._tasks = task.app.tasks
         self._task_id = task_id
         self._request = request
-        self._station = station = Station(*request.pop(STATION))
+        self._worker_info = worker_info = WorkerInfo(*request.pop(WORKER_INFO))
         self._entries = entries = message_format.entries(kwargs)
         self._pending = deque(entries)
         self._message = kwargs
-        holder = Holder(station.boot, entries[0].ticket, os.getpid())
+        holder = Holder(worker_info.boot, entries[0].dispatch_id, os.getpid())
         self._claimant = Claimant(
             holder, request.get("hostname") or "", not message_format.has_additions(kwargs)
         )
-        self._slate = slate
-        self._session = PoolSession(runtime, station, slate)
-        self._ends_at = time.monotonic() + (station.time_limit or math.inf)
-        self._carry_until = time.monotonic() + (0 if station.limited else _CARRY_SECONDS)
+        self._scratchpad = scratchpad
+        self._session = PoolSession(runtime, worker_info, scratchpad)
+        self._ends_at = time.monotonic() + (worker_info.time_limit or math.inf)
+        self._carry_until = time.monotonic() + (0 if worker_info.limited else _CARRY_SECONDS)
         self._first_result: Any = None
 
     def run(self) -> Any:
@@ -92,8 +92,8 @@ class Delivery:
             # A keeper that can read it will find it unclaimed, and send it again.
             log_failure(f"run {self._entries[0].run_id!r}", error)
         # Not if the process is dying: then the main process needs the note.
-        if self._slate:
-            self._slate.wipe()
+        if self._scratchpad:
+            self._scratchpad.wipe()
         return self._first_result or _ignored()
 
     def _work(self) -> None:
@@ -124,10 +124,10 @@ class Delivery:
         return Claim(claims.claim_inline(draft, self._claimant, self._may_inline)), False
 
     def _may_inline(self, name: str, queue: str) -> bool:
-        task, station = self._tasks.get(name), self._station
-        if task is None or queue not in station.queues:
+        task, worker_info = self._tasks.get(name), self._worker_info
+        if task is None or queue not in worker_info.queues:
             return False
-        return not is_limited(task) and name not in station.newly_limited
+        return not is_limited(task) and name not in worker_info.newly_limited
 
     def _go_on(self, answer: tuple[Claim, bool] | None, *, carry: bool) -> NodeRecord | None:
         """Does what a commit has left to do, and gives the node to run next."""
@@ -148,7 +148,7 @@ class Delivery:
     def _claiming_callbacks(self) -> Iterator[None]:
         """Between bodies only, and not under a time limit, which would cut the callbacks short."""
         world = self._session.world
-        world.holder = None if self._station.time_limit else self._claimant.holder
+        world.holder = None if self._worker_info.time_limit else self._claimant.holder
         try:
             yield
         finally:
@@ -162,16 +162,16 @@ class Delivery:
             task_id = task_id[:-12] + (node.token or "")[-12:]
         attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
         # The main process knows only of the message's first node.
-        narrate = self._station.events and self._first_result is not None
-        if self._slate and node.ref[1:] != self._entries[0][:2]:
-            self._slate.write(Note(node.ref.name, task_id))
+        narrate = self._worker_info.events and self._first_result is not None
+        if self._scratchpad and node.ref[1:] != self._entries[0][:2]:
+            self._scratchpad.write(Note(node.ref.name, task_id))
         try:
             if narrate:
                 task_events.started(attempt, self._claimant.hostname)
             outcome, result = copy_context().run(self._trace, attempt)
         except BaseException as error:
             # In a pool's own process, the main process reports it, and knows the cause better.
-            if os.getpid() == self._station.pid and (
+            if os.getpid() == self._worker_info.pid and (
                 outcome_now := attempt.outcome or _death(error)
             ):
                 self._report(attempt, outcome_now, carry=False)
@@ -206,18 +206,18 @@ class Delivery:
                 _slow.add(source)
         if report.error:
             raise report.error
-        if self._slate:
-            self._slate.wipe()
+        if self._scratchpad:
+            self._scratchpad.wipe()
         return self._go_on(report.answer, carry=carry)
 
     def _deposit(self, attempt: Attempt, outcome: Outcome) -> bool:
         """Leaves a result with the main process. Tells whether callbacks may delay it now."""
-        if not self._slate or not isinstance(outcome, Succeeded) or outcome.spawned:
+        if not self._scratchpad or not isinstance(outcome, Succeeded) or outcome.spawned:
             return False
         now = time.monotonic()
         parts = attempt.task_id, attempt.token, outcome.result, outcome.undoable, now
-        fits = len(outcome.result) < SLATE_SIZE
-        is_safe = fits and self._slate.write(Note(attempt.node.ref.name, *parts))
+        fits = len(outcome.result) < SCRATCHPAD_SIZE
+        is_safe = fits and self._scratchpad.write(Note(attempt.node.ref.name, *parts))
         return is_safe and attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._ends_at
 
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.scheduler.core import Scheduler
@@ -22,8 +22,8 @@ from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import Turns
 from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
-from celery_tsumugi.worker.courier import BackgroundCourier
-from celery_tsumugi.worker.slates import DEPOSIT_SECONDS, Slates
+from celery_tsumugi.worker.relay import BackgroundRelay
+from celery_tsumugi.worker.scratchpads import DEPOSIT_SECONDS, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -38,20 +38,20 @@ class Keeper(threading.Thread):
         scheduler: Scheduler,
         boot: str,
         hostname: str,
-        sight: Callable[[], Sight],
+        confidence: Callable[[], Confidence],
         background: Background,
-        slates: Slates | None = None,
+        scratchpads: Scratchpads | None = None,
     ) -> None:
         super().__init__(name="tsumugi-keeper", daemon=True)
         self._scheduler = scheduler
         self._hostname = hostname
-        self._sight = sight
+        self._confidence = confidence
         self._background = background
-        self._slates = slates
-        self._courier = BackgroundCourier(scheduler, background, self.report)
+        self._scratchpads = scratchpads
+        self._relay = BackgroundRelay(scheduler, background, self.report)
         self._timers = Timers(scheduler, boot, self._new_session, self._on_error)
         self._reports: deque[Rule[None]] = deque()
-        # The tokens of the results on the slates that have been reported.
+        # The tokens of the results on the scratchpads that have been reported.
         self._rescued: set[str] = set()
         self._outage_told_at = -math.inf
         self._roused = threading.Event()
@@ -113,7 +113,7 @@ class Keeper(threading.Thread):
     def _rescue_results(self) -> None:
         """Their processes are held up, most likely by a callback of the next node."""
         since = time.monotonic() - DEPOSIT_SECONDS
-        notes = self._slates.notes() if self._slates else []
+        notes = self._scratchpads.notes() if self._scratchpads else []
         late = {note.token: note for note in notes if note.token and note.at < since}
         for token, note in late.items():
             if token not in self._rescued:
@@ -122,7 +122,11 @@ class Keeper(threading.Thread):
 
     def _new_session(self) -> Session:
         return Session(
-            self._scheduler, no_patience, courier=self._courier, sight=self._sight(), is_keeper=True
+            self._scheduler,
+            no_patience,
+            relay=self._relay,
+            confidence=self._confidence(),
+            is_keeper=True,
         )
 
     def _on_outage(self, error: Exception) -> None:
@@ -143,4 +147,4 @@ class Keeper(threading.Thread):
 
     def _signal(self, error: Exception, timer: str | None) -> None:
         details = {"exception": error, "timer": timer}
-        self._courier.announce(Notice("keeper_error", self._hostname, details))
+        self._relay.announce(Notice("keeper_error", self._hostname, details))

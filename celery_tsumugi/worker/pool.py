@@ -10,14 +10,14 @@ from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, endless_patience
-from celery_tsumugi.worker.slates import Note, Slate
+from celery_tsumugi.worker.scratchpads import Note, Scratchpad
 from celery_tsumugi.worker.supervision import supervised
 
-# The key under which a worker's main process adds a `Station` to the request.
-STATION = "tsumugi_station"
+# The key under which a worker's main process adds a `WorkerInfo` to the request.
+WORKER_INFO = "tsumugi_station"
 
 
-class Station(NamedTuple):
+class WorkerInfo(NamedTuple):
     """What the main process knows of the worker, and of this message."""
 
     boot: str
@@ -36,30 +36,32 @@ class Station(NamedTuple):
 class PoolSession(Session):
     """It waits out any outage, and supervises the callbacks that it calls."""
 
-    def __init__(self, runtime: Runtime, station: Station, slate: Slate | None) -> None:
+    def __init__(
+        self, runtime: Runtime, worker_info: WorkerInfo, scratchpad: Scratchpad | None
+    ) -> None:
         home = runtime.scheduler.settings.scheduler_queue
-        home = home if home in station.queues else next(iter(station.queues), home)
+        home = home if home in worker_info.queues else next(iter(worker_info.queues), home)
         super().__init__(
             runtime.scheduler, endless_patience, home_queue=home, supervise=self._supervise
         )
         self.callback_seconds = 0.0
-        self._slate = slate
+        self._scratchpad = scratchpad
         self._has_workers = runtime.has_workers
 
     @contextmanager
     def _supervise(self, subject: Ref) -> Iterator[None]:
-        # The outcome on the slate matters more.
-        slate = None if self.world.trusted_run else self._slate
-        if slate:
-            slate.write(Note(subject.name))
+        # The outcome on the scratchpad matters more.
+        scratchpad = None if self.world.trusted_run else self._scratchpad
+        if scratchpad:
+            scratchpad.write(Note(subject.name))
         began = time.monotonic()
         try:
             with supervised(self._is_wanted) if self._has_workers else nullcontext():
                 yield
         finally:
             self.callback_seconds += time.monotonic() - began
-            if slate:
-                slate.wipe()
+            if scratchpad:
+                scratchpad.wipe()
 
     def _is_wanted(self) -> bool:
         stakes = self.stakes

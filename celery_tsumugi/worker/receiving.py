@@ -14,14 +14,14 @@ from celery_tsumugi.body.attempt import current_attempt
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.broker.overrides import locks, override
 from celery_tsumugi.broker.overrides.capture import is_overridden
-from celery_tsumugi.engine.cluster import delivery, permits
-from celery_tsumugi.engine.cluster.permits import Permit
+from celery_tsumugi.engine.cluster import approvals, delivery
+from celery_tsumugi.engine.cluster.approvals import Approval
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, endless_patience
 from celery_tsumugi.worker.executor import Delivery
-from celery_tsumugi.worker.slates import Slate
+from celery_tsumugi.worker.scratchpads import Scratchpad
 from celery_tsumugi.worker.wrapper import Tracer
 
 # After these, Celery calls none of `on_success`, `on_failure` and `after_return`.
@@ -35,13 +35,13 @@ def deliver(
     task_id: str,
     kwargs: dict[str, Any],
     request: dict[str, Any],
-    slate: Slate | None,
+    scratchpad: Scratchpad | None,
 ) -> Any:
     if not message_format.is_node(kwargs):
         return _refuse_stray(runtime, task, request)
     own = runtime.registry.task(task.name)
     if own is None or not is_overridden(own):
-        return Delivery(runtime, tracer_of, task, task_id, kwargs, request, slate).run()
+        return Delivery(runtime, tracer_of, task, task_id, kwargs, request, scratchpad).run()
     entries = message_format.entries(kwargs)
     if message_format.is_unasked(kwargs):
         # Its sender lacks the task, so the override gets its say only now.
@@ -52,7 +52,7 @@ def deliver(
     def permitted(task: Task) -> Tracer:
         return partial(_trace, tracer_of(task))
 
-    result = Delivery(runtime, permitted, task, task_id, kwargs, request, slate).run()
+    result = Delivery(runtime, permitted, task, task_id, kwargs, request, scratchpad).run()
     if getattr(result.info, "state", None) in _UNFINISHED:
         # Whoever has cancelled the node may lack the task.
         run_id, node_id, *_ = entries[0]
@@ -83,14 +83,14 @@ def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -
     run_id, node_id, task = attempt.node.run.id, attempt.node.id, attempt.task
     payload = attempt.session.view(lambda draft: draft.peek(keys.payload(run_id, node_id)))
     given = override.arguments_of(attempt.registry, task.name, payload)
-    fallback = Permit(task_id, override.fingerprint(given), retries=attempt.node.retries)
+    fallback = Approval(task_id, override.fingerprint(given), retries=attempt.node.retries)
     fallback.call = override.bare_call(given, (args, kwargs))
     with suppress(Exception):
         fallback.lock = locks.holder(task, (args, kwargs))
     # A session of its own, since the attempt's holds what the claim has fetched.
     commit = Session(attempt.session.scheduler, endless_patience).commit
-    commit(partial(permits.begin, claimed=attempt.node, fallback=fallback))
+    commit(partial(approvals.begin, claimed=attempt.node, fallback=fallback))
     result = tracer(task_id, args, kwargs, request)
     hooks_ran = getattr(result.info, "state", None) not in _UNFINISHED
-    commit(lambda draft: permits.end(draft, run_id, node_id, attempt.token, hooks_ran=hooks_ran))
+    commit(lambda draft: approvals.end(draft, run_id, node_id, attempt.token, hooks_ran=hooks_ran))
     return result

@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import partial
 
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.engine.draft import Confidence, Draft
 from celery_tsumugi.errors import ConfigurationError
-from celery_tsumugi.model.records import Advert, Pulse
+from celery_tsumugi.model.records import Capabilities, WorkerLease
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.store import OUTAGES
@@ -22,14 +22,16 @@ _RENEWALS_PER_LEASE = 4
 
 
 class Renewer(threading.Thread):
-    def __init__(self, runtime: Runtime, boot: str, pulse: Callable[[], Pulse]) -> None:
+    def __init__(
+        self, runtime: Runtime, boot: str, worker_lease: Callable[[], WorkerLease]
+    ) -> None:
         super().__init__(name="tsumugi-renewer", daemon=True)
         self._scheduler = runtime.scheduler
         self._session = Session(runtime.scheduler, no_patience)
-        self._code = runtime.code
-        self._advert = self._advertised = runtime.code.advert()
+        self._code = runtime.definitions
+        self._capabilities = self._advertised = runtime.definitions.capabilities()
         self._boot = boot
-        self._pulse = pulse
+        self._worker_lease = worker_lease
         self._lease = runtime.scheduler.settings.lease
         self._stopping = threading.Event()
         self._renewed_at = self._unbroken_since = self._booted_at = time.monotonic()
@@ -37,7 +39,7 @@ class Renewer(threading.Thread):
         self._turns = Turns()
 
     @property
-    def sight(self) -> Sight:
+    def confidence(self) -> Confidence:
         """Others get a lease to report back after an outage or a freeze of this process.
 
         So they do after a step of the store's clock, by which their leases may have run out.
@@ -46,14 +48,14 @@ class Renewer(threading.Thread):
         upsets = scheduler.last_outage, scheduler.last_clock_step
         is_upset = any(at is not None and now - at < self._lease for at in upsets)
         if is_upset or now - self._renewed_at > self._lease:
-            return Sight.NONE
+            return Confidence.NONE
         if now - self._unbroken_since >= self._lease:
-            return Sight.SURE
-        return Sight.STEADY if self._unbroken_since == self._booted_at else Sight.NONE
+            return Confidence.SURE
+        return Confidence.STEADY if self._unbroken_since == self._booted_at else Confidence.NONE
 
     def advertise(self) -> None:
         """With the next renewal."""
-        self._advert = self._code.advert()
+        self._capabilities = self._code.capabilities()
 
     def run(self) -> None:
         interval = self._lease / _RENEWALS_PER_LEASE
@@ -66,9 +68,9 @@ class Renewer(threading.Thread):
 
     def renew(self) -> None:
         """The first call lets a `ConfigurationError` through, so that the worker does not start."""
-        advert, is_first, self._has_tried = self._advert, not self._has_tried, True
+        capabilities, is_first, self._has_tried = self._capabilities, not self._has_tried, True
         try:
-            self._session.commit(partial(self._rule, advert))
+            self._session.commit(partial(self._rule, capabilities))
         except OUTAGES as error:
             if is_first and isinstance(error, ConfigurationError):
                 raise
@@ -76,7 +78,7 @@ class Renewer(threading.Thread):
                 logger.warning("The store is unavailable; waiting for it. %s", error)
             self._failing = True
             return
-        now, self._advertised = time.monotonic(), advert
+        now, self._advertised = time.monotonic(), capabilities
         if self._failing:
             logger.warning("The store is back.")
         if self._failing or now - self._renewed_at > self._lease * 0.75:
@@ -95,6 +97,13 @@ class Renewer(threading.Thread):
         with suppress(*OUTAGES):
             Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))
 
-    def _rule(self, advert: Advert, draft: Draft) -> None:
-        # The pulse is taken after the draft's time, so it lists all that was claimed by then.
-        workers.renew(draft, self._boot, self._pulse(), advert, changed=advert != self._advertised)
+    def _rule(self, capabilities: Capabilities, draft: Draft) -> None:
+        # The worker lease is taken after the draft's time, so it lists all that was claimed by
+        # then.
+        workers.renew(
+            draft,
+            self._boot,
+            self._worker_lease(),
+            capabilities,
+            changed=capabilities != self._advertised,
+        )

@@ -31,8 +31,8 @@ from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Rule, Session, no_patience
 from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
-from celery_tsumugi.worker.pool import STATION, Station
-from celery_tsumugi.worker.slates import Note, Slates
+from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
+from celery_tsumugi.worker.scratchpads import Note, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -43,12 +43,12 @@ class Host(Protocol):
     boot: str
     background: Background
     # None unless tasks run in processes of their own.
-    slates: Slates | None
+    scratchpads: Scratchpads | None
 
     @property
     def runtime(self) -> Runtime: ...
 
-    def station(self, request: Request) -> Station: ...
+    def worker_info(self, request: Request) -> WorkerInfo: ...
 
     def report(self, rule: Rule[None]) -> None: ...
 
@@ -82,8 +82,9 @@ class _Scene(NamedTuple):
 
 class NodeRequest(Request):  # type: ignore[misc]
     entries: Sequence[Entry] = ()
-    # What the worker's pulse lists while it holds this message. Empty for a task outside runs.
-    tickets: Sequence[str] = ()
+    # What the worker's worker lease lists while it holds this message. Empty for a task outside
+    # runs.
+    dispatch_ids: Sequence[str] = ()
     _death: Death | None = None
     _note: Note | None = None
     _scene: _Scene | None = None
@@ -92,14 +93,14 @@ class NodeRequest(Request):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if message_format.is_node(self._kwargs):
             self.entries = message_format.entries(self._kwargs)
-            self.tickets = [entry.ticket for entry in self.entries]
+            self.dispatch_ids = [entry.dispatch_id for entry in self.entries]
         elif self._type == message_format.ADVANCE:
-            self.tickets = [self.id]
-        if self.tickets:
-            self._request_dict[STATION] = tuple(hosts[self.hostname].station(self))
+            self.dispatch_ids = [self.id]
+        if self.dispatch_ids:
+            self._request_dict[WORKER_INFO] = tuple(hosts[self.hostname].worker_info(self))
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
-        if soft or not self.tickets:
+        if soft or not self.dispatch_ids:
             super().on_timeout(soft, timeout)
             return
         failure = Failure.of(TimeLimitExceeded(timeout))
@@ -116,7 +117,7 @@ class NodeRequest(Request):  # type: ignore[misc]
             # Celery sends none, so monitors would show the task as started for ever.
             self.send_event("task-succeeded", result="'suspended, or not needed'", runtime=0)
         # With `return_ok`, the tracer has returned, so the outcome is stored.
-        if not self.tickets or return_ok or isinstance(error, Terminated):
+        if not self.dispatch_ids or return_ok or isinstance(error, Terminated):
             go_on()
             return
         failure = Failure.of(error)
@@ -133,7 +134,7 @@ class NodeRequest(Request):  # type: ignore[misc]
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
         go_on = partial(super()._announce_cancelled, *args, **kwargs)
-        if not self.tickets:
+        if not self.dispatch_ids:
             go_on()
             return
         task_ready(self)
@@ -142,7 +143,7 @@ class NodeRequest(Request):  # type: ignore[misc]
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         go_on = partial(super()._announce_revoked, reason, terminated, signum, expired)
-        if self.tickets and terminated:
+        if self.dispatch_ids and terminated:
             task_ready(self)
             self._already_revoked = True
             self._died(Stopped("its Celery task was revoked and terminated"), go_on)
@@ -159,11 +160,13 @@ class NodeRequest(Request):  # type: ignore[misc]
         host = hosts[self.hostname]
         if self._death is None:
             # Under gevent, `worker_pid` names a greenlet.
-            pid = self.worker_pid if host.slates else None
-            note = self._note = host.slates.take(pid) if host.slates and pid else None
+            pid = self.worker_pid if host.scratchpads else None
+            note = self._note = host.scratchpads.take(pid) if host.scratchpads and pid else None
             running = note.ref if note and note.task_id else None
             calling = note.ref if note and not note.task_id else None
-            death = Death(host.boot, self.tickets[0], pid, outcome, self.entries, running, calling)
+            death = Death(
+                host.boot, self.dispatch_ids[0], pid, outcome, self.entries, running, calling
+            )
             self._death = death
             if note and note.token:
                 host.report(partial(reports.deposited, note))
@@ -190,12 +193,12 @@ class NodeRequest(Request):  # type: ignore[misc]
             return own, victim, draft.peek(keys.payload(shown.run.id, shown.id)) if shown else None
 
         own, victim, payload = Session(host.runtime.scheduler, no_patience).commit(read)
-        # Its result may be on the slate, and not yet in the store.
+        # Its result may be on the scratchpad, and not yet in the store.
         was_deposited = bool(note and note.token and note.task_id == self.id)
         self._scene = _Scene(
             victim.task if victim and not (note and note.token) else None,
             note.task_id if note and note.task_id not in ("", self.id) else None,
-            was_deposited or bool(own and (own.produced or own.state is NodeState.WAITING)),
+            was_deposited or bool(own and (own.work_done or own.state is NodeState.WAITING)),
         )
         arguments = host.runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
         self._args, self._kwargs = message_format.with_additions(

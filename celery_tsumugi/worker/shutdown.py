@@ -69,4 +69,4 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
 
 def _runs_a_node() -> bool:
-    return any(getattr(request, "tickets", None) for request in state.active_requests)
+    return any(getattr(request, "dispatch_ids", None) for request in state.active_requests)

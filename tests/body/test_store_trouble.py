@@ -6,8 +6,8 @@ import pytest
 
 from celery_tsumugi import ConfigurationError, StoreRefusedError, StoreUnavailableError, context
 from celery_tsumugi.body import attempt
-from celery_tsumugi.engine.draft import Sight
-from celery_tsumugi.model.records import Pulse
+from celery_tsumugi.engine.draft import Confidence
+from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.worker import renewer
 
 LEASE = 30
@@ -46,12 +46,12 @@ def renew_for(rig, keeping, seconds):
     for _ in range(seconds // 5):
         rig.clock.now += 5
         keeping.renew()
-    return keeping.sight
+    return keeping.confidence
 
 
 def sure_renewer(rig):
-    keeping = renewer.Renewer(rig.runtime, rig.boot, Pulse)
-    assert renew_for(rig, keeping, LEASE) is Sight.SURE
+    keeping = renewer.Renewer(rig.runtime, rig.boot, WorkerLease)
+    assert renew_for(rig, keeping, LEASE) is Confidence.SURE
     return keeping
 
 
@@ -107,31 +107,31 @@ def test_a_timeout_counts_true_seconds_when_the_clock_steps(rig, trouble, shift,
 def test_after_a_step_of_the_clock_others_get_a_lease_to_report_back(rig, trouble, shift):
     keeping = sure_renewer(rig)
     trouble.shift = shift
-    assert renew_for(rig, keeping, LEASE) is Sight.NONE
-    assert renew_for(rig, keeping, 5) is Sight.SURE
+    assert renew_for(rig, keeping, LEASE) is Confidence.NONE
+    assert renew_for(rig, keeping, 5) is Confidence.SURE
 
 
 def test_a_slow_answer_is_no_step_of_the_clock(rig, trouble):
     keeping = sure_renewer(rig)
     for trouble.delay in 4, 0, 2:
-        assert renew_for(rig, keeping, 5) is Sight.SURE
+        assert renew_for(rig, keeping, 5) is Confidence.SURE
 
 
 @pytest.mark.parametrize("error", [StoreUnavailableError, ConfigurationError])
 def test_a_refusal_is_an_outage_for_a_running_worker(rig, trouble, error):
     keeping = sure_renewer(rig)
     trouble.error = error
-    assert renew_for(rig, keeping, 5) is Sight.NONE
+    assert renew_for(rig, keeping, 5) is Confidence.NONE
     assert rig.runtime.scheduler.last_outage == rig.clock.now
     trouble.error = None
-    assert renew_for(rig, keeping, LEASE) is Sight.NONE
-    assert renew_for(rig, keeping, 5) is Sight.SURE
+    assert renew_for(rig, keeping, LEASE) is Confidence.NONE
+    assert renew_for(rig, keeping, 5) is Confidence.SURE
 
 
 def test_a_refusal_keeps_a_worker_from_starting(rig, trouble):
     trouble.error = ConfigurationError
     with pytest.raises(ConfigurationError):
-        renewer.Renewer(rig.runtime, rig.boot, Pulse).renew()
+        renewer.Renewer(rig.runtime, rig.boot, WorkerLease).renew()
 
 
 def test_a_keeper_leaves_a_silent_body_the_seconds_that_the_clock_skipped(rig, trouble):
@@ -144,15 +144,15 @@ def test_a_keeper_leaves_a_silent_body_the_seconds_that_the_clock_skipped(rig, t
     trouble.shift = 600
     for seconds, state in (0, "RUNNING"), (LEASE + 1, "RUNNING"), (LEASE, "FAILED"):
         rig.clock.now += seconds
-        rig.pulse()
+        rig.worker_lease()
         rig.fire_timers()
         assert run.node("main").state == state
 
 
-def test_a_sight_that_was_judged_before_a_step_expires_no_lease(rig, trouble):
-    rig.pulse()
+def test_a_confidence_that_was_judged_before_a_step_expires_no_lease(rig, trouble):
+    rig.worker_lease()
     run = rig.start(rig.echo)
     rig.claim()
     trouble.shift = 600
-    rig.fire_timers(Sight.SURE)
+    rig.fire_timers(Confidence.SURE)
     assert run.node("main").state == "RUNNING"

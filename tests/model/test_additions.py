@@ -76,7 +76,7 @@ def test_an_unknown_cell_is_kept_until_its_run_is_deleted(memory_rig):
 
 def test_a_newer_worker_counts_as_live(memory_rig):
     newer = memory_rig.twin("newer")
-    newer.pulse()
+    newer.worker_lease()
     amend(memory_rig, keys.worker("newer"), lambda data: data.update(v=2, new=1))
     amend(memory_rig, keys.worker("newer", "advert"), lambda data: data.append("new"))
     assert [worker.hostname for worker in memory_rig.tsumugi.workers()] == ["newer"]

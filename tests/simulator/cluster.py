@@ -13,7 +13,7 @@ from celery_tsumugi.engine.cluster import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import UNKNOWN, Declined, Lost, Message, Receipt
-from celery_tsumugi.model.records import Holder, Pulse
+from celery_tsumugi.model.records import Holder, WorkerLease
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.core import Scheduler
@@ -22,10 +22,10 @@ from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker.advance import advance
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.keeper import Keeper
-from celery_tsumugi.worker.pool import STATION, PoolSession, Station
+from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.reports import deposited
-from celery_tsumugi.worker.slates import Slates
+from celery_tsumugi.worker.scratchpads import Scratchpads
 from tests.simulator.plans import LEASE
 from tests.simulator.world import Host
 
@@ -87,8 +87,8 @@ class FaultyBroker(Publisher):
     def advance(self, refs, queue=None):
         self._publish(queue or "celery", {"timers": [ref.name for ref in refs]})
 
-    def mark(self, queue, sent_at):
-        self._publish(queue, {"marker": (queue, sent_at)})
+    def send_probe(self, queue, sent_at):
+        self._publish(queue, {"probe": (queue, sent_at)})
 
     def backlog(self, queue):
         self.world.hazard()
@@ -156,7 +156,7 @@ class Process(Runtime):
 
     def _open(self):
         cluster, world = self.cluster, self.cluster.world
-        parts = cluster.store, cluster.broker, self.code, self.registry.settings
+        parts = cluster.store, cluster.broker, self.definitions, self.registry.settings
         announce = cluster.program.monitor.noticed
         return Scheduler(*parts, announce, world.clock, world.sleep, world.nonce)
 
@@ -173,12 +173,17 @@ class Worker(Host):
         self.held = {}
         self.advancing = {}
         # As on the prefork pool, or as on the others.
-        self.slates = Slates(slots) if self.world.random.random() < 0.7 else None
+        self.scratchpads = Scratchpads(slots) if self.world.random.random() < 0.7 else None
         self.slots_of = {}
         runtime = cluster.runtime(knows_flows)
-        self.renewer = Renewer(runtime, self.boot, self._pulse)
+        self.renewer = Renewer(runtime, self.boot, self._worker_lease)
         self.keeper = Keeper(
-            runtime.scheduler, self.boot, self.boot, lambda: self.renewer.sight, self, self.slates
+            runtime.scheduler,
+            self.boot,
+            self.boot,
+            lambda: self.renewer.confidence,
+            self,
+            self.scratchpads,
         )
         self.keeping = self.world.spawn(self, self._keep, 0.01)
         self.actors = [self.keeping, self.world.spawn(self, self._renew)]
@@ -235,21 +240,27 @@ class Worker(Host):
 
     def _report_death(self, actor):
         entries = getattr(self.held[actor][1], "entries", ())
-        ticket = entries[0].ticket if entries else self.advancing.get(actor)
-        death = deaths.Death(self.boot, ticket, actor.pid, Lost("its process was lost"), entries)
-        if note := self.slates and self.slates.take(actor.pid):
+        dispatch_id = entries[0].dispatch_id if entries else self.advancing.get(actor)
+        death = deaths.Death(
+            self.boot, dispatch_id, actor.pid, Lost("its process was lost"), entries
+        )
+        if note := self.scratchpads and self.scratchpads.take(actor.pid):
             death = death._replace(**{"running" if note.task_id else "calling": note.ref})
             if note.token:
-                self.world.tally["results saved from a slate"] += 1
+                self.world.tally["results saved from a scratchpad"] += 1
                 self.keeper.report(partial(deposited, note))
         self.keeper.report(partial(deaths.report, death=death))
         self.world.rouse(self.keeping, self.world.now)
 
-    def _pulse(self):
+    def _worker_lease(self):
         messages = [message for _, message in self.held.values() if isinstance(message, Message)]
-        tickets = {entry.ticket for message in messages for entry in message.entries}
-        tickets |= {ticket for actor, ticket in self.advancing.items() if actor in self.held}
-        return Pulse(capacity=self.capacity, queues=self.queues, tickets=sorted(tickets))
+        dispatch_ids = {entry.dispatch_id for message in messages for entry in message.entries}
+        dispatch_ids |= {
+            dispatch_id for actor, dispatch_id in self.advancing.items() if actor in self.held
+        }
+        return WorkerLease(
+            capacity=self.capacity, queues=self.queues, dispatch_ids=sorted(dispatch_ids)
+        )
 
     def _renew(self):
         while True:
@@ -269,28 +280,30 @@ class Worker(Host):
 
     def _consume(self):
         runtime, actor = self.cluster.runtime(self.knows_flows), getcurrent()
-        slate = self.slates and self.slates.own(actor.pid, self.slots_of[actor])
+        scratchpad = self.scratchpads and self.scratchpads.own(actor.pid, self.slots_of[actor])
         while True:
             _, message = self.held[actor] = self.cluster.broker.take(self.queues)
             if isinstance(message, Message):
-                self._deliver(runtime, message, slate)
+                self._deliver(runtime, message, scratchpad)
             else:
-                self.advancing[actor] = ticket = self.world.nonce()
-                session = PoolSession(runtime, Station(self.boot, 0, self.queues, False), slate)
-                session.world.holder = Holder(self.boot, ticket, actor.pid)
+                self.advancing[actor] = dispatch_id = self.world.nonce()
+                session = PoolSession(
+                    runtime, WorkerInfo(self.boot, 0, self.queues, False), scratchpad
+                )
+                session.world.holder = Holder(self.boot, dispatch_id, actor.pid)
                 advance(session, **message)
                 del self.advancing[actor]
             del self.held[actor]
 
-    def _deliver(self, runtime, message, slate):
+    def _deliver(self, runtime, message, scratchpad):
         # Celery throws away a message whose task it does not know.
         if task := runtime.registry.task(message.task):
             limit = self.world.random.choice([1, 600, *[None] * 18])
-            station = Station(self.boot, 0, self.queues, bool(limit), time_limit=limit)
-            request = {"task": message.task, "hostname": self.boot, STATION: station}
+            worker_info = WorkerInfo(self.boot, 0, self.queues, bool(limit), time_limit=limit)
+            request = {"task": message.task, "hostname": self.boot, WORKER_INFO: worker_info}
             tracer_of = partial(_tracer_of, self.world.tally, message)
             envelope = message_format.envelope(message.entries)
-            Delivery(runtime, tracer_of, task, "id", envelope, request, slate).run()
+            Delivery(runtime, tracer_of, task, "id", envelope, request, scratchpad).run()
         else:
             self.world.tally["messages for unknown tasks"] += 1
             self.cluster.moved_at = self.world.now

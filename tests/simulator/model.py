@@ -62,7 +62,7 @@ class Model:
         return run
 
     def go(self, run, from_node=None):
-        """A first pass and a resume are the same walk: what has completed is kept."""
+        """A first pass and a resume are the same scan: what has completed is kept."""
         specs = self.plan.flows[run.flow].nodes
         redone = {from_node}
         for spec in specs:

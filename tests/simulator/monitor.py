@@ -37,7 +37,7 @@ class RunView:
     record: RunRecord
     path: str
     nodes: dict
-    # By node, and for steps by node and generation.
+    # By node, and for steps by node and step generation.
     executions: dict = field(default_factory=lambda: defaultdict(list))
     steps: dict = field(default_factory=lambda: defaultdict(dict))
     step_cells: set = field(default_factory=set)
@@ -148,11 +148,11 @@ class Monitor:
             self._running[view.record.id, node_id] = node
         return before, node
 
-    def _load_step(self, view, node_id, generation, text):
+    def _load_step(self, view, node_id, step_generation, text):
         name, kind, _ = json.loads(text.partition("\n")[0])
         # A timeout is final only once it has been stored with no epoch.
         kind = "timing out" if kind == "timed out" and not text.endswith("\n") else kind
-        steps = view.steps[node_id, generation]
+        steps = view.steps[node_id, step_generation]
         earlier, _ = steps.get(name, (None, None))
         if earlier in outcomes.STEP_OVER:
             self.check(steps[name][1] == text, "a finished step was stored anew:", name)
@@ -169,7 +169,7 @@ class Monitor:
             self._by_token[before.token].given_up = given_up
         if node.state == "RUNNING" and node.token != (before and before.token):
             self._claimed(view, node, name)
-        if node.produced and node.kind == "task" and not (before and before.produced):
+        if node.work_done and node.kind == "task" and not (before and before.work_done):
             holder = self._by_token.get(before and before.token)
             self.check(holder and holder.result == self.result(node), "a stale result in", name)
         if outcomes.is_orphaned(node) and not (before and before.finished):
@@ -181,7 +181,7 @@ class Monitor:
             self.check(len(flying) <= fan_out.max_parallel, "max_parallel is exceeded by", name)
 
     def _claimed(self, view, node, name):
-        run, steps = view.record, view.steps[node.id, node.generation]
+        run, steps = view.record, view.steps[node.id, node.step_generation]
         finished = {step for step, (kind, _) in steps.items() if kind in outcomes.STEP_OVER}
         earlier = [e for e in view.executions[node.id] if e.epoch == run.epoch and e.started]
         root = run
@@ -263,4 +263,6 @@ class Monitor:
 
 
 def _is_in_flight(node):
-    return node.state in ("QUEUED", "RUNNING") or (node.state == "WAITING" and not node.verdict)
+    return node.state in ("QUEUED", "RUNNING") or (
+        node.state == "WAITING" and not node.pending_state
+    )

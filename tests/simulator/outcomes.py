@@ -3,7 +3,7 @@
 import json
 
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.records import Advert, Pulse
+from celery_tsumugi.model.records import Capabilities, WorkerLease
 from tests.simulator import model
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 
@@ -71,10 +71,10 @@ def check_nobody_had_the_code(monitor, node, name):
     """Workers with the flows may all have been down for long, while others were up."""
     memory = monitor.memory
     for boot in memory.sets.get(keys.WORKERS, ()):
-        pulse = Pulse.unpack(memory.text(keys.worker(boot)))
-        advert = Advert(*json.loads(memory.text(keys.worker(boot, "advert"))))
-        able = advert.flows and (node.queue or "celery") in pulse.queues
-        live = pulse.seen_at < node.finished_at < pulse.expires_at
+        worker_lease = WorkerLease.unpack(memory.text(keys.worker(boot)))
+        capabilities = Capabilities(*json.loads(memory.text(keys.worker(boot, "advert"))))
+        able = capabilities.flows and (node.queue or "celery") in worker_lease.queues
+        live = worker_lease.seen_at < node.finished_at < worker_lease.expires_at
         monitor.check(not (able and live), name, "was given up, though", boot, "has its code")
 
 
@@ -136,7 +136,7 @@ def _check_work(monitor, view, node, name):
     child_run = node.child_run and monitor.runs[node.child_run].record
     check(not child_run or child_run.finished, name, "its subflow goes on")
     if node.state == "COMPLETED":
-        check(node.produced and not too_many, name, "it has not succeeded")
+        check(node.work_done and not too_many, name, "it has not succeeded")
         check(not child_run or child_run.state == "COMPLETED", name, "its subflow is not")
         found = [child.id.rpartition(":")[2] for child in children if not child.awaited]
         check(found == _planned_children(monitor, view, node), name, "its children are", found)
@@ -159,8 +159,8 @@ def _planned_children(monitor, view, node):
 def _check_clean_ups(monitor, view, node, name):
     """Only a lost or a timed-out worker, time and again, excuses one."""
     history = monitor.memory.text(keys.history(view.record.id, node.id)) or ""
-    if view.record.abort and not view.record.epoch and not node.produced:
-        steps = view.steps[node.id, node.generation]
+    if view.record.abort and not view.record.epoch and not node.work_done:
+        steps = view.steps[node.id, node.step_generation]
         left = [step for step, (kind, _) in steps.items() if kind == "clean-up"]
         excused = '"lost"' in history or '"timed out"' in history or not node.abort
         monitor.check(not left or excused, name, "these clean-ups did not run:", left)

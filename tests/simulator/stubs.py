@@ -19,14 +19,14 @@ from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, packing
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
-from celery_tsumugi.worker import executor, keeper, pool, renewer, slates
+from celery_tsumugi.worker import executor, keeper, pool, renewer, scratchpads
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
     (family, "MIN_WINDOW", [2, 4]),
     (lanes, "_PAGE", [1, 2]),
     (arrivals, "_PAGE", [1]),
-    (decide, "_TENDS_PER_COMMIT", [2, 5, 12]),
+    (decide, "_RECONCILES_PER_COMMIT", [2, 5, 12]),
     (retention, "_SETS_PER_COMMIT", [2]),
     (retention, "_CHILD_RUNS_PER_COMMIT", [2]),
     (session, "_FOLLOW_UPS_HERE", [1, 3]),
@@ -94,7 +94,7 @@ def stubbed(world):
             patch.setattr(logging.getLogger(name), "propagate", False)
         patch.setattr(packing, "_recent", {})
         patch.setattr(executor, "_slow", set())
-        patch.setattr(slates, "_SPARE", 0)
+        patch.setattr(scratchpads, "_SPARE", 0)
         if world.random.random() < 0.7:
             page = world.random.randint(2, 3)
             for module in _PAGED:

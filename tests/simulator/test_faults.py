@@ -27,7 +27,7 @@ def test_every_promise_holds_under_faults(first):
     # A storm that has quietly stopped blowing would pass as well.
     kinds = [fault.name for fault in fields(Faults)]
     kinds += ["store outages", "broker outages", "cancels", "resumes", "steps", "occurrences"]
-    kinds += ["batched", "carried alone", "deadly callbacks", "results saved from a slate"]
+    kinds += ["batched", "carried alone", "deadly callbacks", "results saved from a scratchpad"]
     assert [kind for kind in kinds if not totals[kind]] == []
 
 

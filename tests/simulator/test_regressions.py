@@ -195,7 +195,7 @@ def test_a_claim_keeps_its_payload_through_other_commits(rig):
     run = rig.start(rig.echo, "x")
     session = Session(rig.runtime.scheduler)
     entry = rig.take_message().entries[0]
-    claimant = claims.Claimant(Holder("boot", entry.ticket, 1), "host")
+    claimant = claims.Claimant(Holder("boot", entry.dispatch_id, 1), "host")
     session.commit(lambda draft: claims.claim(draft, entry, claimant))
     # The worker freezes, and the run is given up and swept.
     run.cancel(grace=0)
@@ -228,7 +228,7 @@ def test_a_workflows_retry_does_not_repeat_what_is_at_most_once(rig, place, sile
     while rig.broker.messages[0].task != "pay":
         rig.deliver()
     rig.claim()
-    rig.tickets.clear()
+    rig.dispatch_ids.clear()
     rig.pass_time(200)
     assert (run.status().state, rig.calls) == ("FAILED", [])
     run.resume()

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.store import forks
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
@@ -22,7 +22,9 @@ def is_free_after_a_fork(rig, longest_work):
             holding.set()
             forked.wait(longest_work)
 
-    keeper = Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Sight.NONE, Background())
+    keeper = Keeper(
+        rig.runtime.scheduler, rig.boot, rig.boot, lambda: Confidence.NONE, Background()
+    )
     keeper.report(rule)
     keeper.start()
     holding.wait()

@@ -15,12 +15,12 @@ from celery_tsumugi.broker import message_format
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.engine.nodes import attempts, claims
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Raised, Succeeded
-from celery_tsumugi.model.records import Holder, NodeRecord, Pulse
+from celery_tsumugi.model.records import Holder, NodeRecord, WorkerLease
 from celery_tsumugi.model.transaction import Range, Transaction
 from celery_tsumugi.runtime import Runtime, announce
 from celery_tsumugi.scheduler.core import Scheduler
@@ -28,8 +28,8 @@ from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.worker.executor import Delivery
-from celery_tsumugi.worker.pool import STATION, Station
-from celery_tsumugi.worker.slates import Slate
+from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
+from celery_tsumugi.worker.scratchpads import Scratchpad
 
 NEW_YEAR = 1_767_225_600.0
 
@@ -68,7 +68,7 @@ class ListBroker(Publisher):
         self.messages = []
         self.sent = []
         self.refs = []
-        self.markers = []
+        self.probes = []
 
     def send(self, messages):
         self.messages += messages
@@ -78,8 +78,8 @@ class ListBroker(Publisher):
     def advance(self, refs, queue=None):
         self.refs += refs
 
-    def mark(self, queue, sent_at):
-        self.markers.append((queue, sent_at))
+    def send_probe(self, queue, sent_at):
+        self.probes.append((queue, sent_at))
 
     def backlog(self, queue):
         return sum(message.queue == queue for message in self.messages)
@@ -92,7 +92,7 @@ class RigRuntime(Runtime):
 
     def _open(self):
         store, broker = self.parts
-        parts = store, broker, self.code, self.registry.settings, announce
+        parts = store, broker, self.definitions, self.registry.settings, announce
         return Scheduler(*parts, store.clock, nonce=store.nonce)
 
 
@@ -130,11 +130,11 @@ class Rig:
         self.flow, self.workflow = self.tsumugi.flow, self.tsumugi.workflow
         self.calls = []
         # What this worker says that it holds, and consumes.
-        self.tickets = set()
+        self.dispatch_ids = set()
         self.queues = ["celery"]
         self.keeper_errors = None
         # As in a prefork pool. None is as in the other pools.
-        self.slate = Slate(memoryview(bytearray(2**16)), os.getpid())
+        self.scratchpad = Scratchpad(memoryview(bytearray(2**16)), os.getpid())
 
         @self.task
         def echo(value=None):
@@ -199,10 +199,10 @@ class Rig:
     def claim(self, node_id=None, run=None, message=None):
         """Gives None if the claim is refused."""
         entry = (message or self.take_message(node_id, run)).entries[0]
-        claimant = claims.Claimant(Holder(self.boot, entry.ticket, os.getpid()), self.boot)
+        claimant = claims.Claimant(Holder(self.boot, entry.dispatch_id, os.getpid()), self.boot)
         node = self.commit(partial(claims.claim, entry=entry, claimant=claimant)).node
         if node:
-            self.tickets.add(entry.ticket)
+            self.dispatch_ids.add(entry.dispatch_id)
         return node and Claimed(self, node)
 
     def deliver(self, node_id=None, run=None, message=None, limited=False):
@@ -213,10 +213,12 @@ class Rig:
             "hostname": self.boot,
             "ignore_result": True,
             "delivery_info": {"exchange": "", "routing_key": message.queue},
-            STATION: Station(self.boot, os.getpid(), self.queues, limited),
+            WORKER_INFO: WorkerInfo(self.boot, os.getpid(), self.queues, limited),
         }
         task, envelope = self.app.tasks[message.task], message_format.envelope(message.entries)
-        Delivery(self.runtime, eager._tracer_of, task, "id", envelope, request, self.slate).run()
+        Delivery(
+            self.runtime, eager._tracer_of, task, "id", envelope, request, self.scratchpad
+        ).run()
 
     def advance(self):
         """Takes the scheduler's messages."""
@@ -232,26 +234,30 @@ class Rig:
             self.deliver()
             self.advance()
 
-    def pulse(self):
-        pulse = Pulse(hostname=self.boot, queues=self.queues, tickets=sorted(self.tickets))
-        advert = self.runtime.code.advert()
-        self.commit(lambda draft: workers.renew(draft, self.boot, pulse, advert))
+    def worker_lease(self):
+        worker_lease = WorkerLease(
+            hostname=self.boot, queues=self.queues, dispatch_ids=sorted(self.dispatch_ids)
+        )
+        capabilities = self.runtime.definitions.capabilities()
+        self.commit(lambda draft: workers.renew(draft, self.boot, worker_lease, capabilities))
 
-    def fire_timers(self, sight=Sight.SURE):
+    def fire_timers(self, confidence=Confidence.SURE):
         scheduler = self.runtime.scheduler
-        new_session = partial(Session, scheduler, no_patience, sight=sight, is_keeper=True)
+        new_session = partial(
+            Session, scheduler, no_patience, confidence=confidence, is_keeper=True
+        )
         timers = Timers(scheduler, self.boot, new_session, self._on_keeper_error)
         while timers.collect() is not None and timers.work:
             while timers.work:
                 timers.work_once()
 
-    def pass_time(self, seconds, *, work=True, sight=Sight.SURE, others=()):
+    def pass_time(self, seconds, *, work=True, confidence=Confidence.SURE, others=()):
         """From timer to timer. This worker and the ``others`` renew their leases."""
         end = self.clock.now + seconds
         while True:
             for rig in self, *others:
-                rig.pulse()
-                rig.fire_timers(sight)
+                rig.worker_lease()
+                rig.fire_timers(confidence)
             if work:
                 self.drain()
             if self.clock.now >= end:

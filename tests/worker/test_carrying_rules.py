@@ -88,9 +88,9 @@ def test_a_node_is_inlined_after(rig, before):
     assert "last" not in [message.task for message in rig.broker.sent]
 
 
-@pytest.mark.parametrize("tends", [1, 9], ids=["decided later", "decided with it"])
-def test_an_inline_nodes_timeout_is_not_spent_on_a_siblings_items(rig, monkeypatch, tends):
-    monkeypatch.setattr("celery_tsumugi.engine.decide._TENDS_PER_COMMIT", tends)
+@pytest.mark.parametrize("reconciles", [1, 9], ids=["decided later", "decided with it"])
+def test_an_inline_nodes_timeout_is_not_spent_on_a_siblings_items(rig, monkeypatch, reconciles):
+    monkeypatch.setattr("celery_tsumugi.engine.decide._RECONCILES_PER_COMMIT", reconciles)
 
     def slowly(i, d):
         rig.clock.now += 3

@@ -15,8 +15,8 @@ from celery import Celery, Task
 from kombu import Connection
 from kombu.exceptions import OperationalError
 
-from celery_tsumugi.broker import message_format, tenants, tracks
-from celery_tsumugi.broker.connections import Letter
+from celery_tsumugi.broker import destinations, message_format, tenants
+from celery_tsumugi.broker.connections import Publication
 from celery_tsumugi.model.jobs import Message
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Call:
         # Headers that take the place of the override's.
         self.headers: Mapping[str, Any] = {}
         # Called with each letter, before Celery's `after_task_publish`.
-        self.on_letter: Callable[[Letter], None] | None = None
+        self.on_publication: Callable[[Publication], None] | None = None
         # Called when the message comes after `apply_async` has returned.
         self.on_late: Callable[[Call], None] = lambda call: None
         # What reached `send_task`, and what came of it.
@@ -77,7 +77,7 @@ class Call:
         self.own_connection: Connection | None = None
         self.sent = arguments
         self.envelope: dict[str, Any] = {}
-        self.letters: list[Letter] = []
+        self.publications: list[Publication] = []
         self.error: BaseException | None = None
         # The ids of other tasks that the override has sent.
         self.others: list[str] = []
@@ -157,10 +157,10 @@ class Call:
             self.sent = list(body[0]), dict(body[1])
             self.envelope = self._envelop(self)
             body = (), self.envelope, body[2]
-            options["declare"] = tracks.to_declare(self.app, options)
-        self.letters.append(letter := Letter(body, options))
-        if self.on_letter:
-            self.on_letter(letter)
+            options["declare"] = destinations.to_declare(self.app, options)
+        self.publications.append(publication := Publication(body, options))
+        if self.on_publication:
+            self.on_publication(publication)
 
 
 def refuse_body(task: Task) -> None:

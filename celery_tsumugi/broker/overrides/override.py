@@ -22,8 +22,8 @@ from celery_tsumugi.broker.overrides import changes, locks
 from celery_tsumugi.broker.overrides.capture import Call
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine.cluster import permits
-from celery_tsumugi.engine.cluster.permits import Permit
+from celery_tsumugi.engine.cluster import approvals
+from celery_tsumugi.engine.cluster.approvals import Approval
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidInputError, StoreUnavailableError
 from celery_tsumugi.model.args import Args, decode_payload
@@ -55,7 +55,7 @@ def fingerprint(arguments: message_format.Arguments) -> str:
 
 
 def bare_call(given: message_format.Arguments, sent: message_format.Arguments) -> str | None:
-    """A permit's ``call`` where only the arguments are known."""
+    """A approval's ``call`` where only the arguments are known."""
     with suppress(TypeError, ValueError):
         return str(json.dumps([changes.between(given, sent), {}]))
     return None
@@ -77,7 +77,7 @@ def holdup(call: Call, function: Callable[[], object]) -> tuple[bool, Holdup]:
 def _judge(call: Call, result: object, raised: Exception | None) -> tuple[bool, Holdup]:
     name = call.message.task
     if isinstance(raised, SoftTimeLimitExceeded):
-        return bool(call.letters), None
+        return bool(call.publications), None
     if call.has_called_body:
         return False, refusal(name, "runs the task itself")
     if call.sends > 1:
@@ -85,7 +85,7 @@ def _judge(call: Call, result: object, raised: Exception | None) -> tuple[bool, 
     if call.error:
         is_outage = isinstance(call.error, OSError | OperationalError | SoftTimeLimitExceeded)
         return False, None if is_outage else Failure.of(call.error)
-    if call.letters:
+    if call.publications:
         if raised:
             logger.error("The apply_async of %s raised after it had sent.", name, exc_info=raised)
         return True, None
@@ -117,11 +117,11 @@ class Asking:
         self._given = self.fresh_arguments()
         self._fingerprint = fingerprint(self._given)
         # The same for each try, so that a lock which holds it is known to be this node's.
-        self.task_id = str(uuid5(NAMESPACE_OID, f"{self._entry.run_id}|{self._entry.ticket}"))
-        self._permit: Permit | None = None
+        self.task_id = str(uuid5(NAMESPACE_OID, f"{self._entry.run_id}|{self._entry.dispatch_id}"))
+        self._approval: Approval | None = None
         self._retries = 0
         self._is_repeated = False
-        # What the override did when it gave the permit.
+        # What the override did when it gave the approval.
         self._changes: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
 
@@ -129,13 +129,13 @@ class Asking:
         return arguments_of(self._registry, self._message.task, self._message.payload)
 
     def is_needed(self) -> bool:
-        """Reads the permit. False if the node has moved on."""
-        node, permit = self._commit(partial(permits.standing, entry=self._entry))
+        """Reads the approval. False if the node has moved on."""
+        node, approval = self._commit(partial(approvals.standing, entry=self._entry))
         self._retries = node.retries if node else 0
-        if permit and permit.call is not None:
-            self._permit, self.task_id = permit, permit.task_id
-            if permit.arguments == self._fingerprint:
-                self._changes, self._options = json.loads(permit.call)
+        if approval and approval.call is not None:
+            self._approval, self.task_id = approval, approval.task_id
+            if approval.arguments == self._fingerprint:
+                self._changes, self._options = json.loads(approval.call)
         return node is not None
 
     def envelop(self, call: Call) -> dict[str, Any]:
@@ -145,23 +145,23 @@ class Asking:
         return message_format.envelope(self._message.entries, found, asked=True)
 
     def ask(self, call: Call, is_deferred: Callable[[], bool]) -> tuple[bool, Holdup]:
-        permit, task = self._permit, self._task
+        approval, task = self._approval, self._task
         call.headers = self._options.get("headers") or {}
         args, kwargs = call.marked()
         options: dict[str, Any] = {"origin": call.origin()}
         # Otherwise the override may choose the id.
-        if permit or locks.holds_task_id(task):
+        if approval or locks.holds_task_id(task):
             options["task_id"] = self.task_id
         may_be_own = False
-        if permit:
+        if approval:
             holder = locks.holder(task, changes.apply(self._changes, *self._given))
-            if holder and holder in (permit.lock, permit.task_id):
+            if holder and holder in (approval.lock, approval.task_id):
                 return self._repeat(call)
-            may_be_own = holder is None and permit.arguments == self._fingerprint
+            may_be_own = holder is None and approval.arguments == self._fingerprint
             # What it adds may come from the first caller, who is not here to be asked.
             if may_be_own and self._changes and not self._options.get("connection"):
                 return self._repeat(call)
-            if holder is None and self._retries > permit.retries:
+            if holder is None and self._retries > approval.retries:
                 options["retries"] = self._retries
         options = _accepted(task, options | self._routing())
         is_sent, why = holdup(call, lambda: task.apply_async(args, kwargs, **options))
@@ -187,17 +187,17 @@ class Asking:
         options = {**self._options, "task_id": self.task_id, "connection": None}
         return holdup(call, lambda: Task.apply_async(self._task, *arguments, **options))
 
-    def keep_permit(self, call: Call) -> bool:
+    def keep_approval(self, call: Call) -> bool:
         """Before the message leaves. False if the node has moved on meanwhile."""
-        permit = Permit(call.task_id, self._fingerprint, retries=self._retries)
+        approval = Approval(call.task_id, self._fingerprint, retries=self._retries)
         with suppress(Exception):
-            permit.lock = locks.holder(self._task, call.sent)
+            approval.lock = locks.holder(self._task, call.sent)
         with suppress(TypeError, ValueError):
-            permit.call = json.dumps(
+            approval.call = json.dumps(
                 [message_format.changes_in(call.envelope), self._storable(call)]
             )
         try:
-            is_needed = self._commit(partial(permits.grant, entry=self._entry, permit=permit))
+            is_needed = self._commit(partial(approvals.grant, entry=self._entry, approval=approval))
         except StoreUnavailableError:
             # The worker that claims the node stores one.
             return True
@@ -237,8 +237,8 @@ def release_abandoned(
 ) -> None:
     """Frees the key of a node that has ended without the hooks that would."""
     with suppress(StoreUnavailableError):
-        if taken := commit(partial(permits.take_abandoned, run_id=run_id, node_id=node_id)):
-            permit, payload = taken
-            made = json.loads(permit.call)[0] if permit.call else {}
+        if taken := commit(partial(approvals.take_abandoned, run_id=run_id, node_id=node_id)):
+            approval, payload = taken
+            made = json.loads(approval.call)[0] if approval.call else {}
             arguments = changes.apply(made, *arguments_of(registry, task.name, payload))
-            locks.release(task, permit.task_id, permit.lock, arguments)
+            locks.release(task, approval.task_id, approval.lock, arguments)

@@ -49,7 +49,7 @@ def stage(
     if chunk:
         family.stage(draft, node, chunk)
     if last:
-        node.produced = True
+        node.work_done = True
         family.seal(draft, node, count)
         transitions.conclude(draft, node, NodeState.COMPLETED)
     else:
@@ -76,7 +76,7 @@ def give_way(draft: Draft, work: Expansion, refusal: str) -> None:
 
 
 def abandon(draft: Draft, node: NodeRecord) -> None:
-    if node.chunks and not node.produced:
+    if node.chunks and not node.work_done:
         node.leftovers, node.chunks = node.chunks, 0
         delete_leftovers(draft, node)
 

@@ -1,9 +1,10 @@
 """A node's children: built from staged chunks, let out through a window, stopped, counted.
 
-Each tending does one bounded piece. The *window* bounds how many messages the children have in
-the broker: the first child of each holds a seat until it is claimed or parks, and when half the
-seats are free, an alarm has the parent let more out. Children leave in order, so one slow queue
-would hold back the others. If they go to several queues, each queue has a lane as its window.
+Each reconciling does one bounded piece. The *window* bounds how many messages the children have in
+the broker: the first child of each holds a window slot until it is claimed or parks, and when half
+the window slots are free, an alarm has the parent let more out. Children leave in order, so one
+slow queue would hold back the others. If they go to several queues, each queue has a lane as its
+window.
 """
 
 import json
@@ -24,10 +25,10 @@ from celery_tsumugi.model.transaction import Range
 
 MIN_WINDOW = 128
 _BYTES_PER_PIECE = 2**21
-# Added to the seats when no child is left to let out, so that the alarm stays silent.
+# Added to the window slots when no child is left to let out, so that the alarm stays silent.
 _NO_MORE_ALARMS = 2**40
 
-# The walks: over new children, over failed ones after a resume, and over all after an abort.
+# The scans: over new children, over failed ones after a resume, and over all after an abort.
 _RELEASE, _REVIVE, _STOP = "release", "revive", "stop"
 
 
@@ -57,19 +58,19 @@ def stage(
     earlier = json.loads(draft.peek(cell) or "[]") if node.chunks else []
     draft.put(cell, dumps(sorted({*earlier, *(job.queue for job in chunk)})[:2]))
     node.chunks += 1
-    node.weight = max(node.weight, *(len(job.payload) for job in chunk))
+    node.largest_payload = max(node.largest_payload, *(len(job.payload) for job in chunk))
 
 
 def seal(draft: Draft, node: NodeRecord, count: int) -> None:
     """The staged children are all there are."""
     draft.add(keys.run(node.run.id, "total"), count)
-    _start_walk(draft, node, _RELEASE, count)
+    _start_scan(draft, node, _RELEASE, count)
     node.cursor = node.children - 1
 
 
 def revive(draft: Draft, node: NodeRecord) -> None:
     """For a reopened node that keeps what it produced: only its failed children run again."""
-    _start_walk(draft, node, _REVIVE, node.children)
+    _start_scan(draft, node, _REVIVE, node.children)
     transitions.conclude(draft, node, NodeState.COMPLETED)
 
 
@@ -79,8 +80,8 @@ def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
         index=parent.children,
         own_task=job.task,
         own_kind=job.kind,
-        generation=parent.generation,
-        salt=parent.salt,
+        step_generation=parent.step_generation,
+        idempotency_salt=parent.idempotency_salt,
     ).place(parent.run, f"{parent.id}:{job.key}")
     draft.create_node(child)
     transitions.assign(draft, child, job)
@@ -94,19 +95,19 @@ def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
     return child
 
 
-def tend(draft: Draft, node: NodeRecord) -> None:
-    """For a node that has its verdict."""
+def reconcile(draft: Draft, node: NodeRecord) -> None:
+    """For a node that has its pending state."""
     run_id = node.run.id
     if any(draft.touched(key(run_id, node.id)) for key in (keys.children, keys.failed_children)):
         draft.later(node.ref)
         return
     draft.set_timer(node.ref)
-    # A shorter grace needs another walk.
+    # A shorter grace needs another scan.
     stop = node.abort and f"{_STOP} {node.abort.grace_until}"
-    if stop and node.walk != stop:
-        _end_walk(draft, node)
-        node.walk, node.cursor = stop, -1
-    if node.walk in (_RELEASE, _REVIVE):
+    if stop and node.scan != stop:
+        _end_scan(draft, node)
+        node.scan, node.cursor = stop, -1
+    if node.scan in (_RELEASE, _REVIVE):
         _let_out(draft, node)
     elif node.built < node.chunks:
         _build(draft, node)
@@ -128,11 +129,11 @@ def _stop_page(draft: Draft, node: NodeRecord) -> None:
     draft.later(node.ref)
 
 
-def _start_walk(draft: Draft, node: NodeRecord, walk: str, count: int) -> None:
-    node.walk, node.cursor = walk, -1
+def _start_scan(draft: Draft, node: NodeRecord, scan: str, count: int) -> None:
+    node.scan, node.cursor = scan, -1
     if count > MIN_WINDOW * _batch(node) and not _has_several_queues(draft, node):
         node.window = _window(draft)
-        draft.put(keys.seats(node.run.id, node.id), str(-(node.window // 2)))
+        draft.put(keys.window_slots(node.run.id, node.id), str(-(node.window // 2)))
 
 
 def _window(draft: Draft) -> int:
@@ -148,10 +149,10 @@ def _batch(node: NodeRecord) -> int:
     return node.declared.batch if node.declared else 1
 
 
-def _end_walk(draft: Draft, node: NodeRecord) -> None:
+def _end_scan(draft: Draft, node: NodeRecord) -> None:
     if node.window:
-        draft.add(keys.seats(node.run.id, node.id), _NO_MORE_ALARMS)
-    node.walk, node.window = None, 0
+        draft.add(keys.window_slots(node.run.id, node.id), _NO_MORE_ALARMS)
+    node.scan, node.window = None, 0
 
 
 def _page(node: NodeRecord, key: str, limit: int) -> Range:
@@ -159,24 +160,24 @@ def _page(node: NodeRecord, key: str, limit: int) -> Range:
 
 
 def _let_out(draft: Draft, node: NodeRecord) -> None:
-    seats = keys.seats(node.run.id, node.id)
-    room = min(PAGE, max(1, _BYTES_PER_PIECE // (node.weight or 1)))
+    window_slots = keys.window_slots(node.run.id, node.id)
+    room = min(PAGE, max(1, _BYTES_PER_PIECE // (node.largest_payload or 1)))
     page_size = room
     if node.window:
-        free = node.window // 2 - draft.counter(seats, exact=False)
+        free = node.window // 2 - draft.counter(window_slots, exact=False)
         room = max(0, min(room, free * _batch(node)))
-    chosen, exhausted = (_revive_page if node.walk == _REVIVE else _release_page)(draft, node, room)
+    chosen, exhausted = (_revive_page if node.scan == _REVIVE else _release_page)(draft, node, room)
     for child in chosen:
         node.cursor = child.index
         draft.wake(child.ref)
     if node.window:
-        draft.add(seats, _seat(node, chosen), alarm=node.ref)
+        draft.add(window_slots, _take_window_slots(node, chosen), alarm=node.ref)
     elif (node.chunks > 1 or node.children > MIN_WINDOW) and _has_several_queues(draft, node):
         size = _window(draft) * _batch(node)
         for child in chosen:
             child.lanes = (policies.window_lane(node, child.queue, size),) if child.queue else ()
     if exhausted:
-        _end_walk(draft, node)
+        _end_scan(draft, node)
         # New children may all have finished, or there may have been none to revive.
         if draft.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
             draft.wake(node.ref)
@@ -184,14 +185,14 @@ def _let_out(draft: Draft, node: NodeRecord) -> None:
         draft.later(node.ref)
 
 
-def _seat(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
-    """Gives the number of seats taken."""
+def _take_window_slots(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
+    """Gives the number of window slots taken."""
     by_queue: dict[str, list[NodeRecord]] = {}
     for child in chosen:
         by_queue.setdefault(child.queue, []).append(child)
     firsts = [child for group in by_queue.values() for child in group[:: _batch(node)]]
     for child in firsts:
-        child.seat = node.run.id, node.id
+        child.window_slot = node.run.id, node.id
     return len(firsts)
 
 
@@ -231,7 +232,7 @@ def _build(draft: Draft, node: NodeRecord) -> list[NodeRecord]:
 
 
 def _close(draft: Draft, node: NodeRecord) -> None:
-    state, error = node.verdict or NodeState.COMPLETED, node.error
+    state, error = node.pending_state or NodeState.COMPLETED, node.error
     failed_set = keys.failed_children(node.run.id, node.id)
     failed = draft.size(failed_set)
     is_fan_out = node.kind is Kind.FAN_OUT
@@ -252,6 +253,6 @@ def _blame(node: NodeRecord, first: NodeRecord, failed: int, tolerated: int) -> 
         context = f"{failed} of {node.children} children failed, and max_failures is {tolerated}"
         return cause._replace(message=f"{cause.message} (in {first.id!r}; {context})")
     # A deep tree would add a note at each level.
-    if first.produced:
+    if first.work_done:
         return cause
     return cause._replace(message=f"{cause.message} (in child {first.id!r})")

@@ -27,7 +27,7 @@ def launch(draft: Draft, node: NodeRecord) -> None:
         return
     else:
         child = created
-        _pass_seat(draft, node, child)
+        _pass_window_slot(draft, node, child)
     transitions.move(draft, node, NodeState.WAITING)
     node.child_run = child.id
     node.started_at = node.started_at or draft.now
@@ -47,12 +47,12 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
     if need := routing.launcher(draft, node.task):
         routing.defer(draft, node, need)
         return None
-    calls_back = draft.code.launch_calls_back(node.task)
+    calls_back = draft.definitions.launch_calls_back(node.task)
     if calls_back and not callbacks.may_call(draft, node, routing.flow(node.task)):
         return None
     value = only_argument(draft.peek(keys.payload(run.id, node.id)))
     try:
-        plan = draft.ask(node.ref, draft.code.launch, node.task, value)
+        plan = draft.ask(node.ref, draft.definitions.launch, node.task, value)
     except CallbackError as error:
         transitions.fail(draft, node, error.failure, error.__cause__)
         return None
@@ -72,18 +72,18 @@ def _free_id(draft: Draft, node: NodeRecord) -> str:
     return next(run_id for run_id in candidates if draft.run(run_id) is None)
 
 
-def _pass_seat(draft: Draft, node: NodeRecord, child: RunRecord) -> None:
+def _pass_window_slot(draft: Draft, node: NodeRecord, child: RunRecord) -> None:
     """The child's first message counts against the window, as a task's would."""
-    if node.seat and child.state is RunState.RUNNING:
+    if node.window_slot and child.state is RunState.RUNNING:
         first = draft.node(child, child.shape.nodes[0].id)
-        first.seat, node.seat = node.seat, None
+        first.window_slot, node.window_slot = node.window_slot, None
 
 
 def follow(draft: Draft, node: NodeRecord) -> None:
     child = lifecycle.existing(draft, node.child_run or "")
     draft.set_timer(node.ref)
     if child.state is RunState.COMPLETED:
-        node.produced = True
+        node.work_done = True
         transitions.conclude(draft, node, NodeState.COMPLETED)
     elif child.finished and node.abort:
         transitions.stop(draft, node)

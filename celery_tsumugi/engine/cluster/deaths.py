@@ -14,7 +14,7 @@ from celery_tsumugi.model.states import NodeState
 
 class Death(NamedTuple):
     boot: str
-    ticket: str
+    dispatch_id: str
     # None where tasks have no process of their own.
     pid: int | None
     outcome: Outcome
@@ -29,7 +29,7 @@ def victim(draft: Draft, death: Death) -> NodeRecord | None:
     refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
     for node in draft.locate_all([*refs, death.running] if death.running else refs):
         holder = node.holder if node.state is NodeState.RUNNING else None
-        if holder and holder == (death.boot, death.ticket, death.pid or holder.pid):
+        if holder and holder == (death.boot, death.dispatch_id, death.pid or holder.pid):
             return node
     return None
 
@@ -46,7 +46,7 @@ def report(draft: Draft, death: Death) -> None:
 def _lose_call(draft: Draft, death: Death, ref: Ref) -> None:
     node = draft.locate(ref.owner, ref.part) if ref.kind == "node" else None
     if node is None or node.state is not NodeState.QUEUED:
-        draft.lost_holder = Holder(death.boot, death.ticket, death.pid or 0)
+        draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
         draft.wake(ref)
     # It was a performer's function, which is called for the claim of the body.
     elif failure := callbacks.lose(node):

@@ -1,6 +1,6 @@
 """Queued nodes that nobody claims: telling a lost message from a waiting one.
 
-A message is lost if no live worker holds it, and either its queue is empty or a *marker* that
+A message is lost if no live worker holds it, and either its queue is empty or a *probe* that
 was sent after it, the same way and with the same priority, has come through. It must look so twice,
 since workers report late.
 
@@ -12,20 +12,20 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.cluster import messages, postings, routing, workers
-from celery_tsumugi.engine.cluster.postings import Posting
-from celery_tsumugi.engine.draft import Backlog, Draft, Sight
+from celery_tsumugi.engine.cluster import messages, routing, send_states, workers
+from celery_tsumugi.engine.cluster.send_states import SendState
+from celery_tsumugi.engine.draft import Backlog, Confidence, Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure, clip
-from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Entry, Receipt, Sent, Track
-from celery_tsumugi.model.records import NodeRecord, Pulse
+from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Destination, Entry, Receipt, Sent
+from celery_tsumugi.model.records import NodeRecord, WorkerLease
 from celery_tsumugi.model.states import NodeState
 
-# In leases: the longest wait between two looks, or between two markers.
+# In leases: the longest wait between two looks, or between two probes.
 _SLOWEST = 8
-# A broker that keeps no order lets markers overtake, so they are believed only this often.
-_RESENDS_BY_MARKER = 3
+# A broker that keeps no order lets probes overtake, so they are believed only this often.
+_RESENDS_BY_PROBE = 3
 # In seconds: the pause before an `apply_async` that has declined is asked again.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60
 # An `apply_async` fails its node when it has raised this often in a row, and for a whole lease.
@@ -33,38 +33,54 @@ _ERRORS_ALLOWED = 5
 _LONGEST_TRANSACTION = 3600
 
 
-def tend(draft: Draft, node: NodeRecord) -> None:
-    posting = postings.read(draft, node)
-    if posting.expires_at is not None and draft.now >= posting.expires_at:
+def reconcile(draft: Draft, node: NodeRecord) -> None:
+    send_state = send_states.read(draft, node)
+    if send_state.expires_at is not None and draft.now >= send_state.expires_at:
         transitions.fail(draft, node, Failure("its message expired"))
     elif node.sent_at is None:
-        _tend_unsent(draft, node, posting)
-    elif look_at := _tend_sent(draft, node, posting, max(node.sent_at, posting.not_before)):
-        draft.set_timer(node.ref, look_at, posting.expires_at)
+        _reconcile_unsent(draft, node, send_state)
+    elif look_at := _reconcile_sent(
+        draft, node, send_state, max(node.sent_at, send_state.not_before)
+    ):
+        draft.set_timer(node.ref, look_at, send_state.expires_at)
 
 
-def _tend_sent(draft: Draft, node: NodeRecord, posting: Posting, sent_at: float) -> float | None:
+def _reconcile_sent(
+    draft: Draft, node: NodeRecord, send_state: SendState, sent_at: float
+) -> float | None:
     """Gives the time of the next look, unless the node has moved on."""
     lease, now = draft.settings.lease, draft.now
-    track = Track.parse(posting.track) if posting.track is not None else Track(node.queue)
-    is_visible = track.queue or track.exchange
+    destination = (
+        Destination.parse(send_state.destination)
+        if send_state.destination is not None
+        else Destination(node.queue)
+    )
+    is_visible = destination.queue or destination.exchange
     # Where nothing can be seen of the queue, only ever longer waits keep copies few.
     patience = lease * (min(2**node.resends, _SLOWEST) if is_visible else 4 ** (node.resends + 1))
     look_at = node.suspected_at + lease / 2 if node.suspected_at else sent_at + patience
-    if now < look_at or draft.world.sight is Sight.NONE:
+    if now < look_at or draft.world.confidence is Confidence.NONE:
         return max(look_at, now + lease / 8)
     live = workers.live(draft)
-    if held_until := [pulse.expires_at for pulse in live.values() if node.ticket in pulse.tickets]:
+    if held_until := [
+        worker_lease.expires_at
+        for worker_lease in live.values()
+        if node.dispatch_id in worker_lease.dispatch_ids
+    ]:
         node.suspected_at = node.note = None
         return max(held_until)
-    consumers = {boot: pulse for boot, pulse in live.items() if track.queue in pulse.queues}
-    if _is_hopeless(draft, node, track.queue, consumers):
+    consumers = {
+        boot: worker_lease
+        for boot, worker_lease in live.items()
+        if destination.queue in worker_lease.queues
+    }
+    if _is_hopeless(draft, node, destination.queue, consumers):
         return None
-    backlog = draft.peek(Backlog(track.queue)) if track.queue else UNKNOWN
+    backlog = draft.peek(Backlog(destination.queue)) if destination.queue else UNKNOWN
     if backlog is None:
         return now + lease / 4
-    is_consumed = bool(consumers if track.queue else live)
-    if is_visible and not _seems_lost(draft, node, track, sent_at, backlog, is_consumed):
+    is_consumed = bool(consumers if destination.queue else live)
+    if is_visible and not _seems_lost(draft, node, destination, sent_at, backlog, is_consumed):
         node.suspected_at = None
         return now + min(max((now - sent_at) / 2, lease), _SLOWEST * lease)
     if not node.suspected_at:
@@ -75,10 +91,10 @@ def _tend_sent(draft: Draft, node: NodeRecord, posting: Posting, sent_at: float)
     return now + lease
 
 
-def _tend_unsent(draft: Draft, node: NodeRecord, posting: Posting) -> None:
-    if draft.now < posting.ask_at:
-        draft.set_timer(node.ref, posting.ask_at)
-    elif posting.awaits_commit:
+def _reconcile_unsent(draft: Draft, node: NodeRecord, send_state: SendState) -> None:
+    if draft.now < send_state.ask_at:
+        draft.set_timer(node.ref, send_state.ask_at)
+    elif send_state.awaits_commit:
         message = (
             "its task's apply_async waits for a transaction, and no commit was reported within an "
             "hour. If the transaction did commit, resume the run."
@@ -87,17 +103,17 @@ def _tend_unsent(draft: Draft, node: NodeRecord, posting: Posting) -> None:
     elif draft.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
         draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 4, 5))
     else:
-        if posting.declined_since is None:
+        if send_state.declined_since is None:
             node.note = None
         messages.send(draft, node)
 
 
 def _is_hopeless(
-    draft: Draft, node: NodeRecord, queue: str, consumers: Mapping[str, Pulse]
+    draft: Draft, node: NodeRecord, queue: str, consumers: Mapping[str, WorkerLease]
 ) -> bool:
     """Says in the node's status why nobody claims it, and in the end fails an unknown task."""
     need = routing.task(node.task)
-    able = any(map(need.is_met_by, workers.adverts(draft, consumers).values()))
+    able = any(map(need.is_met_by, workers.capabilities_by_boot(draft, consumers).values()))
     if able or not queue:
         node.note = None
     else:
@@ -109,38 +125,43 @@ def _is_hopeless(
 
 
 def _seems_lost(
-    draft: Draft, node: NodeRecord, track: Track, sent_at: float, backlog: int, is_consumed: bool
+    draft: Draft,
+    node: NodeRecord,
+    destination: Destination,
+    sent_at: float,
+    backlog: int,
+    is_consumed: bool,
 ) -> bool:
     if backlog == 0 or not is_consumed:
         return backlog == 0
-    if node.resends >= _RESENDS_BY_MARKER:
-        # A queue of unknown length is never seen empty, so there markers go on counting, slowly.
+    if node.resends >= _RESENDS_BY_PROBE:
+        # A queue of unknown length is never seen empty, so there probes go on counting, slowly.
         long_after = sent_at + draft.settings.lease * 4**node.resends
         if backlog != UNKNOWN or draft.now < long_after:
             return False
-    cell = keys.marker(track.name)
+    cell = keys.probe(destination.name)
     marked_at, passed_at = json.loads(draft.peek(cell) or "[0, 0]")
     if passed_at > sent_at:
         return True
     if draft.now > marked_at + draft.settings.lease * (1 if passed_at >= marked_at else _SLOWEST):
         draft.read(cell)
         draft.put(cell, dumps([draft.now, passed_at]))
-        draft.markers.append(track.name)
+        draft.probes.append(destination.name)
     return False
 
 
-def marker_passed(draft: Draft, queue: str, sent_at: float) -> None:
-    """``queue`` may be the name of any `Track`."""
-    marked_at, passed_at = json.loads(draft.read(keys.marker(queue)) or "[0, 0]")
-    draft.put(keys.marker(queue), dumps([marked_at, max(passed_at, sent_at)]))
+def probe_passed(draft: Draft, queue: str, sent_at: float) -> None:
+    """``queue`` may be the name of any `Destination`."""
+    marked_at, passed_at = json.loads(draft.read(keys.probe(queue)) or "[0, 0]")
+    draft.put(keys.probe(queue), dumps([marked_at, max(passed_at, sent_at)]))
 
 
 def queued(draft: Draft, entries: Iterable[Entry]) -> list[NodeRecord]:
     """The nodes that still wait for these entries."""
     entries = list(entries)
     draft.need(c for e in entries for c in (keys.run(e.run_id), keys.node(e.run_id, e.node_id)))
-    found = ((draft.locate(entry.run_id, entry.node_id), entry.ticket) for entry in entries)
-    return [node for node, ticket in found if node and node.ticket == ticket]
+    found = ((draft.locate(entry.run_id, entry.node_id), entry.dispatch_id) for entry in entries)
+    return [node for node, dispatch_id in found if node and node.dispatch_id == dispatch_id]
 
 
 def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
@@ -149,7 +170,7 @@ def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
     draft.need(
         cell
         for run_id, node_id, *_ in entries
-        for cell in (keys.run(run_id), keys.node(run_id, node_id), keys.posting(run_id, node_id))
+        for cell in (keys.run(run_id), keys.node(run_id, node_id), keys.send_state(run_id, node_id))
     )
     for message, result in receipts:
         for node in queued(draft, message.entries):
@@ -166,58 +187,68 @@ def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
 
 
 def _note_sent(draft: Draft, node: NodeRecord, sent: Sent) -> None:
-    now, expires_at = draft.now, postings.read(draft, node).expires_at
+    now, expires_at = draft.now, send_states.read(draft, node).expires_at
     if expires_at is None and sent.expires_in is not None:
         expires_at = now + sent.expires_in
-    posting = Posting(node.ticket, sent.track.name, sent.due_in and now + sent.due_in, expires_at)
-    postings.write(draft, node, posting)
+    send_state = SendState(
+        node.dispatch_id, sent.destination.name, sent.due_in and now + sent.due_in, expires_at
+    )
+    send_states.write(draft, node, send_state)
     node.sent_at, node.note = node.sent_at or now, None
     draft.set_timer(node.ref, node.sent_at + draft.settings.lease, expires_at)
 
 
 def _note_declined(draft: Draft, node: NodeRecord, declined: Declined) -> None:
-    now, posting = draft.now, postings.read(draft, node)
-    posting.declined_since = posting.declined_since or now
+    now, send_state = draft.now, send_states.read(draft, node)
+    send_state.declined_since = send_state.declined_since or now
     if declined.error:
-        posting.errors, posting.failing_since = posting.errors + 1, posting.failing_since or now
-        has_lasted = now >= posting.failing_since + draft.settings.lease
-        if has_lasted and posting.errors >= _ERRORS_ALLOWED:
+        send_state.errors, send_state.failing_since = (
+            send_state.errors + 1,
+            send_state.failing_since or now,
+        )
+        has_lasted = now >= send_state.failing_since + draft.settings.lease
+        if has_lasted and send_state.errors >= _ERRORS_ALLOWED:
             transitions.fail(draft, node, declined.error)
             return
     else:
-        posting.errors, posting.failing_since = 0, None
-    pause = min(max((now - posting.declined_since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        send_state.errors, send_state.failing_since = 0, None
+    pause = min(max((now - send_state.declined_since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
     # Nodes that wait for one lock must not all ask at the same moment.
     chance = int(digest(draft.nonce + node.id)[:4], 16) / 16**4
-    posting.ask_at, posting.awaits_commit = now + pause * (1 + chance / 2), False
+    send_state.ask_at, send_state.awaits_commit = now + pause * (1 + chance / 2), False
     reason = clip(declined.reason, 300)
-    _hold(draft, node, posting, f"the apply_async of {node.task!r}, which {reason}")
+    _hold(draft, node, send_state, f"the apply_async of {node.task!r}, which {reason}")
     # Its siblings may have other keys.
-    transitions.leave_seat(draft, node)
+    transitions.free_window_slot(draft, node)
 
 
 def _note_deferred(draft: Draft, node: NodeRecord) -> None:
-    posting = postings.read(draft, node)
-    posting.ask_at, posting.awaits_commit = draft.now + _LONGEST_TRANSACTION, True
-    _hold(draft, node, posting, f"a transaction to commit: the apply_async of {node.task!r} waits")
+    send_state = send_states.read(draft, node)
+    send_state.ask_at, send_state.awaits_commit = draft.now + _LONGEST_TRANSACTION, True
+    _hold(
+        draft, node, send_state, f"a transaction to commit: the apply_async of {node.task!r} waits"
+    )
 
 
 def _note_outage(draft: Draft, node: NodeRecord) -> None:
-    posting = postings.read(draft, node)
-    posting.ask_at, posting.awaits_commit = draft.now + min(draft.settings.lease / 2, 1), False
-    _hold(draft, node, posting, "the broker to come back")
+    send_state = send_states.read(draft, node)
+    send_state.ask_at, send_state.awaits_commit = (
+        draft.now + min(draft.settings.lease / 2, 1),
+        False,
+    )
+    _hold(draft, node, send_state, "the broker to come back")
 
 
-def _hold(draft: Draft, node: NodeRecord, posting: Posting, waiting_for: str) -> None:
+def _hold(draft: Draft, node: NodeRecord, send_state: SendState, waiting_for: str) -> None:
     node.sent_at, node.note = None, waiting_for
-    postings.write(draft, node, posting)
-    draft.set_timer(node.ref, posting.ask_at)
+    send_states.write(draft, node, send_state)
+    draft.set_timer(node.ref, send_state.ask_at)
 
 
 def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
     """For a worker that hands back what it has received and will not run."""
     nodes = queued(draft, entries)
-    draft.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.posting))
+    draft.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.send_state))
     for node in nodes:
         messages.send(draft, node)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice
 
-from celery_tsumugi.engine.cluster import postings
+from celery_tsumugi.engine.cluster import send_states
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Entry, Message
@@ -37,11 +37,13 @@ def of(draft: Draft) -> Iterator[Message]:
 
 
 def _expires_in(draft: Draft, node: NodeRecord) -> float | None:
-    posting = postings.if_known(draft, node)
-    return max(posting.expires_at - draft.now, 0) if posting and posting.expires_at else None
+    send_state = send_states.if_known(draft, node)
+    return (
+        max(send_state.expires_at - draft.now, 0) if send_state and send_state.expires_at else None
+    )
 
 
 def _entry(draft: Draft, node: NodeRecord) -> Entry:
     run_id = node.run.id
     records = draft.text_of(keys.run(run_id)), draft.text_of(keys.node(run_id, node.id))
-    return Entry(run_id, node.id, node.ticket or "", *records)
+    return Entry(run_id, node.id, node.dispatch_id or "", *records)

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import Backlog, Draft, Sight
+from celery_tsumugi.engine.draft import Backlog, Confidence, Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord, Pulse
+from celery_tsumugi.model.records import Capabilities, FiringRecord, NodeRecord, WorkerLease
 from celery_tsumugi.model.shape import NodeShape
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
@@ -27,7 +27,7 @@ _BOUNCES = 4
 
 class Need(NamedTuple):
     what: str
-    is_met_by: Callable[[Advert], bool]
+    is_met_by: Callable[[Capabilities], bool]
 
 
 def flow_node(node: NodeRecord) -> Need:
@@ -35,19 +35,19 @@ def flow_node(node: NodeRecord) -> Need:
     name = node.run.flow
     return Need(
         f"node {source.id!r} of flow {name!r}",
-        lambda advert: advert.flows.get(name, {}).get(source.id) == source.kind,
+        lambda capabilities: capabilities.flows.get(name, {}).get(source.id) == source.kind,
     )
 
 
 def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
     """Older callbacks may not fit a newer run, so that goes to its own version if it can."""
-    run, own = node.run, draft.code.shape(node.run.flow)
+    run, own = node.run, draft.definitions.shape(node.run.flow)
     if own.version == run.version:
         return None
     served = workers.served(draft, run.flow)
     need = Need(
         f"this run's version of flow {run.flow!r}",
-        lambda advert: advert.versions.get(run.flow) == run.version,
+        lambda capabilities: capabilities.versions.get(run.flow) == run.version,
     )
     own_since = served.get(own.version, draft.now)
     if run.version not in served:
@@ -66,12 +66,14 @@ def newer_version(
     draft: Draft, name: str, *, queue: str = "", also: Need | None = None
 ) -> Need | None:
     """Of a flow or workflow, if a live worker has one. It may take an input that ours refuses."""
-    own = draft.code.version(name)
+    own = draft.definitions.version(name)
     served = workers.served(draft, name) if own else {}
     newer = {version for version, since in served.items() if since > served.get(own or "", since)}
     need = Need(
         f"the newest version of {name!r}",
-        lambda advert: advert.versions.get(name) in newer and (not also or also.is_met_by(advert)),
+        lambda capabilities: (
+            capabilities.versions.get(name) in newer and (not also or also.is_met_by(capabilities))
+        ),
     )
     return need if newer and _is_live(draft, need, queue) else None
 
@@ -86,34 +88,36 @@ def other_may_fit(draft: Draft, node: NodeRecord, waited: float, is_expected: bo
     if waited > draft.settings.lease * _PATIENCE_IF_NEW:
         return False
     others = workers.signatures(draft, _consumers(draft, node.queue), node.task)
-    return is_expected or bool(others - {draft.code.signature(node.task)})
+    return is_expected or bool(others - {draft.definitions.signature(node.task)})
 
 
 def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
     """For a declared node that starts flows or workflows, and so validates their input."""
-    starts_runs = draft.code.version(node.task)
+    starts_runs = draft.definitions.version(node.task)
     return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
 
 
 def _is_live(draft: Draft, need: Need, queue: str = "") -> bool:
-    return any(map(need.is_met_by, workers.adverts(draft, _consumers(draft, queue)).values()))
+    return any(
+        map(need.is_met_by, workers.capabilities_by_boot(draft, _consumers(draft, queue)).values())
+    )
 
 
-def _consumers(draft: Draft, queue: str) -> dict[str, Pulse]:
+def _consumers(draft: Draft, queue: str) -> dict[str, WorkerLease]:
     return {b: p for b, p in workers.live(draft).items() if not queue or queue in p.queues}
 
 
 def launcher(draft: Draft, name: str) -> Need | None:
     """What another worker must have to start a run with a stored input, if this one should not."""
-    return newer_version(draft, name) if draft.code.version(name) else flow(name)
+    return newer_version(draft, name) if draft.definitions.version(name) else flow(name)
 
 
 def flow(name: str) -> Need:
-    return Need(f"flow {name!r}", lambda advert: name in advert.flows)
+    return Need(f"flow {name!r}", lambda capabilities: name in capabilities.flows)
 
 
 def task(name: str) -> Need:
-    return Need(f"task {name!r}", lambda advert: name in advert.tasks)
+    return Need(f"task {name!r}", lambda capabilities: name in capabilities.tasks)
 
 
 def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
@@ -124,11 +128,12 @@ def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
         live = workers.live(draft)
         # Workers of remote tasks alone prove nothing: those with the flows may just be down.
         witnesses = [
-            advert
-            for boot, advert in workers.adverts(draft, live).items()
-            if node.run.flow in advert.flows or draft.settings.scheduler_queue in live[boot].queues
+            capabilities
+            for boot, capabilities in workers.capabilities_by_boot(draft, live).items()
+            if node.run.flow in capabilities.flows
+            or draft.settings.scheduler_queue in live[boot].queues
         ]
-        removed = any(advert.flows for advert in witnesses)
+        removed = any(capabilities.flows for capabilities in witnesses)
         give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
 
 
@@ -184,10 +189,13 @@ def _needs_message(draft: Draft, subject: NodeRecord | FiringRecord, queue: str)
 def _queue_for(draft: Draft, need: Need) -> str | None:
     """The scheduler's if it will do, or else the one where the odds are best."""
     live = workers.live(draft)
-    adverts = workers.adverts(draft, live)
-    everyone = Counter(queue for pulse in live.values() for queue in pulse.queues)
+    capabilities_by_boot = workers.capabilities_by_boot(draft, live)
+    everyone = Counter(queue for worker_lease in live.values() for queue in worker_lease.queues)
     able = Counter(
-        q for boot in adverts if need.is_met_by(adverts[boot]) for q in live[boot].queues
+        q
+        for boot in capabilities_by_boot
+        if need.is_met_by(capabilities_by_boot[boot])
+        for q in live[boot].queues
     )
     if draft.settings.scheduler_queue in able:
         return draft.settings.scheduler_queue
@@ -205,7 +213,7 @@ def give_up_on(
     run = node.run
     removed = may_be_removed and run.version in workers.served(draft, run.flow)
     patience = draft.settings.lease * (_PATIENCE_IF_REMOVED if removed else _PATIENCE_IF_NEW)
-    if draft.world.sight is not Sight.SURE or draft.now < node.orphaned_at + patience:
+    if draft.world.confidence is not Confidence.SURE or draft.now < node.orphaned_at + patience:
         return False
     message = (
         f"no live worker's code has {need.what} any more. "

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.draft import Backlog, Draft, Question, Sight
+from celery_tsumugi.engine.draft import Backlog, Confidence, Draft, Question
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Advert, FiringRecord, NodeRecord, Pulse
+from celery_tsumugi.model.records import Capabilities, FiringRecord, NodeRecord, WorkerLease
 from celery_tsumugi.model.transaction import Range
 
 _MAX_WORKERS = 10_000
@@ -17,23 +17,23 @@ _VERSIONS_REMEMBERED = 20
 def renew(
     draft: Draft,
     boot: str,
-    pulse: Pulse,
-    advert: Advert,
+    worker_lease: WorkerLease,
+    capabilities: Capabilities,
     *,
     changed: bool = False,
 ) -> None:
     """Also joins the cluster: at first, and after being given up for dead."""
-    before = pulse_of(draft, boot, exact=True)
-    pulse.seen_at, pulse.lease = draft.now, draft.settings.lease
-    draft.put(keys.worker(boot), pulse.pack())
-    draft.add(keys.CAPACITY, pulse.capacity - (before.capacity if before else 0))
-    draft.set_timer(Ref("worker", boot), _removal_time(pulse))
+    before = lease_of(draft, boot, exact=True)
+    worker_lease.seen_at, worker_lease.lease = draft.now, draft.settings.lease
+    draft.put(keys.worker(boot), worker_lease.pack())
+    draft.add(keys.CAPACITY, worker_lease.capacity - (before.capacity if before else 0))
+    draft.set_timer(Ref("worker", boot), _removal_time(worker_lease))
     if before is None or changed:
         draft.insert(keys.WORKERS, boot, 0)
-        draft.put(keys.worker(boot, "advert"), dumps(advert[:3]))
-        draft.put(keys.worker(boot, "signatures"), dumps(advert.signatures))
-        draft.need(map(keys.served, advert.versions))
-        for flow, version in advert.versions.items():
+        draft.put(keys.worker(boot, "advert"), dumps(capabilities[:3]))
+        draft.put(keys.worker(boot, "signatures"), dumps(capabilities.signatures))
+        draft.need(map(keys.served, capabilities.versions))
+        for flow, version in capabilities.versions.items():
             draft.read(keys.served(flow))
             if version not in (earlier := served(draft, flow)):
                 latest = [(version, draft.now), *earlier.items()][:_VERSIONS_REMEMBERED]
@@ -41,18 +41,18 @@ def renew(
 
 
 def remove(draft: Draft, boot: str) -> None:
-    if pulse := pulse_of(draft, boot, exact=True):
-        draft.add(keys.CAPACITY, -pulse.capacity)
+    if worker_lease := lease_of(draft, boot, exact=True):
+        draft.add(keys.CAPACITY, -worker_lease.capacity)
     draft.transaction.clears += [keys.worker(boot).key, keys.inbox(boot)]
     draft.remove(keys.WORKERS, boot)
     draft.set_timer(Ref("worker", boot))
 
 
-def tend(draft: Draft, ref: Ref) -> None:
-    pulse = pulse_of(draft, ref.owner, exact=True)
-    if pulse and draft.now < _removal_time(pulse):
-        draft.set_timer(ref, _removal_time(pulse))
-    elif draft.world.sight is Sight.SURE:
+def reconcile(draft: Draft, ref: Ref) -> None:
+    worker_lease = lease_of(draft, ref.owner, exact=True)
+    if worker_lease and draft.now < _removal_time(worker_lease):
+        draft.set_timer(ref, _removal_time(worker_lease))
+    elif draft.world.confidence is Confidence.SURE:
         remove(draft, ref.owner)
     else:
         draft.set_timer(ref, draft.now + draft.settings.lease)
@@ -74,13 +74,13 @@ def held_until(draft: Draft, subject: NodeRecord | FiringRecord) -> float | None
         return None
     if draft.now < claimed_at + lease:
         return claimed_at + lease
-    if draft.world.sight is not Sight.SURE:
+    if draft.world.confidence is not Confidence.SURE:
         return draft.now + lease / 8
-    pulse = pulse_of(draft, holder.boot, exact=False)
-    if pulse and pulse.expires_at > draft.now:
-        too_early_to_tell = pulse.seen_at < claimed_at + pulse.lease / 2
-        if too_early_to_tell or holder.ticket in pulse.tickets:
-            return pulse.expires_at
+    worker_lease = lease_of(draft, holder.boot, exact=False)
+    if worker_lease and worker_lease.expires_at > draft.now:
+        too_early_to_tell = worker_lease.seen_at < claimed_at + worker_lease.lease / 2
+        if too_early_to_tell or holder.dispatch_id in worker_lease.dispatch_ids:
+            return worker_lease.expires_at
     draft.read(keys.worker(holder.boot))
     return None
 
@@ -90,25 +90,31 @@ def next_look(draft: Draft) -> float:
     return draft.now + min(draft.settings.lease / 8, 0.25)
 
 
-def pulse_of(draft: Draft, boot: str, *, exact: bool) -> Pulse | None:
+def lease_of(draft: Draft, boot: str, *, exact: bool) -> WorkerLease | None:
     text = draft.read(keys.worker(boot)) if exact else draft.peek(keys.worker(boot))
-    return Pulse.unpack(text) if text else None
+    return WorkerLease.unpack(text) if text else None
 
 
-def live(draft: Draft) -> dict[str, Pulse]:
+def live(draft: Draft) -> dict[str, WorkerLease]:
     boots = [boot for boot, _ in draft.peek(Range(keys.WORKERS, _MAX_WORKERS))]
     draft.need(map(keys.worker, boots))
-    pulses = {boot: pulse_of(draft, boot, exact=False) for boot in boots}
-    return {boot: pulse for boot, pulse in pulses.items() if pulse and pulse.expires_at > draft.now}
+    worker_leases = {boot: lease_of(draft, boot, exact=False) for boot in boots}
+    return {
+        boot: worker_lease
+        for boot, worker_lease in worker_leases.items()
+        if worker_lease and worker_lease.expires_at > draft.now
+    }
 
 
-def adverts(draft: Draft, workers: Mapping[str, Pulse]) -> dict[str, Advert]:
+def capabilities_by_boot(
+    draft: Draft, workers: Mapping[str, WorkerLease]
+) -> dict[str, Capabilities]:
     draft.need(keys.worker(boot, "advert") for boot in workers)
     texts = {boot: draft.peek(keys.worker(boot, "advert")) for boot in workers}
-    return {boot: Advert(*json.loads(text)[:3]) for boot, text in texts.items() if text}
+    return {boot: Capabilities(*json.loads(text)[:3]) for boot, text in texts.items() if text}
 
 
-def signatures(draft: Draft, workers: Mapping[str, Pulse], task: str) -> set[str]:
+def signatures(draft: Draft, workers: Mapping[str, WorkerLease], task: str) -> set[str]:
     """The digests of the task's parameters, among those workers that have it."""
     cells = [keys.worker(boot, "signatures") for boot in workers]
     draft.need(cells)
@@ -124,5 +130,5 @@ def served(draft: Draft, flow: str) -> dict[str, float]:
     return dict(json.loads(draft.peek(keys.served(flow)) or "[]"))
 
 
-def _removal_time(pulse: Pulse) -> float:
-    return pulse.expires_at + pulse.lease
+def _removal_time(worker_lease: WorkerLease) -> float:
+    return worker_lease.expires_at + worker_lease.lease

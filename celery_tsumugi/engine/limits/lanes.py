@@ -100,7 +100,7 @@ def leave(draft: Draft, ref: Ref, lanes: Iterable[Lane]) -> None:
         draft.later(Ref("lane", lane.name))
 
 
-def tend(draft: Draft, ref: Ref) -> None:
+def reconcile(draft: Draft, ref: Ref) -> None:
     """Drops what has lapsed, and lets as many waiters go as there are places."""
     name = ref.owner
     held = [keys.lane(name, "taken"), keys.lane(name, "promised")]
@@ -166,7 +166,7 @@ def _is_free(draft: Draft, lane: Lane) -> bool:
     waiting, taken = keys.lane(lane.name, "waiting"), keys.lane(lane.name, "taken")
     if lane.hold is Hold.LIFE:
         return draft.has_room(waiting, 1) and draft.has_room(taken, lane.limit)
-    # No guard: the claim checks again, and parking has the lane tended.
+    # No guard: the claim checks again, and parking has the lane reconciled.
     used, promised, waiters = (draft.size(q.key, q.most, exact=False) for q in _occupancy(lane))
     return not waiters and used + promised < lane.limit
 

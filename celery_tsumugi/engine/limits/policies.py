@@ -11,7 +11,7 @@ from celery_tsumugi.model.shape import Kind
 
 
 def options_of(draft: Draft, node: NodeRecord) -> Options:
-    merged = dict(draft.code.policy(node.task) if node.policy is None else node.policy)
+    merged = dict(draft.definitions.policy(node.task) if node.policy is None else node.policy)
     if node.run.priority is not None:
         merged["priority"] = node.run.priority
     if source := node.declared or node.fan_out:
@@ -34,7 +34,7 @@ def lanes_of(
         lanes.append(Lane(name, fan_out.max_parallel, Hold.LIFE, f"max_parallel of {fan_out.id}"))
     if node.group_lane:
         lanes.append(node.group_lane)
-    if node.kind is not Kind.TASK or node.produced:
+    if node.kind is not Kind.TASK or node.work_done:
         return tuple(lanes)
     if to_send:
         # Its promise is the child's place in the window, so the claim leaves it.

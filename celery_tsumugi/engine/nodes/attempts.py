@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.engine.children import family
 from celery_tsumugi.engine.cluster import routing, workers
-from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.engine.draft import Confidence, Draft
 from celery_tsumugi.engine.limits import policies
 from celery_tsumugi.engine.nodes import deadlines, history, sleeps, transitions
 from celery_tsumugi.engine.runs import lifecycle, resume
@@ -58,14 +58,14 @@ def stage_early(
         family.write_chunk(draft, node, node.chunks + number, chunk)
 
 
-def tend(draft: Draft, node: NodeRecord) -> None:
+def reconcile(draft: Draft, node: NodeRecord) -> None:
     grace_until = node.abort.grace_until if node.abort else None
     if grace_until is not None and draft.now >= grace_until:
         end(draft, node, Stopped("it was still running when the grace time had passed"))
         return
     timeout_at = node.due and node.due + draft.world.skipped_since(node.claimed_at)
     if timeout_at is not None and draft.now >= timeout_at:
-        if draft.world.sight >= Sight.STEADY:
+        if draft.world.confidence >= Confidence.STEADY:
             failure = Failure(TIMED_OUT, "AttemptTimeoutError")
             draft.complain(node.run, f"node {node.id!r}", failure)
             end(draft, node, TimedOut(failure))
@@ -102,7 +102,7 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
     if outcome.spawned and not lifecycle.has_room(draft, node.run, len(outcome.spawned)):
         end(draft, node, Raised(Failure(lifecycle.too_many_nodes(draft)), recoverable=False))
         return
-    node.produced = True
+    node.work_done = True
     if outcome.result != "null":
         draft.put(keys.result(node.run.id, node.id), outcome.result)
     else:

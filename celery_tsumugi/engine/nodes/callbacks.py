@@ -11,7 +11,7 @@ creating, and a pool process whose outcome is safe with its main process, for th
 
 from celery_tsumugi.engine.children import expansion
 from celery_tsumugi.engine.cluster import routing, workers
-from celery_tsumugi.engine.draft import Draft, Sight
+from celery_tsumugi.engine.draft import Confidence, Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.records import FiringRecord, NodeRecord
@@ -65,7 +65,7 @@ def claim(draft: Draft, subject: Subject, company: object = None) -> bool:
 
 
 def is_held(draft: Draft, node: NodeRecord) -> bool:
-    """For a node whose callbacks are claimed. False if the node can be tended further."""
+    """For a node whose callbacks are claimed. False if the node can be reconciled further."""
     found = review(draft, node, is_shared=_company(node) is not None)
     if isinstance(found, Failure):
         expansion.abandon(draft, node)
@@ -81,7 +81,7 @@ def review(draft: Draft, subject: Subject, *, is_shared: bool = False) -> bool |
         return False
     limit = draft.settings.callback_seconds
     give_up_at = (subject.claimed_at or 0) + limit + draft.world.skipped_since(subject.claimed_at)
-    if draft.now >= give_up_at and draft.world.sight >= Sight.STEADY:
+    if draft.now >= give_up_at and draft.world.confidence >= Confidence.STEADY:
         too_slow = f"they did not return within {limit:g} s (tsumugi_callback_timeout)"
         if is_shared:
             # It may only have waited for a sibling's.

@@ -39,7 +39,7 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant, *, rides: bool = False
     draft.presume(keys.run(entry.run_id), entry.run_record)
     draft.presume(keys.node(entry.run_id, entry.node_id), entry.node_record)
     node = draft.locate(entry.run_id, entry.node_id)
-    if node is None or node.ticket != entry.ticket:
+    if node is None or node.dispatch_id != entry.dispatch_id:
         return Claim(None)
     better = _more_urgent(draft, node) if claimant.may_swap else None
     if rides and not may_ride(draft, better or node):
@@ -64,7 +64,7 @@ def claim_inline(
 
 def may_ride(draft: Draft, node: NodeRecord) -> bool:
     """Whether its claim may share a commit with an outcome, which a callback would put at risk."""
-    return not draft.code.late_options(node)
+    return not draft.definitions.late_options(node)
 
 
 def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
@@ -98,7 +98,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
         return None
     if (due := dispatch.end_of_delay(node, options)) and draft.now < due:
         transitions.leave_attempt_lanes(draft, node)
-        transitions.leave_seat(draft, node)
+        transitions.free_window_slot(draft, node)
         transitions.schedule(draft, node, due)
         return None
     if full := _take_places(draft, node, options):
@@ -113,17 +113,17 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     node.token, node.holder, node.worker = draft.mint(), claimant.holder, claimant.hostname
     node.claimed_at = draft.now
     node.due = options.timeout and draft.now + options.timeout
-    attempts.tend(draft, node)
+    attempts.reconcile(draft, node)
     draft.fetch(_needed_later(node))
     return node
 
 
 def _learn_options(draft: Draft, node: NodeRecord) -> Options:
     """Only the worker that claims a node is sure to know its performer."""
-    node.policy = draft.code.policy(node.task)
-    if names := draft.code.late_options(node):
+    node.policy = draft.definitions.policy(node.task)
+    if names := draft.definitions.late_options(node):
         payload = draft.peek(keys.payload(node.run.id, node.id))
-        late = draft.ask(node.ref, draft.code.compute_options, node.task, names, payload)
+        late = draft.ask(node.ref, draft.definitions.compute_options, node.task, names, payload)
         node.options = {**(node.options or {}), **late}
     return policies.options_of(draft, node)
 
@@ -151,7 +151,7 @@ def _needed_later(node: NodeRecord) -> Iterator[Cell]:
     run = node.run
     yield keys.payload(run.id, node.id)
     if not node.is_on_first_pass:
-        yield keys.step(run.id, node.id, node.generation, 0)
+        yield keys.step(run.id, node.id, node.step_generation, 0)
     if node.parent_id:
         return
     if successors := run.shape.successors[node.id]:

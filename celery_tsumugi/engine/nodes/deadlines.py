@@ -15,7 +15,7 @@ EXCEEDED = "workflow deadline exceeded"
 
 def start(draft: Draft, node: NodeRecord) -> None:
     """When the node is first sent, or else claimed: whoever sends it may lack the workflow."""
-    if node.deadline_at is not None or not (seconds := draft.code.deadline(node.task)):
+    if node.deadline_at is not None or not (seconds := draft.definitions.deadline(node.task)):
         return
     # A workflow that is started by itself has the deadline on its run.
     if node.run.shape.is_flow or node.parent_id:
@@ -33,7 +33,7 @@ def heed(draft: Draft, node: NodeRecord) -> None:
         draft.wake(node.ref)
 
 
-def tend(draft: Draft, ref: Ref) -> None:
+def reconcile(draft: Draft, ref: Ref) -> None:
     node = draft.locate(ref.owner, ref.part)
     due = node.deadline_at if node else None
     draft.set_timer(ref, due if due and due > draft.now else None)

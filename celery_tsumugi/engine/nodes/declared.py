@@ -29,13 +29,13 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         draft.set_timer(node.ref)
     elif skip := TRIGGERS[shape.trigger](after):
         _skip(draft, node, skip)
-    elif not draft.code.has(run.flow, shape):
+    elif not draft.definitions.has(run.flow, shape):
         routing.defer(draft, node, routing.flow_node(node))
     elif need := routing.newer_code(draft, node, shape) or routing.newer_target(draft, node):
         routing.defer(draft, node, need)
     elif any(draft.touched(keys.children(run.id, n.id)) for n in after if n.children):
         draft.later(node.ref)
-    elif not draft.code.calls_back(run.flow, shape):
+    elif not draft.definitions.calls_back(run.flow, shape):
         _try(draft, node, shape, Inputs(Stored(None), {}, None))
     elif callbacks.may_call(draft, node, routing.flow_node(node)):
         _try(draft, node, shape, _inputs(draft, node, after))
@@ -74,22 +74,24 @@ def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inpu
 
 def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
     flow = node.run.flow
-    asks = node.state is NodeState.PENDING and draft.code.has_condition(flow, shape)
-    if asks and not draft.ask(node.ref, draft.code.admits, flow, shape, inputs):
+    asks = node.state is NodeState.PENDING and draft.definitions.has_condition(flow, shape)
+    if asks and not draft.ask(node.ref, draft.definitions.admits, flow, shape, inputs):
         _skip(draft, node, Skip("its `when` condition is false"))
     elif node.kept:
         resume.reopen(draft, node)
         if shape.trigger == "failure":
             resume.start_over(draft, node, new_keys=False)
         draft.wake(node.ref)
-    elif node.produced:
+    elif node.work_done:
         family.revive(draft, node)
     elif shape.kind is Kind.FAN_OUT:
         expansion.begin(draft, node, shape, inputs)
     elif shape.kind is Kind.EVENT:
         events.begin(draft, node, shape.timeout)
     else:
-        transitions.assign(draft, node, draft.ask(node.ref, draft.code.job, flow, shape, inputs))
+        transitions.assign(
+            draft, node, draft.ask(node.ref, draft.definitions.job, flow, shape, inputs)
+        )
         dispatch.begin(draft, node)
 
 

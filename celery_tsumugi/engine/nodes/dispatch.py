@@ -20,7 +20,7 @@ def begin(draft: Draft, node: NodeRecord) -> None:
         node.group_lane = groups.lent_lane(draft, node, node.group_lane) or node.group_lane
     options = policies.options_of(draft, node)
     if due := end_of_delay(node, options):
-        transitions.leave_seat(draft, node)
+        transitions.free_window_slot(draft, node)
         transitions.schedule(draft, node, due)
     else:
         _through_lanes(draft, node, options)
@@ -32,7 +32,7 @@ def end_of_delay(node: NodeRecord, options: Options) -> float | None:
     return None
 
 
-def tend(draft: Draft, node: NodeRecord) -> None:
+def reconcile(draft: Draft, node: NodeRecord) -> None:
     """For a SCHEDULED node."""
     if node.parked:
         if lanes.is_parked(draft, node.ref, node.parked):
@@ -50,7 +50,7 @@ def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:
     source = node.declared or node.fan_out
     in_flow = source and "backoff" in source.options
     need = routing.flow_node(node) if in_flow else routing.task(node.task)
-    if (backoff := draft.code.backoff(node)) is None:
+    if (backoff := draft.definitions.backoff(node)) is None:
         routing.defer(draft, node, need)
         return False
     if not callbacks.may_call(draft, node, need):
@@ -80,7 +80,7 @@ def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
         if full:
             park(draft, node, full)
             return
-    if node.produced:
+    if node.work_done:
         family.revive(draft, node)
     elif node.kind is Kind.SUBFLOW:
         subflows.launch(draft, node)
@@ -90,7 +90,7 @@ def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
 
 def _enqueue(draft: Draft, node: NodeRecord, options: Options) -> None:
     transitions.move(draft, node, NodeState.QUEUED)
-    node.ticket = draft.mint()
+    node.dispatch_id = draft.mint()
     deadlines.start(draft, node)
     if options.priority:
         node.urgent = True
@@ -101,6 +101,6 @@ def _enqueue(draft: Draft, node: NodeRecord, options: Options) -> None:
 
 def park(draft: Draft, node: NodeRecord, lane: Lane) -> None:
     transitions.move(draft, node, NodeState.SCHEDULED)
-    transitions.leave_seat(draft, node)
+    transitions.free_window_slot(draft, node)
     node.parked, node.note = lane.name, lane.label
     draft.set_timer(node.ref)

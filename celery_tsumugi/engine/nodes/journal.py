@@ -17,7 +17,7 @@ MAX_PROGRESS = 16_384
 def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
     """Empty at the end. Steps are numbered without gaps, and may be large: pages start small."""
     numbers = range(first, first + min(PAGE, 4 * first + 1))
-    cells = [keys.step(node.run.id, node.id, node.generation, number) for number in numbers]
+    cells = [keys.step(node.run.id, node.id, node.step_generation, number) for number in numbers]
     draft.need(cells)
     return [_parse(text) for text in map(draft.peek, cells) if text]
 
@@ -40,7 +40,7 @@ def _parse(text: str) -> StepRecord:
 def add_step(draft: Draft, node: NodeRecord, number: int, step: StepRecord) -> None:
     """Only the token's holder writes this cell, so writing it twice does no harm."""
     text = f"{dumps([step.name, step.kind, step.at])}\n{step.value or ''}"
-    draft.put(keys.step(node.run.id, node.id, node.generation, number), text)
+    draft.put(keys.step(node.run.id, node.id, node.step_generation, number), text)
 
 
 def heartbeat(
@@ -50,7 +50,7 @@ def heartbeat(
         draft.put(keys.progress(node.run.id, node.id), progress)
     if timeout_at != node.due:
         node.due = timeout_at
-        attempts.tend(draft, node)
+        attempts.reconcile(draft, node)
 
 
 def log(draft: Draft, node: NodeRecord, message: str) -> None:

@@ -1,4 +1,4 @@
-"""Tending a node: which rule applies in which state."""
+"""Reconciling a node: which rule applies in which state."""
 
 from celery_tsumugi.engine.children import expansion, family, subflows
 from celery_tsumugi.engine.cluster import delivery
@@ -20,7 +20,7 @@ from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState, RunState
 
 
-def tend(draft: Draft, ref: Ref) -> None:
+def reconcile(draft: Draft, ref: Ref) -> None:
     node = draft.locate(ref.owner, ref.part)
     if node and node.leftovers:
         expansion.delete_leftovers(draft, node)
@@ -31,14 +31,14 @@ def tend(draft: Draft, ref: Ref) -> None:
     elif node.run.state is RunState.SCHEDULED and not node.run.abort:
         draft.set_timer(ref)
     elif node.state is NodeState.RUNNING:
-        attempts.tend(draft, node)
-    elif node.verdict:
-        family.tend(draft, node)
+        attempts.reconcile(draft, node)
+    elif node.pending_state:
+        family.reconcile(draft, node)
     elif node.state is NodeState.WAITING and node.child_run:
         subflows.follow(draft, node)
     elif abort := node.abort:
         expansion.abandon(draft, node)
-        if not node.produced:
+        if not node.work_done:
             history.archive(draft, node, "cancelled", Failure(abort.reason), draft.now)
         transitions.stop(draft, node)
     elif not (node.holder and callbacks.is_held(draft, node)):
@@ -54,9 +54,9 @@ def _pending(draft: Draft, node: NodeRecord) -> None:
 
 def _waiting(draft: Draft, node: NodeRecord) -> None:
     if node.kind is Kind.EVENT:
-        events.tend_node(draft, node)
+        events.reconcile_node(draft, node)
     elif node.kind is Kind.TASK:
-        sleeps.tend(draft, node)
+        sleeps.reconcile(draft, node)
     elif node.chunks:
         # The listing of this fan-out's items was cut short.
         node.token = None
@@ -67,15 +67,15 @@ def _waiting(draft: Draft, node: NodeRecord) -> None:
 
 
 def _queued(draft: Draft, node: NodeRecord) -> None:
-    delivery.tend(draft, node)
-    if node.note and node.seat and node.seat[0] != node.run.id:
+    delivery.reconcile(draft, node)
+    if node.note and node.window_slot and node.window_slot[0] != node.run.id:
         # Sibling subflows may begin on queues that have a worker.
-        transitions.leave_seat(draft, node)
+        transitions.free_window_slot(draft, node)
 
 
 _BY_STATE = {
     NodeState.PENDING: _pending,
-    NodeState.SCHEDULED: dispatch.tend,
+    NodeState.SCHEDULED: dispatch.reconcile,
     NodeState.QUEUED: _queued,
     NodeState.WAITING: _waiting,
 }

@@ -52,7 +52,7 @@ def _start_child(draft: Draft, node: NodeRecord, job: Job) -> None:
     draft.wake(child.ref)
 
 
-def tend(draft: Draft, node: NodeRecord) -> None:
+def reconcile(draft: Draft, node: NodeRecord) -> None:
     run = node.run
     draft.need(keys.event(run.id, name) for name in node.awaits_events)
     if (

@@ -9,19 +9,20 @@ from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Hold, NodeRecord, RunRecord
 from celery_tsumugi.model.states import FAILED, NODE_MOVES, NodeState, RunState
 
-# A node keeps its seat in a fan-out's window while it is, or is about to be, in the broker.
-_SEATED = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED})
+# A node keeps its window slot in a fan-out's window while it is, or is about to be, in the broker.
+_IN_WINDOW = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED})
 
 # Fields that mean something in one state only.
 _PASSING = frozenset({
-    "note", "due", "ticket", "sent_at", "resends", "suspected_at", "urgent", "token", "holder",
+    "note", "due", "dispatch_id", "sent_at", "resends", "suspected_at", "urgent", "token", "holder",
     "claimed_at", "deferred", "orphaned_at", "awaits_events", "awaits_children", "gave_way",
     "lost_calls",
 })  # fmt: skip
 # Fields that a finished node, and so a resumed one, does without.
 _UNTIL_FINISHED = frozenset({
-    "policy", "failures", "stalls", "retries", "lanes", "parked", "placed", "verdict", "chunks",
-    "built", "walk", "cursor", "window", "undoing", "redo_failed", "deadline_at", "own_abort",
+    "policy", "failures", "stalls", "retries", "lanes", "parked", "placed", "pending_state",
+    "chunks", "built", "scan", "cursor", "window", "undoing", "redo_failed", "deadline_at",
+    "own_abort",
 })  # fmt: skip
 
 
@@ -43,14 +44,14 @@ def move(draft: Draft, node: NodeRecord, state: NodeState) -> None:
             draft.remove(keys.urgent(node.task, node.queue), node.ref.name)
     forget(node, _PASSING)
     node.state = state
-    if node.seat and state not in _SEATED:
-        leave_seat(draft, node)
+    if node.window_slot and state not in _IN_WINDOW:
+        free_window_slot(draft, node)
 
 
-def leave_seat(draft: Draft, node: NodeRecord) -> None:
-    if node.seat:
-        draft.add(keys.seats(*node.seat), -1, alarm=Ref("node", *node.seat))
-        node.seat = None
+def free_window_slot(draft: Draft, node: NodeRecord) -> None:
+    if node.window_slot:
+        draft.add(keys.window_slots(*node.window_slot), -1, alarm=Ref("node", *node.window_slot))
+        node.window_slot = None
 
 
 def assign(draft: Draft, node: NodeRecord, job: Job) -> None:
@@ -81,7 +82,7 @@ def conclude(
         node.parked = None
     if node.children or node.chunks:
         move(draft, node, NodeState.WAITING)
-        node.verdict, node.error = state, error
+        node.pending_state, node.error = state, error
         draft.wake(node.ref)
     else:
         close(draft, node, state, error)
@@ -110,8 +111,8 @@ def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
 
 def close(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None) -> None:
     """Finishes the node, unless its steps have clean-ups that an abort calls for."""
-    if node.has_undo and not node.produced and node.abort and node.run.state is RunState.RUNNING:
-        node.undoing, node.verdict, node.error = True, None, None
+    if node.has_undo and not node.work_done and node.abort and node.run.state is RunState.RUNNING:
+        node.undoing, node.pending_state, node.error = True, None, None
         node.stalls = node.failures = 0
         schedule(draft, node, draft.now)
     else:

@@ -54,7 +54,7 @@ def forget(draft: Draft, run: RunRecord, names: Sequence[str]) -> None:
     if not names:
         return
     declared = draft.nodes(run, run.shape.by_id)
-    redone = {n.id for n in declared if n.discarding or n.generation == draft.nonce}
+    redone = {n.id for n in declared if n.discarding or n.step_generation == draft.nonce}
     kept = {name for node in declared for name in node.events}
     kept |= {n.id for n in declared if n.kind is Kind.EVENT and n.id not in redone}
     pages = {
@@ -74,7 +74,7 @@ def enlist(draft: Draft, node: NodeRecord, name: str) -> None:
     draft.insert(keys.owned(node.run.id), waiters, 0)
 
 
-def tend(draft: Draft, ref: Ref) -> None:
+def reconcile(draft: Draft, ref: Ref) -> None:
     """Wakes the waiters of an event that has come."""
     waiters = keys.event_waiters(ref.owner, ref.part)
     page = draft.peek(Range(waiters, PAGE))
@@ -91,13 +91,13 @@ def begin(draft: Draft, node: NodeRecord, timeout: float | None) -> None:
     transitions.move(draft, node, NodeState.WAITING)
     node.created_at = node.started_at = draft.now
     node.due, node.awaits_events = timeout and draft.now + timeout, (node.id,)
-    tend_node(draft, node)
+    reconcile_node(draft, node)
 
 
-def tend_node(draft: Draft, node: NodeRecord) -> None:
+def reconcile_node(draft: Draft, node: NodeRecord) -> None:
     if (value := received(draft, node.run.id, node.id, node.due)) is not None:
         draft.put(keys.result(node.run.id, node.id), value)
-        node.produced = True
+        node.work_done = True
         transitions.finish(draft, node, NodeState.COMPLETED)
     elif node.due is not None and draft.now >= node.due:
         failure = Failure(f"timed out waiting for the event {node.id!r}", "EventTimeoutError")

@@ -88,7 +88,7 @@ def create(
         draft.insert(index, run_id, Like(keys.index()))
     if launch.job:
         transitions.assign(draft, draft.node(run, MAIN), launch.job)
-    tend(draft, run.ref)
+    reconcile(draft, run.ref)
     return run
 
 
@@ -105,19 +105,19 @@ def set_state(draft: Draft, run: RunRecord, state: RunState) -> None:
     run.state = state
 
 
-def tend(draft: Draft, ref: Ref) -> None:
+def reconcile(draft: Draft, ref: Ref) -> None:
     run = draft.run(ref.owner)
     if run is None:
         draft.set_timer(ref)
     elif run.finished:
-        retention.tend_run(draft, run)
+        retention.reconcile_run(draft, run)
     elif run.state is RunState.SCHEDULED and not run.abort:
-        _tend_scheduled(draft, run)
+        _reconcile_scheduled(draft, run)
     else:
-        _tend_begun(draft, run)
+        _reconcile_begun(draft, run)
 
 
-def _tend_scheduled(draft: Draft, run: RunRecord) -> None:
+def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
     if run.due is not None and draft.now < run.due:
         arrivals.expect(draft, run, run.due)
         draft.set_timer(run.ref, run.due)
@@ -168,7 +168,7 @@ def _begin(draft: Draft, run: RunRecord) -> None:
                 draft.wake(Ref("node", run.id, shape.id))
 
 
-def _tend_begun(draft: Draft, run: RunRecord) -> None:
+def _reconcile_begun(draft: Draft, run: RunRecord) -> None:
     heed_deadline(draft, run)
     if draft.reached_zero(keys.run(run.id, "open"), run.ref):
         _close(draft, run)

@@ -61,7 +61,7 @@ def _undone(draft: Draft, run: RunRecord) -> list[str]:
 
     def is_undone(node: NodeRecord) -> bool:
         # Runs that 0.1.0 has ended have no mark.
-        was_stopped = run.abort and node.attempts and not (node.produced or node.has_undo)
+        was_stopped = run.abort and node.attempts and not (node.work_done or node.has_undo)
         marked = draft.peek(keys.undone(run.id, node.id))
         return bool(
             marked
@@ -105,7 +105,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
     run.request = draft.nonce
     run.abort = run.error = run.error_node = run.finished_at = run.due = None
     run.finalizing = False
-    lifecycle.tend(draft, run.ref)
+    lifecycle.reconcile(draft, run.ref)
 
 
 def _choose(run: RunRecord, nodes: dict[str, NodeRecord], redone: set[str]) -> dict[str, None]:
@@ -138,15 +138,15 @@ def start_over(draft: Draft, node: NodeRecord, *, new_keys: bool) -> None:
 
 def _drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
     """Gives the events that it had read. One that was sent early and never read is kept."""
-    node.generation = draft.nonce
+    node.step_generation = draft.nonce
     if new_keys:
-        node.salt = draft.nonce
-    used_up = node.kind is Kind.EVENT and node.produced and new_keys
+        node.idempotency_salt = draft.nonce
+    used_up = node.kind is Kind.EVENT and node.work_done and new_keys
     read = (node.id,) if used_up else events.unread(draft, node)
     draft.put(keys.result(node.run.id, node.id), None)
     if node.declared:
         draft.put(keys.undone(node.run.id, node.id), None)
-    node.produced = node.has_undo = False
+    node.work_done = node.has_undo = False
     node.child_run, node.failed_children = None, 0
     # Its `delay` counts anew.
     node.started_at, node.created_at = None, node.created_at and draft.now

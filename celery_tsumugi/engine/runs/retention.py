@@ -35,7 +35,7 @@ def is_brief(draft: Draft, own_keep: float | None) -> bool:
     return (shortest if own_keep is None else own_keep) < _LATEST_ARRIVAL
 
 
-def tend_run(draft: Draft, run: RunRecord) -> None:
+def reconcile_run(draft: Draft, run: RunRecord) -> None:
     if run.deleting:
         _delete_piece(draft, run)
     elif run.due is not None and draft.now >= run.due:
@@ -91,7 +91,7 @@ def hold_shape(draft: Draft, shape: Shape) -> None:
     draft.add(keys.shape(shape.version, "runs"), 1)
 
 
-def tend_shape(draft: Draft, ref: Ref) -> None:
+def reconcile_shape(draft: Draft, ref: Ref) -> None:
     if draft.counter(keys.shape(ref.owner, "runs")) <= 0:
         draft.transaction.clears.append(keys.shape(ref.owner).key)
     draft.set_timer(ref)

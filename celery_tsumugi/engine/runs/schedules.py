@@ -47,7 +47,7 @@ def remove(draft: Draft, flow: str, schedule_id: str) -> bool:
     return existed
 
 
-def tend(draft: Draft, ref: Ref) -> None:
+def reconcile(draft: Draft, ref: Ref) -> None:
     """Notes an occurrence when it is due, and fires it once the flow's code may be called."""
     if (schedule := load(draft, ref.owner, ref.part)) is None:
         draft.set_timer(ref)
@@ -58,7 +58,7 @@ def tend(draft: Draft, ref: Ref) -> None:
     firing.ref, due = ref, schedule.next_run_at
     is_due = due is not None and draft.now >= due
     # Where the flow is unknown it stays due, so that occurrences without a worker count as one.
-    if due is not None and is_due and draft.code.version(ref.owner):
+    if due is not None and is_due and draft.definitions.version(ref.owner):
         _note_occurrence(draft, schedule, firing, due)
     draft.set_timer(ref)
     if firing.occurrences or is_due:
@@ -88,7 +88,7 @@ def _go_on(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None
             _skip_all(draft, schedule, firing, found)
     elif need := routing.launcher(draft, flow):
         routing.ask(draft, firing, need)
-    elif ref in draft.permitted or not draft.code.launch_calls_back(flow):
+    elif ref in draft.permitted or not draft.definitions.launch_calls_back(flow):
         _fire_all(draft, schedule, firing)
     elif not callbacks.claim(draft, firing):
         routing.ask(draft, firing, routing.flow(flow))
@@ -131,7 +131,7 @@ def fire_now(draft: Draft, flow: str, schedule_id: str, suffix: str = "") -> Run
 
 
 def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch:
-    launch = draft.ask(ref, draft.code.launch, ref.owner, Stored(schedule.input))
+    launch = draft.ask(ref, draft.definitions.launch, ref.owner, Stored(schedule.input))
     return replace(launch, group=schedule.group, priority=schedule.priority, scheduled_for=due)
 
 

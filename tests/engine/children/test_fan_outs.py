@@ -124,7 +124,7 @@ def test_only_the_claim_that_half_empties_the_window_refills_it(memory_rig):
 
     def claim_and_die():
         entry, session = rig.take_message().entries[0], Session(rig.runtime.scheduler)
-        claimant = claims.Claimant(Holder(rig.boot, entry.ticket, 1), rig.boot)
+        claimant = claims.Claimant(Holder(rig.boot, entry.dispatch_id, 1), rig.boot)
         session.commit(lambda draft: claims.claim(draft, entry, claimant))
         return [ref.part for ref in session.follow_ups]
 

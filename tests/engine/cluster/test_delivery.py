@@ -4,7 +4,7 @@ import pytest
 
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Receipt, Sent, Track
+from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Destination, Receipt, Sent
 
 
 @pytest.fixture
@@ -26,10 +26,10 @@ def answer_with(rig, result):
     return times
 
 
-def pass_markers(rig):
-    while rig.broker.markers:
-        name, sent_at = rig.broker.markers.pop()
-        rig.commit(lambda d, n=name, at=sent_at: delivery.marker_passed(d, n, at))
+def pass_probes(rig):
+    while rig.broker.probes:
+        name, sent_at = rig.broker.probes.pop()
+        rig.commit(lambda d, n=name, at=sent_at: delivery.probe_passed(d, n, at))
 
 
 def test_a_declined_node_is_asked_ever_more_rarely_and_never_fails(rig):
@@ -62,7 +62,7 @@ def test_a_message_that_waits_for_a_commit_is_never_sent_by_a_worker(rig):
 
 
 def test_a_message_that_is_sent_again_keeps_its_expiry(rig):
-    answer_with(rig, Sent(Track("celery"), expires_in=40))
+    answer_with(rig, Sent(Destination("celery"), expires_in=40))
     run = rig.start(rig.echo)
     rig.pass_time(39)
     assert [m.expires_in for m in rig.broker.sent] == [None, pytest.approx(25, abs=0.1)]
@@ -71,23 +71,24 @@ def test_a_message_that_is_sent_again_keeps_its_expiry(rig):
 
 
 def test_a_message_with_an_eta_is_not_missed_before_it(rig):
-    times = answer_with(rig, Sent(Track("celery"), due_in=100))
+    times = answer_with(rig, Sent(Destination("celery"), due_in=100))
     rig.start(rig.echo)
     rig.pass_time(120)
     assert [round(time - times[0]) for time in times] == [0, 115]
 
 
 @pytest.mark.parametrize(
-    "track", [Track("celery"), Track("celery", 9), Track("", 0, "topics", "jobs.small")]
+    "destination",
+    [Destination("celery"), Destination("celery", 9), Destination("", 0, "topics", "jobs.small")],
 )
-def test_in_a_queue_of_unknown_length_only_a_marker_shows_a_loss(rig, track):
+def test_in_a_queue_of_unknown_length_only_a_probe_shows_a_loss(rig, destination):
     rig.broker.backlog = lambda queue: UNKNOWN
-    times = answer_with(rig, Sent(track))
+    times = answer_with(rig, Sent(destination))
     rig.start(rig.echo)
     rig.pass_time(1000)
     assert len(times) == 1
-    assert {Track.parse(name) for name, _ in rig.broker.markers} == {track}
-    pass_markers(rig)
+    assert {Destination.parse(name) for name, _ in rig.broker.probes} == {destination}
+    pass_probes(rig)
     rig.pass_time(90)
     assert len(times) == 2
 

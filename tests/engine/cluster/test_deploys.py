@@ -29,7 +29,7 @@ def test_a_run_keeps_its_shape_and_uses_todays_callbacks(rig):
 
 def test_a_node_that_no_live_worker_has_any_more_fails_when_it_is_reached(rig):
     run = define(rig, "old", "a", "removed").start()
-    rig.pulse()
+    rig.worker_lease()
     new = rig.twin()
     define(new, "new", "a")
     new.pass_time(29)
@@ -43,7 +43,7 @@ def test_an_older_worker_hands_a_new_node_to_a_newer_one(rig):
     define(rig, "old", "a")
     new = rig.twin()
     run = define(new, "new", "a", "added").start()
-    new.pulse()
+    new.worker_lease()
     rig.drain()
     # The older one has had the scheduler's message too, so a keeper sends it again.
     rig.clock.now += 1
@@ -64,7 +64,7 @@ def test_an_older_worker_waits_for_code_that_is_yet_to_be_deployed(rig):
 
 def test_workers_of_remote_tasks_alone_fail_nothing(memory_rig):
     run = define(memory_rig, "", "a", "b").start()
-    memory_rig.pulse()
+    memory_rig.worker_lease()
     remote = memory_rig.twin()
     remote.queues = ["remote"]
     remote.pass_time(7200)
@@ -96,11 +96,11 @@ def test_an_older_worker_does_not_apply_its_callbacks_to_a_newer_run(rig, deploy
         return flow
 
     define_chain(rig, "a", "b")
-    rig.pulse()
+    rig.worker_lease()
     new = rig.twin()
     run = define_chain(new, "b", "a").start()
     if deployed:
-        new.pulse()
+        new.worker_lease()
     rig.pass_time(20)
     assert states(run)["b"] == "PENDING"
     new.pass_time(30)
@@ -109,7 +109,7 @@ def test_an_older_worker_does_not_apply_its_callbacks_to_a_newer_run(rig, deploy
 
 def test_a_version_that_is_never_deployed_runs_on_todays_callbacks_in_the_end(memory_rig):
     define(memory_rig, "old", "a", "b")
-    memory_rig.pulse()
+    memory_rig.worker_lease()
     run = define(memory_rig.twin(), "new", "b", "a").start()
     memory_rig.pass_time(600)
     assert states(run)["a"] == "PENDING"
@@ -125,7 +125,7 @@ def test_an_inputs_type_is_part_of_the_version(rig):
         def flow(f: FlowBuilder[hint]):
             f.node("b", rig.echo, after=[f.node("a", rig.echo)])
 
-        worker.pulse()
+        worker.worker_lease()
     run = flow.start("text")
     rig.drain()
     new.pass_time(1)
@@ -148,7 +148,7 @@ def define_plans(rig, plans):
         f.node("two", workflow, after=[first], input=lambda i, d: i)
         f.fan_out("many", child, after=[first], over=lambda i, d: [i], max_failures=0)
 
-    rig.pulse()
+    rig.worker_lease()
     rig.clock.now += 1
     return workflow, child, parent
 
@@ -199,7 +199,7 @@ def define_payment(rig, *plans):
         step.wait_for_event("go")
         step.do("charge", rig.boom)
 
-    rig.pulse()
+    rig.worker_lease()
     rig.clock.now += 1
     return payment
 
@@ -227,7 +227,7 @@ def test_a_workflow_whose_annotation_does_not_resolve_keeps_no_worker_from_joini
     @memory_rig.workflow
     def broken(i: "NotImported", step): ...  # noqa: F821
 
-    memory_rig.pulse()
+    memory_rig.worker_lease()
     assert len(memory_rig.tsumugi.workers()) == 1
 
 
@@ -248,7 +248,7 @@ def test_an_older_worker_hands_on_a_task_that_has_gained_an_argument(rig, deploy
     define_greeting(rig, is_new=False)
     run = new.tsumugi.start(define_greeting(new, is_new=True), given)
     if deployed:
-        new.pulse()
+        new.worker_lease()
     rig.pass_time(20)
     assert "version of 'greet'" in run.node("main").waiting_for
     rig.clock.now += 15
@@ -261,7 +261,7 @@ def test_a_newer_worker_leaves_an_older_call_to_an_older_one(memory_rig):
     old, new = memory_rig, memory_rig.twin()
     run = old.start(define_greeting(old, is_new=False), "Who")
     define_greeting(new, is_new=True)
-    old.pulse()
+    old.worker_lease()
     new.drain()
     old.pass_time(2)
     assert (run.wait(0), old.calls) == (None, ["Who"])

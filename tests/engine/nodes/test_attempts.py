@@ -17,8 +17,8 @@ from celery_tsumugi import (
     context,
     signals,
 )
-from celery_tsumugi.engine.decide import tend
-from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine.decide import reconcile
+from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.engine.nodes import history, journal
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
@@ -99,8 +99,8 @@ def test_a_timer_that_the_store_calls_due_fires(memory_rig):
     run = rig.start(rig.echo, delay=due - rig.clock.now)
     (timer,) = [Ref.parse(name) for name, at in rig.timers.items() if at == due]
     rig.clock.now = due
-    rig.pulse()
-    rig.commit(partial(tend, ref=timer))
+    rig.worker_lease()
+    rig.commit(partial(reconcile, ref=timer))
     assert run.status().state == "RUNNING"
 
 
@@ -146,7 +146,7 @@ def test_a_lost_workers_node_runs_again_within_two_leases_until_max_stalls(rig):
     for boot in "abc":
         doomed = rig.twin(boot)
         doomed.claim()
-        doomed.pulse()
+        doomed.worker_lease()
         rig.pass_time(29, work=False)
         assert states(run) == {"main": "RUNNING"}
         rig.pass_time(2, work=False)
@@ -160,7 +160,7 @@ def test_a_live_worker_keeps_its_node_only_while_it_holds_the_message(rig):
     for _ in range(10):
         rig.pass_time(20)
     assert states(run) == {"main": "RUNNING"}
-    rig.tickets.clear()
+    rig.dispatch_ids.clear()
     rig.pass_time(31)
     assert states(run) == {"main": "STALLED"}
 
@@ -168,7 +168,7 @@ def test_a_live_worker_keeps_its_node_only_while_it_holds_the_message(rig):
 def test_a_keeper_that_was_out_of_contact_expires_nothing(rig):
     run = rig.start(rig.echo, timeout=10)
     attempt = rig.twin().claim()
-    rig.pass_time(40, sight=Sight.NONE)
+    rig.pass_time(40, confidence=Confidence.NONE)
     attempt.succeed("kept")
     assert run.wait(0) == "kept"
 
@@ -269,9 +269,9 @@ def test_a_lost_worker_is_counted_as_a_stall(memory_rig, monkeypatch):
 def test_a_message_that_a_lost_worker_had_prefetched_is_sent_again_within_two_leases(rig):
     rig.start(rig.echo)
     doomed = rig.twin()
-    doomed.tickets.add(rig.take_message().entries[0].ticket)
+    doomed.dispatch_ids.add(rig.take_message().entries[0].dispatch_id)
     for _ in range(100):
-        doomed.pulse()
+        doomed.worker_lease()
         rig.pass_time(10, work=False)
     assert rig.queued == []
     rig.pass_time(50, work=False)
@@ -320,7 +320,7 @@ def test_the_keeper_signals_its_errors(memory_rig):
     rig.clock.now += 2
     signals.keeper_error.connect(listen)
     background = Background()
-    Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Sight.SURE, background)._turn()
+    Keeper(rig.runtime.scheduler, rig.boot, rig.boot, lambda: Confidence.SURE, background)._turn()
     background.finish(60)
     signals.keeper_error.disconnect(listen)
     assert heard == [f"run||{run.id}"]

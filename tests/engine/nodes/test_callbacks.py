@@ -91,7 +91,7 @@ def test_a_keeper_decides_a_node_that_has_no_callback(memory_rig):
 
 @pytest.mark.parametrize("kind", ["input", "over"])
 def test_a_callback_that_kills_its_process_fails_its_node_and_no_other(rig, kind):
-    rig.slate = None
+    rig.scratchpad = None
 
     @rig.flow
     def flow(f):
@@ -128,7 +128,7 @@ def claim_callbacks(rig):
     """As a pool process that then hangs in them."""
     session = rig.pool_session()
     session.work_on(rig.broker.refs.pop())
-    rig.tickets.add("advance")
+    rig.dispatch_ids.add("advance")
     return session
 
 
@@ -186,9 +186,9 @@ def test_an_exit_inside_start_reaches_the_caller_and_stores_nothing(memory_rig):
         memory_rig.tsumugi.run("flow:x")
 
 
-@pytest.mark.parametrize("has_slate", [True, False])
-def test_an_outcome_with_a_timeout_is_stored_before_the_next_callback(rig, has_slate):
-    rig.slate = rig.slate if has_slate else None
+@pytest.mark.parametrize("has_scratchpad", [True, False])
+def test_an_outcome_with_a_timeout_is_stored_before_the_next_callback(rig, has_scratchpad):
+    rig.scratchpad = rig.scratchpad if has_scratchpad else None
 
     def slow(i, d):
         rig.clock.now += 5

@@ -3,7 +3,7 @@
 import pytest
 
 from celery_tsumugi import InvalidStateError, RunCancelledError
-from celery_tsumugi.engine.draft import Sight
+from celery_tsumugi.engine.draft import Confidence
 from tests.support.cluster import states
 from tests.support.races import during_commit
 
@@ -121,7 +121,7 @@ def test_race_deadline_against_success(rig, keeper):
     if keeper == "was first":
         rig.fire_timers()
     elif keeper == "races":
-        during_commit(rig, lambda: rig.fire_timers(Sight.STEADY))
+        during_commit(rig, lambda: rig.fire_timers(Confidence.STEADY))
     attempt.succeed(1)
     assert (states(run), run.status().error) == ({"main": C}, "run deadline exceeded")
     run.resume()
@@ -156,7 +156,7 @@ def test_no_subflow_starts_a_node_before_the_abort_has_reached_it(memory_rig, mo
     run = outer.start()
     messages = [rig.take_message() for _ in range(5)]
     with monkeypatch.context() as patch:
-        patch.setattr("celery_tsumugi.engine.decide._TENDS_PER_COMMIT", 1)
+        patch.setattr("celery_tsumugi.engine.decide._RECONCILES_PER_COMMIT", 1)
         patch.setattr("celery_tsumugi.scheduler.session._FOLLOW_UPS_HERE", 0)
         run.cancel()
     assert run.node("each:4").state == "WAITING"

@@ -9,7 +9,7 @@ from kombu import Queue
 from kombu.common import Broadcast
 from kombu.transport.virtual.exchange import STANDARD_EXCHANGE_TYPES
 
-from celery_tsumugi.model.jobs import Sent, Track
+from celery_tsumugi.model.jobs import Destination, Sent
 
 
 def of(app: Celery, queue: str, options: dict[str, Any]) -> Sent:
@@ -17,14 +17,14 @@ def of(app: Celery, queue: str, options: dict[str, Any]) -> Sent:
     exchange, key = _address(options)
     priority = int(options.get("priority") or 0)
     if not exchange:
-        track = Track(key, priority)
+        destination = Destination(key, priority)
     elif bound := [each.name for each in _bound(app, options)]:
-        track = Track(queue if queue in bound else bound[0], priority)
+        destination = Destination(queue if queue in bound else bound[0], priority)
     else:
-        track = Track("", priority, exchange, key)
+        destination = Destination("", priority, exchange, key)
     eta = options["headers"].get("eta")
     due_in = max(datetime.fromisoformat(eta).timestamp() - time(), 0) if eta else 0
-    return Sent(track, due_in, options.get("expiration"))
+    return Sent(destination, due_in, options.get("expiration"))
 
 
 def to_declare(app: Celery, options: dict[str, Any]) -> list[Queue]:
@@ -34,14 +34,14 @@ def to_declare(app: Celery, options: dict[str, Any]) -> list[Queue]:
     return declared + [queue for queue in bound if queue not in declared]
 
 
-def options_for(track: Track) -> dict[str, Any]:
-    """Sends a task down a track, whatever the routers say."""
+def options_for(destination: Destination) -> dict[str, Any]:
+    """Sends a task down a destination, whatever the routers say."""
     return {
-        "exchange": track.exchange,
-        "routing_key": track.queue or track.routing_key,
-        "exchange_type": "direct" if track.queue else "topic",
-        "priority": track.priority,
-        **({"queue": track.queue} if track.queue else {"declare": []}),
+        "exchange": destination.exchange,
+        "routing_key": destination.queue or destination.routing_key,
+        "exchange_type": "direct" if destination.queue else "topic",
+        "priority": destination.priority,
+        **({"queue": destination.queue} if destination.queue else {"declare": []}),
     }
 
 

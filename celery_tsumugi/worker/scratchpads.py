@@ -1,8 +1,9 @@
 """Shared memory in which each process of a prefork pool notes what it is doing.
 
-The main process reads it when a process has died, and needs no store for that. A slate also keeps
-a body's result safe while its process calls the callbacks of the next nodes, which may hang or kill
-it. So the result and those nodes can go into one commit. Without a slate they take two.
+The main process reads it when a process has died, and needs no store for that. A scratchpad also
+keeps a body's result safe while its process calls the callbacks of the next nodes, which may hang
+or kill it. So the result and those nodes can go into one commit. Without a scratchpad they take
+two.
 """
 
 import json
@@ -16,8 +17,8 @@ from celery.utils.log import current_process_index
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.model.keys import Ref
 
-SLATE_SIZE = 2**18
-# The keeper stores a result that has been on a slate for this long.
+SCRATCHPAD_SIZE = 2**18
+# The keeper stores a result that has been on a scratchpad for this long.
 DEPOSIT_SECONDS = 0.2
 # The writer's process id, and the length and checksum of the note, which may be read half-written.
 _HEADER = struct.Struct("III")
@@ -42,7 +43,7 @@ class Note(NamedTuple):
         return Ref.parse(self.subject)
 
 
-class Slate:
+class Scratchpad:
     def __init__(self, memory: memoryview, pid: int = 0) -> None:
         """``pid`` is that of the process which may write it."""
         self._memory = memory
@@ -71,26 +72,28 @@ class Slate:
             self._memory[: _HEADER.size] = _BLANK
 
 
-class Slates:
+class Scratchpads:
     """Those of one worker. Processes inherit them, so a spawned process has none."""
 
     def __init__(self, processes: int) -> None:
-        memory = memoryview(mmap.mmap(-1, (processes + _SPARE) * SLATE_SIZE))
-        self._parts = [memory[at : at + SLATE_SIZE] for at in range(0, len(memory), SLATE_SIZE)]
+        memory = memoryview(mmap.mmap(-1, (processes + _SPARE) * SCRATCHPAD_SIZE))
+        self._parts = [
+            memory[at : at + SCRATCHPAD_SIZE] for at in range(0, len(memory), SCRATCHPAD_SIZE)
+        ]
 
-    def own(self, pid: int, index: int | None = None) -> Slate | None:
+    def own(self, pid: int, index: int | None = None) -> Scratchpad | None:
         index = current_process_index(base=0) if index is None else index
         has_one = index is not None and index < len(self._parts)
-        return Slate(self._parts[index], pid) if has_one else None
+        return Scratchpad(self._parts[index], pid) if has_one else None
 
     def notes(self) -> list[Note]:
-        return [note for part in self._parts if (note := Slate(part).read())]
+        return [note for part in self._parts if (note := Scratchpad(part).read())]
 
     def take(self, pid: int) -> Note | None:
         """The last note of a process that is dead, or about to be killed."""
-        for slate in (Slate(part, pid) for part in self._parts):
-            if slate.writer == pid:
-                note = slate.read()
-                slate.wipe()
+        for scratchpad in (Scratchpad(part, pid) for part in self._parts):
+            if scratchpad.writer == pid:
+                note = scratchpad.read()
+                scratchpad.wipe()
                 return note
         return None

@@ -10,7 +10,7 @@ from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.jobs import TROUBLE, Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Courier
+from celery_tsumugi.scheduler.ports import Relay
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker.background import Background
 
@@ -20,7 +20,7 @@ logger = logging.getLogger("celery_tsumugi")
 _FRESH = 0.1
 
 
-class BackgroundCourier(Courier):
+class BackgroundRelay(Relay):
     """A message that a full lane refuses is dropped: its timer has it sent again."""
 
     def __init__(
@@ -45,8 +45,8 @@ class BackgroundCourier(Courier):
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         self._background.submit("advance", partial(self._publisher.advance, refs, queue))
 
-    def mark(self, queue: str, sent_at: float) -> None:
-        self._background.submit("advance", partial(self._publisher.mark, queue, sent_at))
+    def send_probe(self, queue: str, sent_at: float) -> None:
+        self._background.submit("advance", partial(self._publisher.send_probe, queue, sent_at))
 
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (-math.inf, None))
