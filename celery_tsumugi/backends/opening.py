@@ -1,6 +1,7 @@
 """Finds the store behind a Celery result backend."""
 
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -86,6 +87,8 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
     # A proxy may hang up on HELLO and CLIENT SETINFO, which we can do without.
     ours |= dict.fromkeys(backend.connparams.keys() & {"driver_info", "lib_name", "lib_version"})
     ours["protocol"] = backend.connparams.get("protocol", 2)
+    if "ssl_cert_reqs" in backend.connparams:
+        ours["redis_connect_func"] = _greet
     if sentinels := backend.connparams.get("hosts"):
         # Celery gives them no timeout. They are asked in turn, so they share one.
         shares = {name: seconds / len(sentinels) for name, seconds in timeouts.items()}
@@ -95,6 +98,16 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
     client = backend._create_client(**backend.connparams | ours | timeouts)
     global_prefix = backend.task_keyprefix.decode().removesuffix(type(backend).task_keyprefix)
     return RedisStore(client, f"{global_prefix}tsumugi:{{{settings.namespace}}}:")
+
+
+def _greet(connection: Any) -> None:
+    """Waits for an answer. TLS sends session tickets first, which look like stray data."""
+    from redis import ResponseError
+
+    connection.on_connect()
+    connection.send_command("PING")
+    with suppress(ResponseError):
+        connection.read_response()
 
 
 def _redis_timeouts(url: str) -> dict[str, float]:
