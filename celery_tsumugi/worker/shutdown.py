@@ -1,14 +1,16 @@
 """Makes sure that a worker which is told to stop does end.
 
 Celery 5.7 carries out a cold shutdown inside the signal handler, wherever that has interrupted the
-main thread. It cancels the running tasks, and then waits for the pool. On the threads pool either
-can hang the worker for good:
+main thread. It cancels the running tasks, and then waits for the pool. Either can hang the worker
+for good:
 
-- Cancelling raises ``NotImplementedError`` into the interrupted code. If that has just taken a
-  lock, such as the log's, it never releases it, and the pool's threads wait for it.
-- The wait needs the executor's lock, which the main thread holds while it submits a task.
+- On threads, cancelling raises ``NotImplementedError`` into the interrupted code. If that has just
+  taken a lock, such as the log's, it never releases it, and the pool's threads wait for it.
+- On threads, the wait needs the executor's lock, which the main thread holds to submit a task.
+- On prefork, the main thread may have written half of a task to a process. That process takes the
+  order to stop for the other half, and waits for more.
 
-Threads cannot be cancelled anyway, so we skip that, and wait once the handler has returned.
+So we wait for the pool once the handler has returned, and do not try to cancel threads.
 """
 
 from typing import Any
@@ -59,12 +61,11 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _on_cold_shutdown(self) -> None:
         leaving.leave(0)
         pool = self._worker.pool
-        if isinstance(pool, thread.TaskPool):
-            pool.stop, self._must_drain = lambda: None, True
-        elif isinstance(pool, solo.TaskPool) and _runs_a_node():
+        pool.stop, self._must_drain = lambda: None, True
+        if isinstance(pool, solo.TaskPool) and _runs_a_node():
             # Celery's ``NotImplementedError`` would fail the node, as if its body had raised it.
             raise WorkerTerminate
-        else:
+        if not isinstance(pool, thread.TaskPool):
             self._cancel()
 
 

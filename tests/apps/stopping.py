@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+from functools import partial
 
 from celery import signals
 
@@ -47,7 +48,7 @@ def _quit_once():
 
 @signals.worker_ready.connect
 def set_trap(sender, **_):
-    """Once the gate "quit" is open, the next message brings a QUIT while a lock is held."""
+    """Once the gate "quit" is open, the next message brings a QUIT at the place of the trap."""
     if app.conf.get("trap") == "log":
         [handler] = logging.getLogger().handlers
         lock = handler.lock
@@ -67,3 +68,13 @@ def set_trap(sender, **_):
         executor = sender.pool.executor
         adjust = executor._adjust_thread_count
         executor._adjust_thread_count = lambda: (_quit_once(), adjust())
+    elif app.conf.get("trap") == "pipe":
+        for process in sender.pool._pool._pool:
+            process.send_job_offset = partial(_send_and_quit, process.send_job_offset)
+
+
+def _send_and_quit(send, *arguments):
+    """A task goes down the pipe in two writes: its length, and then the rest."""
+    sent = send(*arguments)
+    _quit_once()
+    return sent

@@ -42,9 +42,10 @@ def test_threads_stop_on_a_quit_that_comes_while_the_log_is_locked(new_cluster):
     assert "Traceback" not in worker.log
 
 
-def test_threads_stop_on_a_quit_that_comes_while_a_task_is_submitted(new_cluster):
+@pytest.mark.parametrize(("pool", "trap"), [("threads", "submit"), ("prefork", "pipe")])
+def test_a_worker_stops_on_a_quit_that_comes_as_it_hands_a_task_over(new_cluster, pool, trap):
     c = new_cluster("stopping")
-    worker = c.worker("-P", "threads", trap="submit")
+    worker = c.worker("-P", pool, trap=trap)
     c.kit.open("gate")
     c.kit.open("quit")
     c.tsumugi.start(c.safe, Args("gate"))
