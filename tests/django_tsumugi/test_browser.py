@@ -8,8 +8,8 @@ import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
 
-from tests.admin.processes import background
-from tests.admin.shop import hidden_of
+from tests.django_tsumugi.processes import background
+from tests.django_tsumugi.shop import hidden_of
 from tests.support.servers import free_port, program
 
 PATIENCE = 60_000

@@ -10,7 +10,7 @@ from django.core.management import call_command
 from django.db import connections, transaction
 from django.test import Client, override_settings
 
-from tests.admin.shop import TOKEN, Shop
+from tests.django_tsumugi.shop import TOKEN, Shop
 from tests.support.cluster import ROOT
 
 PEOPLE = {
@@ -30,7 +30,7 @@ def site(tmp_path_factory):
         **{name: example[name] for name in ("MIDDLEWARE", "TEMPLATES", "SECRET_KEY", "STATIC_URL")},
         INSTALLED_APPS=[name for name in example["INSTALLED_APPS"] if name != "shop"],
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": database}},
-        ROOT_URLCONF="tests.admin.urls",
+        ROOT_URLCONF="tests.django_tsumugi.urls",
         ALLOWED_HOSTS=["testserver", "localhost"],
         TIME_ZONE="UTC",
         LOGGING_CONFIG=None,

@@ -5,7 +5,7 @@ from enum import Enum
 import pytest
 from pydantic import BaseModel, Field, model_validator
 
-from tests.admin.shop import (
+from tests.django_tsumugi.shop import (
     ADMIN,
     RUNS,
     Address,

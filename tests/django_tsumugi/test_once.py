@@ -8,7 +8,7 @@ from django.db import connection
 from django.utils import timezone
 
 from celery_tsumugi import StoreUnavailableError
-from tests.admin.shop import ADMIN, RUNS, Tab, links_of, submit, text_of
+from tests.django_tsumugi.shop import ADMIN, RUNS, Tab, links_of, submit, text_of
 from tests.support.races import during_commit
 
 AGAIN = "This form had already been submitted"

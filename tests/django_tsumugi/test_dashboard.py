@@ -5,8 +5,8 @@ import requests
 
 from celery_tsumugi import ConfigurationError
 from django_tsumugi.dashboard import serve
-from tests.admin.processes import background
-from tests.admin.shop import hidden_of
+from tests.django_tsumugi.processes import background
+from tests.django_tsumugi.shop import hidden_of
 
 PROGRAM = """
 import sys

@@ -2,7 +2,7 @@ import pytest
 from django.test import Client, modify_settings, override_settings
 from django.urls import get_resolver, resolve
 
-from tests.admin.shop import ADMIN, RUNS, TOKEN, Tab, bulk_tab, links_of
+from tests.django_tsumugi.shop import ADMIN, RUNS, TOKEN, Tab, bulk_tab, links_of
 
 ALLOWED = {
     "view": {"viewer", "fixer", "operator"},

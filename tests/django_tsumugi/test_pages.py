@@ -5,7 +5,7 @@ from celery import Celery
 from django.test import override_settings
 
 from celery_tsumugi import Tsumugi
-from tests.admin.shop import RUNS, links_of, next_page, submit, text_of
+from tests.django_tsumugi.shop import RUNS, links_of, next_page, submit, text_of
 from tests.support.servers import free_port
 
 ADMIN = "/admin/django_tsumugi/"

@@ -13,7 +13,7 @@ from django.test import modify_settings, override_settings
 
 from celery_tsumugi import ConfigurationError, Tsumugi
 from django_tsumugi.conf import get_tsumugi
-from tests.admin.processes import python
+from tests.django_tsumugi.processes import python
 
 pytestmark = pytest.mark.usefixtures("site")
 

@@ -5,8 +5,8 @@ from functools import partial
 import psycopg
 import pytest
 
-from tests.admin.processes import python
-from tests.admin.test_django_db import database, project
+from tests.django_tsumugi.processes import python
+from tests.django_tsumugi.test_django_db import database, project
 from tests.support.cluster import unique
 from tests.support.servers import PgBouncer
 

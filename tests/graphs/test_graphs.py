@@ -8,7 +8,7 @@ import pytest
 from celery_tsumugi import Kind, NodeShape
 from celery_tsumugi.graphs import to_dot, to_mermaid, to_svg
 from celery_tsumugi.graphs.layout import Layout
-from tests.admin.shop import Shop
+from tests.django_tsumugi.shop import Shop
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -7,7 +7,7 @@ from django.test import Client
 
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Member
-from tests.admin.shop import RUNS, TOKEN, next_page, text_of
+from tests.django_tsumugi.shop import RUNS, TOKEN, next_page, text_of
 
 MANY = 100_000
 

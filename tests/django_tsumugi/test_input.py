@@ -22,7 +22,7 @@ from pydantic import (
 from celery_tsumugi import Args, FlowBuilder
 from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.model.records import ScheduleRecord
-from tests.admin.shop import ADMIN, RUNS, Tab, errors_of, submit, text_of
+from tests.django_tsumugi.shop import ADMIN, RUNS, Tab, errors_of, submit, text_of
 
 START = f"{RUNS}add/typed/"
 PRICE = "12345678901234567.89"

@@ -13,7 +13,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 
 import celery_tsumugi
 from django_tsumugi.rest import schemas
-from tests.admin.shop import TOKEN
+from tests.django_tsumugi.shop import TOKEN
 
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 

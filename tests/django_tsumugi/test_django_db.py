@@ -7,7 +7,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from tests.admin.processes import background, python
+from tests.django_tsumugi.processes import background, python
 
 PROJECT = Path(__file__).parent / "project"
 
