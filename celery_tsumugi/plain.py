@@ -13,9 +13,9 @@ from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from celery_tsumugi.api.status import LogLine, NodeStatus, RunStatus
-from celery_tsumugi.codec.concealing import concealed, secret_fields
 from celery_tsumugi.codec.hints import is_secret
 from celery_tsumugi.codec.numbers import read_float
+from celery_tsumugi.codec.secret_fields import concealed, secret_fields
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.failure import mask_passwords
 

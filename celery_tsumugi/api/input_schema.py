@@ -8,7 +8,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from celery_tsumugi.codec import hints
-from celery_tsumugi.codec.concealing import secret_fields
+from celery_tsumugi.codec.secret_fields import secret_fields
 
 
 def describe(hint: Any) -> dict[str, Any]:

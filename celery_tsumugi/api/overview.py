@@ -16,7 +16,7 @@ from celery_tsumugi.api.status import (
     StoreStatus,
     WorkerStatus,
 )
-from celery_tsumugi.codec.concealing import concealed
+from celery_tsumugi.codec.secret_fields import concealed
 from celery_tsumugi.codec.values import decode
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry

@@ -13,7 +13,7 @@ from celery_tsumugi.errors import ConfigurationError, InvalidStateError
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.store import OUTAGES
-from celery_tsumugi.store.deadlines import deadline
+from celery_tsumugi.store.waiting import deadline
 
 logger = logging.getLogger("celery_tsumugi")
 

@@ -17,10 +17,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from celery_tsumugi.codec import hints
-from celery_tsumugi.codec.concealing import concealed, secret_fields
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
 from celery_tsumugi.codec.fitting import fits
 from celery_tsumugi.codec.labels import is_of_module, label, may_vary
+from celery_tsumugi.codec.secret_fields import concealed, secret_fields
 from celery_tsumugi.codec.values import (
     READERS,
     Stored,

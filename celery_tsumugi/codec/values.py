@@ -14,12 +14,12 @@ from typing import Any
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
-from celery_tsumugi.codec.concealing import concealed, secret_fields
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected
 from celery_tsumugi.codec.hints import is_secret
 from celery_tsumugi.codec.labels import label
 from celery_tsumugi.codec.numbers import WrittenFloat
 from celery_tsumugi.codec.scalars import SCALARS
+from celery_tsumugi.codec.secret_fields import concealed, secret_fields
 from celery_tsumugi.codec.sizes import OverLimitError, Tally, too_large
 from celery_tsumugi.errors import UnstorableValueError
 

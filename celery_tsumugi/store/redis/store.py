@@ -9,10 +9,10 @@ from redis.exceptions import NoScriptError, RedisError
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
-from celery_tsumugi.store.deadlines import in_time
 from celery_tsumugi.store.redis.connections import Line
 from celery_tsumugi.store.redis.errors import is_from_replica, translate
 from celery_tsumugi.store.redis.script import SCRATCH, SCRIPT, SCRIPT_ID, reply_to, words_of
+from celery_tsumugi.store.waiting import in_time
 
 # As a script with a key, it reaches the right server behind a proxy. Some services hide INFO.
 _INFO = "local info = redis.pcall('INFO', ARGV[1]) return type(info) == 'string' and info or ''"
