@@ -9,7 +9,7 @@ from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
 from celery_tsumugi.api.waiting import wait_for
-from celery_tsumugi.codec.unrounded import unrounded
+from celery_tsumugi.codec.numbers import unrounded
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.engine.draft import Draft

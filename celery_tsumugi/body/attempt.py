@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts, journal
-from celery_tsumugi.errors import StoreRefusedError
+from celery_tsumugi.errors import InvalidInputError, StoreRefusedError
 from celery_tsumugi.model.jobs import Job, Outcome
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.scheduler.session import Patience, Session, no_patience
@@ -171,3 +172,21 @@ class Attempt:
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("tsumugi_attempt", default=None)
+
+# An attribute, so that the error keeps its class, and a stored step keeps the mark.
+_EPOCH = "unstorable_in_epoch"
+
+
+@contextmanager
+def storing_result(attempt: Attempt) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        setattr(error, _EPOCH, attempt.node.run.epoch)
+        raise
+
+
+def is_unstorable_result(attempt: Attempt, error: BaseException | None) -> bool:
+    return isinstance(error, InvalidInputError) and (
+        getattr(error, _EPOCH, None) == attempt.node.run.epoch
+    )

@@ -11,11 +11,10 @@ from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import maybe_make_aware
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.body.attempt import Attempt, Halt
+from celery_tsumugi.body.attempt import Attempt, Halt, is_unstorable_result, storing_result
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.body.timeouts import Interrupted, interrupting
-from celery_tsumugi.body.unstorable import is_unstorable_result, storing_result
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes.attempts import TIMED_OUT

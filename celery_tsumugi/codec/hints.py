@@ -2,41 +2,20 @@
 
 import dataclasses
 import inspect
-import json
 import sys
 import typing
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from datetime import date
 from enum import Enum
 from functools import lru_cache, partial
-from typing import Any
+from itertools import repeat
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NotRequired, Required, Union
 
 from pydantic import (
     BaseModel,
-    ConfigDict,
-    PydanticUserError,
     SecretBytes,
     SecretStr,
-    TypeAdapter,
-    ValidationError,
-)
-from pydantic_core import ErrorDetails
-
-from celery_tsumugi.codec.numbers import holds_written_float
-from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
-
-_MAX_PROBLEMS = 1000
-
-# How the names of pydantic's errors begin, where rounding a number may be their cause.
-_ABOUT_VALUES = (
-    "assertion_error",
-    "decimal_max",
-    "decimal_whole",
-    "finite_number",
-    "greater_than",
-    "less_than",
-    "multiple_of",
-    "value_error",
 )
 
 
@@ -76,84 +55,6 @@ def return_hint(function: Callable[..., Any]) -> Any:
         return function
     hint = getattr(function, "__annotations__", {}).get("return", Any)
     return hint if isinstance(hint, type) else hints_of(function).get("return", Any)
-
-
-def validate(value: object, hint: Any, what: str, *, strict: bool | None = None) -> Any:
-    """Check all of ``value`` against ``hint``."""
-    if hint is Any:
-        return value
-    try:
-        return _validate_python(value, hint, strict)
-    except ValidationError as error:
-        problems = _first_problems(error)
-    except PydanticUserError as error:
-        raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
-    # A strict model takes dates and the like as text only when they come as JSON.
-    if strict is None and (text := _as_json([value])):
-        try:
-            return _validate_json(text, value, hint)
-        except ValidationError as error:
-            worded = {(*problem["loc"], problem["type"]): problem for problem in problems}
-            remaining = _first_problems(error)
-            if remaining[0]["type"] != "json_invalid":
-                problems = [worded.get((*p["loc"], p["type"]), p) for p in remaining]
-        except TypeError:
-            # A validator that is not written for JSON.
-            pass
-    raise refusal(what, [(".".join(map(str, p["loc"][1:])), p["msg"]) for p in problems])
-
-
-def _validate_python(value: object, hint: Any, strict: bool | None) -> Any:
-    checked = _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
-    # For `Iterable`, pydantic gives an iterator that a second loop would find empty.
-    return list(checked) if type(checked).__name__ == "ValidatorIterator" else checked
-
-
-def _validate_json(text: str, value: object, hint: Any) -> Any:
-    if not holds_written_float(value):
-        return _adapter(hint).validate_json(text, by_name=True)[0]
-    # pydantic reads JSON's numbers as floats. So the text settles only whether the types fit.
-    try:
-        _adapter(hint).validate_json(text, by_name=True)
-    except ValidationError as error:
-        if error.error_count() > _MAX_PROBLEMS:
-            raise
-        problems = error.errors()
-        # By input, since a union also reports why its other members do not fit.
-        doubtful = {repr(p["input"]) for p in problems if p["type"].startswith(_ABOUT_VALUES)}
-        if any(repr(problem["input"]) not in doubtful for problem in problems):
-            raise
-    return _validate_python(value, hint, strict=False)
-
-
-def _as_json(value: object) -> str | None:
-    with suppress(ValueError, TypeError, RecursionError):
-        if json.loads(text := json.dumps(value)) == value:
-            return text
-    return None
-
-
-_adapters: dict[int, tuple[Any, TypeAdapter[tuple[Any]]]] = {}
-
-
-def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
-    # By identity, since a hint need not be hashable; holding it keeps the id its own.
-    if (entry := _adapters.get(id(hint))) is None:
-        if len(_adapters) > 1000:
-            _adapters.clear()
-        # Inside a tuple, because pydantic takes no config for a bare class.
-        config = ConfigDict(arbitrary_types_allowed=True)
-        entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
-    return entry[1]
-
-
-def is_checkable(hint: Any) -> bool:
-    """False where pydantic knows a class only by ``isinstance``, which JSON never satisfies."""
-    try:
-        TypeAdapter(hint)
-    except Exception:
-        return False
-    return True
 
 
 def has_class(hint: Any) -> bool:
@@ -233,16 +134,60 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         yield from _named(part, seen)
 
 
-def _first_problems(error: ValidationError) -> list[ErrorDetails]:
-    """From JSON, since a million problems take a gigabyte as dicts."""
-    text = error.json(include_url=False, include_context=False, include_input=False)
-    problems, end = [], 0
-    for _ in range(min(error.error_count(), _MAX_PROBLEMS)):
-        problem, end = json.JSONDecoder().raw_decode(text, end + 1)
-        problems.append(problem)
-    return problems
+def fits(value: Any, hint: Any) -> bool:
+    """Constraints do not count. The answer is False for an annotation that it cannot read."""
+    if hint is Any or (type(value) is hint and not isinstance(value, tuple)):
+        return True
+    kind, arguments = split(hint)
+    if kind is Any:
+        return True
+    if kind is Union:
+        return any(fits(value, member) for member in arguments)
+    if kind is Literal:
+        return any(type(value) is type(choice) and value == choice for choice in arguments)
+    if is_typed_dict(kind):
+        declared = field_hints(kind)
+        return (
+            isinstance(value, dict)
+            and kind.__required_keys__ <= value.keys()
+            and all(key in declared and fits(item, declared[key]) for key, item in value.items())
+        )
+    if not _is_instance(value, kind):
+        return False
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        kind, arguments = tuple, tuple(field_hints(kind).values())
+    if not arguments or not isinstance(value, Collection):
+        return True
+    if isinstance(value, Mapping):
+        return all(fits(k, arguments[0]) and fits(v, arguments[-1]) for k, v in value.items())
+    wanted = item_hints(kind, arguments, len(value))
+    return wanted is not None and all(map(fits, value, wanted))
 
 
-def refusal(what: str, problems: list[tuple[str, str]]) -> InvalidInputError:
-    listed = "; ".join(f"{place}: {text}" if place else text for place, text in problems[:10])
-    return InvalidInputError(f"{what} is invalid: {listed}", problems=problems)
+def split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The class, `Union` or `Literal` behind aliases and `Annotated`, and its arguments."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (Annotated, Required, NotRequired):
+        return split(arguments[0])
+    if origin is not None:
+        return Union if origin is UnionType else origin, arguments
+    if meant := getattr(hint, "__supertype__", None) or getattr(hint, "__value__", None):
+        return split(meant)
+    return NoneType if hint is None else hint, ()
+
+
+def item_hints(kind: Any, arguments: tuple[Any, ...], count: int) -> Iterable[Any] | None:
+    """One for each item of a collection; None for a tuple of the wrong length."""
+    if kind is tuple and arguments[-1] is not ...:
+        return arguments if len(arguments) == count else None
+    return repeat(arguments[0], count)
+
+
+def _is_instance(value: object, kind: Any) -> bool:
+    # A bool is an int and a datetime is a date, but validation would convert them.
+    if kind is int or kind is date:
+        return type(value) is kind
+    try:
+        return isinstance(value, kind)
+    except TypeError:
+        return False

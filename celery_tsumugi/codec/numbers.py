@@ -44,3 +44,21 @@ def holds_written_float(data: object) -> bool:
             seen.add(id(part))
             pending += part.values() if isinstance(part, dict) else part
     return False
+
+
+def unrounded(value: object) -> object:
+    """A number from `parse_json` that a float would change becomes a `Decimal`."""
+    try:
+        return _unrounded(value) if holds_written_float(value) else value
+    except RecursionError:
+        # The codec refuses such a value, and says why.
+        return value
+
+
+def _unrounded(value: object) -> object:
+    if type(value) is WrittenFloat:
+        written = Decimal(str(value))
+        return value if written == Decimal(repr(float(value))) else written
+    if isinstance(value, dict):
+        return {key: _unrounded(item) for key, item in value.items()}
+    return list(map(_unrounded, value)) if isinstance(value, list) else value

@@ -16,9 +16,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from celery_tsumugi.codec import hints
+from celery_tsumugi.codec import hints, validation
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
-from celery_tsumugi.codec.fitting import fits
+from celery_tsumugi.codec.hints import fits
 from celery_tsumugi.codec.labels import is_of_module, label, may_vary
 from celery_tsumugi.codec.secret_fields import concealed, secret_fields
 from celery_tsumugi.codec.values import (
@@ -59,7 +59,7 @@ def rebuild(value: Any, hint: Any, what: str) -> Any:
     if value is None or hint is Any or not hints.has_class(hint) or fits(value, hint):
         return value
     try:
-        return hints.validate(value, hint, what, strict=False)
+        return validation.validate(value, hint, what, strict=False)
     except FlowDefinitionError:
         # An existing task's annotation was never meant for pydantic.
         return value
@@ -151,7 +151,7 @@ def _mended(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any
         hint = hints.field_hints(kind).get(name, Any)
         with suppress(FlowDefinitionError):
             what = f"{kind.__name__}.{name}"
-            fields[name] = hints.validate(fields[name], hint, what, strict=False)
+            fields[name] = validation.validate(fields[name], hint, what, strict=False)
     # 0.1.0 stored a secret's plain default as it was.
     for name, hint in secret_fields(kind).items():
         if name in fields:
@@ -172,7 +172,7 @@ def _put_together(kind: Any, fields: dict[str, Any], unset: dict[str, bool], pri
 
 def _carried_over(kind: Any, data: object, stored: dict[str, Any]) -> Any:
     """Validates for a changed class. A field's validator has had its effect, so that is undone."""
-    made = hints.validate(deepcopy(data), kind, kind.__name__, strict=False)
+    made = validation.validate(deepcopy(data), kind, kind.__name__, strict=False)
     for name, hint in _declared(kind).items():
         if name in stored and fits(stored[name], hint):
             object.__setattr__(made, name, stored[name])

@@ -11,8 +11,7 @@ from typing import Any, Union
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from celery_tsumugi.codec.fitting import fits, item_hints, split
-from celery_tsumugi.codec.hints import field_hints, is_typed_dict
+from celery_tsumugi.codec.hints import field_hints, fits, is_typed_dict, item_hints, split
 
 
 @lru_cache(maxsize=1024)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
-from celery_tsumugi.codec import hints, restoring, sizes
-from celery_tsumugi.codec.fitting import fits
+from celery_tsumugi.codec import restoring, sizes, validation
+from celery_tsumugi.codec.hints import fits
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.names import (
@@ -86,7 +86,7 @@ class Runnable(ABC, Generic[I, R_co]):
             return value
         what = f"the input of {self.name!r}"
         value = sizes.within(value, self.owner.settings.max_value_size, what)
-        return hints.validate(value, self.input_type, what)
+        return validation.validate(value, self.input_type, what)
 
     def restore_input(self, value: object) -> Any:
         restored = restoring.restore(value, self.input_type)
@@ -95,7 +95,9 @@ class Runnable(ABC, Generic[I, R_co]):
 
     def _validate_stored(self, value: object) -> Any:
         # What is left of stored data is plain, which a strict model would refuse.
-        return hints.validate(value, self.input_type, f"the input of {self.name!r}", strict=False)
+        return validation.validate(
+            value, self.input_type, f"the input of {self.name!r}", strict=False
+        )
 
     @property
     def computes_group(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from celery import Task
 
-from celery_tsumugi.codec import hints, restoring, sizes
+from celery_tsumugi.codec import hints, restoring, sizes, validation
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import decode, encode
@@ -94,7 +94,7 @@ class TaskSignature:
         args = list(map(one, places, names, arguments.args))
         kwargs = {key: one(key, self._name_of(key), v) for key, v in arguments.kwargs.items()}
         if problems:
-            raise hints.refusal(f"the input of task {self._task.name!r}", problems)
+            raise validation.refusal(f"the input of task {self._task.name!r}", problems)
         return Args(*args, **kwargs)
 
     def _convert(self, name: str, value: object, limit: int) -> object:
@@ -104,7 +104,7 @@ class TaskSignature:
         what = f"argument {name!r} of task {self._task.name!r}"
         value = sizes.within(value, limit, what)
         try:
-            converted = hints.validate(value, self._annotations[name], what)
+            converted = validation.validate(value, self._annotations[name], what)
             encode(converted, limit, what)
         except (UnstorableValueError, FlowDefinitionError):
             # A URL, for one, is checked here and travels as text.
@@ -125,7 +125,7 @@ class TaskSignature:
     @cached_property
     def _checkable(self) -> set[str]:
         annotated = self._annotations.keys() & self._signature.parameters.keys()
-        return {name for name in annotated if hints.is_checkable(self._annotations[name])}
+        return {name for name in annotated if validation.is_checkable(self._annotations[name])}
 
     def by_name(self, arguments: Args[...]) -> dict[str, Any]:
         bound = self._signature.bind_partial(*arguments.args, **arguments.kwargs)

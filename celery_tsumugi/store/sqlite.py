@@ -14,8 +14,8 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
 from celery_tsumugi.store.forks import between_forks
-from celery_tsumugi.store.polling import poll
 from celery_tsumugi.store.tables import Tables
+from celery_tsumugi.store.waiting import poll
 
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS tsumugi_cells (

@@ -61,3 +61,14 @@ def in_time(call: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     if not outcome.done():
         raise StoreUnavailableError("the store does not answer")
     return outcome.result()
+
+
+@contextmanager
+def poll() -> Iterator[Callable[[float], object]]:
+    """Each wait is a twentieth of the time waited so far, within bounds."""
+    began = time.monotonic()
+
+    def wait(seconds: float) -> None:
+        time.sleep(min(seconds, 0.25, max(0.005, (time.monotonic() - began) / 20)))
+
+    yield wait

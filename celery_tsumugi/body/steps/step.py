@@ -13,12 +13,18 @@ from celery import Signature
 from celery.exceptions import Retry
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
+from celery_tsumugi.body.attempt import (
+    Attempt,
+    Halt,
+    Scope,
+    current_scope,
+    is_unstorable_result,
+    storing_result,
+)
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps import caught
 from celery_tsumugi.body.steps.child_steps import delegate
 from celery_tsumugi.body.steps.replay import Replay
-from celery_tsumugi.body.unstorable import is_unstorable_result, storing_result
 from celery_tsumugi.codec import hints, restoring
 from celery_tsumugi.codec.values import Stored, decode, encode
 from celery_tsumugi.definition.registry import as_runnable, is_task

@@ -11,9 +11,8 @@ from typing import Any
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT
 from celery_tsumugi.store.forks import is_in_turn
-from celery_tsumugi.store.polling import poll
 from celery_tsumugi.store.postgres.watchdog import has_input, watching
-from celery_tsumugi.store.waiting import in_time, time_left
+from celery_tsumugi.store.waiting import in_time, poll, time_left
 
 # What we ask of libpq, unless the URL or Django's options say otherwise.
 CONNECT_DEFAULTS = {

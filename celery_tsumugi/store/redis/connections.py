@@ -17,8 +17,7 @@ from redis import ConnectionPool, RedisError, ResponseError
 from redis.client import PubSub
 
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.store.polling import poll
-from celery_tsumugi.store.waiting import in_time
+from celery_tsumugi.store.waiting import in_time, poll
 
 # A connection that was used this lately needs none of the pool's checks.
 _WARM = 0.5
