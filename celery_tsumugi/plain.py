@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 from celery_tsumugi.api.status import LogLine, NodeStatus, RunStatus
 from celery_tsumugi.codec.hints import is_secret
 from celery_tsumugi.codec.numbers import read_float
-from celery_tsumugi.codec.secret_fields import concealed, secret_fields
+from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.failure import mask_passwords
 
@@ -99,7 +99,7 @@ def plain(value: Any) -> Any:
 
 def _field(owner: Any, name: str, item: object) -> object:
     kind: Any = type(owner)
-    return concealed(item, secret_fields(kind).get(name, Any))
+    return wrap_secrets(item, secret_fields(kind).get(name, Any))
 
 
 def plain_text(text: str) -> str:

@@ -10,7 +10,7 @@ from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
 from celery_tsumugi.body.context import context
-from celery_tsumugi.body.execution import UnfitInputError
+from celery_tsumugi.body.execution import IncompatibleInputError
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
@@ -142,7 +142,7 @@ class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
             try:
                 value = self.check_again(input)
             except InvalidInputError as error:
-                raise UnfitInputError(str(error)) from error
+                raise IncompatibleInputError(str(error)) from error
             return function(value, context().step)
 
         run.__module__, run.__doc__ = function.__module__, function.__doc__

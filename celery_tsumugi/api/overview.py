@@ -16,7 +16,7 @@ from celery_tsumugi.api.status import (
     StoreStatus,
     WorkerStatus,
 )
-from celery_tsumugi.codec.secret_fields import concealed
+from celery_tsumugi.codec.secret_fields import wrap_secrets
 from celery_tsumugi.codec.values import decode
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
@@ -99,7 +99,7 @@ def _schedule(
         cron=record.cron,
         tz=record.tz,
         # Version 0.1.0 stored some secrets' defaults as plain text.
-        input=concealed(decode(record.input), runnable.input_type),
+        input=wrap_secrets(decode(record.input), runnable.input_type),
         group=record.group,
         next_run_at=as_datetime(record.next_run_at),
         last_fired_at=as_datetime(record.last_fired_at),

@@ -114,7 +114,7 @@ def _task_input(registry: Registry, name: str, value: object) -> object:
         return value
     limit = registry.settings.max_value_size
     if isinstance(value, list):
-        sizes.within(value, limit, f"the input of {name!r}")
+        sizes.check_size(value, limit, f"the input of {name!r}")
         return signature.convert(Args(*value), limit)
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return signature.convert(Args(**value), limit).kwargs

@@ -18,7 +18,7 @@ from django.db.models.signals import post_migrate
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.store import Store
-from celery_tsumugi.store.postgres.connections import CONNECT_DEFAULTS, Line
+from celery_tsumugi.store.postgres.connections import CONNECT_DEFAULTS, Connections
 from celery_tsumugi.store.postgres.store import PostgresStore
 from celery_tsumugi.store.sqlite import SQLiteStore
 
@@ -91,9 +91,9 @@ class _DjangoPostgresStore(PostgresStore):
         self._alias = alias
         driver = self._django.Database
         # Idle connections would keep Django's test runner from dropping its database.
-        line = Line(driver, self._connect_like_django, keeps_idle=not _is_testing())
+        pooled = Connections(driver, self._connect_like_django, keeps_idle=not _is_testing())
         role = self._django.settings_dict["OPTIONS"].get("assume_role")
-        super().__init__(driver, line, prefix, role)
+        super().__init__(driver, pooled, prefix, role)
 
     @property
     def _django(self) -> Any:
@@ -111,7 +111,7 @@ class _DjangoPostgresStore(PostgresStore):
             return super()._execute(preamble, statement, *parameters)
         # This transaction has begun, with the role and the isolation that Django gave it.
         with transaction.atomic(self._alias):
-            return self._line.ask(self._django.connection, statement, parameters)
+            return self._connections.ask(self._django.connection, statement, parameters)
 
 
 class _DjangoSQLiteStore(SQLiteStore):

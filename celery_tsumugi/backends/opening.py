@@ -11,7 +11,7 @@ from celery.exceptions import ImproperlyConfigured
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT, Store, UnfitStoreError
+from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT, Store, UnsupportedStoreError
 
 # Drivers are imported where they are used: each takes long to load, and most apps need one.
 
@@ -49,7 +49,7 @@ def open_store(app: Celery, settings: Settings) -> Store:
             return open_sql_store(app, url or app.conf.database_url, settings)
     except ValueError as error:
         # A parser's message may quote a part of the password.
-        problem = str(error) if isinstance(error, UnfitStoreError) else _MALFORMED
+        problem = str(error) if isinstance(error, UnsupportedStoreError) else _MALFORMED
         raise ConfigurationError(f"the store's URL cannot serve: {problem}. {_CURE}") from None
     raise refusal
 

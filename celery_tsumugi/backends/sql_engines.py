@@ -12,8 +12,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.store import TIMEOUT, Store, UnfitStoreError
-from celery_tsumugi.store.postgres.connections import CONNECT_DEFAULTS, Line
+from celery_tsumugi.store import TIMEOUT, Store, UnsupportedStoreError
+from celery_tsumugi.store.postgres.connections import CONNECT_DEFAULTS, Connections
 from celery_tsumugi.store.postgres.store import PostgresStore
 from celery_tsumugi.store.postgres.watchdog import watching
 from celery_tsumugi.store.sqlite import SQLiteStore
@@ -38,7 +38,7 @@ def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
     if engine.name == "postgresql":
         event.listen(engine, "connect", _watch, insert=True)
         driver = engine.dialect.loaded_dbapi
-        return PostgresStore(driver, Line(driver, partial(_connect, engine)), prefix)
+        return PostgresStore(driver, Connections(driver, partial(_connect, engine)), prefix)
     return SQLiteStore(partial(_connect, engine), prefix)
 
 
@@ -49,16 +49,18 @@ def _create_engine(url: str, given: dict[str, Any] | None) -> Engine:
     dialect = parsed.get_backend_name()
     if dialect == "postgresql":
         if (driver := parsed.get_driver_name()) not in ("psycopg", "psycopg2"):
-            raise UnfitStoreError(f"the driver {driver} is not supported; psycopg and psycopg2 are")
+            raise UnsupportedStoreError(
+                f"the driver {driver} is not supported; psycopg and psycopg2 are"
+            )
         defaults = {k: v for k, v in CONNECT_DEFAULTS.items() if k not in parsed.query}
         connect_args = defaults | connect_args | {"client_encoding": "UTF8"}
         options.pop("client_encoding", None)
         options["isolation_level"] = "AUTOCOMMIT"
         return create_engine(parsed, connect_args=connect_args, poolclass=NullPool, **options)
     if dialect != "sqlite":
-        raise UnfitStoreError(f"{dialect} is not supported")
+        raise UnsupportedStoreError(f"{dialect} is not supported")
     if parsed.database in (None, "", ":memory:"):
-        raise UnfitStoreError("workers cannot share an SQLite database in memory")
+        raise UnsupportedStoreError("workers cannot share an SQLite database in memory")
     connect_args = {**connect_args, "check_same_thread": False}
     return create_engine(parsed, connect_args=connect_args, poolclass=NullPool, **options)
 

@@ -39,7 +39,7 @@ _INSTEAD = {
 }
 
 
-class UnfitInputError(NonRecoverableError):
+class IncompatibleInputError(NonRecoverableError):
     """A workflow's stored input does not fit this worker's type."""
 
 
@@ -95,7 +95,7 @@ def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)
     recoverable = not _is_final(attempt, error)
-    return Raised(Failure.of(error), recoverable, unfit=isinstance(error, UnfitInputError))
+    return Raised(Failure.of(error), recoverable, unfit=isinstance(error, IncompatibleInputError))
 
 
 def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
@@ -184,7 +184,7 @@ def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
             _run(attempt, body)
     except Exception as error:
         cause += f", because of {Failure.of(error).summary}"
-        unfit = isinstance(error, UnfitInputError)
+        unfit = isinstance(error, IncompatibleInputError)
     attempt.scope.halt = None
     unfound = Replay(attempt).unfound_clean_ups()
     errors = [f"clean-up {name!r} did not run: {cause}" for name in unfound]

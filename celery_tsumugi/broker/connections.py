@@ -17,7 +17,7 @@ from kombu.exceptions import ChannelError, LimitExceeded
 
 from celery_tsumugi.broker import transports
 from celery_tsumugi.model.jobs import UNKNOWN
-from celery_tsumugi.store.forks import between_forks
+from celery_tsumugi.store.forks import fork_lock
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class Connections:
         if pool.places and not pool.places.acquire(timeout=transports.TIMEOUT):
             raise LimitExceeded("all connections that broker_pool_limit allows are busy")
         try:
-            with between_forks() if self._is_sql else nullcontext():
+            with fork_lock() if self._is_sql else nullcontext():
                 return self._use_pool(pool, work)
         finally:
             if pool.places:

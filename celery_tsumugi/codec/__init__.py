@@ -1,1 +1,1 @@
-"""Turns users' values into stored text and back, and validates them by their annotations."""
+"""ForkGuard users' values into stored text and back, and validates them by their annotations."""

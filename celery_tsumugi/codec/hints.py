@@ -134,7 +134,7 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         yield from _named(part, seen)
 
 
-def fits(value: Any, hint: Any) -> bool:
+def has_type(value: Any, hint: Any) -> bool:
     """Constraints do not count. The answer is False for an annotation that it cannot read."""
     if hint is Any or (type(value) is hint and not isinstance(value, tuple)):
         return True
@@ -142,7 +142,7 @@ def fits(value: Any, hint: Any) -> bool:
     if kind is Any:
         return True
     if kind is Union:
-        return any(fits(value, member) for member in arguments)
+        return any(has_type(value, member) for member in arguments)
     if kind is Literal:
         return any(type(value) is type(choice) and value == choice for choice in arguments)
     if is_typed_dict(kind):
@@ -150,7 +150,9 @@ def fits(value: Any, hint: Any) -> bool:
         return (
             isinstance(value, dict)
             and kind.__required_keys__ <= value.keys()
-            and all(key in declared and fits(item, declared[key]) for key, item in value.items())
+            and all(
+                key in declared and has_type(item, declared[key]) for key, item in value.items()
+            )
         )
     if not _is_instance(value, kind):
         return False
@@ -159,9 +161,11 @@ def fits(value: Any, hint: Any) -> bool:
     if not arguments or not isinstance(value, Collection):
         return True
     if isinstance(value, Mapping):
-        return all(fits(k, arguments[0]) and fits(v, arguments[-1]) for k, v in value.items())
+        return all(
+            has_type(k, arguments[0]) and has_type(v, arguments[-1]) for k, v in value.items()
+        )
     wanted = item_hints(kind, arguments, len(value))
-    return wanted is not None and all(map(fits, value, wanted))
+    return wanted is not None and all(map(has_type, value, wanted))
 
 
 def split(hint: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -18,9 +18,9 @@ from pydantic import BaseModel
 
 from celery_tsumugi.codec import hints, validation
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
-from celery_tsumugi.codec.hints import fits
+from celery_tsumugi.codec.hints import has_type
 from celery_tsumugi.codec.labels import is_of_module, label, may_vary
-from celery_tsumugi.codec.secret_fields import concealed, secret_fields
+from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.codec.values import (
     READERS,
     Stored,
@@ -56,7 +56,7 @@ def restore(value: Any, hint: Any) -> Any:
 def rebuild(value: Any, hint: Any, what: str) -> Any:
     """Hints with nothing to rebuild are not enforced, as in Celery."""
     value = restore(value, hint)
-    if value is None or hint is Any or not hints.has_class(hint) or fits(value, hint):
+    if value is None or hint is Any or not hints.has_class(hint) or has_type(value, hint):
         return value
     try:
         return validation.validate(value, hint, what, strict=False)
@@ -136,7 +136,7 @@ def _is_unchanged(kind: Any, fields: dict[str, Any], unchecked: set[str]) -> boo
     is_open = issubclass(kind, BaseModel) and kind.model_config.get("extra") == "allow"
     return (
         fields.keys() >= declared.keys() if is_open else fields.keys() == declared.keys()
-    ) and all(name in unchecked or fits(fields[name], hint) for name, hint in declared.items())
+    ) and all(name in unchecked or has_type(fields[name], hint) for name, hint in declared.items())
 
 
 def _declared(kind: Any) -> dict[str, Any]:
@@ -155,7 +155,7 @@ def _mended(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any
     # 0.1.0 stored a secret's plain default as it was.
     for name, hint in secret_fields(kind).items():
         if name in fields:
-            fields[name] = concealed(fields[name], hint)
+            fields[name] = wrap_secrets(fields[name], hint)
     return fields
 
 
@@ -174,10 +174,10 @@ def _carried_over(kind: Any, data: object, stored: dict[str, Any]) -> Any:
     """Validates for a changed class. A field's validator has had its effect, so that is undone."""
     made = validation.validate(deepcopy(data), kind, kind.__name__, strict=False)
     for name, hint in _declared(kind).items():
-        if name in stored and fits(stored[name], hint):
+        if name in stored and has_type(stored[name], hint):
             object.__setattr__(made, name, stored[name])
         if name in secret_fields(kind) and hasattr(made, name):
-            object.__setattr__(made, name, concealed(getattr(made, name), hint))
+            object.__setattr__(made, name, wrap_secrets(getattr(made, name), hint))
     return made
 
 

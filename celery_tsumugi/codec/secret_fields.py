@@ -11,7 +11,7 @@ from typing import Any, Union
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from celery_tsumugi.codec.hints import field_hints, fits, is_typed_dict, item_hints, split
+from celery_tsumugi.codec.hints import field_hints, has_type, is_typed_dict, item_hints, split
 
 
 @lru_cache(maxsize=1024)
@@ -20,27 +20,29 @@ def secret_fields(kind: type) -> dict[str, Any]:
     return {name: hint for name, hint in field_hints(kind).items() if _leads_to_secret(hint, [])}
 
 
-def concealed(value: Any, hint: Any) -> Any:
+def wrap_secrets(value: Any, hint: Any) -> Any:
     """Models and dataclasses are left as they are, for the caller to go through."""
-    if value is None or fits(value, hint):
+    if value is None or has_type(value, hint):
         return value
     kind, arguments = split(hint)
     if kind is Union:
-        tried = (concealed(value, member) for member in arguments)
+        tried = (wrap_secrets(value, member) for member in arguments)
         return next((each for each in tried if each is not value), value)
     if _is_secret(kind):
         return _wrapped(value, kind)
     if isinstance(value, dict) and _has_fields(kind):
         declared = secret_fields(kind)
-        items = {key: concealed(item, declared.get(key, Any)) for key, item in value.items()}
+        items = {key: wrap_secrets(item, declared.get(key, Any)) for key, item in value.items()}
         return value if _same(value.values(), items.values()) else items
     if isinstance(value, dict) and len(arguments) == 2:
-        items = {concealed(k, arguments[0]): concealed(v, arguments[1]) for k, v in value.items()}
+        items = {
+            wrap_secrets(k, arguments[0]): wrap_secrets(v, arguments[1]) for k, v in value.items()
+        }
         return value if _same([*value, *value.values()], [*items, *items.values()]) else items
     if isinstance(value, tuple) and _has_fields(kind):
         kind, arguments = tuple, tuple(field_hints(kind).values())
     if isinstance(value, list | tuple | set | frozenset) and arguments:
-        members = list(map(concealed, value, item_hints(kind, arguments, len(value)) or ()))
+        members = list(map(wrap_secrets, value, item_hints(kind, arguments, len(value)) or ()))
         return value if _same(value, members) else getattr(value, "_make", type(value))(members)
     return value
 

@@ -28,7 +28,7 @@ def too_large(what: str, limit: int, size: int | None = None) -> ValueTooLargeEr
     )
 
 
-def within(value: object, limit: int, what: str) -> object:
+def check_size(value: object, limit: int, what: str) -> object:
     """Gives the value back, but an iterator as a list, since it may have no end."""
     tally = Tally(limit)
     try:

@@ -19,7 +19,7 @@ from celery_tsumugi.codec.hints import is_secret
 from celery_tsumugi.codec.labels import label
 from celery_tsumugi.codec.numbers import WrittenFloat
 from celery_tsumugi.codec.scalars import SCALARS
-from celery_tsumugi.codec.secret_fields import concealed, secret_fields
+from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.codec.sizes import OverLimitError, Tally, too_large
 from celery_tsumugi.errors import UnstorableValueError
 
@@ -209,7 +209,7 @@ class _Encoder:
                 dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
             except (ValueError, PydanticSerializationError) as error:
                 raise TypeError(f"{type(model).__name__} cannot be dumped: {error}") from None
-            return self.data(concealed(dumped, type(model)), depth, True)
+            return self.data(wrap_secrets(dumped, type(model)), depth, True)
         details = {
             # True where the default would not give the same value again.
             "unset": {
@@ -277,7 +277,7 @@ class _Encoder:
         # Concealing walks the whole value, and cannot stop at the limit.
         if isinstance(value, _CONTAINERS):
             Tally(self._left).add(value)
-        return concealed(value, hint)
+        return wrap_secrets(value, hint)
 
     def _object(self, kind: Any, pairs: list[Any], details: dict[str, Any]) -> Any:
         details = {key: detail for key, detail in details.items() if detail}

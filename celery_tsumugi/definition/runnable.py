@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.codec import restoring, sizes, validation
-from celery_tsumugi.codec.hints import fits
+from celery_tsumugi.codec.hints import has_type
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.names import (
@@ -32,7 +32,7 @@ class RunOptions(TypedDict, total=False):
 
 @contextmanager
 def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[None]:
-    """Turns the ``ValueError`` of a check into the error that the caller is promised."""
+    """ForkGuard the ``ValueError`` of a check into the error that the caller is promised."""
     try:
         yield
     except TsumugiError:
@@ -85,13 +85,13 @@ class Runnable(ABC, Generic[I, R_co]):
         if self.input_type is Any:
             return value
         what = f"the input of {self.name!r}"
-        value = sizes.within(value, self.owner.settings.max_value_size, what)
+        value = sizes.check_size(value, self.owner.settings.max_value_size, what)
         return validation.validate(value, self.input_type, what)
 
     def restore_input(self, value: object) -> Any:
         restored = restoring.restore(value, self.input_type)
         # It was validated at the start, and a validator must not have its effect twice.
-        return restored if fits(restored, self.input_type) else self._validate_stored(restored)
+        return restored if has_type(restored, self.input_type) else self._validate_stored(restored)
 
     def _validate_stored(self, value: object) -> Any:
         # What is left of stored data is plain, which a strict model would refuse.

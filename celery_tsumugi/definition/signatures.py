@@ -102,7 +102,7 @@ class TaskSignature:
         if name not in self._checkable or value is self._signature.parameters[name].default:
             return value
         what = f"argument {name!r} of task {self._task.name!r}"
-        value = sizes.within(value, limit, what)
+        value = sizes.check_size(value, limit, what)
         try:
             converted = validation.validate(value, self._annotations[name], what)
             encode(converted, limit, what)

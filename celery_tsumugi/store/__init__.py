@@ -16,7 +16,7 @@ TIMEOUT = 10
 LONGEST_TIMEOUT = 30
 
 
-class UnfitStoreError(ValueError):
+class UnsupportedStoreError(ValueError):
     """A well-formed URL of something that cannot be a store. The message quotes no credentials."""
 
 

@@ -18,24 +18,24 @@ _LONGEST_TURN = 1.0
 
 _lock = threading.RLock()
 _before_fork: list[WeakMethod[Callable[[], None]]] = []
-_turns: WeakKeyDictionary["Turns", None] = WeakKeyDictionary()
-_paused: list["Turns"] = []
+_turns: WeakKeyDictionary["ForkGuard", None] = WeakKeyDictionary()
+_paused: list["ForkGuard"] = []
 _in_turn = ContextVar("tsumugi_in_turn", default=False)
 
 
-def between_forks(before_fork: Callable[[], None] | None = None) -> AbstractContextManager[object]:
+def fork_lock(before_fork: Callable[[], None] | None = None) -> AbstractContextManager[object]:
     """A lock that no fork happens under. ``before_fork``, a method, is called under it."""
     if before_fork:
         _before_fork.append(WeakMethod(before_fork, _before_fork.remove))
     return _lock
 
 
-def is_in_turn() -> bool:
+def is_worker_thread() -> bool:
     """Whether the caller is one of the worker's own threads."""
     return _in_turn.get()
 
 
-class Turns:
+class ForkGuard:
     """Entered for each short stretch of one thread's work. A fork waits for its end."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from celery_tsumugi.errors import (
     TsumugiError,
 )
 from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
-from celery_tsumugi.store.forks import between_forks
+from celery_tsumugi.store.forks import fork_lock
 from celery_tsumugi.store.tables import Tables
 from celery_tsumugi.store.waiting import poll
 
@@ -35,7 +35,7 @@ class SQLiteStore:
         self._connect = connect
         self._prefix = prefix
         self._connection: sqlite3.Connection | None = None
-        self._lock = between_forks(self._disconnect)
+        self._lock = fork_lock(self._disconnect)
 
     def transact(self, transaction: Transaction) -> Reply:
         try:

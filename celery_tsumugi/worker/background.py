@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from celery_tsumugi.store.forks import Turns
+from celery_tsumugi.store.forks import ForkGuard
 from celery_tsumugi.worker.supervision import close_old_connections
 
 logger = logging.getLogger("celery_tsumugi")
@@ -73,7 +73,7 @@ class Background:
             time.sleep(0.01)
 
     def _serve(self, name: Hashable, lane: _Lane) -> None:
-        turns = Turns()
+        turns = ForkGuard()
         while job := self._take(name, lane):
             try:
                 with turns:

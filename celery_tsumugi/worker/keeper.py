@@ -19,7 +19,7 @@ from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Rule, Session, log_failure, no_patience
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store import OUTAGES
-from celery_tsumugi.store.forks import Turns
+from celery_tsumugi.store.forks import ForkGuard
 from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.relay import BackgroundRelay
@@ -56,7 +56,7 @@ class Keeper(threading.Thread):
         self._outage_told_at = -math.inf
         self._roused = threading.Event()
         self._stopping = False
-        self._turns = Turns()
+        self._turns = ForkGuard()
 
     def report(self, rule: Rule[None]) -> None:
         """For the main thread, which must never wait for the store."""

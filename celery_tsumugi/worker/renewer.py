@@ -14,7 +14,7 @@ from celery_tsumugi.model.records import Capabilities, WorkerLease
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, no_patience
 from celery_tsumugi.store import OUTAGES
-from celery_tsumugi.store.forks import Turns
+from celery_tsumugi.store.forks import ForkGuard
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -36,7 +36,7 @@ class Renewer(threading.Thread):
         self._stopping = threading.Event()
         self._renewed_at = self._unbroken_since = self._booted_at = time.monotonic()
         self._failing = self._has_tried = False
-        self._turns = Turns()
+        self._turns = ForkGuard()
 
     @property
     def confidence(self) -> Confidence:

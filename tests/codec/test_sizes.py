@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, SecretStr, field_serializer
 
 from celery_tsumugi import Args, FlowBuilder, InvalidInputError, ValueTooLargeError
-from celery_tsumugi.codec.sizes import within
+from celery_tsumugi.codec.sizes import check_size
 from celery_tsumugi.codec.values import decode, encode
 from celery_tsumugi.store.memory import MemoryStore
 from tests.codec.test_values import ACCOUNT, PIXEL
@@ -134,7 +134,7 @@ def test_a_value_of_exactly_the_limit_is_stored(value, monkeypatch):
     monkeypatch.setattr("celery_tsumugi.codec.values._MARGIN", 0)
     for whole in [value], [[value, {"key": value}]] * 3000:
         size = len(encode(whole, 10**8, "it").encode())
-        assert within(whole, size, "it") is whole
+        assert check_size(whole, size, "it") is whole
         assert encode(whole, size, "it")
         with pytest.raises(ValueTooLargeError):
             encode(whole, size - 1, "it")

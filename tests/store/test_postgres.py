@@ -9,7 +9,7 @@ import pytest
 
 from celery_tsumugi import ConfigurationError, StoreRefusedError, StoreUnavailableError
 from celery_tsumugi.model.transaction import Add, Cell, Transaction
-from celery_tsumugi.store.forks import Turns
+from celery_tsumugi.store.forks import ForkGuard
 from celery_tsumugi.store.postgres.connections import _Gate
 from tests.support.cluster import unique
 from tests.support.servers import PgBouncer, eventually
@@ -195,7 +195,7 @@ def test_the_workers_own_threads_get_through_when_all_connections_are_taken(data
         holder.execute("SELECT FROM tsumugi_cells FOR UPDATE")
         bodies = [pool.submit(round_trip, store) for _ in range(12)]
         eventually(lambda: len(database.sql(waiting)) == 8)
-        with Turns():
+        with ForkGuard():
             assert store.transact(Transaction(reads=[A])).values == [TEXT]
         assert not any(body.done() for body in bodies)
     assert all(body.result() for body in bodies)

@@ -10,7 +10,7 @@ from typing import Any
 
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT
-from celery_tsumugi.store.forks import is_in_turn
+from celery_tsumugi.store.forks import is_worker_thread
 from celery_tsumugi.store.postgres.watchdog import has_input, watching
 from celery_tsumugi.store.waiting import in_time, poll, time_left
 
@@ -58,7 +58,7 @@ class _Gate:
                     self._queue[self._places - 1].set()
 
 
-class Line:
+class Connections:
     def __init__(self, driver: Any, connect: Callable[[], Any], *, keeps_idle: bool = True) -> None:
         """``driver`` is the module psycopg or psycopg2, and ``connect`` uses it."""
         self._driver = driver
@@ -136,7 +136,7 @@ class Line:
     def _execute(self, statement: str, parameters: tuple[object, ...]) -> Any:
         self._own()
         # The renewer and the keeper never queue behind bodies, or their worker would seem lost.
-        place = nullcontext() if is_in_turn() else self._gate.entered()
+        place = nullcontext() if is_worker_thread() else self._gate.entered()
         with place, self._using(self._take()) as connection:
             return self.ask(connection, statement, parameters)
 

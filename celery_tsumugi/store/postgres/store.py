@@ -29,7 +29,7 @@ from celery_tsumugi.model.transaction import (
     Transaction,
 )
 from celery_tsumugi.store import LONGEST_TIMEOUT, OUTAGES
-from celery_tsumugi.store.postgres.connections import Line
+from celery_tsumugi.store.postgres.connections import Connections
 from celery_tsumugi.store.postgres.errors import (
     CANCELLED,
     NOT_INSTALLED,
@@ -71,10 +71,12 @@ _MOST_READS = 1000
 
 
 class PostgresStore:
-    def __init__(self, driver: Any, line: Line, prefix: str, role: str | None = None) -> None:
+    def __init__(
+        self, driver: Any, connections: Connections, prefix: str, role: str | None = None
+    ) -> None:
         """``role`` is assumed for each transaction."""
         self._driver = driver
-        self._line = line
+        self._connections = connections
         self._prefix = prefix
         self._role = role
         # The statements that each of ours needs before it. None until the database is inspected.
@@ -93,7 +95,7 @@ class PostgresStore:
         return Reply(committed, now, list(map(_answer, asked, values)), totals)
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
-        return self._line.listen(self._channel(channel))
+        return self._connections.listen(self._channel(channel))
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         with self._translating_errors():
@@ -102,7 +104,7 @@ class PostgresStore:
             }
 
     def close(self) -> None:
-        self._line.release()
+        self._connections.release()
 
     def _plan(self, transaction: Transaction, reads: list[Read]) -> str:
         return dumps(
@@ -174,7 +176,7 @@ class PostgresStore:
     def _execute(self, preamble: str, statement: str, *parameters: object) -> Any:
         """Both go in one message, and so are one transaction."""
         escaped = preamble.replace("%", "%%") if parameters else preamble
-        return self._line.execute(escaped + statement, *parameters)
+        return self._connections.execute(escaped + statement, *parameters)
 
     def _setting(self, name: str) -> str:
         return str(self._execute("", "SELECT current_setting(%s)", name)[0])
@@ -191,7 +193,7 @@ class PostgresStore:
         except OUTAGES:
             # The other connections lead to the same dead or demoted server, or have the same
             # settings. Whatever answers next may be set up differently.
-            self._line.release()
+            self._connections.release()
             self._preamble = None
             raise
 

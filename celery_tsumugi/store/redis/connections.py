@@ -50,7 +50,7 @@ class _Shelf:
             self._discard(item)
 
 
-class Line:
+class Connections:
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._connections = _Shelf(pool.release)

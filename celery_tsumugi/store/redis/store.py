@@ -9,7 +9,7 @@ from redis.exceptions import NoScriptError, RedisError
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
-from celery_tsumugi.store.redis.connections import Line
+from celery_tsumugi.store.redis.connections import Connections
 from celery_tsumugi.store.redis.errors import is_from_replica, translate
 from celery_tsumugi.store.redis.script import SCRATCH, SCRIPT, SCRIPT_ID, reply_to, words_of
 from celery_tsumugi.store.waiting import in_time
@@ -24,13 +24,13 @@ class RedisStore:
         self.client = client
         self._prefix = prefix
         self._policy_checked = False
-        self._line = Line(client.connection_pool)
+        self._connections = Connections(client.connection_pool)
 
     def transact(self, transaction: Transaction) -> Reply:
         return reply_to(transaction, in_time(self._call, words_of(transaction, self._prefix)))
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
-        return self._line.listen(self._prefix + channel)
+        return self._connections.listen(self._prefix + channel)
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         config: dict[Any, Any] = {}
@@ -48,7 +48,7 @@ class RedisStore:
         }
 
     def close(self) -> None:
-        self._line.release()
+        self._connections.release()
         self.client.connection_pool.disconnect()
 
     def _call(self, words: list[str]) -> Any:
@@ -56,18 +56,18 @@ class RedisStore:
             if not self._policy_checked:
                 self._refuse_eviction()
             try:
-                return self._line.call("EVALSHA", SCRIPT_ID, *words)
+                return self._connections.call("EVALSHA", SCRIPT_ID, *words)
             except NoScriptError:
-                return self._line.call("EVAL", SCRIPT, *words)
+                return self._connections.call("EVAL", SCRIPT, *words)
         except RedisError as error:
             if is_from_replica(error) or isinstance(error, redis.TimeoutError):
                 # Our other connections lead to the same replica, or are forgotten as well.
-                self._line.release()
+                self._connections.release()
                 self.client.connection_pool.disconnect(inuse_connections=False)
             raise translate(error) from error
 
     def _info(self, section: str) -> dict[str, str]:
-        text = self._line.call("EVAL", _INFO, "1", self._prefix + SCRATCH, section)
+        text = self._connections.call("EVAL", _INFO, "1", self._prefix + SCRATCH, section)
         return dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
 
     def _refuse_eviction(self) -> None:
