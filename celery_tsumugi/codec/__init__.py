@@ -1,1 +1,1 @@
-"""ForkGuard users' values into stored text and back, and validates them by their annotations."""
+"""Turns users' values into stored text and back, and validates them by their annotations."""

@@ -1,4 +1,4 @@
-"""ForkGuard "run this with that" into a job or a launch: checked, encoded and routed."""
+"""Turns "run this with that" into a job or a launch: checked, encoded and routed."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -32,7 +32,7 @@ class RunOptions(TypedDict, total=False):
 
 @contextmanager
 def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[None]:
-    """ForkGuard the ``ValueError`` of a check into the error that the caller is promised."""
+    """Turns the ``ValueError`` of a check into the error that the caller is promised."""
     try:
         yield
     except TsumugiError:
