@@ -147,7 +147,7 @@ def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
         raise ValueError(f"the header {min(taken)!r} is Celery's own; choose another name")
     too_large = f"{what} may take at most {_MAX_HEADERS} bytes; put data in the input"
     try:
-        text = json.dumps(sizes.Tally(_MAX_HEADERS).add(dict(headers)), allow_nan=False)
+        text = json.dumps(sizes.SizeCounter(_MAX_HEADERS).add(dict(headers)), allow_nan=False)
     except sizes.OverLimitError:
         raise ValueError(too_large) from None
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""A short name for a text, the same in every process."""
+"""Hashes a text to a short name that is the same in every process and release."""
 
 from hashlib import blake2b
 

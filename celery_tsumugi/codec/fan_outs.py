@@ -1,4 +1,4 @@
-"""The result of a fan-out."""
+"""`FanOut`, the result of a fan-out. The codec stores it in a special form."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -21,7 +21,7 @@ class FanOut(Generic[R_co]):
 
 
 class Uncollected(FanOut[Any]):
-    """Only the counts are its fields, so whatever copies or shows a dataclass reads no more."""
+    """A `FanOut` without results. Only the counts are fields, so copying it raises nothing."""
 
     __dataclass_fields__ = {f.name: f for f in fields(FanOut)[:3]}
     _why = (
@@ -41,7 +41,7 @@ class Uncollected(FanOut[Any]):
         return f"FanOut(total={self.total}, succeeded={self.succeeded}, failed={self.failed})"
 
     def __eq__(self, other: object) -> bool:
-        # By reflection if the other is uncollected too.
+        # If the other is uncollected too, Python then calls its `__eq__` with a plain `FanOut`.
         return FanOut(self.total, self.succeeded, self.failed) == other
 
 

@@ -1,4 +1,7 @@
-"""Reading annotations, and validating by them."""
+"""Reads annotations: which classes they lead to, and whether a value already has their type.
+
+Nothing here runs a user's validator; `validation` does that.
+"""
 
 import dataclasses
 import inspect
@@ -20,7 +23,7 @@ from pydantic import (
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """The annotations that resolve; a name imported only for type checkers spoils no other."""
+    """Resolves each annotation by itself, and leaves out those that only type checkers can."""
     function = inspect.unwrap(function)
     module = sys.modules.get(getattr(function, "__module__", ""))
     names = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
@@ -35,7 +38,7 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def first_parameter_hint(function: Callable[..., Any]) -> Any:
-    """An input's type. Passing over one that does not resolve would switch validation off."""
+    """Raises if the annotation does not resolve, because ignoring it would turn validation off."""
     first = next(iter(inspect.signature(function).parameters.values()))
     if first.annotation is first.empty:
         return Any
@@ -58,17 +61,16 @@ def return_hint(function: Callable[..., Any]) -> Any:
 
 
 def has_class(hint: Any) -> bool:
-    """Whether plain data could differ from what the hint describes."""
-    return (
-        _known_to_have_class(hint)
-        if isinstance(hint, type)
-        else next(_named(hint, []), None) is not None
-    )
+    """Whether the hint leads to a model, a dataclass, an enum or a named tuple."""
+    # Only a class is sure to be hashable, and most hints are one.
+    return _cached_has_class(hint) if isinstance(hint, type) else _has_class(hint)
 
 
-@lru_cache(maxsize=1024)
-def _known_to_have_class(kind: type) -> bool:
-    return next(_named(kind, []), None) is not None
+def _has_class(hint: Any) -> bool:
+    return next(_named(hint, []), None) is not None
+
+
+_cached_has_class = lru_cache(maxsize=1024)(_has_class)
 
 
 def classes_in(hint: Any, *, with_subclasses: bool = True) -> Iterator[type]:
@@ -78,13 +80,13 @@ def classes_in(hint: Any, *, with_subclasses: bool = True) -> Iterator[type]:
     for kind in pending:
         if not issubclass(kind, tuple) or issubclass(kind, Enum):
             yield kind
-        below = _direct_subclasses(kind) if with_subclasses else []
+        below: list[type] = type.__subclasses__(kind) if with_subclasses else []
         for inner in (*below, *field_hints(kind).values()):
             pending += _named(inner, seen)
 
 
 def is_secret(hint: Any) -> bool:
-    """A field of such a type can still hold plain text: pydantic does not convert defaults."""
+    """Whether the hint names `SecretStr` or `SecretBytes`, at any depth."""
     return hint in (SecretStr, SecretBytes) or any(map(is_secret, typing.get_args(hint)))
 
 
@@ -93,16 +95,22 @@ def is_typed_dict(kind: Any) -> bool:
     return isinstance(kind, type) and hasattr(kind, "__required_keys__")
 
 
+def has_fields(kind: Any) -> bool:
+    return isinstance(kind, type) and (
+        issubclass(kind, BaseModel)
+        or dataclasses.is_dataclass(kind)
+        or is_typed_dict(kind)
+        or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+    )
+
+
 def subclasses(kind: type) -> Iterator[type]:
-    """The newest first, for classes that are defined anew in each call."""
+    """Yields the newest first, since a function may define its class anew in each call."""
     yield kind
-    for subclass in reversed(_direct_subclasses(kind)):
+    # `kind.__subclasses__()` would fail for `type` itself.
+    below: list[type] = type.__subclasses__(kind)
+    for subclass in reversed(below):
         yield from subclasses(subclass)
-
-
-def _direct_subclasses(kind: type) -> list[type]:
-    # On `type` itself, the method is unbound.
-    return type.__subclasses__(kind)
 
 
 @lru_cache(maxsize=1024)
@@ -124,18 +132,14 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         inner = [typing.get_origin(hint), getattr(hint, "__value__", None), *typing.get_args(hint)]
     elif is_typed_dict(hint):
         inner = list(field_hints(hint).values())
-    elif (
-        issubclass(hint, BaseModel | Enum)
-        or dataclasses.is_dataclass(hint)
-        or (issubclass(hint, tuple) and hasattr(hint, "_fields"))
-    ):
+    elif has_fields(hint) or issubclass(hint, Enum):
         yield hint
     for part in inner:
         yield from _named(part, seen)
 
 
 def has_type(value: Any, hint: Any) -> bool:
-    """Constraints do not count. The answer is False for an annotation that it cannot read."""
+    """Ignores constraints such as ``Field(gt=0)``. An unknown annotation gives False."""
     if hint is Any or (type(value) is hint and not isinstance(value, tuple)):
         return True
     kind, arguments = split(hint)
@@ -181,7 +185,7 @@ def split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def item_hints(kind: Any, arguments: tuple[Any, ...], count: int) -> Iterable[Any] | None:
-    """One for each item of a collection; None for a tuple of the wrong length."""
+    """Returns a hint for each item of a collection, or None for a tuple of the wrong length."""
     if kind is tuple and arguments[-1] is not ...:
         return arguments if len(arguments) == count else None
     return repeat(arguments[0], count)

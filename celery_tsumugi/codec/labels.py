@@ -1,4 +1,8 @@
-"""Names for classes that are the same in every process, and change when a deploy changes them."""
+"""Names classes and annotations, so that a reader can tell whether a deploy has changed them.
+
+A label is stored with each object, and a type's digest is part of a flow's version. Both must be
+the same in every process that runs the same code, and in every release of this package.
+"""
 
 import dataclasses
 import re
@@ -18,7 +22,7 @@ _SCRIPTS = "__main__", "__mp_main__"
 
 @lru_cache(maxsize=1024)
 def label(kind: Any) -> str:
-    """``name:fields:module``, the last two as digests. The module only tells twins apart."""
+    """``name:fields:module``, the last two as digests. The module tells equal classes apart."""
     fields = ordering.in_fixed_order(_text(_fields(kind)), _modules(kind))
     return f"{kind.__qualname__}:{digest(fields)[:6]}:{_module_digest(kind.__module__)}"
 
@@ -34,7 +38,7 @@ def type_digest(hint: Any, module: str) -> str:
 
 
 def is_of_module(stored: str, kind: type) -> bool:
-    """Whether a label of this class's name is its own, though perhaps with other fields."""
+    """Whether the label may be of a class from the same module as ``kind``."""
     modules = map(_module_digest, (kind.__module__, *_SCRIPTS))
     return kind.__module__ in _SCRIPTS or stored.rpartition(":")[2] in modules
 

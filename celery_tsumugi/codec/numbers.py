@@ -1,4 +1,8 @@
-"""Numbers in JSON that comes in, where only validation tells a float from a `Decimal`."""
+"""Keeps every digit of the numbers in JSON that users submit.
+
+The parser cannot know whether a number is meant as a float or as a `Decimal`; only validation can.
+So a number that a float would round is read as a `WrittenFloat`, which still has its digits.
+"""
 
 from decimal import Decimal, InvalidOperation
 
@@ -47,7 +51,7 @@ def holds_written_float(data: object) -> bool:
 
 
 def unrounded(value: object) -> object:
-    """A number from `parse_json` that a float would change becomes a `Decimal`."""
+    """For a value with no declared type: a number that a float would round becomes a `Decimal`."""
     try:
         return _unrounded(value) if holds_written_float(value) else value
     except RecursionError:

@@ -1,7 +1,8 @@
-"""Takes the hash seed out of the ``repr`` of annotations, and changes nothing else in it.
+"""Makes the ``repr`` of an annotation independent of the hash seed, for `labels`.
 
 A set's items are sorted. A `Literal` or an enum may have been made from a set, which only the
-source tells: an order that is written there is kept, and any other is sorted.
+source shows: an order that is written there is kept, and any other is sorted. Nothing else in the
+text may change, or the labels that 0.1.0 stored would no longer match.
 """
 
 import inspect
@@ -88,7 +89,7 @@ def _with_alias(names: tuple[str, ...]) -> Iterator[ModuleType]:
 
 @lru_cache(maxsize=8192)
 def _aliases_in(module: ModuleType, _size: int) -> set[tuple[str, ...]]:
-    """The size renews the answer for a module that was still being imported."""
+    """``_size`` is in the cache's key, since the module may not have been fully imported."""
     # By `type` first, since looking at a lazy object would evaluate it.
     aliases = (v for v in list(vars(module).values()) if type(v).__module__ in ("typing", "types"))
     texts = (repr(alias) for alias in aliases if typing.get_origin(alias))

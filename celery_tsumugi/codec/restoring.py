@@ -1,9 +1,9 @@
-"""Gives stored models, dataclasses and enums back as such, by an annotation.
+"""Turns stored models, dataclasses and enums back into objects, guided by an annotation.
 
 A stored label is only compared with the classes that the annotation leads to, so nothing is ever
-imported. If one matches, the object is put together as it was, and its validators do not run a
-second time. If none does, as after a deploy, pydantic validates the plain data; where that is for
-the same class, a stored field that still has its type keeps its value.
+imported. If one matches, the object is assembled as it was, and its validators do not run a second
+time. If none does, as after a deploy, pydantic validates the plain data. If the class has only
+changed, a stored field that still has its type keeps its value.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from copy import deepcopy
 from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from celery_tsumugi.codec import hints, validation
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
@@ -47,14 +47,14 @@ def load(text: str | None, classes: Callable[[], Iterator[type]]) -> Any:
 
 
 def restore(value: Any, hint: Any) -> Any:
-    """Without validating what is left as plain data."""
-    if isinstance(value, Stored) and hint is not Any:
-        return load(value.text, lambda: hints.classes_in(hint))
-    return plain(value)
+    """Restores the objects whose classes match, and leaves the rest as plain data."""
+    if not isinstance(value, Stored):
+        return plain(value)
+    return decode(value.text) if hint is Any else load(value.text, lambda: hints.classes_in(hint))
 
 
 def rebuild(value: Any, hint: Any, what: str) -> Any:
-    """Hints with nothing to rebuild are not enforced, as in Celery."""
+    """Restores, and validates the rest. As in Celery, a hint such as ``int`` is not enforced."""
     value = restore(value, hint)
     if value is None or hint is Any or not hints.has_class(hint) or has_type(value, hint):
         return value
@@ -68,8 +68,10 @@ def rebuild(value: Any, hint: Any, what: str) -> Any:
 class _Loader:
     def __init__(self, classes: Callable[[], Iterator[type]]) -> None:
         self._classes = classes
+        # By label: the class that matches it, and a class of its name with other fields.
         self._found: dict[str, Any] = {}
         self._changed: dict[str, Any] = {}
+        # How many objects were left as plain data. The field that holds one is validated.
         self._misses = 0
 
     def value(self, data: Any) -> Any:
@@ -94,9 +96,9 @@ class _Loader:
             name, _, _ = wanted.rsplit(":", 2)
             alike = wanted.rpartition(":")[0]
             named = [kind for kind in self._classes() if kind.__qualname__ == name]
-            fitting = [kind for kind in named if label(kind).startswith(alike)]
-            exact = [kind for kind in fitting if label(kind) == wanted]
-            self._found[wanted] = next(iter(exact or fitting), None)
+            matching = [kind for kind in named if label(kind).startswith(alike)]
+            exact = [kind for kind in matching if label(kind) == wanted]
+            self._found[wanted] = next(iter(exact or matching), None)
             own = (k for k in named if is_of_module(wanted, k) and not issubclass(k, Enum))
             self._changed[wanted] = next(own, None)
         return self._found[wanted]
@@ -117,13 +119,13 @@ class _Loader:
             kind = changed
         if kind:
             private = self.value(details.get("private"))
-            return _put_together(kind, _mended(kind, fields, lossy), unset, private)
+            return _assemble(kind, _repair_fields(kind, fields, lossy), unset, private)
         given = {name: item for name, item in fields.items() if unset.get(name, True)}
         data = fields["root"] if details.get("root") else given
         if changed:
             # The caller validates what is left, and knows what a refusal means.
             with suppress(ValueError, TypeError, LookupError, AttributeError):
-                return _carried_over(changed, data, given)
+                return _migrate(changed, data, given)
         self._misses += 1
         return data
 
@@ -146,7 +148,7 @@ def _declared(kind: Any) -> dict[str, Any]:
     return {field.name: known.get(field.name, Any) for field in dataclasses.fields(kind)}
 
 
-def _mended(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any]:
+def _repair_fields(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any]:
     for name in lossy & fields.keys():
         hint = hints.field_hints(kind).get(name, Any)
         with suppress(FlowDefinitionError):
@@ -159,19 +161,31 @@ def _mended(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any
     return fields
 
 
-def _put_together(kind: Any, fields: dict[str, Any], unset: dict[str, bool], private: Any) -> Any:
+def _assemble(kind: Any, fields: dict[str, Any], unset: dict[str, bool], private: Any) -> Any:
     if not issubclass(kind, BaseModel):
-        return _dataclass(kind, fields)
-    given = _spare(fields) if kind.__pydantic_post_init__ else fields
-    model = kind.model_construct(_fields_set=fields.keys() - unset.keys(), **given)
-    vars(model).update((name, fields[name]) for name in fields.keys() & kind.model_fields)
+        return _assemble_dataclass(kind, fields)
+    # `model_post_init` gets copies, since it may change the fields again.
+    given = deepcopy(fields) if kind.__pydantic_post_init__ else fields
+    extra = {name: item for name, item in given.items() if name not in kind.model_fields}
+    state = {
+        "__dict__": {name: item for name, item in given.items() if name not in extra},
+        "__pydantic_extra__": extra if kind.model_config.get("extra") == "allow" else None,
+        "__pydantic_fields_set__": fields.keys() - unset.keys(),
+        "__pydantic_private__": None,
+    }
+    # As pickle does it. `model_construct` mistakes names for aliases, and has a parameter `cls`.
+    model = object.__new__(kind)
+    (RootModel if issubclass(kind, RootModel) else BaseModel).__setstate__(model, state)
+    if kind.__pydantic_post_init__:
+        model.model_post_init(None)
+        vars(model).update((name, fields[name]) for name in fields.keys() - extra.keys())
     if private:
         object.__setattr__(model, "__pydantic_private__", private)
     return model
 
 
-def _carried_over(kind: Any, data: object, stored: dict[str, Any]) -> Any:
-    """Validates for a changed class. A field's validator has had its effect, so that is undone."""
+def _migrate(kind: Any, data: object, stored: dict[str, Any]) -> Any:
+    """Validates for a changed class. A field that still has its type keeps its stored value."""
     made = validation.validate(deepcopy(data), kind, kind.__name__, strict=False)
     for name, hint in _declared(kind).items():
         if name in stored and has_type(stored[name], hint):
@@ -181,15 +195,10 @@ def _carried_over(kind: Any, data: object, stored: dict[str, Any]) -> Any:
     return made
 
 
-def _spare(fields: dict[str, Any]) -> dict[str, Any]:
-    """For a hook that has had its effect on the stored fields, and may change these again."""
-    return deepcopy(fields)
-
-
-def _dataclass(kind: Any, fields: dict[str, Any]) -> object:
+def _assemble_dataclass(kind: Any, fields: dict[str, Any]) -> object:
     try:
-        # For what `__post_init__` adds.
-        given = _spare(fields) if hasattr(kind, "__post_init__") else fields
+        # `__post_init__` may add attributes. It gets copies, since it may change the fields again.
+        given = deepcopy(fields) if hasattr(kind, "__post_init__") else fields
         made = kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.init})
     except Exception:
         made = object.__new__(kind)
@@ -199,7 +208,7 @@ def _dataclass(kind: Any, fields: dict[str, Any]) -> object:
 
 
 def loaded_classes() -> Iterator[type]:
-    """For values that have no annotation to go by."""
+    """Yields every class that a label could name, for a value that has no annotation."""
     return (
         kind
         for kind in hints.subclasses(object)

@@ -1,4 +1,4 @@
-"""The simple types that JSON lacks: each one's tag, and how it is written and read."""
+"""Lists the simple types that JSON lacks, each with its tag, its writer and its reader."""
 
 import base64
 from collections.abc import Callable

@@ -4,14 +4,13 @@ pydantic does not convert a default such as ``key: SecretStr = "abc"``, and a da
 nothing. Only a wrapped secret stays masked when it is passed on without its annotation.
 """
 
-import dataclasses
 import typing
 from functools import lru_cache
 from typing import Any, Union
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import Secret, SecretBytes, SecretStr
 
-from celery_tsumugi.codec.hints import field_hints, has_type, is_typed_dict, item_hints, split
+from celery_tsumugi.codec.hints import field_hints, has_fields, has_type, item_hints, split
 
 
 @lru_cache(maxsize=1024)
@@ -21,7 +20,7 @@ def secret_fields(kind: type) -> dict[str, Any]:
 
 
 def wrap_secrets(value: Any, hint: Any) -> Any:
-    """Models and dataclasses are left as they are, for the caller to go through."""
+    """Does not descend into models and dataclasses; the caller visits their fields."""
     if value is None or has_type(value, hint):
         return value
     kind, arguments = split(hint)
@@ -30,7 +29,7 @@ def wrap_secrets(value: Any, hint: Any) -> Any:
         return next((each for each in tried if each is not value), value)
     if _is_secret(kind):
         return _wrapped(value, kind)
-    if isinstance(value, dict) and _has_fields(kind):
+    if isinstance(value, dict) and has_fields(kind):
         declared = secret_fields(kind)
         items = {key: wrap_secrets(item, declared.get(key, Any)) for key, item in value.items()}
         return value if _same(value.values(), items.values()) else items
@@ -39,7 +38,7 @@ def wrap_secrets(value: Any, hint: Any) -> Any:
             wrap_secrets(k, arguments[0]): wrap_secrets(v, arguments[1]) for k, v in value.items()
         }
         return value if _same([*value, *value.values()], [*items, *items.values()]) else items
-    if isinstance(value, tuple) and _has_fields(kind):
+    if isinstance(value, tuple) and has_fields(kind):
         kind, arguments = tuple, tuple(field_hints(kind).values())
     if isinstance(value, list | tuple | set | frozenset) and arguments:
         members = list(map(wrap_secrets, value, item_hints(kind, arguments, len(value)) or ()))
@@ -68,18 +67,9 @@ def _leads_to_secret(hint: Any, seen: list[Any]) -> bool:
     kind, arguments = split(hint)
     if kind is typing.Literal:
         return False
-    inner = field_hints(kind).values() if _has_fields(kind) else ()
+    inner = field_hints(kind).values() if has_fields(kind) else ()
     return _is_secret(kind) or any(_leads_to_secret(part, seen) for part in (*arguments, *inner))
 
 
 def _is_secret(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Secret | SecretStr | SecretBytes)
-
-
-def _has_fields(kind: Any) -> bool:
-    return isinstance(kind, type) and (
-        issubclass(kind, BaseModel)
-        or dataclasses.is_dataclass(kind)
-        or is_typed_dict(kind)
-        or hasattr(kind, "_fields")
-    )

@@ -1,4 +1,7 @@
-"""Refuses a value that is too large before pydantic copies it, which nothing could interrupt."""
+"""Measures a value before pydantic copies it, because nothing can interrupt that copy.
+
+A count is a lower bound of the encoded size, so a value that would fit is never refused here.
+"""
 
 import dataclasses
 from collections import deque
@@ -17,7 +20,7 @@ _SEQUENCES = list, tuple, Set, deque, range, ValuesView
 
 
 class OverLimitError(Exception):
-    """For a caller that knows what the value is, and turns this into `too_large`."""
+    """The caller, who knows what the value is called, turns this into `too_large`."""
 
 
 def too_large(what: str, limit: int, size: int | None = None) -> ValueTooLargeError:
@@ -29,22 +32,22 @@ def too_large(what: str, limit: int, size: int | None = None) -> ValueTooLargeEr
 
 
 def check_size(value: object, limit: int, what: str) -> object:
-    """Gives the value back, but an iterator as a list, since it may have no end."""
-    tally = Tally(limit)
+    """Returns the value. An iterator becomes a list, since only reading it shows its size."""
+    counter = SizeCounter(limit)
     try:
         if isinstance(value, Iterator) and not isinstance(value, IOBase):
-            return [tally.add(item) for item in value]
-        return tally.add(value)
+            return [counter.add(item) for item in value]
+        return counter.add(value)
     except OverLimitError:
         raise too_large(what, limit) from None
 
 
-class Tally:
-    """Counts the bytes that values take at the least, and walks a shared part only once."""
+class SizeCounter:
+    """Raises `OverLimitError` once the added values exceed the limit."""
 
     def __init__(self, limit: int) -> None:
         self._left = limit
-        # Holding a value keeps its id its own.
+        # A repeated part is walked once. It is kept so that no other object can get its id.
         self._seen: dict[int, tuple[object, int]] = {}
 
     def add(self, value: Any, depth: int = 0) -> Any:

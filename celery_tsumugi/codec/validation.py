@@ -1,4 +1,8 @@
-"""Reading annotations, and validating by them."""
+"""Validates a value by an annotation, with pydantic, and reports why it is refused.
+
+Inputs are validated at the start of a run, and stored data where its class has changed. Refusing a
+value must not cost much more than accepting it would.
+"""
 
 import json
 from contextlib import suppress
@@ -10,14 +14,19 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
 )
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator
 
 from celery_tsumugi.codec.numbers import holds_written_float
+from celery_tsumugi.codec.sizes import OverLimitError, SizeCounter
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 
 _MAX_PROBLEMS = 1000
+# pydantic builds an error for every bad item, and millions of those exhaust the memory. So in a
+# value of more bytes than this, each collection reports only its first bad item.
+_LARGE = 16_384
+_COLLECTIONS = "list", "tuple", "set", "frozenset", "deque", "dict", "ordered-dict", "counter"
 
-# How the names of pydantic's errors begin, where rounding a number may be their cause.
+# The prefixes of pydantic's error types that a rounded number may cause.
 _ABOUT_VALUES = (
     "assertion_error",
     "decimal_max",
@@ -31,11 +40,12 @@ _ABOUT_VALUES = (
 
 
 def validate(value: object, hint: Any, what: str, *, strict: bool | None = None) -> Any:
-    """Check all of ``value`` against ``hint``."""
+    """Returns the converted value, or raises `InvalidInputError`."""
     if hint is Any:
         return value
     try:
-        return _validate_python(value, hint, strict)
+        validator = _validator_for(value, hint)
+        return _validate_python(validator, value, strict)
     except ValidationError as error:
         problems = _first_problems(error)
     except PydanticUserError as error:
@@ -43,30 +53,31 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
     # A strict model takes dates and the like as text only when they come as JSON.
     if strict is None and (text := _as_json([value])):
         try:
-            return _validate_json(text, value, hint)
+            return _validate_json(validator, text, value)
         except ValidationError as error:
-            worded = {(*problem["loc"], problem["type"]): problem for problem in problems}
+            # The messages of the first try speak of Python's types, which the caller gave.
+            earlier = {(*problem["loc"], problem["type"]): problem for problem in problems}
             remaining = _first_problems(error)
             if remaining[0]["type"] != "json_invalid":
-                problems = [worded.get((*p["loc"], p["type"]), p) for p in remaining]
+                problems = [earlier.get((*p["loc"], p["type"]), p) for p in remaining]
         except TypeError:
             # A validator that is not written for JSON.
             pass
     raise refusal(what, [(".".join(map(str, p["loc"][1:])), p["msg"]) for p in problems])
 
 
-def _validate_python(value: object, hint: Any, strict: bool | None) -> Any:
-    checked = _adapter(hint).validate_python((value,), by_name=True, strict=strict)[0]
+def _validate_python(validator: Any, value: object, strict: bool | None) -> Any:
+    checked = validator.validate_python((value,), by_name=True, strict=strict)[0]
     # For `Iterable`, pydantic gives an iterator that a second loop would find empty.
     return list(checked) if type(checked).__name__ == "ValidatorIterator" else checked
 
 
-def _validate_json(text: str, value: object, hint: Any) -> Any:
+def _validate_json(validator: Any, text: str, value: object) -> Any:
     if not holds_written_float(value):
-        return _adapter(hint).validate_json(text, by_name=True)[0]
+        return validator.validate_json(text, by_name=True)[0]
     # pydantic reads JSON's numbers as floats. So the text settles only whether the types fit.
     try:
-        _adapter(hint).validate_json(text, by_name=True)
+        validator.validate_json(text, by_name=True)
     except ValidationError as error:
         if error.error_count() > _MAX_PROBLEMS:
             raise
@@ -75,7 +86,7 @@ def _validate_json(text: str, value: object, hint: Any) -> Any:
         doubtful = {repr(p["input"]) for p in problems if p["type"].startswith(_ABOUT_VALUES)}
         if any(repr(problem["input"]) not in doubtful for problem in problems):
             raise
-    return _validate_python(value, hint, strict=False)
+    return _validate_python(validator, value, strict=False)
 
 
 def _as_json(value: object) -> str | None:
@@ -85,18 +96,46 @@ def _as_json(value: object) -> str | None:
     return None
 
 
-_adapters: dict[int, tuple[Any, TypeAdapter[tuple[Any]]]] = {}
+_validators: dict[tuple[int, bool], tuple[Any, Any]] = {}
 
 
-def _adapter(hint: Any) -> TypeAdapter[tuple[Any]]:
-    # By identity, since a hint need not be hashable; holding it keeps the id its own.
-    if (entry := _adapters.get(id(hint))) is None:
-        if len(_adapters) > 1000:
-            _adapters.clear()
+def _validator_for(value: object, hint: Any) -> Any:
+    try:
+        SizeCounter(_LARGE).add(value)
+        is_large = False
+    except OverLimitError:
+        is_large = True
+    # By identity, since a hint need not be hashable. It is kept so that no other gets its id.
+    if (entry := _validators.get((id(hint), is_large))) is None:
+        if len(_validators) > 1000:
+            _validators.clear()
         # Inside a tuple, because pydantic takes no config for a bare class.
-        config = ConfigDict(arbitrary_types_allowed=True)
-        entry = _adapters[id(hint)] = hint, TypeAdapter(tuple[hint], config=config)
+        adapter = TypeAdapter(tuple[hint], config=ConfigDict(arbitrary_types_allowed=True))
+        entry = _validators[id(hint), is_large] = hint, _fail_fast(adapter) if is_large else adapter
     return entry[1]
+
+
+def _fail_fast(adapter: TypeAdapter[Any]) -> SchemaValidator:
+    schema = _with_fail_fast(dict(adapter.core_schema))
+    try:
+        # Otherwise a model is checked by its own validator, and not by our copy of its schema.
+        return SchemaValidator(schema, _use_prebuilt=False)
+    except TypeError:
+        # An older pydantic offers no such choice.
+        return SchemaValidator(schema)
+
+
+def _with_fail_fast(part: Any) -> Any:
+    """Copies a core schema, and sets ``fail_fast`` on each collection in it."""
+    if type(part) in (list, tuple):
+        return type(part)(map(_with_fail_fast, part))
+    if type(part) is not dict:
+        return part
+    if part.get("type") == "default":
+        # The default itself is the user's data.
+        return part | {"schema": _with_fail_fast(part["schema"])}
+    copy = {key: _with_fail_fast(inner) for key, inner in part.items()}
+    return copy | {"fail_fast": True} if part.get("type") in _COLLECTIONS else copy
 
 
 def is_checkable(hint: Any) -> bool:
@@ -109,7 +148,7 @@ def is_checkable(hint: Any) -> bool:
 
 
 def _first_problems(error: ValidationError) -> list[ErrorDetails]:
-    """From JSON, since a million problems take a gigabyte as dicts."""
+    """Reads them from JSON, since ``error.errors()`` would build a dict for every problem."""
     text = error.json(include_url=False, include_context=False, include_input=False)
     problems, end = [], 0
     for _ in range(min(error.error_count(), _MAX_PROBLEMS)):

@@ -1,6 +1,8 @@
-"""The value codec: JSON in which the types that JSON lacks stand as ``{"$": [tag, data]}``.
+"""Encodes users' values as JSON, and decodes them. Every input, payload and result passes here.
 
-`decode` gives models, dataclasses and enums as plain data; `restoring` gives them back as such.
+A type that JSON lacks is written as ``{"$": [tag, data]}``. The text is a stored format that other
+releases read, so it must not change. `decode` returns models, dataclasses and enums as plain data;
+`restoring` returns them as objects.
 """
 
 import dataclasses
@@ -20,13 +22,14 @@ from celery_tsumugi.codec.labels import label
 from celery_tsumugi.codec.numbers import WrittenFloat
 from celery_tsumugi.codec.scalars import SCALARS
 from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
-from celery_tsumugi.codec.sizes import OverLimitError, Tally, too_large
+from celery_tsumugi.codec.sizes import OverLimitError, SizeCounter, too_large
 from celery_tsumugi.errors import UnstorableValueError
 
 _MAX_DEPTH = 100
 _CONTAINERS = list, dict, tuple, set, frozenset
 _SHORT_SCALARS = frozenset({type(None), bool, float})
-_ENDLESS = f"it contains itself, or is nested more than {_MAX_DEPTH} deep"
+_TEXT = frozenset({str})
+_TOO_DEEP = f"it contains itself, or is nested more than {_MAX_DEPTH} deep"
 # What `{"$":["set",]}` adds to its data.
 _TAG_SIZE = 13
 # Up to this many bytes, looking for repeated parts costs more than it can save.
@@ -40,13 +43,13 @@ _FAN_OUT = label(FanOut).rpartition(":")[0]
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A value that is decoded only by whoever reads it, and knows its type."""
+    """Encoded text that is passed along as it is, until a reader who knows its type decodes it."""
 
     text: str | None
 
 
 def dumps(data: object) -> str:
-    """JSON that every store accepts: NUL and lone surrogates are escaped."""
+    """Writes JSON that every store accepts: NUL and lone surrogates are escaped."""
     try:
         return to_json(data).decode()
     except PydanticSerializationError:
@@ -55,7 +58,7 @@ def dumps(data: object) -> str:
 
 
 def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:
-    """A ``validated`` value may hold whatever pydantic can restore from JSON."""
+    """``what`` names the value in errors. If its reader will validate it, it may hold URLs too."""
     if value is None:
         return "null"
     try:
@@ -75,7 +78,7 @@ def decode(text: str | None) -> Any:
 
 
 class _Encoder:
-    """Counts the bytes that the text will have at the least, and stops when they pass the limit."""
+    """Converts a value to JSON data, and stops once the text is sure to exceed the limit."""
 
     __slots__ = ("_left", "_limit", "_losses", "_open", "_recent")
 
@@ -102,17 +105,18 @@ class _Encoder:
             # Python refuses to print or parse very long decimal numbers.
             return value if bits < 2000 else {"$": ["int", hex(value)]}
         if depth > _MAX_DEPTH:
-            raise TypeError(_ENDLESS)
+            raise TypeError(_TOO_DEEP)
+        convert = self._container if kind is list or kind is dict else self._other
         if self._limit - self._left > _SMALL:
-            return self._shared(value, kind, depth + 1, validated)
-        return self._composite(value, kind, depth + 1, validated)
+            return self._once(convert, value, depth + 1, validated)
+        return convert(value, depth + 1, validated)
 
     def _spend(self, size: int) -> None:
         self._left -= size
         if self._left < 0:
             raise OverLimitError
 
-    def _shared(self, value: Any, kind: Any, depth: int, validated: bool) -> Any:
+    def _once(self, convert: Callable[..., Any], value: Any, depth: int, validated: bool) -> Any:
         """A part that a large value repeats is counted again, but is not copied again."""
         key = id(value), depth, validated
         if known := self._recent.get(key):
@@ -121,38 +125,24 @@ class _Encoder:
             self._losses += losses
             return data
         left, losses = self._left, self._losses
-        data = self._composite(value, kind, depth, validated)
+        data = convert(value, depth, validated)
         if len(self._recent) > _PARTS_KEPT:
             self._recent.clear()
-        # Holding the value keeps its id its own.
+        # The value is kept so that no other object can get its id.
         self._recent[key] = value, data, left - self._left, self._losses - losses
         return data
-
-    def _composite(self, value: Any, kind: Any, depth: int, validated: bool) -> Any:
-        if kind is list or kind is dict:
-            return self._container(value, depth, validated) if value else value
-        if isinstance(value, Enum):
-            self._spend(_TAG_SIZE)
-            return {"$": ["enum", [label(kind), self.data(value.value, depth, validated)]]}
-        if isinstance(value, _CONTAINERS):
-            self._losses += kind.__module__ != "builtins"
-            return self._container(value, depth, validated)
-        return self._other(value, depth, validated)
 
     def _container(self, value: Any, depth: int, validated: bool) -> Any:
         data = self.data
         # Each item has a comma or a bracket, and one character that is not counted with it.
         self._spend(2 * len(value))
         if isinstance(value, dict):
-            if "$" not in value and all(type(key) is str for key in value):
+            if "$" not in value and _TEXT.issuperset(map(type, value)):
                 self._spend(sum(map(len, value)))
                 return {key: data(item, depth, validated) for key, item in value.items()}
-            pairs = value.items()
             self._spend(4 * len(value))
-            tag, items = (
-                "dict",
-                [[data(k, depth, validated), data(v, depth, validated)] for k, v in pairs],
-            )
+            tag = "dict"
+            items = [[data(part, depth, validated) for part in pair] for pair in value.items()]
         else:
             items = [data(item, depth, validated) for item in value]
             if isinstance(value, list):
@@ -162,6 +152,12 @@ class _Encoder:
         return {"$": [tag, items]}
 
     def _other(self, value: Any, depth: int, validated: bool) -> Any:
+        if isinstance(value, Enum):
+            self._spend(_TAG_SIZE)
+            return {"$": ["enum", [label(type(value)), self.data(value.value, depth, validated)]]}
+        if isinstance(value, _CONTAINERS):
+            self._losses += type(value).__module__ != "builtins"
+            return self._container(value, depth, validated)
         for kind, tag, write, _ in SCALARS:
             if isinstance(value, kind):
                 if isinstance(value, bytes | bytearray | SecretBytes) and len(value) > self._left:
@@ -186,7 +182,7 @@ class _Encoder:
             return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
         if validated:
             # URLs, addresses and the like.
-            Tally(self._left).add(value)
+            SizeCounter(self._left).add(value)
             with suppress(ValueError, PydanticSerializationError):
                 return self.data(to_jsonable_python(value), depth, False)
         raise TypeError(
@@ -204,7 +200,9 @@ class _Encoder:
             # The model's own serializers may know more types. Validation then rebuilds it.
             self._left = left
             self._losses += 1
-            Tally(left).add([item for name, item in fields.items() if not declared[name].exclude])
+            SizeCounter(left).add(
+                [item for name, item in fields.items() if not declared[name].exclude]
+            )
             try:
                 dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
             except (ValueError, PydanticSerializationError) as error:
@@ -219,7 +217,7 @@ class _Encoder:
             },
             "private": private,
             "root": isinstance(model, RootModel),
-            # Where text fits the annotation too, it stays text.
+            # Fields such as `str | SecretStr` that hold plain text. Plain readers mask them.
             "secret": [
                 name
                 for name, item in zip(pairs[::2], pairs[1::2], strict=True)
@@ -240,7 +238,7 @@ class _Encoder:
             kind, fields = FanOut, fields | {"results": {}, "errors": {}}
         pairs, lossy = self._fields(value, fields, depth, validated)
         for name in (f.name for f in declared if not f.init):
-            # One that `__init__` does not take may be a lock, a connection or a parent.
+            # Such a field may be a lock, a connection or a parent, which is left out.
             left, losses = self._left, self._losses
             try:
                 more = self._fields(value, {name: getattr(value, name)}, depth, validated)
@@ -253,9 +251,9 @@ class _Encoder:
     def _fields(
         self, owner: Any, fields: dict[str, Any], depth: int, validated: bool
     ) -> tuple[list[Any], list[str]]:
-        """Names and data in turn, and the names of those that need validating."""
+        """Returns ``[name, data, name, data, ...]``, and the fields that will need validating."""
         if id(owner) in (outer := self._open):
-            raise TypeError(_ENDLESS)
+            raise TypeError(_TOO_DEEP)
         self._open = *outer, id(owner)
         kind: Any = type(owner)
         pairs, lossy, secret = [], [], secret_fields(kind)
@@ -263,21 +261,18 @@ class _Encoder:
             for name, item in fields.items():
                 before = self._losses
                 self._spend(len(name) + 4)
-                kept = self._concealed(item, secret[name]) if name in secret else item
+                if name in secret and isinstance(item, _CONTAINERS):
+                    # Wrapping walks the whole value, and cannot stop at the limit.
+                    SizeCounter(self._left).add(item)
+                kept = wrap_secrets(item, secret[name]) if name in secret else item
                 pairs += [name, self.data(kept, depth, validated)]
                 if self._losses > before:
                     lossy.append(name)
-                # Rebuilding this object makes up for them.
+                # This object validates its own lossy fields, so its owner need not.
                 self._losses = before
         finally:
             self._open = outer
         return pairs, lossy
-
-    def _concealed(self, value: object, hint: Any) -> object:
-        # Concealing walks the whole value, and cannot stop at the limit.
-        if isinstance(value, _CONTAINERS):
-            Tally(self._left).add(value)
-        return wrap_secrets(value, hint)
 
     def _object(self, kind: Any, pairs: list[Any], details: dict[str, Any]) -> Any:
         details = {key: detail for key, detail in details.items() if detail}
@@ -291,7 +286,7 @@ def _differs(model: BaseModel, name: str, default: object) -> bool:
 
 
 def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The label, the fields and the details of a stored model or dataclass."""
+    """Returns the label, the fields and the details of a stored model or dataclass."""
     pairs = data[1]
     return data[0], dict(zip(pairs[::2], pairs[1::2], strict=True)), data[2] if data[2:] else {}
 
