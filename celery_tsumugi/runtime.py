@@ -75,7 +75,7 @@ class Runtime(ABC):
 
     def change(self, rule: Callable[[Draft], T]) -> T:
         """For a caller who is waiting: long work is left to the workers."""
-        session = Session(self.scheduler, is_caller=True)
+        session = Session(self.scheduler)
         value = session.commit(rule)
         session.follow_up()
         return value

@@ -21,6 +21,7 @@ _RECONCILE: dict[str, Callable[[Draft, Ref], None]] = {
     "event": events.reconcile,
     "lane": lanes.reconcile,
     "schedule": schedules.reconcile,
+    "firing": schedules.reconcile_firing,
     "worker": workers.reconcile,
     "shape": retention.reconcile_shape,
 }

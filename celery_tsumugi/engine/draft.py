@@ -90,7 +90,6 @@ class World:
     leaps: tuple[tuple[float, float], ...] = ()
     is_keeper: bool = False
     # The rest says whose callbacks it may call; see `callbacks`.
-    is_caller: bool = False
     trusted_run: str | None = None
     # Set in a pool process that has the time to claim callbacks, with the tokens of its claims.
     holder: Holder | None = None
@@ -148,6 +147,8 @@ class Draft:
         self.company: object = None
         # Whose callbacks an earlier commit has claimed for this one to call.
         self.permitted: set[Ref] = set()
+        # The run that the caller of `start()` asked for.
+        self.started_run: str | None = None
         self.lost_holder: Holder | None = None
         # Effects, for after the commit.
         self.outbox: dict[Ref, tuple[NodeRecord, str]] = {}

@@ -89,6 +89,7 @@ class Session:
         self._patience = patience
         self._publisher = relay or scheduler.publisher
         self._announce = relay.announce if relay else scheduler.announce
+        self._log_failure = relay.log_failure if relay else log_failure
         # What the store said in its latest answer.
         self._fresh: Iterable[Question] = ()
         # Apart from `known`, which any refusal resets: by then the run may be gone.
@@ -212,7 +213,7 @@ class Session:
                     return None
                 if draft.reconciling is None:
                     raise
-                log_failure(draft.reconciling.name, error)
+                self._log_failure(draft.reconciling.name, error)
                 set_aside.add(draft.reconciling)
         transaction = draft.seal()
         if self._is_settled(transaction):

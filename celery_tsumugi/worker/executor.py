@@ -101,7 +101,9 @@ class Delivery:
         while node or (self._pending and (self._first_result is None or self._may_carry())):
             if node is None:
                 self._session.stakes = {}
-                node = self._go_on(self._session.commit(self._claim_pending), carry=False)
+                with self._claiming_callbacks():
+                    answer = self._session.commit(partial(self._claim_pending, self._claimant))
+                node = self._go_on(answer, carry=False)
             else:
                 node = self._execute(node)
         if self._pending:
@@ -110,18 +112,19 @@ class Delivery:
     def _may_carry(self) -> bool:
         return time.monotonic() < self._carry_until
 
-    def _claim_pending(self, draft: Draft, rides: bool = False) -> tuple[Claim, bool]:
+    def _claim_pending(self, claimant: Claimant, draft: Draft) -> tuple[Claim, bool]:
         """Also tells whether the first pending entry is dealt with."""
-        claim = claims.claim(draft, self._pending[0], self._claimant, rides=rides)
+        claim = claims.claim(draft, self._pending[0], claimant)
         return claim, not claim.displaced
 
     def _claim_next(self, carry: bool, draft: Draft) -> tuple[Claim, bool]:
         # A claimed node's timeout is running, so it must not wait for callbacks.
         if not carry or draft.claims:
             return Claim(None), False
+        claimant = self._claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
         if self._pending:
-            return self._claim_pending(draft, rides=True)
-        return Claim(claims.claim_inline(draft, self._claimant, self._may_inline)), False
+            return self._claim_pending(claimant, draft)
+        return Claim(claims.claim_inline(draft, claimant, self._may_inline)), False
 
     def _may_inline(self, name: str, queue: str) -> bool:
         task, worker_info = self._tasks.get(name), self._worker_info

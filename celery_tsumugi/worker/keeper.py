@@ -16,7 +16,7 @@ from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import Rule, Session, log_failure, no_patience
+from celery_tsumugi.scheduler.session import Rule, Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import ForkGuard
@@ -137,7 +137,7 @@ class Keeper(threading.Thread):
 
     def _on_error(self, error: Exception, timer: str | None) -> None:
         if isinstance(error, StoreFormatError):
-            log_failure(timer or "a report", error)
+            self._relay.log_failure(timer or "a report", error)
             return
         what = timer or "a turn"
         log = partial(logger.error, "The keeper failed on %s; it goes on.", what, exc_info=error)

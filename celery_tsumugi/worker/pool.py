@@ -3,15 +3,17 @@
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import Session, endless_patience
+from celery_tsumugi.scheduler.session import Rule, Session, endless_patience
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad
-from celery_tsumugi.worker.supervision import supervised
+from celery_tsumugi.worker.supervision import close_old_connections, supervised
+
+T = TypeVar("T")
 
 # The key under which a worker's main process adds a `WorkerInfo` to the request.
 WORKER_INFO = "tsumugi_station"
@@ -47,6 +49,22 @@ class PoolSession(Session):
         self.callback_seconds = 0.0
         self._scratchpad = scratchpad
         self._has_workers = runtime.has_workers
+        self._last_subject: Ref | None = None
+
+    def follow_up(self, rider: Rule[T | None] = lambda draft: None) -> T | None:
+        try:
+            return super().follow_up(rider)
+        finally:
+            self._turn_to(None)
+
+    def _turn_to(self, subject: Ref | None) -> None:
+        """Checks Django's connections around the callbacks of one node, as around a task.
+
+        Not between the chunks of a fan-out: ``QuerySet.iterator()`` needs its cursor until the end.
+        """
+        if subject != self._last_subject and self._has_workers:
+            close_old_connections()
+        self._last_subject = subject
 
     @contextmanager
     def _supervise(self, subject: Ref) -> Iterator[None]:
@@ -54,6 +72,7 @@ class PoolSession(Session):
         scratchpad = None if self.world.trusted_run else self._scratchpad
         if scratchpad:
             scratchpad.write(Note(subject.name))
+        self._turn_to(subject)
         began = time.monotonic()
         try:
             with supervised(self._is_wanted) if self._has_workers else nullcontext():

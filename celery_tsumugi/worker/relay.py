@@ -11,7 +11,7 @@ from celery_tsumugi.model.jobs import TROUBLE, Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Relay
-from celery_tsumugi.scheduler.session import Rule
+from celery_tsumugi.scheduler.session import Rule, log_failure
 from celery_tsumugi.worker.background import Background
 
 logger = logging.getLogger("celery_tsumugi")
@@ -60,6 +60,9 @@ class BackgroundRelay(Relay):
         lane = "log" if notice.signal == TROUBLE else "signals"
         if not self._background.submit(lane, partial(self._scheduler.announce, notice)):
             logger.warning("A handler hangs, so the signal %s is dropped.", notice.signal)
+
+    def log_failure(self, work: str, error: BaseException) -> None:
+        self._background.submit("log", partial(log_failure, work, error))
 
     def _send(self, messages: Sequence[Message]) -> None:
         if receipts := self._publisher.send(messages):

@@ -1,7 +1,7 @@
 """Runs a callback in a pool process with the care that Celery gives a task.
 
-Django's connections are checked around it. And it is interrupted once nobody waits for its answer,
-such as after a cancel or past `tsumugi_callback_timeout`, so that it frees its process.
+It is interrupted once nobody waits for its answer, such as after a cancel or past
+`tsumugi_callback_timeout`, so that it frees its process.
 """
 
 import _thread
@@ -26,7 +26,6 @@ def close_old_connections() -> None:
 
 @contextmanager
 def supervised(is_wanted: Callable[[], bool]) -> Iterator[None]:
-    close_old_connections()
     try:
         with interrupting_at(_Watch(is_wanted).remaining):
             yield
@@ -36,8 +35,6 @@ def supervised(is_wanted: Callable[[], bool]) -> Iterator[None]:
         if not is_users(error):
             raise
         raise CallbackError(Failure.of(error)) from error
-    finally:
-        close_old_connections()
 
 
 class _Watch:

@@ -23,11 +23,11 @@ _CHUNKS_DELETED_PER_COMMIT = 20
 
 
 def begin(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
-    lost_calls = node.lost_calls
     transitions.move(draft, node, NodeState.WAITING)
     node.created_at = node.started_at = draft.now
-    node.lost_calls, node.note = lost_calls, "its items to be listed"
+    node.note = "its items to be listed"
     workers.hold(draft, node)
+    _renew(draft, node)
     draft.expansions.append(Expansion(node.ref, node.token or "", node.run.flow, shape, inputs))
 
 
@@ -53,9 +53,13 @@ def stage(
         family.seal(draft, node, count)
         transitions.conclude(draft, node, NodeState.COMPLETED)
     else:
-        # Each chunk restarts the time that the callbacks have.
-        node.claimed_at = draft.now
+        _renew(draft, node)
     return not last
+
+
+def _renew(draft: Draft, node: NodeRecord) -> None:
+    """Each chunk restarts the time that the callbacks have. A worker of 0.1.0 goes by ``due``."""
+    node.claimed_at, node.due = draft.now, draft.now + draft.settings.callback_seconds
 
 
 def fail(draft: Draft, work: Expansion, error: CallbackError) -> None:

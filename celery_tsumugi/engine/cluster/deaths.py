@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_tsumugi.engine.cluster import delivery, messages
+from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.nodes import attempts, callbacks, transitions
+from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.model.jobs import Entry, Outcome
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import Holder, NodeRecord
@@ -38,18 +38,7 @@ def report(draft: Draft, death: Death) -> None:
     if node := victim(draft, death):
         attempts.end(draft, node, death.outcome)
     if death.calling:
-        _lose_call(draft, death, death.calling)
+        draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
+        draft.wake(death.calling)
     # The rest of a batch has died with it.
     delivery.send_again(draft, death.entries[1:])
-
-
-def _lose_call(draft: Draft, death: Death, ref: Ref) -> None:
-    node = draft.locate(ref.owner, ref.part) if ref.kind == "node" else None
-    if node is None or node.state is not NodeState.QUEUED:
-        draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
-        draft.wake(ref)
-    # It was a performer's function, which is called for the claim of the body.
-    elif failure := callbacks.lose(node):
-        transitions.fail(draft, node, failure)
-    else:
-        messages.send(draft, node)

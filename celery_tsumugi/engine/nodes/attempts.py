@@ -80,7 +80,8 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
 def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
     deadlines.heed(draft, node)
     transitions.leave_attempt_lanes(draft, node)
-    if isinstance(outcome, Succeeded) and outcome.undoable and node.abort:
+    is_late = node.own_abort and node.deadline_at is not None
+    if isinstance(outcome, Succeeded) and node.abort and (outcome.undoable or is_late):
         outcome = Stopped(node.abort.reason)
     if isinstance(outcome, Succeeded):
         _succeed(draft, node, outcome)

@@ -41,8 +41,10 @@ def _is_permitted(draft: Draft, node: NodeRecord) -> bool:
         return False
     if node.ref in draft.permitted or run.id == world.trusted_run:
         return True
-    is_below_permitted = bool(run.parent and (draft.permitted or world.trusted_run))
-    return run.nonce == draft.nonce and (world.is_caller or is_below_permitted)
+    # A new run's first callbacks are called by whoever may call those of a run above it.
+    above = (ref.owner for ref in draft.permitted if ref.kind == "node")
+    own = {draft.started_run, world.trusted_run, *above}
+    return run.nonce == draft.nonce and (run.id == draft.started_run or bool(own & {*run.under}))
 
 
 def _company(node: NodeRecord) -> object:
@@ -77,6 +79,9 @@ def review(draft: Draft, subject: Subject, *, is_shared: bool = False) -> bool |
     """True while the claim stands. Otherwise it is released, and a failure ends all tries."""
     if subject.token in draft.world.claims:
         draft.permitted.add(subject.ref)
+        # A fan-out's callbacks are not over until its items are listed.
+        if not (isinstance(subject, NodeRecord) and subject.kind is Kind.FAN_OUT):
+            subject.lost_calls = 0
         _release(subject)
         return False
     limit = draft.settings.callback_seconds

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, policies
 from celery_tsumugi.engine.nodes import attempts, deadlines, dispatch, transitions
@@ -27,6 +26,8 @@ class Claimant(NamedTuple):
     hostname: str
     # False where the message has something that belongs to its own node alone.
     may_swap: bool = True
+    # The seconds that callbacks have taken since the draft's time. They do not count as the body's.
+    lag: float = 0
 
 
 class Claim(NamedTuple):
@@ -35,15 +36,13 @@ class Claim(NamedTuple):
     displaced: bool = False
 
 
-def claim(draft: Draft, entry: Entry, claimant: Claimant, *, rides: bool = False) -> Claim:
+def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     draft.presume(keys.run(entry.run_id), entry.run_record)
     draft.presume(keys.node(entry.run_id, entry.node_id), entry.node_record)
     node = draft.locate(entry.run_id, entry.node_id)
     if node is None or node.dispatch_id != entry.dispatch_id:
         return Claim(None)
     better = _more_urgent(draft, node) if claimant.may_swap else None
-    if rides and not may_ride(draft, better or node):
-        return Claim(None, displaced=True)
     if better:
         # Another try of this commit may choose otherwise, and only one of them must land.
         node.gave_way = draft.nonce
@@ -56,15 +55,9 @@ def claim_inline(
     """Claims a node that this draft was about to send, if it is `inline` and free of limits."""
     for node, _ in draft.outbox.values():
         wanted = not node.lanes and policies.options_of(draft, node).inline
-        wanted = wanted and may_ride(draft, node)
         if wanted and may_run(node.task, node.queue) and not _more_urgent(draft, node):
             return take(draft, node, claimant)
     return None
-
-
-def may_ride(draft: Draft, node: NodeRecord) -> bool:
-    """Whether its claim may share a commit with an outcome, which a callback would put at risk."""
-    return not draft.definitions.late_options(node)
 
 
 def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
@@ -91,12 +84,11 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     if node.abort:
         transitions.stop(draft, node)
         return None
-    try:
-        options = _learn_options(draft, node)
-    except CallbackError as error:
-        transitions.fail(draft, node, error.failure, error.__cause__)
-        return None
-    if (due := dispatch.end_of_delay(node, options)) and draft.now < due:
+    # Only the worker that claims a node is sure to know its performer.
+    node.policy = draft.definitions.policy(node.task)
+    options = policies.options_of(draft, node)
+    due = dispatch.end_of_delay(node, options) or draft.now
+    if draft.now < due or draft.definitions.late_options(node):
         transitions.leave_attempt_lanes(draft, node)
         transitions.free_window_slot(draft, node)
         transitions.schedule(draft, node, due)
@@ -111,21 +103,11 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     deadlines.start(draft, node)
     node.started_at = node.started_at or draft.now
     node.token, node.holder, node.worker = draft.mint(), claimant.holder, claimant.hostname
-    node.claimed_at = draft.now
-    node.due = options.timeout and draft.now + options.timeout
+    node.claimed_at = draft.now + claimant.lag
+    node.due = options.timeout and node.claimed_at + options.timeout
     attempts.reconcile(draft, node)
     draft.fetch(_needed_later(node))
     return node
-
-
-def _learn_options(draft: Draft, node: NodeRecord) -> Options:
-    """Only the worker that claims a node is sure to know its performer."""
-    node.policy = draft.definitions.policy(node.task)
-    if names := draft.definitions.late_options(node):
-        payload = draft.peek(keys.payload(node.run.id, node.id))
-        late = draft.ask(node.ref, draft.definitions.compute_options, node.task, names, payload)
-        node.options = {**(node.options or {}), **late}
-    return policies.options_of(draft, node)
 
 
 def _take_places(draft: Draft, node: NodeRecord, options: Options) -> Lane | None:

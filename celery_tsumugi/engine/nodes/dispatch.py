@@ -42,8 +42,24 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
         return
     if node.due is not None and draft.now < node.due:
         draft.set_timer(node.ref, node.due)
-    else:
+    elif _ask_late_options(draft, node):
         _through_lanes(draft, node, policies.options_of(draft, node))
+
+
+def _ask_late_options(draft: Draft, node: NodeRecord) -> bool:
+    """Calls the performer's option functions, which the process that first sent the node lacked."""
+    if node.policy is None or not (names := draft.definitions.late_options(node)):
+        return True
+    if not callbacks.may_call(draft, node, routing.task(node.task)):
+        return False
+    payload = draft.peek(keys.payload(node.run.id, node.id))
+    try:
+        late = draft.ask(node.ref, draft.definitions.compute_options, node.task, names, payload)
+    except CallbackError as error:
+        transitions.fail(draft, node, error.failure, error.__cause__)
+        return False
+    node.options = {**(node.options or {}), **dict.fromkeys(names), **late}
+    return True
 
 
 def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:

@@ -16,13 +16,12 @@ _IN_WINDOW = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED
 _PASSING = frozenset({
     "note", "due", "dispatch_id", "sent_at", "resends", "suspected_at", "urgent", "token", "holder",
     "claimed_at", "deferred", "orphaned_at", "awaits_events", "awaits_children", "gave_way",
-    "lost_calls",
 })  # fmt: skip
 # Fields that a finished node, and so a resumed one, does without.
 _UNTIL_FINISHED = frozenset({
     "policy", "failures", "stalls", "retries", "lanes", "parked", "placed", "pending_state",
     "chunks", "built", "scan", "cursor", "window", "undoing", "redo_failed", "deadline_at",
-    "own_abort",
+    "own_abort", "lost_calls",
 })  # fmt: skip
 
 

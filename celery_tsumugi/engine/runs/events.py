@@ -49,8 +49,12 @@ def unread(draft: Draft, node: NodeRecord) -> Sequence[str]:
     return names
 
 
-def forget(draft: Draft, run: RunRecord, names: Sequence[str]) -> None:
-    """Has a redo wait for these events anew, except those that a node outside it reads too."""
+def forget(draft: Draft, run: RunRecord, names: Sequence[str], redone_at: float | None) -> None:
+    """Has a redo wait for these events anew, except those that a node outside it reads too.
+
+    A value that was sent after the redo began is meant for it, and stays.
+    """
+    names = [name for name in names if received(draft, run.id, name, redone_at) is not None]
     if not names:
         return
     declared = draft.nodes(run, run.shape.by_id)

@@ -48,6 +48,7 @@ def start_once(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
             f"the store did not answer when {run_id!r} was started, so it may or may not run. "
             "With a keep time of 15 minutes or more, the start could be repeated safely."
         )
+    draft.started_run = run_id
     return start(draft, run_id, launch)
 
 

@@ -96,7 +96,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
             reopen(draft, node)
         if len(shape.after) > 1:
             draft.put(keys.joined(run.id, node_id), str(len(reopened.keys() & shape.after)))
-    events.forget(draft, run, read_before)
+    events.forget(draft, run, read_before, None)
     lifecycle.count_open(draft, run, list(reopened))
     draft.put(keys.run(run.id, "failed"), None)
     draft.put(keys.run(run.id, "aborted"), None)
@@ -133,7 +133,7 @@ def reopen(draft: Draft, node: NodeRecord) -> None:
 
 def start_over(draft: Draft, node: NodeRecord, *, new_keys: bool) -> None:
     """Drops the result, the steps, the children and the subflow of a reopened node."""
-    events.forget(draft, node.run, _drop(draft, node, new_keys=new_keys))
+    events.forget(draft, node.run, _drop(draft, node, new_keys=new_keys), None)
 
 
 def _drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
@@ -168,6 +168,7 @@ def discard_piece(draft: Draft, node: NodeRecord) -> None:
             return
         if child:
             _delete(draft, child, current)
+            events.forget(draft, run, events.unread(draft, child), node.created_at)
     if len(page) < PAGE:
         current.children = 0
         node.discarding = None if current is node else current.parent_id
@@ -178,7 +179,6 @@ def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
     draft.delete_node(node)
     for cell in keys.payload, keys.result, keys.history, keys.progress, keys.log:
         draft.put(cell(run_id, node.id), None)
-    events.forget(draft, node.run, events.unread(draft, node))
     draft.remove(keys.children(run_id, parent.id), node.id)
     draft.add(keys.count(run_id, node.state), -1)
     draft.add(keys.run(run_id, "total"), -1)

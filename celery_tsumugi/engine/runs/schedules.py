@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.engine.cluster import routing
 from celery_tsumugi.engine.definitions import CallbackError
-from celery_tsumugi.engine.draft import Draft, Soon
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import callbacks
 from celery_tsumugi.engine.runs import cron, lifecycle
 from celery_tsumugi.errors import InvalidInputError, NotFoundError
@@ -33,9 +33,7 @@ def upsert(draft: Draft, flow: str, schedule_id: str, wanted: ScheduleRecord) ->
     schedule.__dict__.update(wanted.__dict__)
     draft.insert(keys.schedules(flow), schedule_id, 0)
     draft.put(keys.schedule(flow, schedule_id), schedule.pack())
-    # Occurrences that wait keep their own timer.
-    if draft.read(keys.firing(flow, schedule_id)) is None:
-        draft.set_timer(Ref("schedule", flow, schedule_id), schedule.next_run_at)
+    draft.set_timer(Ref("schedule", flow, schedule_id), schedule.next_run_at)
 
 
 def remove(draft: Draft, flow: str, schedule_id: str) -> bool:
@@ -43,32 +41,39 @@ def remove(draft: Draft, flow: str, schedule_id: str) -> bool:
     draft.put(keys.schedule(flow, schedule_id), None)
     draft.put(keys.firing(flow, schedule_id), None)
     draft.remove(keys.schedules(flow), schedule_id)
-    draft.set_timer(Ref("schedule", flow, schedule_id))
+    for kind in "schedule", "firing":
+        draft.set_timer(Ref(kind, flow, schedule_id))
     return existed
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
-    """Notes an occurrence when it is due, and fires it once the flow's code may be called."""
+    schedule = load(draft, ref.owner, ref.part)
+    due = schedule.next_run_at if schedule else None
+    if due is not None and draft.now >= due:
+        # It stays due until a worker with the flow notes it, so missed occurrences count as one.
+        due = draft.now + draft.settings.lease / 2
+        draft.wake(Ref("firing", ref.owner, ref.part))
+    draft.set_timer(ref, due)
+
+
+def reconcile_firing(draft: Draft, ref: Ref) -> None:
+    """Notes an occurrence that is due, and fires it once the flow's code may be called."""
+    draft.set_timer(ref)
     if (schedule := load(draft, ref.owner, ref.part)) is None:
-        draft.set_timer(ref)
         return
     cell = keys.firing(ref.owner, ref.part)
     draft.presume(cell, None)
     firing = FiringRecord.unpack(draft.read(cell) or "{}")
     firing.ref, due = ref, schedule.next_run_at
     is_due = due is not None and draft.now >= due
-    # Where the flow is unknown it stays due, so that occurrences without a worker count as one.
     if due is not None and is_due and draft.definitions.version(ref.owner):
         _note_occurrence(draft, schedule, firing, due)
-    draft.set_timer(ref)
+        draft.set_timer(Ref("schedule", ref.owner, ref.part), schedule.next_run_at)
+        is_due = False
     if firing.occurrences or is_due:
         _go_on(draft, schedule, firing)
-    waits = firing.occurrences or (is_due and schedule.next_run_at == due)
-    draft.put(cell, firing.pack() if waits else None)
+    draft.put(cell, firing.pack() if firing.occurrences or is_due else None)
     draft.put(keys.schedule(ref.owner, ref.part), schedule.pack())
-    upcoming = schedule.next_run_at
-    if not isinstance(timer := draft.timers[ref], Soon) and (upcoming or 0) > draft.now:
-        draft.set_timer(ref, timer, upcoming)
 
 
 def _note_occurrence(
@@ -113,7 +118,7 @@ def _fire_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> N
 def _skip_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord, why: Failure) -> None:
     ref = firing.ref
     problem = InvalidInputError(f"schedule {ref.part!r} of {ref.owner!r}: {why.summary}")
-    details = {"exception": problem, "timer": ref.name}
+    details = {"exception": problem, "timer": ref._replace(kind="schedule").name}
     draft.notices.append(Notice("keeper_error", ref.owner, details))
     schedule.skipped += len(firing.occurrences)
     firing.occurrences = ()

@@ -340,3 +340,58 @@ def test_a_commit_is_bounded_by_bytes(memory_rig, source):
     assert (run.status().state, rig.calls) == ("COMPLETED", [len(large)] * 20)
     sizes = (sum(len(text or "") for text in call.cells.values()) for call in rig.store.calls)
     assert max(sizes) < 2 * BYTES_PER_COMMIT
+
+
+@pytest.mark.parametrize("has_scratchpad", [True, False])
+@pytest.mark.parametrize("kind", ["inline", "remote"])
+def test_a_callbacks_time_does_not_count_against_the_body(memory_rig, kind, has_scratchpad):
+    rig = memory_rig
+    rig.scratchpad = rig.scratchpad if has_scratchpad else None
+
+    def slow(key):
+        rig.clock.now += 5
+        return key
+
+    @rig.performer(timeout=2, concurrency_key=slow if kind == "remote" else None)
+    def quick(key):
+        rig.clock.now += 0.2
+        rig.fire_timers()
+
+    @rig.flow
+    def flow(f):
+        first = f.node("a", rig.echo)
+        f.node("b", quick, after=[first], input=lambda i, d: slow("k"), inline=True)
+
+    began = rig.clock.now
+    run = flow.start() if kind == "inline" else rig.twin().tsumugi.start("quick", Args("k"))
+    rig.drain()
+    assert (run.status().state, rig.clock.now - began > 5) == ("COMPLETED", True)
+
+
+def test_a_remote_performers_deadly_function_fails_its_node(memory_rig):
+    rig = memory_rig
+
+    @rig.performer(concurrency_key=lambda account: die())
+    def pay(account): ...
+
+    run = rig.twin().tsumugi.start("pay", Args("a"))
+    assert pass_time_through_deaths(rig, 600) == MAX_LOST
+    assert "may be killing it" in run.status().error
+
+
+@pytest.mark.parametrize("call", ["send", "cancel"])
+def test_a_caller_calls_no_callback_of_a_subflow_that_it_did_not_start(memory_rig, call):
+    rig = memory_rig
+
+    @rig.flow
+    def deadly(f):
+        f.node("a", rig.echo, input=die)
+
+    @rig.flow
+    def flow(f):
+        f.subflow("sub", deadly, after=[f.wait_for_event("go")], trigger="finally")
+
+    run = flow.start()
+    run.send("go") if call == "send" else run.cancel()
+    with pytest.raises(Killed):
+        rig.drain()

@@ -21,12 +21,20 @@ def start_payments(rig, *accounts, **options):
     return flow.start()
 
 
+def call_functions(remote):
+    """A node's first message only brings it to a worker that has the functions."""
+    for message in list(remote.broker.messages):
+        remote.broker.messages.remove(message)
+        assert remote.claim(message=message) is None
+
+
 def test_a_key_function_keeps_nodes_of_one_key_apart(rig, remote):
     @remote.performer(concurrency_key=lambda account: account)
     def pay(account): ...
 
     run = start_payments(rig, "a", "a", "b")
-    first, *_ = [remote.claim() for _ in range(3)]
+    call_functions(remote)
+    first, _ = remote.claim(), remote.claim()
     assert states(run) == {"0": "RUNNING", "1": "SCHEDULED", "2": "RUNNING"}
     assert "concurrency_key 'a'" in run.node("1").waiting_for
     first.succeed()
@@ -48,6 +56,7 @@ def test_a_timeout_function_applies(rig, remote):
     def pay(account): ...
 
     run = start_payments(rig, "abc", "abcdefgh")
+    call_functions(remote)
     remote.claim(), remote.claim()
     remote.pass_time(4)
     assert states(run) == {"0": "FAILED", "1": "RUNNING"}
@@ -85,5 +94,6 @@ def test_a_workflows_key_function_takes_the_input(rig, remote):
     def pay(order: Order, step): ...
 
     run = start_payments(rig, {"account": "a"}, {"account": "a"})
-    remote.claim(), remote.claim()
+    call_functions(remote)
+    remote.claim()
     assert states(run) == {"0": "RUNNING", "1": "SCHEDULED"}

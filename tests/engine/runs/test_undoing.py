@@ -189,3 +189,48 @@ def test_a_redo_keeps_an_event_that_another_node_reads(memory_rig, other, redone
     run.resume(from_node="b")
     rig.drain()
     assert run.status().state == ("RUNNING" if other == "nobody" else "COMPLETED")
+
+
+def test_a_workflow_node_whose_last_step_overruns_its_deadline_fails(memory_rig):
+    rig = memory_rig
+
+    def overrun():
+        rig.clock.now += 2
+
+    @rig.workflow(deadline=1)
+    def late(_, step):
+        step.do("slow", overrun)
+
+    @rig.flow
+    def flow(f):
+        f.node("late", late)
+
+    run = flow.start()
+    rig.drain()
+    assert "workflow deadline exceeded" in run.status().error
+
+
+def test_an_event_sent_after_a_redo_outlives_the_deletion_of_its_old_readers(memory_rig):
+    rig = memory_rig
+
+    @rig.workflow
+    def child(_, step):
+        return step.wait_for_event("ok")
+
+    @rig.workflow
+    def parent(_, step):
+        step.wait_for_event("ok")
+        return step.do("child", child, None)
+
+    @rig.flow
+    def flow(f):
+        f.node("b", parent, after=[f.node("a", rig.echo)])
+
+    run = flow.start()
+    run.send("ok", 1)
+    rig.pass_time(3)
+    run.resume(from_node="a")
+    rig.clock.now += 1
+    run.send("ok", 2)
+    rig.pass_time(3)
+    assert run.node("b").result == 2
