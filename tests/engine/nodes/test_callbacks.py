@@ -360,7 +360,7 @@ def test_a_callbacks_time_does_not_count_against_the_body(memory_rig, kind, has_
     @rig.flow
     def flow(f):
         first = f.node("a", rig.echo)
-        f.node("b", quick, after=[first], input=lambda i, d: slow("k"), inline=True)
+        f.node("b", quick, after=[first], input=lambda i, d: Args(slow("k")), inline=True)
 
     began = rig.clock.now
     run = flow.start() if kind == "inline" else rig.twin().tsumugi.start("quick", Args("k"))
