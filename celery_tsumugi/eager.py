@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from celery import Task, uuid
-from celery.app.trace import build_tracer
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
@@ -166,10 +166,9 @@ def _is_finished(ref: Ref, draft: Draft) -> bool:
     return run is None or run.finished
 
 
-def _tracer_of(task: Task) -> wrapper.Tracer:
+def _tracer_of(task: Task) -> compat.Tracer:
     wrapper.fit(task)
-    tracer: wrapper.Tracer = build_tracer(task.name, task, eager=True, app=task.app)
-    return tracer
+    return compat.eager_tracer(task)
 
 
 def _raise(error: Exception, timer: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from celery import Celery
 
+from celery_tsumugi import compat
 from celery_tsumugi.api import overview, starting
 from celery_tsumugi.api.decorators import FlowDecorator, WorkflowDecorator
 from celery_tsumugi.api.flow import Flow, Startable, Workflow
@@ -58,6 +59,7 @@ class Tsumugi:
             raise ConfigurationError(f"Tsumugi takes a Celery app, not {app!r}")
         if "tsumugi" in vars(app):
             raise ConfigurationError("this Celery app already has a Tsumugi; use app.tsumugi")
+        compat.check()
         self.app = app
         app.tsumugi = self
         self._registry = Registry(app)

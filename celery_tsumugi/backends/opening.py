@@ -9,6 +9,7 @@ from celery import Celery
 from celery.app.backends import by_url
 from celery.exceptions import ImproperlyConfigured
 
+from celery_tsumugi import compat
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT, Store, UnsupportedStoreError
@@ -63,18 +64,12 @@ def _without_redis_settings(app: Celery, settings: Settings) -> Celery:
 
 
 def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Settings) -> Store:
-    from celery.backends import redis as celerys
-
     from celery_tsumugi.store.redis.store import RedisStore
 
     try:
         backend: Any = backend_class(app=app, url=url)
     except ValueError as error:
-        advice = (
-            celerys.E_REDIS_SSL_CERT_REQS_MISSING_INVALID,
-            celerys.E_REDIS_SSL_PARAMS_AND_SCHEME_MISMATCH,
-        )
-        if str(error) in advice:
+        if compat.is_tls_advice(error):
             raise ConfigurationError(" ".join(str(error).split())) from None
         raise
     # A pool of our own: the backend's belongs to one thread, is capped, and waits two minutes.
@@ -85,17 +80,15 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
         "retry_on_timeout": False,
     }
     # A proxy may hang up on HELLO and CLIENT SETINFO, which we can do without.
-    ours |= dict.fromkeys(backend.connparams.keys() & {"driver_info", "lib_name", "lib_version"})
-    ours["protocol"] = backend.connparams.get("protocol", 2)
+    ours |= compat.plain_redis_handshake()
+    if "protocol" in backend.connparams:
+        ours["protocol"] = backend.connparams["protocol"]
     if "ssl_cert_reqs" in backend.connparams:
         ours["redis_connect_func"] = _greet
-    if sentinels := backend.connparams.get("hosts"):
-        # Celery gives them no timeout. They are asked in turn, so they share one.
-        shares = {name: seconds / len(sentinels) for name, seconds in timeouts.items()}
-        options = backend._transport_options
-        given = options.get("sentinel_kwargs") or {}
-        backend._transport_options = {**options, "sentinel_kwargs": shares | given}
-    client = backend._create_client(**backend.connparams | ours | timeouts)
+    # Celery gives sentinels no timeout. They are asked in turn, so they share one.
+    sentinels = len(backend.connparams.get("hosts") or ()) or 1
+    shares = {name: seconds / sentinels for name, seconds in timeouts.items()}
+    client = compat.redis_client(backend, ours | timeouts, for_sentinels=shares)
     global_prefix = backend.task_keyprefix.decode().removesuffix(type(backend).task_keyprefix)
     return RedisStore(client, f"{global_prefix}tsumugi:{{{settings.namespace}}}:")
 

@@ -32,7 +32,7 @@ def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
         raise ValueError(error) from None
     except ImportError as error:
         raise ConfigurationError(f"{error}; install celery-tsumugi's `postgres` extra") from error
-    if inherits and (callback := app.conf.database_engine_callback):
+    if inherits and (callback := app.conf.get("database_engine_callback")):
         symbol_by_name(callback)(engine)
     prefix = f"{settings.namespace}:"
     if engine.name == "postgresql":

@@ -15,6 +15,7 @@ from celery import Celery
 from kombu import Connection
 from kombu.exceptions import ChannelError, LimitExceeded
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import transports
 from celery_tsumugi.model.jobs import UNKNOWN
 from celery_tsumugi.store.forks import fork_lock
@@ -53,7 +54,8 @@ class Connections:
         """Never connected."""
         like = self._like or self._app.connection_for_write()
         # A connection from Celery's pool cannot clone itself.
-        settings = dict(like._info(resolve=False), transport_options=transports.with_timeouts(like))
+        settings = compat.connection_settings(like)
+        settings["transport_options"] = transports.with_timeouts(like)
         return self._app.amqp.Connection(**settings)
 
     def publish(self, groups: Sequence[Sequence[Publication]]) -> dict[int, Exception]:
@@ -146,7 +148,7 @@ def _close(producer: Any) -> None:
 def _publish(groups: Sequence[Sequence[Publication]], producer: Any) -> dict[int, Exception]:
     refused = {}
     declared = producer.connection.declared_entities
-    with producer.batch() if len(groups) > 1 else nullcontext():
+    with compat.batch(producer) if len(groups) > 1 else nullcontext():
         for index, publications in enumerate(groups):
             try:
                 for body, options in publications:

@@ -7,8 +7,8 @@ from typing import Any
 from celery import Celery
 from kombu import Queue
 from kombu.common import Broadcast
-from kombu.transport.virtual.exchange import STANDARD_EXCHANGE_TYPES
 
+from celery_tsumugi import compat
 from celery_tsumugi.model.jobs import Destination, Sent
 
 
@@ -62,11 +62,7 @@ def _bound(app: Celery, options: dict[str, Any]) -> list[Queue]:
 def _is_bound(queue: Queue, exchange: str, key: str) -> bool:
     for binding in queue.bindings or [queue]:
         if binding.exchange is not None and binding.exchange.name == exchange:
-            if binding.exchange.type == "fanout":
+            kind = binding.exchange.type
+            if kind == "fanout" or compat.binding_matches(kind, binding.routing_key or "", key):
                 return True
-            if kind := STANDARD_EXCHANGE_TYPES.get(binding.exchange.type):
-                rules = kind(None)
-                row = rules.prepare_bind(queue.name, exchange, binding.routing_key or "", None)
-                if rules.lookup([row], exchange, key, None):
-                    return True
     return False

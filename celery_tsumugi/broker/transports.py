@@ -2,19 +2,19 @@
 
 import re
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from amqp.exceptions import FrameSyntaxError
 from celery import Celery
 from kombu import Connection
 from kombu.exceptions import EncodeError, SerializerNotInstalled
-from kombu.transport import virtual
+
+from celery_tsumugi import compat
 
 # In seconds, for each call to the broker. `start()` may wait for two or three of them.
 TIMEOUT = 5
 
-# kombu polls an SQL broker once a second, and has no option for it that works.
+# kombu polls an SQL broker once a second, which would be the time of each hop.
 _SQLITE_POLL = 0.02
 
 # Kafka counts only what this process consumes, and Pub/Sub's figure is minutes old.
@@ -61,16 +61,14 @@ def connect(connection: Connection) -> None:
 def drop(connection: Connection) -> None:
     """Closes it without a word to a broker that may not answer."""
     with suppress(Exception):
-        if hasattr(connection._connection, "sock"):
-            connection._connection.collect()
+        compat.drop_socket(connection)
     with suppress(Exception):
         connection.collect()
 
 
 def can_count(connection: Connection) -> bool:
     transport = connection.get_transport_cls()
-    size = getattr(getattr(transport, "Channel", None), "_size", None)
-    return transport.driver_type not in _UNCOUNTED and size is not virtual.Channel._size
+    return transport.driver_type not in _UNCOUNTED and compat.has_queue_lengths(transport)
 
 
 def is_refusal(error: Exception) -> bool:
@@ -89,28 +87,6 @@ def is_refusal(error: Exception) -> bool:
 
 
 def mend(app: Celery) -> None:
-    _survive_lost_redis()
+    compat.survive_lost_redis_broker()
     if str(app.conf.broker_read_url).startswith(("sqla+sqlite:", "sqlalchemy+sqlite:")):
-        from kombu.transport.sqlalchemy import Transport
-
-        Transport.polling_interval = _SQLITE_POLL
-
-
-@cache
-def _survive_lost_redis() -> None:
-    """Celery 5.7 collects a lost connection and then closes it.
-
-    Errors can cut the collecting short and leave a channel open. kombu then restores that one's
-    messages through the client that it has dropped, and the ``AttributeError`` ends the worker.
-    Skipping the restore leaves them where one that failed in the outage would.
-    """
-    from kombu.transport.redis import QoS
-
-    restore = QoS.restore_unacked
-
-    def restore_unless_collected(self: Any, client: Any = None) -> None:
-        transport = self.channel.connection
-        if transport is None or transport.client is not None:
-            restore(self, client)
-
-    QoS.restore_unacked = restore_unless_collected
+        compat.poll_sql_broker_every(_SQLITE_POLL)

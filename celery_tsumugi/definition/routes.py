@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 
 from celery import Celery, Task
-from celery.app.routes import MapRoute
 
+from celery_tsumugi import compat
 from celery_tsumugi.model.args import Args
 
 _ROUTES_KEPT = 1000
@@ -20,14 +20,14 @@ class Routes:
     @cached_property
     def are_static(self) -> bool:
         """No router is a function of the user's."""
-        return all(type(router) is MapRoute for router in self._app.amqp.router.routes)
+        return compat.has_static_routes(self._app)
 
     def queue_of(self, name: str, arguments: Args[...], queue: str | None) -> str:
         """The queue's name, or nothing for a route that names only an exchange."""
         if (found := self._known.get((name, queue))) is not None:
             return found
         task = self._find_task(name)
-        options = dict(task._get_exec_options()) if task else {}
+        options = compat.exec_options(task) if task else {}
         if queue:
             options["queue"] = queue
         route = self._app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)

@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import Task
 
+from celery_tsumugi import compat
 from celery_tsumugi.codec import hints, restoring, sizes, validation
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.labels import type_digest
@@ -28,8 +29,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 class TaskSignature:
     def __init__(self, task: Task) -> None:
         self._task = task
-        # With `autoretry_for`, `run` is Celery's wrapper.
-        function = getattr(task, "_orig_run", task.run)
+        function = compat.inner_run(task)
         self._signature = inspect.signature(function)
         annotations = hints.hints_of(function)
         parameters = self._signature.parameters.values()
@@ -42,7 +42,7 @@ class TaskSignature:
 
     def check(self, arguments: Args[...]) -> None:
         """As Celery checks a call, unless the task has ``typing=False``."""
-        if self._task.typing and (header := getattr(self._task, "__header__", None)):
+        if header := compat.argument_checker(self._task):
             try:
                 header(*arguments.args, **arguments.kwargs)
             except TypeError as error:
@@ -117,10 +117,9 @@ class TaskSignature:
 
     def _validates_itself(self, name: str, error: Exception) -> bool:
         """With ``pydantic=True`` Celery validates on the worker, with a context that we lack."""
-        if self._task._dump_pydantic_arguments is None or name not in self._hints:
+        if not compat.is_pydantic(self._task) or name not in self._hints:
             return False
-        has_context = inspect.getclosurevars(type(self._task).run).nonlocals.get("context")
-        return bool(has_context) or not isinstance(error, InvalidInputError)
+        return compat.has_pydantic_context(self._task) or not isinstance(error, InvalidInputError)
 
     @cached_property
     def _checkable(self) -> set[str]:
@@ -155,7 +154,7 @@ class TaskSignature:
         try:
             return restoring.rebuild(value, self._hints.get(name, Any), what)
         except Exception:
-            if self._task._dump_pydantic_arguments is None:
+            if not compat.is_pydantic(self._task):
                 raise
             # With `pydantic=True` Celery validates next, with the task's own context.
             return value

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from celery_tsumugi import compat
 from celery_tsumugi.codec import hints, restoring
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import Stored, decode, encode
@@ -45,7 +46,7 @@ class WorkflowDefinition(Runnable[I, R_co]):
             raise FlowDefinitionError(
                 f"workflow {self.name!r} already has a handler, {self.function.__qualname__}"
             )
-        if self.name in self.owner.app._tasks:
+        if self.name in compat.registered_tasks(self.owner.app):
             raise FlowDefinitionError(
                 f"workflow {self.name!r} has the name of a Celery task; give it another name=..."
             )

@@ -12,6 +12,7 @@ from typing import Any
 from celery import Celery, Task
 from celery.utils.dispatch import Signal
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.keys import Ref
@@ -71,8 +72,8 @@ attempt_ended.connect(Advance.on_attempt_ended, weak=False)
 def register(
     app: Celery, runtime: Runtime, scratchpad_of: Callable[[WorkerInfo], Scratchpad | None]
 ) -> None:
-    if message_format.ADVANCE not in app._tasks:
+    if message_format.ADVANCE not in (tasks := compat.registered_tasks(app)):
         # A class of its own, since Celery binds classes to apps.
         task = type("Advance", (Advance,), {"__module__": __name__})(runtime, scratchpad_of)
-        app._tasks[message_format.ADVANCE] = task
+        tasks[message_format.ADVANCE] = task
         task.bind(app)

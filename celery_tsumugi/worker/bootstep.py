@@ -1,19 +1,15 @@
 """Joins a Celery worker: fits its tasks, and runs the renewer and the keeper beside it."""
 
 import os
-import re
 import secrets
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
-from celery import Celery, Task, bootsteps, current_app, signals
-from celery.app import utils as app_utils
-from celery.app.trace import build_tracer
-from celery.worker import state
+from celery import Celery, Task, bootsteps, signals
 from celery.worker.request import Request
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format, transports
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.errors import StoreUnavailableError
@@ -28,7 +24,6 @@ from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.scratchpads import Scratchpad, Scratchpads
 from celery_tsumugi.worker.shutdown import ShutdownStep
 
-_SECRET_SETTING = "tsumugi_store_url"
 _RECEIVER = "_tsumugi_on_process_init"
 
 # By boot. A forked pool process inherits them.
@@ -41,17 +36,13 @@ def join(runtime: ClusterRuntime) -> None:
 
     def on_process_init(**_: Any) -> None:
         # A spawned process runs a copy of the app, beside the one that it imports.
-        running = current_app._get_current_object()
+        running = compat.running_app()
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
             _fit_tasks(runtime, running)
             # Such a copy has made its tracers before it had our task.
-            scheduler = running.tasks[message_format.ADVANCE]
-            scheduler.__trace__ = _tracer_of(scheduler)
+            compat.tracer_of(running.tasks[message_format.ADVANCE])
 
-    if not app_utils.HIDDEN_SETTINGS.search(_SECRET_SETTING):
-        # For `celery report` and `celery inspect conf`.
-        hidden = f"{app_utils.HIDDEN_SETTINGS.pattern}|{_SECRET_SETTING}"
-        app_utils.HIDDEN_SETTINGS = re.compile(hidden, re.IGNORECASE)
+    compat.hide_setting("tsumugi_store_url")
     app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
     app.on_after_finalize.connect(
         lambda **_: advance.register(app, runtime, _scratchpad_of), weak=False
@@ -78,19 +69,12 @@ def _deliver(
     scratchpad = (
         _scratchpad_of(WorkerInfo(*request[WORKER_INFO])) if WORKER_INFO in request else None
     )
-    return receiving.deliver(runtime, _tracer_of, task, task_id, kwargs, request, scratchpad)
+    return receiving.deliver(runtime, compat.tracer_of, task, task_id, kwargs, request, scratchpad)
 
 
 def _scratchpad_of(worker_info: WorkerInfo) -> Scratchpad | None:
     scratchpads = _scratchpads.get(worker_info.boot)
     return scratchpads.own(os.getpid()) if scratchpads else None
-
-
-def _tracer_of(task: Task) -> wrapper.Tracer:
-    tracer: wrapper.Tracer = wrapper.plain_tracer(task) or build_tracer(
-        task.name, task, app=task.app
-    )
-    return tracer
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -122,8 +106,10 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         renewer = self._renewer
         if renewer is None:
             return
-        self._refit_on_reload(worker.consumer, renewer)
-        self._follow_rate_limits(worker.consumer)
+        compat.before_tasks_reload(worker.consumer, partial(self._on_reload, renewer))
+        compat.after_rate_limits_change(
+            worker.consumer, partial(self._on_rate_limits, self._rate_limited())
+        )
         renewer.renew()
         renewer.start()
         self._keeper = Keeper(
@@ -138,28 +124,16 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         observing.offer_gauges(self.runtime, self._queues)
         signals.worker_shutdown.connect(self._on_shutdown)
 
-    def _refit_on_reload(self, consumer: Any, renewer: Renewer) -> None:
-        """``worker.reload()``, as tests call it, takes in tasks that were registered since."""
-        update_strategies = consumer.update_strategies
+    def _on_reload(self, renewer: Renewer) -> None:
+        _fit_tasks(self.runtime, self._worker.app)
+        renewer.advertise()
 
-        def refit() -> None:
-            _fit_tasks(self.runtime, consumer.app)
-            renewer.advertise()
-            update_strategies()
+    def _on_rate_limits(self, at_start: set[str]) -> None:
+        """``control.rate_limit`` changes the tasks of this process alone, so the pool is told."""
+        self._newly_limited = tuple(self._rate_limited() - at_start)
 
-        consumer.update_strategies = refit
-
-    def _follow_rate_limits(self, consumer: Any) -> None:
-        """``control.rate_limit`` changes the tasks of this process alone."""
-        reset, tasks = consumer.reset_rate_limits, consumer.app.tasks
-        at_start = {name for name, task in tasks.items() if task.rate_limit}
-
-        def reset_and_note() -> None:
-            reset()
-            limited = (name for name, task in tasks.items() if task.rate_limit)
-            self._newly_limited = tuple(name for name in limited if name not in at_start)
-
-        consumer.reset_rate_limits = reset_and_note
+    def _rate_limited(self) -> set[str]:
+        return {name for name, task in self._worker.app.tasks.items() if task.rate_limit}
 
     def stop(self, worker: Any) -> None:
         """The pool drains after this, so the threads go on until ``worker_shutdown``."""
@@ -202,23 +176,12 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _worker_lease(self) -> WorkerLease:
         worker = self._worker
-        held = self._held_requests()
-        dispatch_ids = {dispatch_id for request in held for dispatch_id in request.dispatch_ids}
+        dispatch_ids: set[str] = set()
+        for request in compat.held_requests(worker.consumer):
+            dispatch_ids.update(getattr(request, "dispatch_ids", ()))
         return WorkerLease(
             hostname=worker.hostname,
             capacity=self._slots() * max(1, worker.prefetch_multiplier),
             queues=self._queues(),
             dispatch_ids=sorted(dispatch_ids),
         )
-
-    def _held_requests(self) -> Iterator[Any]:
-        while True:
-            try:
-                held = [*state.active_requests, *state.requests.values()]
-                # Tasks with a `rate_limit` wait here.
-                for bucket in getattr(self._worker.consumer, "task_buckets", {}).values():
-                    held += [request for request, _ in bucket.contents] if bucket else []
-            except RuntimeError:
-                # The main thread has changed them meanwhile.
-                continue
-            return (request for request in held if getattr(request, "dispatch_ids", None))

@@ -12,12 +12,10 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
 from celery import Task, states
-from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
-from celery_tsumugi import telemetry
+from celery_tsumugi import compat, telemetry
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt, current_scope
 from celery_tsumugi.body.context import NodeContext, current_context
@@ -40,7 +38,6 @@ from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.scratchpads import DEPOSIT_SECONDS, SCRATCHPAD_SIZE, Note, Scratchpad
-from celery_tsumugi.worker.wrapper import Tracer
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -57,7 +54,7 @@ class Delivery:
     def __init__(
         self,
         runtime: Runtime,
-        tracer_of: Callable[[Task], Tracer],
+        tracer_of: Callable[[Task], compat.Tracer],
         task: Task,
         task_id: str,
         kwargs: dict[str, Any],
@@ -276,10 +273,7 @@ class Delivery:
 
 
 def _error_in(result: Any) -> BaseException:
-    error = getattr(result.info, "retval", None)
-    if isinstance(error, BaseException):
-        return error
-    return InvalidInputError("Celery's tracer did not call the task")
+    return compat.error_in(result) or InvalidInputError("Celery's tracer did not call the task")
 
 
 def _death(error: BaseException) -> Outcome | None:
@@ -293,15 +287,8 @@ def _death(error: BaseException) -> Outcome | None:
 
 
 def _ignored() -> Any:
-    return _ended_with(Ignore(), states.IGNORED)
+    return compat.trace_result(Ignore(), states.IGNORED)
 
 
 def _failed(error: Exception) -> Any:
-    return _ended_with(error, states.FAILURE)
-
-
-def _ended_with(error: Exception, state: str) -> Any:
-    try:
-        raise error
-    except Exception:
-        return trace_ok_t(ExceptionInfo(), TraceInfo(state, error), 0.0, None)
+    return compat.trace_result(error, states.FAILURE)

@@ -5,15 +5,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
 from celery import Task, states
-from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 
+from celery_tsumugi import compat
 from celery_tsumugi.body.attempt import current_attempt
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.broker.overrides import locks, override
 from celery_tsumugi.broker.overrides.capture import is_overridden
+from celery_tsumugi.compat import Tracer
 from celery_tsumugi.engine.cluster import approvals, delivery
 from celery_tsumugi.engine.cluster.approvals import Approval
 from celery_tsumugi.model import keys
@@ -22,7 +22,6 @@ from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Session, endless_patience
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.scratchpads import Scratchpad
-from celery_tsumugi.worker.wrapper import Tracer
 
 # After these, Celery calls none of `on_success`, `on_failure` and `after_return`.
 _UNFINISHED = states.RETRY, states.IGNORED, states.REJECTED
@@ -47,13 +46,13 @@ def deliver(
         # Its sender lacks the task, so the override gets its say only now.
         session = Session(runtime.scheduler, endless_patience)
         session.commit(partial(delivery.send_again, entries=entries))
-        return _ignored()
+        return compat.trace_result(Ignore(), states.IGNORED)
 
     def permitted(task: Task) -> Tracer:
         return partial(_trace, tracer_of(task))
 
     result = Delivery(runtime, permitted, task, task_id, kwargs, request, scratchpad).run()
-    if getattr(result.info, "state", None) in _UNFINISHED:
+    if compat.state_in(result) in _UNFINISHED:
         # Whoever has cancelled the node may lack the task.
         run_id, node_id, *_ = entries[0]
         override.release_abandoned(runtime.registry, runtime.read, own, run_id, node_id)
@@ -66,15 +65,7 @@ def _refuse_stray(runtime: Runtime, task: Task, request: dict[str, Any]) -> Any:
     entries = filter(None, [message_format.stray_entry(task.name, request)])
     rule = partial(delivery.refused, entries=list(entries), state=NodeState.FAILED, failure=failure)
     Session(runtime.scheduler, endless_patience).commit(rule)
-    return _ignored()
-
-
-def _ignored() -> Any:
-    """What Celery's tracer gives for a task that raises `Ignore`."""
-    try:
-        raise Ignore
-    except Ignore as error:
-        return trace_ok_t(ExceptionInfo(), TraceInfo(states.IGNORED, error), 0.0, None)
+    return compat.trace_result(Ignore(), states.IGNORED)
 
 
 def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -> Any:
@@ -91,6 +82,6 @@ def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -
     commit = Session(attempt.session.scheduler, endless_patience).commit
     commit(partial(approvals.begin, claimed=attempt.node, fallback=fallback))
     result = tracer(task_id, args, kwargs, request)
-    hooks_ran = getattr(result.info, "state", None) not in _UNFINISHED
+    hooks_ran = compat.state_in(result) not in _UNFINISHED
     commit(lambda draft: approvals.end(draft, run_id, node_id, attempt.token, hooks_ran=hooks_ran))
     return result

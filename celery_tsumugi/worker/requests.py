@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
-from billiard.einfo import ExceptionWithTraceback
 from celery import Task
 from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from celery.worker.state import task_ready
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.engine.cluster import deaths, delivery
 from celery_tsumugi.engine.cluster.deaths import Death
@@ -80,7 +80,7 @@ class _Scene(NamedTuple):
     first_ended_well: bool = False
 
 
-class NodeRequest(Request):  # type: ignore[misc]
+class NodeRequest(compat.Request):
     entries: Sequence[Entry] = ()
     # What the worker's worker lease lists while it holds this message. Empty for a task outside
     # runs.
@@ -91,13 +91,13 @@ class NodeRequest(Request):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if message_format.is_node(self._kwargs):
-            self.entries = message_format.entries(self._kwargs)
+        if message_format.is_node(self.kwargs):
+            self.entries = message_format.entries(self.kwargs)
             self.dispatch_ids = [entry.dispatch_id for entry in self.entries]
-        elif self._type == message_format.ADVANCE:
+        elif self.type == message_format.ADVANCE:
             self.dispatch_ids = [self.id]
         if self.dispatch_ids:
-            self._request_dict[WORKER_INFO] = tuple(hosts[self.hostname].worker_info(self))
+            self.request_dict[WORKER_INFO] = tuple(hosts[self.hostname].worker_info(self))
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft or not self.dispatch_ids:
@@ -111,8 +111,7 @@ class NodeRequest(Request):  # type: ignore[misc]
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> None:
         go_on = partial(super().on_failure, exc_info, send_failed_event, return_ok)
-        error = exc_info.exception
-        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        error = compat.exception_in(exc_info)
         if self.entries and isinstance(error, Ignore):
             # Celery sends none, so monitors would show the task as started for ever.
             self.send_event("task-succeeded", result="'suspended, or not needed'", runtime=0)
@@ -132,20 +131,16 @@ class NodeRequest(Request):  # type: ignore[misc]
         else:
             self._died(TimedOut(failure) if isinstance(error, TimeLimitExceeded) else lost, go_on)
 
-    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
-        go_on = partial(super()._announce_cancelled, *args, **kwargs)
+    def on_cancelled(self, go_on: Callable[[], object]) -> None:
         if not self.dispatch_ids:
             go_on()
             return
         task_ready(self)
-        self._already_cancelled = True
         self._died(Lost(f"worker {self.hostname} gave up the task"), go_on)
 
-    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
-        go_on = partial(super()._announce_revoked, reason, terminated, signum, expired)
+    def on_revoked(self, go_on: Callable[[], object], terminated: bool, expired: bool) -> None:
         if self.dispatch_ids and terminated:
             task_ready(self)
-            self._already_revoked = True
             self._died(Stopped("its Celery task was revoked and terminated"), go_on)
             return
         if self.entries:
@@ -201,9 +196,7 @@ class NodeRequest(Request):  # type: ignore[misc]
             was_deposited or bool(own and (own.work_done or own.state is NodeState.WAITING)),
         )
         arguments = host.runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
-        self._args, self._kwargs = message_format.with_additions(
-            self.request_dict["kwargs"], *arguments
-        )
+        self.set_arguments(*message_format.with_additions(self.request_dict["kwargs"], *arguments))
 
     def _tell_of_loss(self, exc_info: Any, failure: Failure) -> None:
         """Celery would blame the message's first node, which may have ended long before."""

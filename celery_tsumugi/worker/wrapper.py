@@ -12,6 +12,7 @@ from typing import Any
 
 from celery import Task
 
+from celery_tsumugi import compat
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt
 from celery_tsumugi.body.coroutines import run_to_end
@@ -20,12 +21,9 @@ from celery_tsumugi.broker.overrides import capture
 from celery_tsumugi.errors import NonRecoverableError
 from celery_tsumugi.model import keys
 
-Tracer = Callable[..., Any]
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
 
 _FITTED = "_tsumugi_fitted"
-_DELIVER = "_tsumugi_deliver"
-_TRACER = "__trace__"
 
 
 def fit(task: Task) -> None:
@@ -37,46 +35,29 @@ def fit(task: Task) -> None:
             setattr(cls, name, _patched(cls, name, patch))
     if _FITTED not in vars(task):
         vars(task)[_FITTED] = True
-        retries = "_orig_run" in vars(task)
-        if task._dump_pydantic_arguments:
-            _note_undumped(task, "_orig_run" if retries else "run")
+        if compat.has_default_pydantic_dump(task):
+            # No dump gives back every model as it was. Whoever has said how to dump wants the dump.
+            compat.wrap_pydantic_function(task, partial(_noting, task, "undumped"))
+            compat.wrap_inner_run(task, partial(_noting, task, "dumped"))
         is_async = inspect.iscoroutinefunction
-        if retries and is_async(inspect.unwrap(task._orig_run, stop=is_async)):
+        body = inspect.unwrap(compat.inner_run(task), stop=is_async)
+        if compat.has_autoretry(task) and is_async(body):
             # `autoretry_for` must see what the coroutine raises.
-            task._orig_run = _awaiting(task, task._orig_run)
+            compat.wrap_inner_run(task, partial(_awaiting, task))
 
 
 def intercept(task: Task, deliver: Deliver) -> None:
     """Has ``deliver`` handle the node messages that reach this task."""
     fit(task)
-    vars(task)[_DELIVER] = deliver
-    type(task).__trace__ = _TracerSlot()
 
+    def around(
+        task: Task, tracer: compat.Tracer, uuid: str, args: Any, kwargs: Any, request: Any = None
+    ) -> Any:
+        if message_format.is_node(kwargs) or message_format.stray_entry(task.name, request):
+            return deliver(task, uuid, kwargs, request)
+        return tracer(uuid, args, kwargs, request)
 
-def plain_tracer(task: Task) -> Tracer | None:
-    tracer: Tracer | None = vars(task).get(_TRACER)
-    return tracer
-
-
-class _TracerSlot:
-    """Celery assigns ``task.__trace__`` at times of its own, such as after each reconnect."""
-
-    def __set__(self, task: Task, tracer: Tracer) -> None:
-        vars(task)[_TRACER] = tracer
-
-    def __get__(self, task: Task | None, owner: object = None) -> Tracer | None:
-        if task is None:
-            return None
-        tracer = plain_tracer(task)
-        return partial(_trace, task, tracer) if tracer and _DELIVER in vars(task) else tracer
-
-
-def _trace(
-    task: Task, tracer: Tracer, uuid: str, args: Any, kwargs: Any, request: Any = None
-) -> Any:
-    if message_format.is_node(kwargs) or message_format.stray_entry(task.name, request):
-        return vars(task)[_DELIVER](task, uuid, kwargs, request)
-    return tracer(uuid, args, kwargs, request)
+    compat.intercept_tracer(task, around)
 
 
 def _patched(cls: type, name: str, patch: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,28 +127,17 @@ def _awaiting(task: Task, run: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _note_undumped(task: Task, name: str) -> None:
-    """``pydantic=True`` dumps a returned model, and no dump gives back every model as it was."""
+def _noting(task: Task, field: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps what the function returns in a field of the attempt."""
 
-    def noting(call: Callable[..., Any], field: str) -> Callable[..., Any]:
-        @wraps(call)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            value = call(*args, **kwargs)
-            if attempt := _attempt_of(task):
-                setattr(attempt, field, value)
-            return value
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        value = function(*args, **kwargs)
+        if attempt := _attempt_of(task):
+            setattr(attempt, field, value)
+        return value
 
-        return wrapper
-
-    # Celery's wrapper has the function, and `pydantic_dump_kwargs`, only in its closure.
-    dumping = type(task).run
-    # Whoever has said how to dump wants the dump.
-    if inspect.getclosurevars(dumping).nonlocals.get("dump_kwargs") != {"mode": "json"}:
-        return
-    for cell in dumping.__closure__:
-        if cell.cell_contents is task._decorated_fun:
-            cell.cell_contents = noting(task._decorated_fun, "undumped")
-            setattr(task, name, noting(getattr(task, name), "dumped"))
+    return wrapper
 
 
 _PATCHES = {

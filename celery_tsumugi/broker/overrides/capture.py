@@ -8,13 +8,14 @@ Celery a producer that wraps the body in the node's envelope. Other calls pass s
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from celery import Celery, Task
 from kombu import Connection
 from kombu.exceptions import OperationalError
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import destinations, message_format, tenants
 from celery_tsumugi.broker.connections import Publication
 from celery_tsumugi.model.jobs import Message
@@ -181,9 +182,10 @@ def _find(name: str, args: Any, kwargs: Any, origin: Any) -> Call | None:
 
 @cache
 def install() -> None:
-    original = Celery.send_task
+    compat.wrap_send_task(_intercepting)
 
-    @wraps(original)
+
+def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
     def send_task(
         app: Celery, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
     ) -> Any:
@@ -197,4 +199,4 @@ def install() -> None:
             call.others.append(result.id)
         return result
 
-    Celery.send_task = send_task
+    return send_task

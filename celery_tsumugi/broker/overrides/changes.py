@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import Task
 
+from celery_tsumugi import compat
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.errors import UnstorableValueError
 
@@ -22,8 +23,7 @@ CHANGED = "changed"
 
 def as_sent(task: Task | None, arguments: Arguments) -> Arguments:
     """What Celery's own ``apply_async`` makes of them."""
-    dump = task and task._dump_pydantic_arguments
-    args, kwargs = dump(*arguments) if dump else arguments
+    args, kwargs = compat.dumped_arguments(task, *arguments)
     return list(args), dict(kwargs)
 
 

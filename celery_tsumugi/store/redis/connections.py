@@ -4,6 +4,7 @@ The client's own path would cost as much as the round trip itself. It may also r
 whose reply was lost, which the scheduler must get to know of.
 """
 
+import inspect
 import math
 import os
 import time
@@ -53,11 +54,14 @@ class _Shelf:
 class Connections:
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
+        # redis-py before 5.3 requires a command's name, and later versions warn of one.
+        name = inspect.signature(pool.get_connection).parameters.get("command_name")
+        self._command_name = ["EVAL"] if name and name.default is name.empty else []
         self._connections = _Shelf(pool.release)
         self._subscribers = _Shelf(PubSub.close, room=2)
 
     def call(self, *command: Any) -> Any:
-        connection = self._connections.take(_WARM) or self._pool.get_connection()
+        connection = self._connections.take(_WARM) or self._pool.get_connection(*self._command_name)
         try:
             connection.send_packed_command([pack_command(command)], check_health=False)
             answer = connection.read_response()

@@ -1,0 +1,434 @@
+"""Every private name of Celery, kombu, billiard and redis-py that we use, and every patch on them.
+
+Each function says why no public way serves. Where versions differ, it looks for the feature and
+never at a version number. `check` refuses a later Celery that lacks something, so that a new name
+here needs a row in `_ATTRIBUTES` or `_MENTIONS`. A test keeps such names out of all other modules.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial, wraps
+from pkgutil import resolve_name
+from types import CellType
+from typing import Any
+
+from billiard import einfo
+from celery import Celery, Task, current_app
+from celery.app import routes, trace, utils
+from celery.concurrency import solo, thread
+from celery.worker import request, state
+from kombu import Connection
+from kombu.transport import virtual
+
+from celery_tsumugi.errors import ConfigurationError
+
+Function = Callable[..., Any]
+# Celery's function that runs one message: it takes a task id, args, kwargs and the request.
+Tracer = Callable[..., Any]
+
+_ATTRIBUTES = (
+    "billiard.einfo:ExceptionInfo",
+    "billiard.einfo:ExceptionWithTraceback",
+    "celery.app.routes:MapRoute",
+    "celery.app.task:Task._get_exec_options",
+    "celery.app.trace:TraceInfo",
+    "celery.app.trace:build_tracer",
+    "celery.app.trace:trace_ok_t.info",
+    "celery.app.utils:HIDDEN_SETTINGS",
+    "celery.backends.redis:RedisBackend._create_client",
+    "celery.backends.redis:RedisBackend._transport_options",
+    "celery.local:Proxy._get_current_object",
+    "celery.worker.consumer:Consumer.reset_rate_limits",
+    "celery.worker.consumer:Consumer.update_strategies",
+    "celery.worker.request:Request._already_cancelled",
+    "celery.worker.request:Request._already_revoked",
+    "celery.worker.request:Request._announce_cancelled",
+    "celery.worker.request:Request._announce_revoked",
+    "celery.worker.state:active_requests",
+    "celery.worker.state:requests",
+    "kombu:Connection._info",
+    "kombu.transport.virtual:Channel._size",
+    "kombu.transport.virtual.exchange:STANDARD_EXCHANGE_TYPES",
+)
+# Names that only instances or closures have, by a function of Celery's whose code uses them.
+_MENTIONS = {
+    "celery.app.autoretry:add_autoretry_behaviour": ["_orig_run"],
+    "celery.app.base:Celery.tasks.func": ["_tasks"],
+    "celery.app.trace:trace_task": ["__trace__"],
+    "celery.worker.request:Request.args.fget": ["_args"],
+    "celery.worker.request:Request.kwargs.fget": ["_kwargs"],
+}
+_PYDANTIC_MENTIONS = {"celery.app.base:pydantic_wrapper": ["task_fun", "context", "dump_kwargs"]}
+
+
+def check() -> None:
+    """Raises `ConfigurationError` unless the installed libraries have all that we use."""
+    missing = [path for path in _ATTRIBUTES if _find(path) is None]
+    has_pydantic_tasks = any("pydantic" in _names_in(method) for method in vars(Celery).values())
+    for path, names in (_MENTIONS | (_PYDANTIC_MENTIONS if has_pydantic_tasks else {})).items():
+        missing += [f"{name} in {path}" for name in names if name not in _names_in(_find(path))]
+    if missing:
+        raise ConfigurationError(
+            f"celery-tsumugi cannot work with the installed Celery, which lacks "
+            f"{', '.join(missing)}. Upgrade celery-tsumugi, or install an earlier Celery."
+        )
+
+
+def _find(path: str) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _names_in(function: object) -> tuple[str, ...]:
+    if not inspect.isfunction(function):
+        return ()
+    code = inspect.unwrap(function).__code__
+    return (*code.co_names, *code.co_varnames, *code.co_cellvars)
+
+
+# Apps.
+
+
+def running_app() -> Celery:
+    """``current_app`` is a proxy, which cannot be compared by identity."""
+    return current_app._get_current_object()
+
+
+def registered_tasks(app: Celery) -> dict[str, Task]:
+    """``app.tasks`` would finalize the app, which may not be configured yet."""
+    tasks: dict[str, Task] = app._tasks
+    return tasks
+
+
+def has_static_routes(app: Celery) -> bool:
+    """Whether no router is a function of the user's. Celery tells only by the routers' class."""
+    return all(type(router) is routes.MapRoute for router in app.amqp.router.routes)
+
+
+def hide_setting(name: str) -> None:
+    """Masks it in ``celery report`` and ``inspect conf``, whose list of secrets is a constant."""
+    if not utils.HIDDEN_SETTINGS.search(name):
+        utils.HIDDEN_SETTINGS = re.compile(f"{utils.HIDDEN_SETTINGS.pattern}|{name}", re.IGNORECASE)
+
+
+def wrap_send_task(wrap: Callable[[Function], Function]) -> None:
+    """An ``apply_async`` override may drop any option and use any app. Only the class sees all."""
+    Celery.send_task = wraps(Celery.send_task)(wrap(Celery.send_task))
+
+
+# Tasks.
+
+
+def exec_options(task: Task) -> dict[str, Any]:
+    """What ``apply_async`` gives the router. No public call routes a task without sending it."""
+    return dict(task._get_exec_options())
+
+
+def argument_checker(task: Task) -> Function | None:
+    """The stub that ``apply_async`` checks a call with. No public call only checks."""
+    return getattr(task, "__header__", None) if task.typing else None
+
+
+def has_autoretry(task: Task) -> bool:
+    """``autoretry_for`` replaces ``run`` with a wrapper, and keeps the original privately."""
+    return "_orig_run" in vars(task)
+
+
+def inner_run(task: Task) -> Function:
+    """The task's ``run``, without the wrapper of ``autoretry_for``."""
+    run: Function = task._orig_run if has_autoretry(task) else task.run
+    return run
+
+
+def wrap_inner_run(task: Task, wrap: Callable[[Function], Function]) -> None:
+    """No hook of Celery's stands between ``autoretry_for`` and the body."""
+    setattr(task, "_orig_run" if has_autoretry(task) else "run", wrap(inner_run(task)))
+
+
+def _pydantic_closure(task: Task) -> dict[str, CellType]:
+    """Celery 5.5 and later keep ``pydantic=True`` and its options only in a wrapper's closure."""
+
+    def is_celerys(function: Any) -> bool:
+        code = getattr(function, "__code__", None)
+        return code is not None and code.co_qualname.startswith("pydantic_wrapper.")
+
+    def cells_of(function: Any) -> dict[str, CellType]:
+        if not is_celerys(function):
+            return {}
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+        # From 5.7, the context is in the closure of a helper.
+        for cell in function.__closure__:
+            cells |= cells_of(cell.cell_contents)
+        return cells
+
+    return cells_of(inspect.unwrap(type(task).run, stop=is_celerys))
+
+
+def is_pydantic(task: Task) -> bool:
+    return bool(_pydantic_closure(task))
+
+
+def has_pydantic_context(task: Task) -> bool:
+    return is_pydantic(task) and bool(_pydantic_closure(task)["context"].cell_contents)
+
+
+def has_default_pydantic_dump(task: Task) -> bool:
+    """Whether it is a ``pydantic=True`` task without ``pydantic_dump_kwargs``."""
+    closure = _pydantic_closure(task)
+    return bool(closure) and closure["dump_kwargs"].cell_contents == {"mode": "json"}
+
+
+def wrap_pydantic_function(task: Task, wrap: Callable[[Function], Function]) -> None:
+    """The only way to see the returned model before Celery's dump has masked its secrets."""
+    cell = _pydantic_closure(task)["task_fun"]
+    cell.cell_contents = wrap(cell.cell_contents)
+
+
+def dumped_arguments(task: Task, args: Any, kwargs: Any) -> Any:
+    """From Celery 5.7, ``apply_async`` dumps the models that a ``pydantic=True`` task is given."""
+    dump = getattr(task, "_dump_pydantic_arguments", None)
+    return dump(args, kwargs) if dump else (args, kwargs)
+
+
+# Tracers. A signal cannot stop a task or change its arguments, so we go around the tracer.
+
+_AROUND = "_tsumugi_around_tracer"
+
+
+class _TracerSlot:
+    """Celery assigns ``task.__trace__`` at times of its own, such as after each reconnect."""
+
+    def __set__(self, task: Task, tracer: Tracer) -> None:
+        vars(task)["__trace__"] = tracer
+
+    def __get__(self, task: Task | None, owner: object = None) -> Tracer | None:
+        if task is None:
+            return None
+        tracer, around = vars(task).get("__trace__"), vars(task).get(_AROUND)
+        return partial(around, task, tracer) if tracer and around else tracer
+
+
+def intercept_tracer(task: Task, around: Function) -> None:
+    """Has a worker call ``around(task, tracer, ...)`` in place of ``tracer(...)``."""
+    vars(task)[_AROUND] = around
+    type(task).__trace__ = _TracerSlot()
+
+
+def tracer_of(task: Task) -> Tracer:
+    """Celery's own tracer, made now if the task was registered after Celery made the others."""
+    if not vars(task).get("__trace__"):
+        task.__trace__ = trace.build_tracer(task.name, task, app=task.app)
+    tracer: Tracer = vars(task)["__trace__"]
+    return tracer
+
+
+def eager_tracer(task: Task) -> Tracer:
+    """``Task.apply`` would make a request of its own, and repeat a retry at once."""
+    tracer: Tracer = trace.build_tracer(task.name, task, eager=True, app=task.app)
+    return tracer
+
+
+def trace_result(error: Exception, task_state: str) -> Any:
+    """What a tracer returns for a task that has raised. The pool expects it also from us."""
+    try:
+        raise error
+    except Exception:
+        return trace.trace_ok_t(einfo.ExceptionInfo(), trace.TraceInfo(task_state, error), 0, None)
+
+
+def state_in(result: Any) -> str | None:
+    """The state in a tracer's result, or None if the task has succeeded."""
+    return getattr(result.info, "state", None)
+
+
+def error_in(result: Any) -> BaseException | None:
+    error = getattr(result.info, "retval", None)
+    return error if isinstance(error, BaseException) else None
+
+
+# The worker's main process.
+
+
+class Request(request.Request):  # type: ignore[misc]
+    """Adds hooks. Celery's signals come too late to defer its handling, and lack the process id.
+
+    Each hook must call ``go_on``, now or later, for Celery to do its part.
+    """
+
+    def on_cancelled(self, go_on: Callable[[], object]) -> None:
+        go_on()
+
+    def on_revoked(self, go_on: Callable[[], object], terminated: bool, expired: bool) -> None:
+        go_on()
+
+    def set_arguments(self, args: Any, kwargs: Any) -> None:
+        """For the hooks that Celery calls in this process. The properties are read-only."""
+        self._args, self._kwargs = args, kwargs
+
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        self._already_cancelled = True
+        self.on_cancelled(partial(super()._announce_cancelled, *args, **kwargs))
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        self._already_revoked = True
+        go_on = partial(super()._announce_revoked, reason, terminated, signum, expired)
+        self.on_revoked(go_on, terminated, expired)
+
+
+def exception_in(exc_info: Any) -> Any:
+    """billiard wraps an exception that has come from another process."""
+    error = exc_info.exception
+    return error.exc if isinstance(error, einfo.ExceptionWithTraceback) else error
+
+
+def held_requests(consumer: Any) -> list[Any]:
+    """All that the worker has received. ``inspect`` would need the broker and the event loop."""
+    while True:
+        try:
+            held = [*state.active_requests, *state.requests.values()]
+            # Tasks with a `rate_limit` wait here.
+            for bucket in getattr(consumer, "task_buckets", {}).values():
+                held += [waiting for waiting, _ in bucket.contents] if bucket else []
+        except RuntimeError:
+            # The main thread has changed them meanwhile.
+            continue
+        return held
+
+
+def before_tasks_reload(consumer: Any, hook: Callable[[], object]) -> None:
+    """``worker.reload()`` takes in tasks that were registered since, and sends no signal."""
+    update_strategies = consumer.update_strategies
+
+    def patched() -> None:
+        hook()
+        update_strategies()
+
+    consumer.update_strategies = patched
+
+
+def after_rate_limits_change(consumer: Any, hook: Callable[[], object]) -> None:
+    """``control.rate_limit`` sends no signal."""
+    reset_rate_limits = consumer.reset_rate_limits
+
+    def patched() -> None:
+        reset_rate_limits()
+        hook()
+
+    consumer.reset_rate_limits = patched
+
+
+def intercept_cold_shutdown(consumer: Any, around: Callable[[Function], object]) -> None:
+    """Has Celery call ``around(cancel)`` in place of cancelling tasks in its signal handler.
+
+    It does so from 5.5, under either name, and sends a signal only when it has finished.
+    """
+    for name in "cancel_active_requests", "cancel_all_unacked_requests":
+        if cancel := getattr(consumer, name, None):
+            setattr(consumer, name, partial(around, cancel))
+
+
+def postpone_stop(pool: Any) -> Callable[[], object]:
+    """Makes ``pool.stop`` do nothing, and returns the real one. The handler calls it next."""
+    pool.stop = lambda: None
+    return partial(type(pool).stop, pool)
+
+
+def is_solo(pool: Any) -> bool:
+    return isinstance(pool, solo.TaskPool)
+
+
+def is_threads(pool: Any) -> bool:
+    return isinstance(pool, thread.TaskPool)
+
+
+# Brokers.
+
+
+def connection_settings(connection: Connection) -> dict[str, Any]:
+    """``clone()`` fails on a connection from Celery's pool, and ``info()`` loses the transport."""
+    return dict(connection._info(resolve=False))
+
+
+def drop_socket(connection: Connection) -> None:
+    """``collect()`` alone says goodbye on AMQP, and ``connection.connection`` would reconnect."""
+    if hasattr(connection._connection, "sock"):
+        connection._connection.collect()
+
+
+def batch(producer: Any) -> AbstractContextManager[object]:
+    """From kombu 5.7, the messages that are published within it share a round trip to Redis."""
+    return producer.batch() if hasattr(producer, "batch") else nullcontext()
+
+
+def has_queue_lengths(transport: Any) -> bool:
+    """A transport that cannot count inherits a method which says that each queue is empty."""
+    return getattr(getattr(transport, "Channel", None), "_size", None) is not virtual.Channel._size
+
+
+def binding_matches(exchange_type: str, binding_key: str, routing_key: str) -> bool:
+    """kombu's rules for direct and topic exchanges are otherwise reached only through a broker."""
+    if kind := virtual.exchange.STANDARD_EXCHANGE_TYPES.get(exchange_type):
+        rules = kind(None)
+        binding = rules.prepare_bind("queue", "exchange", binding_key, None)
+        return bool(rules.lookup([binding], "exchange", routing_key, None))
+    return False
+
+
+def poll_sql_broker_every(seconds: float) -> None:
+    """kombu hands its ``polling_interval`` option to SQLAlchemy, which refuses it."""
+    from kombu.transport.sqlalchemy import Transport
+
+    Transport.polling_interval = seconds
+
+
+@cache
+def survive_lost_redis_broker() -> None:
+    """Celery collects a lost connection and then closes it, which can end the worker.
+
+    Errors can cut the collecting short and leave a channel open. kombu then restores that one's
+    messages through the client that it has dropped, and raises ``AttributeError``. Skipping the
+    restore leaves them where one that failed in the outage would.
+    """
+    from kombu.transport.redis import QoS
+
+    restore = QoS.restore_unacked
+
+    def restore_unless_collected(self: Any, client: Any = None) -> None:
+        transport = self.channel.connection
+        if transport is None or transport.client is not None:
+            restore(self, client)
+
+    QoS.restore_unacked = restore_unless_collected
+
+
+# The Redis result backend.
+
+
+def redis_client(backend: Any, options: Mapping[str, Any], for_sentinels: Mapping[str, Any]) -> Any:
+    """A client for the backend's server. ``backend.client`` takes no options of ours."""
+    given = backend._transport_options
+    sentinel_kwargs = {**for_sentinels, **(given.get("sentinel_kwargs") or {})}
+    backend._transport_options = {**given, "sentinel_kwargs": sentinel_kwargs}
+    return backend._create_client(**{**backend.connparams, **options})
+
+
+def plain_redis_handshake() -> dict[str, Any]:
+    """The options that keep the installed redis-py from sending HELLO and CLIENT SETINFO."""
+    from redis import Redis
+
+    known = inspect.signature(Redis).parameters
+    names = ["driver_info"] if "driver_info" in known else ["lib_name", "lib_version"]
+    options = dict.fromkeys(names) | {"protocol": 2}
+    return {name: value for name, value in options.items() if name in known}
+
+
+def is_tls_advice(error: ValueError) -> bool:
+    """Whether the backend's error is one that quotes no part of the URL. Only its text tells."""
+    from celery.backends import redis
+
+    names = "E_REDIS_SSL_CERT_REQS_MISSING_INVALID", "E_REDIS_SSL_PARAMS_AND_SCHEME_MISMATCH"
+    return any(str(error) == getattr(redis, name, None) for name in names)
