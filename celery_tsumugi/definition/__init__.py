@@ -1,1 +1,1 @@
-"""The builders of flows, workflows and performers, and their answers to the engine."""
+"""Holds what users define (flows, workflows, performers), and runs their callbacks."""

@@ -1,4 +1,8 @@
-"""Turns "run this with that" into a job or a launch: checked, encoded and routed."""
+"""Binds a task or a flow to its input, which gives a `Job` for a node or a `Launch` for a run.
+
+The input is checked and encoded here, option functions are called, and the queue is chosen. The
+result is plain data, so a worker that lacks the code can still send the node again.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +32,7 @@ def flow_job(
     options: CheckedOptions,
     callback_args: Sequence[object],
 ) -> Job:
-    """For a node of a flow, whose plain options are in the shape."""
+    """Binds a node of a flow. The job omits constant options, which the flow's shape holds."""
     runnable = registry.runnables.get(name) if kind is Kind.SUBFLOW else registry.workflow(name)
     if runnable:
         value = runnable.validate(value)
@@ -43,7 +47,7 @@ def flow_job(
 def child_job(
     registry: Registry, key: str, target: object, value: object, options: Mapping[str, Any]
 ) -> Job:
-    """For a spawned child, or one behind a step."""
+    """Binds a spawned child, or the child of a step. The job holds all of its options."""
     with refusing(InvalidInputError, f"child {key!r}"):
         registry.check_target(target)
         checked = check_options(options)
@@ -66,11 +70,7 @@ def launch_runnable(
     name = runnable.name
     what = f"the input of {name!r}"
     text = encode(value, registry.settings.max_value_size, what, validated=_is_typed(runnable))
-    job = None
-    if not is_flow(runnable):
-        job = _with_own_options(
-            registry, name, _task_job(registry, name, value, options, ()), options
-        )
+    job = None if is_flow(runnable) else _root_job(registry, name, value, options)
     return Launch(
         runnable.shape,
         text,
@@ -83,9 +83,12 @@ def launch_runnable(
 
 
 def launch_task(registry: Registry, name: str, value: object, options: CheckedOptions) -> Launch:
-    job = _with_own_options(registry, name, _task_job(registry, name, value, options, ()), options)
     # The payload is the input; readers take it from there.
-    return Launch(Shape.single(name), "", job)
+    return Launch(Shape.single(name), "", _root_job(registry, name, value, options))
+
+
+def _root_job(registry: Registry, name: str, value: object, options: CheckedOptions) -> Job:
+    return _with_own_options(registry, name, _task_job(registry, name, value, options, ()), options)
 
 
 def _task_job(
@@ -116,19 +119,18 @@ def _task_job(
         if not own and signature and (named := _named(function, signature.by_name(arguments))):
             result = function(**named)
         elif callback_args and (own or not registry.workflow(name)):
-            result = _fitting(name, option, function, callback_args)(*callback_args)
+            result = _call(name, option, function, callback_args)
         else:
-            result = _fitting(name, option, function, [value])(value)
+            result = _call(name, option, function, [value])
         computed[option] = _checked(name, option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
-    # Routed once, since the worker that re-sends a node may not know its task or routes.
     return Job(payload, registry.routes.queue_of(name, arguments, queue), computed or None)
 
 
 def options_from_payload(
     registry: Registry, name: str, functions: Mapping[str, Callable[..., Any]], payload: str
 ) -> dict[str, Any]:
-    """For a workflow's functions, and those that name parameters of the task."""
+    """Calls option functions for a stored payload, on behalf of a process that lacked them."""
     workflow, signature = registry.workflow(name), registry.signature(name)
     try:
         args, kwargs = registry.arguments(name, payload)
@@ -151,9 +153,7 @@ def _checked(task: str, option: str, value: object) -> Any:
         return check_option(option, value)
 
 
-def _fitting(
-    task: str, option: str, function: Callable[..., Any], given: Sequence[object]
-) -> Callable[..., Any]:
+def _call(task: str, option: str, function: Callable[..., Any], given: Sequence[object]) -> Any:
     try:
         inspect.signature(function).bind(*given)
     except TypeError:
@@ -162,11 +162,11 @@ def _fitting(
             f"here the {option} function of {task!r} must take {wanted}; "
             "a performer's may instead name parameters of its task"
         ) from None
-    return function
+    return function(*given)
 
 
 def _named(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A performer's function may name the task's own parameters."""
+    """Returns the task's arguments that the function asks for, or None if it wants others."""
     names = inspect.signature(function).parameters.keys()
     return {name: arguments[name] for name in names} if names <= arguments.keys() else None
 

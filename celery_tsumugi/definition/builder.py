@@ -1,4 +1,4 @@
-"""The ``f`` of a flow's function."""
+"""`FlowBuilder`, the ``f`` of a flow's function. It checks each node as it is declared."""
 
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Set
@@ -50,7 +50,7 @@ class FanOutOptions(TaskOptions, total=False):
 
 @dataclass(frozen=True)
 class Declaration:
-    """The shape, still without the task's name, and all that a shape cannot hold."""
+    """A declared node: its shape, which is stored, and its task and callbacks, which are not."""
 
     shape: NodeShape
     target: Any

@@ -1,10 +1,13 @@
-"""The engine's `Definitions`, answered from the registry by calling the user's callbacks."""
+"""Implements the engine's `Definitions`: answers its questions about the users' code.
+
+The engine calls these methods while it decides a node, and some of them run users' callbacks. An
+exception from a callback must reach the engine as a `CallbackError`, which fails only that node.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
 
@@ -12,6 +15,7 @@ from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.builder import Declaration
 from celery_tsumugi.definition.deps import Deps
+from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.errors import FlowDefinitionError
@@ -24,34 +28,32 @@ from celery_tsumugi.model.records import Capabilities, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 
 
-class _Callbacks:
-    """An exception of the user's code inside it fails the node."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        # A time limit belongs to the task that happened to finish before, not to this node.
-        if isinstance(error, Exception) and not isinstance(error, SoftTimeLimitExceeded):
-            raise CallbackError(Failure.of(error)) from error
-
-
-_callbacks = _Callbacks()
+@contextmanager
+def _user_code() -> Iterator[None]:
+    try:
+        yield
+    except SoftTimeLimitExceeded:
+        # It belongs to the task that happened to finish before, not to this node.
+        raise
+    except Exception as error:
+        raise CallbackError(Failure.of(error)) from error
 
 
 class RegistryDefinitions:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
+        # The engine asks about a flow's nodes only once `has` has found them.
+        self._flows = cast(Mapping[str, FlowDefinition[Any, Any]], registry.runnables)
 
     def has(self, flow: str, node: NodeShape) -> bool:
         declaration = self._declaration(flow, node.id)
         return declaration is not None and declaration.shape.kind is node.kind
 
     def shape(self, flow: str) -> Shape:
-        return self.registry.flows[flow].shape
+        return self._flows[flow].shape
 
     def calls_back(self, flow: str, node: NodeShape) -> bool:
-        declaration = self.registry.flows[flow].declarations[node.id]
+        declaration = self._flows[flow].declarations[node.id]
         if declaration.input or declaration.when or declaration.over:
             return True
         if node.kind is Kind.EVENT:
@@ -77,16 +79,16 @@ class RegistryDefinitions:
         return bool(functions.keys() - {"backoff"}) or not self.registry.routes.are_static
 
     def has_condition(self, flow: str, node: NodeShape) -> bool:
-        return self.registry.flows[flow].declarations[node.id].when is not None
+        return self._flows[flow].declarations[node.id].when is not None
 
     def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
-        when = self.registry.flows[flow].declarations[node.id].when
-        with _callbacks:
+        when = self._flows[flow].declarations[node.id].when
+        with _user_code():
             return when is None or bool(when(*self._arguments(flow, node, inputs)))
 
     def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
-        declaration = self.registry.flows[flow].declarations[node.id]
-        with _callbacks:
+        declaration = self._flows[flow].declarations[node.id]
+        with _user_code():
             arguments = self._arguments(flow, node, inputs) if self.calls_back(flow, node) else ()
             value = declaration.input(*arguments) if declaration.input else None
             return binding.flow_job(
@@ -94,11 +96,11 @@ class RegistryDefinitions:
             )
 
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]:
-        declaration = self.registry.flows[flow].declarations[node.id]
-        name = node.task or ""
-        takes_input = node.child_kind is Kind.SUBFLOW or self.registry.workflow(name)
+        declaration = self._flows[flow].declarations[node.id]
+        name, kind = node.task or "", node.child_kind
+        takes_input = kind is Kind.SUBFLOW or self.registry.workflow(name)
         seen: set[str] = set()
-        with _callbacks:
+        with _user_code():
             arguments = self._arguments(flow, node, inputs)
             items = declaration.over(*arguments) if declaration.over else None
             if isinstance(items, str | bytes | bytearray) or not isinstance(items, Iterable):
@@ -112,14 +114,8 @@ class RegistryDefinitions:
                     value = declaration.input(item, *arguments)
                 else:
                     value = item if takes_input else Args(item)
-                job = binding.flow_job(
-                    self.registry,
-                    name,
-                    node.child_kind,
-                    value,
-                    declaration.options,
-                    (item, *arguments),
-                )
+                given = item, *arguments
+                job = binding.flow_job(self.registry, name, kind, value, declaration.options, given)
                 yield job._replace(key=key)
 
     def version(self, flow: str) -> str | None:
@@ -128,7 +124,7 @@ class RegistryDefinitions:
 
     def launch(self, flow: str, value: Stored) -> Launch:
         runnable = self.registry.runnables[flow]
-        with _callbacks:
+        with _user_code():
             return binding.launch_runnable(self.registry, runnable, runnable.restore_input(value))
 
     def deadline(self, task: str) -> float | None:
@@ -136,7 +132,7 @@ class RegistryDefinitions:
         return workflow.deadline if workflow else None
 
     def signature(self, task: str) -> str | None:
-        # An odd task must not keep its worker from joining.
+        # A task whose signature cannot be read must not keep its worker from starting.
         with suppress(Exception):
             if signature := self.registry.signature(task):
                 return signature.digest
@@ -154,7 +150,7 @@ class RegistryDefinitions:
 
     def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
         functions = self.registry.options(task).functions
-        with _callbacks:
+        with _user_code():
             wanted = {name: functions[name] for name in names}
             return binding.options_from_payload(self.registry, task, wanted, payload)
 
@@ -179,17 +175,17 @@ class RegistryDefinitions:
         return Capabilities(tasks, flows, versions, {name: self.signature(name) for name in tasks})
 
     def _declaration(self, flow: str, node_id: str) -> Declaration | None:
-        found = self.registry.flows.get(flow)
-        return found.declarations.get(node_id) if found else None
+        found = self.registry.runnables.get(flow)
+        return found.declarations.get(node_id) if isinstance(found, FlowDefinition) else None
 
     def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
-        flow = self.registry.flows[name]
+        flow = self._flows[name]
         value = flow.restore_input(inputs.input)
         return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
 
 
 def _backoff(function: Callable[[int], object], attempt: int) -> float:
-    with _callbacks:
+    with _user_code():
         return check_seconds(function(attempt), "a backoff", zero=True)
 
 

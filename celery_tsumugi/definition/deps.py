@@ -1,4 +1,4 @@
-"""The handles of nodes, and the ``d`` that callbacks read them through."""
+"""`Node`, the handle of a declared node, and `Deps`, the ``d`` that callbacks receive."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The definition of a flow: what its function declared on the builder."""
+"""Defines a flow: calls its function once, and keeps the nodes that it declared on the builder."""
 
 import typing
 from collections.abc import Callable
@@ -11,14 +11,7 @@ from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.definition.runnable import (
-    I,
-    R_co,
-    Runnable,
-    RunOptions,
-    refuse_unknown,
-    refusing,
-)
+from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.shape import Shape
 
@@ -31,8 +24,8 @@ class FlowDefinition(Runnable[I, R_co]):
         name: str,
         **options: Unpack[RunOptions],
     ) -> None:
-        refuse_unknown(f"flow {name!r}", options, RunOptions.__annotations__)
-        super().__init__(registry, name, **options)
+        self._refuse_unknown(f"flow {name!r}", options, RunOptions.__annotations__)
+        super().__init__(registry, name, options)
         self._registry = registry
         self._module = function.__module__
         self.builder: FlowBuilder[I] = FlowBuilder(registry, name)
@@ -44,15 +37,11 @@ class FlowDefinition(Runnable[I, R_co]):
             )
         with refusing(FlowDefinitionError, f"flow {name!r}"):
             arguments = typing.get_args(hints.first_parameter_hint(function))
-        self._input_type = arguments[0] if arguments else Any
-
-    @property
-    def input_type(self) -> Any:
-        return self._input_type
+        self.input_type = arguments[0] if arguments else Any
 
     @cached_property
     def shape(self) -> Shape:
-        """Made late, since asking a lazy task for its name would finalize the Celery app."""
+        """It is built on first use, since asking a lazy task for its name finalizes the app."""
         name_of = self._registry.name_of
         nodes = tuple(
             replace(node.shape, task=None if node.target is None else name_of(node.target))

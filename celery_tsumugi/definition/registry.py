@@ -1,8 +1,12 @@
-"""All that one `Tsumugi` knows: its settings, flows, workflows and performers."""
+"""Holds all that one `Tsumugi` knows: its settings, flows, workflows and performers.
+
+Everything is looked up by name, since a run's records hold only names. A lookup may find nothing:
+a worker need not have the code of every task and flow.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeGuard, cast
+from typing import Any, TypeGuard
 
 from celery import Celery, Signature, Task
 from celery.local import Proxy
@@ -19,16 +23,13 @@ from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
 
-if TYPE_CHECKING:
-    from celery_tsumugi.definition.flows import FlowDefinition
-
 _AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
 # With any of these, Celery itself may run a task twice.
 _REPEATING = ("acks_late", "retry_on_worker_lost")
 
 
 def is_task(target: object) -> bool:
-    """By ``type``, because ``isinstance`` would evaluate a lazy task."""
+    """Looks at ``type(target)``, because ``isinstance`` would evaluate a lazy task."""
     return issubclass(type(target), Task | Proxy)
 
 
@@ -44,7 +45,6 @@ class Registry:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self.runnables: dict[str, Runnable[Any, Any]] = {}
-        self.flows: dict[str, FlowDefinition[Any, Any]] = {}
         self._workflows: dict[str, WorkflowDefinition[Any, Any]] = {}
         self._declared_performers: list[tuple[Any, CheckedOptions]] = []
         self._performers: dict[str, CheckedOptions] | None = None
@@ -58,7 +58,7 @@ class Registry:
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
-        """The app's own registry, whose property is slow."""
+        """It is cached because ``app.tasks`` is slow."""
         tasks: Mapping[str, Task] = self.app.tasks
         return tasks
 
@@ -70,8 +70,6 @@ class Registry:
         self.runnables[runnable.name] = runnable
         if isinstance(runnable, WorkflowDefinition):
             self._workflows[runnable.name] = runnable
-        else:
-            self.flows[runnable.name] = cast("FlowDefinition[Any, Any]", runnable)
         self._options = {}
 
     def add_performer(self, task: Any, options: CheckedOptions) -> None:
@@ -94,11 +92,11 @@ class Registry:
         if runnable := as_runnable(target):
             if runnable.owner is not self:
                 raise ValueError(f"{runnable.name!r} belongs to another Tsumugi")
-        elif not is_task(target) and isinstance(target, Signature):
+        elif is_task(target):
+            return
+        elif isinstance(target, Signature):
             raise ValueError("give the task itself, not a signature, and its arguments as input")
-        elif not is_task(target) and not (
-            isinstance(target, str) and target.isprintable() and target
-        ):
+        elif not (isinstance(target, str) and target.isprintable() and target):
             raise ValueError(
                 f"{target!r} is not a Celery task, a workflow or a task's name. "
                 "@tsumugi.performer makes a task of a plain function."
@@ -109,7 +107,7 @@ class Registry:
         return target if isinstance(target, str) else str(target.name)
 
     def signature(self, name: str) -> TaskSignature | None:
-        """None for a remote task, and for a workflow, which checks its own input."""
+        """Returns None for a remote task, and for a workflow, which checks its own input."""
         if name not in self._signatures:
             if self.workflow(name) or (task := self.task(name)) is None:
                 return None
@@ -117,14 +115,14 @@ class Registry:
         return self._signatures[name]
 
     def options(self, name: str) -> CheckedOptions:
-        """The performer's over ``tsumugi_defaults``."""
+        """Returns the options of a performer or a workflow, on top of ``tsumugi_defaults``."""
         if name not in self._options:
             workflow, task = self.workflow(name), self.task(name)
             own = workflow.options if workflow else self.performers.get(name)
             repeats = own is not None or any(getattr(task, flag, False) for flag in _REPEATING)
             options = (own or NO_OPTIONS).over(self.settings.defaults)
             if own is None and task is None:
-                # It may yet be registered.
+                # Not cached, since the task may yet be registered.
                 return options
             self._options[name] = options.over(_AT_LEAST_ONCE) if repeats else options
         return self._options[name]

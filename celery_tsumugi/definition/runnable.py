@@ -1,7 +1,7 @@
-"""What flows and workflows share: a name, an input type, and the settings of their runs."""
+"""The base class of flows and workflows: a name, an input type, and the options of their runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
@@ -41,38 +41,30 @@ def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[Non
         raise error(f"{place}: {problem}" if place else str(problem)) from None
 
 
-def refuse_unknown(place: str, given: Iterable[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise FlowDefinitionError(f"{place}: unknown option {name!r}{suggestion(name, known)}")
-
-
 class Runnable(ABC, Generic[I, R_co]):
-    def __init__(
-        self,
-        owner: Any,
-        name: str,
-        *,
-        deadline: Duration | None = None,
-        group: str | Callable[[Any], object] | None = None,
-        group_concurrency: int = 1,
-        keep: Duration | None = None,
-    ) -> None:
-        # The registry that it belongs to.
+    input_type: Any
+
+    def __init__(self, owner: Any, name: str, options: Mapping[str, Any]) -> None:
+        """``owner`` is the registry that it belongs to."""
         self.owner = owner
+        deadline, keep, group = map(options.get, ("deadline", "keep", "group"))
+        concurrency = options.get("group_concurrency", 1)
         with refusing(FlowDefinitionError, f"flow {name!r}"):
             self.name = check_name(name, "its name")
             self.deadline = None if deadline is None else check_seconds(deadline, "deadline")
             self.keep = None if keep is None else check_seconds(keep, "keep", zero=True)
-            self.group_concurrency = check_count(group_concurrency, "group_concurrency")
+            self.group_concurrency = check_count(concurrency, "group_concurrency")
             self._group = group if group is None or callable(group) else check_text(group, "group")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    @property
-    @abstractmethod
-    def input_type(self) -> Any: ...
+    @staticmethod
+    def _refuse_unknown(place: str, given: Iterable[str], known: Collection[str]) -> None:
+        for key in given:
+            if key not in known:
+                hint = suggestion(key, known)
+                raise FlowDefinitionError(f"{place}: unknown option {key!r}{hint}")
 
     @property
     @abstractmethod
@@ -91,13 +83,14 @@ class Runnable(ABC, Generic[I, R_co]):
     def restore_input(self, value: object) -> Any:
         restored = restoring.restore(value, self.input_type)
         # It was validated at the start, and a validator must not have its effect twice.
-        return restored if has_type(restored, self.input_type) else self._validate_stored(restored)
+        if self.input_type is Any or has_type(restored, self.input_type):
+            return restored
+        return self._validate_stored(restored)
 
     def _validate_stored(self, value: object) -> Any:
         # What is left of stored data is plain, which a strict model would refuse.
-        return validation.validate(
-            value, self.input_type, f"the input of {self.name!r}", strict=False
-        )
+        what = f"the input of {self.name!r}"
+        return validation.validate(value, self.input_type, what, strict=False)
 
     @property
     def computes_group(self) -> bool:

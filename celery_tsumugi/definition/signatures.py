@@ -1,6 +1,5 @@
-"""What a Celery task's signature tells about its arguments and its result."""
+"""Reads a Celery task's signature, to check, name and convert the arguments of its nodes."""
 
-import inspect
 from collections.abc import Sequence
 from functools import cached_property
 from inspect import Parameter
@@ -14,6 +13,7 @@ from celery_tsumugi.codec import hints, restoring, sizes, validation
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import decode, encode
+from celery_tsumugi.definition import wrappers
 from celery_tsumugi.errors import (
     FlowDefinitionError,
     InvalidInputError,
@@ -22,7 +22,6 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model.args import Args, decode_payload
 
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -30,18 +29,18 @@ class TaskSignature:
     def __init__(self, task: Task) -> None:
         self._task = task
         function = compat.inner_run(task)
-        self._signature = inspect.signature(function)
+        self._signature = wrappers.signature_of(function)
         annotations = hints.hints_of(function)
         parameters = self._signature.parameters.values()
-        self.positional = [p.name for p in parameters if p.kind in _POSITIONAL]
-        self._rest = {p.kind: p.name for p in parameters if p.kind not in _POSITIONAL}
+        self.positional = [p.name for p in wrappers.positional(self._signature)]
+        self._variadic = {p.kind: p.name for p in parameters if p.kind in _VARIADIC}
         self.returns = annotations.pop("return", Any)
         self._annotations = annotations
         self._hints = {name: hint for name, hint in annotations.items() if hints.has_class(hint)}
         self._all_hints = GenericAlias(tuple, tuple(self._hints.values()))
 
     def check(self, arguments: Args[...]) -> None:
-        """As Celery checks a call, unless the task has ``typing=False``."""
+        """Checks the call as Celery would, unless the task has ``typing=False``."""
         if header := compat.argument_checker(self._task):
             try:
                 header(*arguments.args, **arguments.kwargs)
@@ -66,11 +65,11 @@ class TaskSignature:
         return False
 
     def _mismatches(self, arguments: Args[...]) -> list[tuple[str, str]]:
-        """In pydantic's words, as for a flow's input."""
+        """Lists missing and unknown arguments with pydantic's messages, as for a flow's input."""
         named = {n: p for n, p in self._signature.parameters.items() if p.kind not in _VARIADIC}
         given = {*self.positional[: len(arguments.args)], *arguments.kwargs}
         missing = [n for n, p in named.items() if p.default is p.empty and n not in given]
-        unknown = [] if Parameter.VAR_KEYWORD in self._rest else sorted(given - named.keys())
+        unknown = [] if Parameter.VAR_KEYWORD in self._variadic else sorted(given - named.keys())
         return [
             *((name, "Field required") for name in missing),
             *((name, "Unexpected keyword argument") for name in unknown),
@@ -98,7 +97,7 @@ class TaskSignature:
         return Args(*args, **kwargs)
 
     def _convert(self, name: str, value: object, limit: int) -> object:
-        # As with `count: int = None`.
+        # A default need not have the annotated type, as in `count: int = None`.
         if name not in self._checkable or value is self._signature.parameters[name].default:
             return value
         what = f"argument {name!r} of task {self._task.name!r}"
@@ -141,13 +140,13 @@ class TaskSignature:
         )
 
     def _names_of(self, args: Sequence[object]) -> list[str]:
-        """The parameter that takes each."""
-        more = [self._rest.get(Parameter.VAR_POSITIONAL, "")] * len(args)
+        """Returns the name of the parameter that takes each positional argument."""
+        more = [self._variadic.get(Parameter.VAR_POSITIONAL, "")] * len(args)
         return (self.positional + more)[: len(args)]
 
     def _name_of(self, keyword: str) -> str:
         is_named = keyword in self._signature.parameters
-        return keyword if is_named else self._rest.get(Parameter.VAR_KEYWORD, "")
+        return keyword if is_named else self._variadic.get(Parameter.VAR_KEYWORD, "")
 
     def _rebuild(self, name: str, value: object) -> Any:
         what = f"argument {name!r} of task {self._task.name!r}"

@@ -1,4 +1,4 @@
-"""The definition of a workflow. Its function may be attached later, and elsewhere."""
+"""Defines a workflow. Its function may be attached later, or only in another code base."""
 
 import inspect
 import sys
@@ -13,14 +13,7 @@ from celery_tsumugi import compat
 from celery_tsumugi.codec import hints, restoring
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import Stored, decode, encode
-from celery_tsumugi.definition.runnable import (
-    I,
-    R_co,
-    Runnable,
-    RunOptions,
-    refuse_unknown,
-    refusing,
-)
+from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import Shape
@@ -34,8 +27,8 @@ class WorkflowDefinition(Runnable[I, R_co]):
     def __init__(self, owner: object, name: str, input: Any, returns: Any, **options: Any) -> None:
         """A type that is None is taken from the function's annotations."""
         for_runs = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
-        super().__init__(owner, name, **for_runs)
-        refuse_unknown(f"workflow {name!r}", options, WorkflowOptions.__annotations__)
+        super().__init__(owner, name, for_runs)
+        self._refuse_unknown(f"workflow {name!r}", options, WorkflowOptions.__annotations__)
         with refusing(FlowDefinitionError, f"workflow {name!r}"):
             self.options = check_options(options)
         self._input, self._returns = input, returns
@@ -81,7 +74,7 @@ class WorkflowDefinition(Runnable[I, R_co]):
         return hints.return_hint(self.function)
 
     def check_again(self, value: object) -> Any:
-        """Restoring runs no validator, and this worker's may be stricter."""
+        """Validates a stored input again, since this worker's validators may be stricter."""
         value = self.restore_input(value)
         if isinstance(value, BaseModel):
             try:
