@@ -106,7 +106,10 @@ class _Encoder:
             return value if bits < 2000 else {"$": ["int", hex(value)]}
         if depth > _MAX_DEPTH:
             raise TypeError(_TOO_DEEP)
-        convert = self._container if kind is list or kind is dict else self._other
+        is_plain = kind is list or kind is dict
+        if is_plain and not value:
+            return value
+        convert = self._container if is_plain else self._other
         if self._limit - self._left > _SMALL:
             return self._once(convert, value, depth + 1, validated)
         return convert(value, depth + 1, validated)
@@ -180,8 +183,11 @@ class _Encoder:
             return str.__str__(value)
         if isinstance(value, int | float):
             return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
+        if validated and type(value).__module__ == "ipaddress":
+            # pydantic converts these only since 2.13.
+            return self.data(str(value), depth, False)
         if validated:
-            # URLs, addresses and the like.
+            # URLs and the like.
             SizeCounter(self._left).add(value)
             with suppress(ValueError, PydanticSerializationError):
                 return self.data(to_jsonable_python(value), depth, False)

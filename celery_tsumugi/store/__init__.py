@@ -1,4 +1,8 @@
-"""Stores: cells, ordered sets and one atomic operation. They know no flow rules."""
+"""Defines the contract of a store.
+
+A store holds text cells and ordered sets, and knows no flow rules. It has one atomic operation,
+which ``model/transaction.py`` describes. ``tests/store/test_contract.py`` runs on every store.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,12 +11,12 @@ from typing import Protocol
 from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
 from celery_tsumugi.model.transaction import Reply, Transaction
 
-# What a store raises while it serves nobody. Workers wait both out.
+# A store raises these while it can serve no transaction. Workers wait and try again.
 OUTAGES = (StoreUnavailableError, ConfigurationError)
 
-# A server that stays silent for this many seconds counts as away.
+# A server that stays silent for this many seconds counts as unavailable.
 TIMEOUT = 10
-# The most that a URL, or the size of a commit, can make of that.
+# A URL's options or a large commit may extend the timeout up to this.
 LONGEST_TIMEOUT = 30
 
 
@@ -25,7 +29,7 @@ class Store(Protocol):
         """Takes effect as a whole or not at all. It raises one of three errors.
 
         `StoreUnavailableError`: the trouble may pass, and it may or may not have committed.
-        `ConfigurationError`: the store refuses until an operator mends it. Nothing was written.
+        `ConfigurationError`: the store refuses until an operator fixes it. Nothing was written.
         `StoreRefusedError`: this transaction cannot succeed, but others can. Nothing was written.
         """
 

@@ -1,4 +1,4 @@
-"""Keeps our threads, and SQLite, away from ``fork()``.
+"""Makes ``fork()`` wait until our threads, and SQLite, hold no locks.
 
 A pool's new process inherits every lock that another thread holds, and nobody in it will release
 that. SQLite tracks its file locks in process memory, and each of kombu's cached properties has one
@@ -13,14 +13,14 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from weakref import WeakKeyDictionary, WeakMethod
 
-# A turn that takes longer is waiting for a server or a callback, which may never end.
-_LONGEST_TURN = 1.0
+# A guarded block that takes longer is waiting for a server or a callback, which may never end.
+_LONGEST_WAIT = 1.0
 
 _lock = threading.RLock()
 _before_fork: list[WeakMethod[Callable[[], None]]] = []
-_turns: WeakKeyDictionary["ForkGuard", None] = WeakKeyDictionary()
+_guards: WeakKeyDictionary["ForkGuard", None] = WeakKeyDictionary()
 _paused: list["ForkGuard"] = []
-_in_turn = ContextVar("tsumugi_in_turn", default=False)
+_guarded = ContextVar("tsumugi_guarded", default=False)
 
 
 def fork_lock(before_fork: Callable[[], None] | None = None) -> AbstractContextManager[object]:
@@ -32,24 +32,24 @@ def fork_lock(before_fork: Callable[[], None] | None = None) -> AbstractContextM
 
 def is_worker_thread() -> bool:
     """Whether the caller is one of the worker's own threads."""
-    return _in_turn.get()
+    return _guarded.get()
 
 
 class ForkGuard:
-    """Entered for each short stretch of one thread's work. A fork waits for its end."""
+    """A worker's thread enters this for each piece of work. A fork waits for it to leave."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._began = 0.0
-        _turns[self] = None
+        _guards[self] = None
 
     def __enter__(self) -> None:
         self._began = time.monotonic()
         self._lock.acquire()
-        _in_turn.set(True)
+        _guarded.set(True)
 
     def __exit__(self, *_: object) -> None:
-        _in_turn.set(False)
+        _guarded.set(False)
         self._lock.release()
 
     def resume(self) -> None:
@@ -57,14 +57,14 @@ class ForkGuard:
 
     def pause(self) -> bool:
         while not self._lock.acquire(timeout=0.01):
-            if time.monotonic() > self._began + _LONGEST_TURN:
+            if time.monotonic() > self._began + _LONGEST_WAIT:
                 return False
         return True
 
 
 def _prepare() -> None:
-    # The oldest last: that is the renewer's, which must not pause for long.
-    paused = [turns for turns in reversed(list(_turns)) if turns.pause()]
+    # The oldest guard is taken last. It is the renewer's, which must not pause for long.
+    paused = [guard for guard in reversed(list(_guards)) if guard.pause()]
     _lock.acquire()
     _paused[:] = paused
     for reference in list(_before_fork):
@@ -72,18 +72,18 @@ def _prepare() -> None:
             method()
 
 
-def _go_on_in_parent() -> None:
+def _after_in_parent() -> None:
     while _paused:
         _paused.pop().resume()
     _lock.release()
 
 
-def _go_on_in_child() -> None:
-    _turns.clear()
+def _after_in_child() -> None:
+    _guards.clear()
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_prepare, after_in_parent=_go_on_in_parent, after_in_child=_go_on_in_child
+        before=_prepare, after_in_parent=_after_in_parent, after_in_child=_after_in_child
     )

@@ -1,4 +1,4 @@
-"""The store in memory, for eager mode and for tests."""
+"""Implements the store in memory, for eager mode and for tests."""
 
 import threading
 import time
@@ -26,26 +26,26 @@ class MemoryStore(Tables):
     def transact(self, transaction: Transaction) -> Reply:
         with self._lock:
             reply = self.apply(transaction, self._clock())
-            for channel, heard in self._listeners:
+            for channel, notified in self._listeners:
                 if reply.committed and channel in transaction.notify:
-                    heard.set()
+                    notified.set()
             return reply
 
     @contextmanager
     def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
-        heard = threading.Event()
+        notified = threading.Event()
 
         def wait(seconds: float) -> None:
-            heard.wait(seconds)
-            heard.clear()
+            notified.wait(seconds)
+            notified.clear()
 
         with self._lock:
-            self._listeners.append((channel, heard))
+            self._listeners.append((channel, notified))
         try:
             yield wait
         finally:
             with self._lock:
-                self._listeners.remove((channel, heard))
+                self._listeners.remove((channel, notified))
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         return "memory", {}

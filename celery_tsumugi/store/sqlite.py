@@ -1,9 +1,13 @@
-"""The store on SQLite: WAL, and one immediate transaction for each of ours."""
+"""Implements the store on SQLite, in WAL mode, with one SQL transaction for each of ours.
+
+A process has one connection. It is closed before a fork, which SQLite's locks do not survive.
+"""
 
 import sqlite3
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 from celery_tsumugi.errors import (
@@ -15,7 +19,7 @@ from celery_tsumugi.errors import (
 from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
 from celery_tsumugi.store.forks import fork_lock
 from celery_tsumugi.store.tables import Tables
-from celery_tsumugi.store.waiting import poll
+from celery_tsumugi.store.waiting import poller
 
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS tsumugi_cells (
@@ -52,7 +56,7 @@ class SQLiteStore:
             raise _translate(error) from error
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
-        return poll()
+        return nullcontext(poller())
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         try:
@@ -78,16 +82,19 @@ class SQLiteStore:
                 self._connection = self._open()
             # The connection's own context commits, or rolls back.
             with self._connection as connection:
-                _insist(connection, "BEGIN IMMEDIATE" if writes else "BEGIN")
+                _execute_when_free(connection, "BEGIN IMMEDIATE" if writes else "BEGIN")
                 if not writes:
-                    _insist(connection, "PRAGMA schema_version")
+                    _execute_when_free(connection, "PRAGMA schema_version")
                 yield connection
 
     def _open(self) -> sqlite3.Connection:
         connection = self._connect()
+        # We begin transactions ourselves, whatever the user's connection options say.
+        if sys.version_info >= (3, 12):
+            connection.autocommit = sqlite3.LEGACY_TRANSACTION_CONTROL
         connection.isolation_level = None
         connection.execute("PRAGMA busy_timeout = 0")
-        _insist(connection, "PRAGMA journal_mode = WAL")
+        _execute_when_free(connection, "PRAGMA journal_mode = WAL")
         return connection
 
     def _disconnect(self) -> None:
@@ -112,7 +119,7 @@ def _translate(error: sqlite3.DatabaseError) -> TsumugiError:
     return StoreRefusedError(f"SQLite cannot take this change: {error}")
 
 
-def _insist(connection: sqlite3.Connection, statement: str) -> None:
+def _execute_when_free(connection: sqlite3.Connection, statement: str) -> None:
     """Waits for a lock. SQLite's own waits grow to 100 ms, and would block all greenlets."""
     give_up = time.monotonic() + _BUSY_SECONDS
     pause = 0.0001
@@ -139,15 +146,13 @@ class _Tables(Tables):
         rows = self._rows(statement, key, *parameters)
         return rows[0][0] if rows else None
 
-    def text(self, cell: Cell) -> str | None:
+    def text(self, cell: Cell) -> Any:
         query = "SELECT value FROM tsumugi_cells WHERE key = ? AND field = ?"
-        text: str | None = self._value(query, *cell)
-        return text
+        return self._value(query, *cell)
 
-    def score(self, member: Member) -> float | None:
+    def score(self, member: Member) -> Any:
         query = "SELECT score FROM tsumugi_members WHERE key = ? AND name = ?"
-        score: float | None = self._value(query, *member)
-        return score
+        return self._value(query, *member)
 
     def size(self, key: str, most: int) -> int:
         query = "SELECT count(*) FROM (SELECT 1 FROM tsumugi_members WHERE key = ? LIMIT ?)"

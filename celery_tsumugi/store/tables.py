@@ -1,4 +1,4 @@
-"""The transaction, spelled out over primitive operations, for stores that run in this process."""
+"""Applies a transaction through a few primitive operations, for the memory and SQLite stores."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -20,7 +20,7 @@ from celery_tsumugi.model.transaction import (
 
 
 class Tables(ABC):
-    """The caller provides isolation."""
+    """The caller must keep other transactions out while `apply` runs."""
 
     @abstractmethod
     def text(self, cell: Cell) -> str | None: ...

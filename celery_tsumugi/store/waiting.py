@@ -1,8 +1,8 @@
-"""Lets a caller stop waiting for a server sooner than the store's own timeouts would.
+"""Lets a caller such as ``run.wait(timeout)`` give up sooner than the store would, or poll it.
 
 A call may block in a name look-up, a handshake, a Sentinel or a pool, and few of those take a
 deadline. So a call that could outlast the deadline is made on a thread, which the caller can leave
-behind. That thread ends when the store's own timeout strikes.
+behind. That thread ends when the store's own timeout expires.
 """
 
 import math
@@ -37,7 +37,7 @@ def deadline(at: float) -> Iterator[None]:
 
 
 def time_left() -> float:
-    """For a call that begins now."""
+    """Returns the seconds that a call may take if it begins now."""
     return max(_deadline.get() - time.monotonic(), _GRACE)
 
 
@@ -63,12 +63,11 @@ def in_time(call: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     return outcome.result()
 
 
-@contextmanager
-def poll() -> Iterator[Callable[[float], object]]:
-    """Each wait is a twentieth of the time waited so far, within bounds."""
+def poller() -> Callable[[float], None]:
+    """For a store that cannot notify. Each wait is a twentieth of the time waited so far."""
     began = time.monotonic()
 
     def wait(seconds: float) -> None:
         time.sleep(min(seconds, 0.25, max(0.005, (time.monotonic() - began) / 20)))
 
-    yield wait
+    return wait

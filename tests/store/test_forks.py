@@ -36,10 +36,10 @@ def is_free_after_a_fork(rig, longest_work):
 
 
 def test_a_fork_waits_for_the_keepers_turn_to_end(memory_rig, monkeypatch):
-    monkeypatch.setattr(forks, "_LONGEST_TURN", 100)
+    monkeypatch.setattr(forks, "_LONGEST_WAIT", 100)
     assert is_free_after_a_fork(memory_rig, 0.2)
 
 
 def test_a_keeper_that_is_stuck_does_not_stop_the_pool(memory_rig, monkeypatch):
-    monkeypatch.setattr(forks, "_LONGEST_TURN", 0.01)
+    monkeypatch.setattr(forks, "_LONGEST_WAIT", 0.01)
     assert not is_free_after_a_fork(memory_rig, 100)

@@ -55,7 +55,7 @@ def open_app():
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_call_ends_and_the_store_serves_again(peers, open_app, kind, monkeypatch):
     url, server = peers[kind]
-    for module in "store.postgres_line", "worker.sql_engines", "worker.backends":
+    for module in "store.postgres.connections", "backends.sql_engines", "backends.opening":
         monkeypatch.setattr(f"celery_tsumugi.{module}.TIMEOUT", 0.5)
     used, unused = (open_app(url)._cluster.scheduler.store for _ in range(2))
     big = Transaction(cells={Cell("h", "a"): "x" * 2**20})
@@ -79,7 +79,7 @@ def test_every_call_ends_and_the_store_serves_again(peers, open_app, kind, monke
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_wait_ends_without_the_stores_own_timeout(peers, open_app, kind, monkeypatch):
     url, server = peers[kind]
-    for module in "store.postgres_line", "worker.sql_engines", "worker.backends":
+    for module in "store.postgres.connections", "backends.sql_engines", "backends.opening":
         monkeypatch.setattr(f"celery_tsumugi.{module}.TIMEOUT", 3600)
     monkeypatch.setattr("celery_tsumugi.backends.opening.LONGEST_TIMEOUT", 3600)
     tsumugi = open_app(url.replace("connect_timeout=2", "connect_timeout=3600"))

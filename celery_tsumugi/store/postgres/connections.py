@@ -1,4 +1,8 @@
-"""Statements and notifications on pooled PostgreSQL connections. None waits for ever."""
+"""Pools PostgreSQL connections, and runs statements and ``LISTEN`` on them.
+
+No call waits for ever: `watchdog` breaks a connection that gets no answer. A connection is closed
+after any error, because its exchange may have been cut short.
+"""
 
 import os
 import threading
@@ -6,13 +10,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from inspect import signature
 from typing import Any
 
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT
 from celery_tsumugi.store.forks import is_worker_thread
 from celery_tsumugi.store.postgres.watchdog import has_input, watching
-from celery_tsumugi.store.waiting import in_time, poll, time_left
+from celery_tsumugi.store.waiting import in_time, poller, time_left
 
 # What we ask of libpq, unless the URL or Django's options say otherwise.
 CONNECT_DEFAULTS = {
@@ -37,7 +42,7 @@ class _Gate:
     def __init__(self, places: int) -> None:
         self._places = places
         self._lock = threading.Lock()
-        # The first few are inside.
+        # The first ``places`` entries hold the semaphore, and the others wait.
         self._queue: deque[threading.Event] = deque()
 
     @contextmanager
@@ -65,9 +70,12 @@ class Connections:
         self._connect = connect
         self._keeps_idle = keeps_idle
         self._is_psycopg3 = driver.__name__ == "psycopg"
-        self._may_listen = self._is_psycopg3
+        # Django may bring a psycopg before 3.2, whose wait for a notification takes no timeout.
+        self._may_listen = (
+            self._is_psycopg3 and "timeout" in signature(driver.Connection.notifies).parameters
+        )
         self._pid = 0
-        self._own()
+        self._reset_after_fork()
 
     def execute(self, statement: str, *parameters: object) -> Any:
         """Gives the first row of the last result. Raises the driver's errors too."""
@@ -83,14 +91,14 @@ class Connections:
             try:
                 cursor.execute(statement, parameters or None)
             except self._driver.Error as error:
-                if watch.struck:
+                if watch.expired:
                     problem = f"PostgreSQL: no answer in {seconds:.0f} s"
                     raise StoreUnavailableError(problem) from error
                 raise
         while is_simple and cursor.nextset():
             pass
         row = cursor.fetchone() if cursor.description else None
-        if watch.struck:
+        if watch.expired:
             # The answer had come, but other greenlets kept us from it.
             connection.close()
         return row
@@ -98,27 +106,26 @@ class Connections:
     @contextmanager
     def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
         """Subscribes at the first wait, and polls if it cannot."""
-        self._own()
-        listeners, listener = self._listeners, None
+        self._reset_after_fork()
+        listeners, listener, pause = self._listeners, None, poller()
         # A listener holds a connection, and the server has few.
-        has_place = hears = self._may_listen and listeners.acquire(blocking=False)
+        has_place = is_listening = self._may_listen and listeners.acquire(blocking=False)
 
         def wait(seconds: float) -> None:
-            nonlocal listener, hears
+            nonlocal listener, is_listening
             try:
-                if not hears:
+                if not is_listening:
                     pause(seconds)
                 elif listener is None:
                     listener = in_time(self._subscribe, channel)
-                    hears = listener is not None
+                    is_listening = listener is not None
                 else:
                     list(listener.notifies(timeout=seconds, stop_after=1))
             except (self._driver.Error, StoreUnavailableError):
-                hears = False
+                is_listening = False
 
         try:
-            with poll() as pause:
-                yield wait
+            yield wait
         finally:
             if has_place:
                 listeners.release()
@@ -128,13 +135,13 @@ class Connections:
 
     def release(self) -> None:
         """Closes the idle connections."""
-        self._own()
+        self._reset_after_fork()
         with suppress(IndexError):
             while True:
                 self._idle.pop()[0].close()
 
     def _execute(self, statement: str, parameters: tuple[object, ...]) -> Any:
-        self._own()
+        self._reset_after_fork()
         # The renewer and the keeper never queue behind bodies, or their worker would seem lost.
         place = nullcontext() if is_worker_thread() else self._gate.entered()
         with place, self._using(self._take()) as connection:
@@ -161,7 +168,6 @@ class Connections:
         try:
             yield connection
         except BaseException:
-            # A time limit may have cut the exchange short.
             connection.close()
             raise
         self._give_back(connection)
@@ -172,7 +178,7 @@ class Connections:
                 connection, used_at = self._idle.pop()
             except IndexError:
                 break
-            # A server that speaks unasked is closing the connection, as idle timeouts do.
+            # Input on an idle connection means that the server is closing it.
             if time.monotonic() - used_at < _WARM or not has_input(connection.fileno()):
                 return connection
             connection.close()
@@ -192,8 +198,8 @@ class Connections:
             if len(self._idle) > _KEPT and now - self._idle[0][1] > _COLD:
                 self._idle.popleft()[0].close()
 
-    def _own(self) -> None:
-        """After a fork, what there is belongs to the parent. The drivers leave it open."""
+    def _reset_after_fork(self) -> None:
+        """Forgets the parent's connections. The drivers do not close those in a child."""
         if self._pid != os.getpid():
             self._idle: deque[tuple[Any, float]] = deque()
             self._gate = _Gate(_CALLS)

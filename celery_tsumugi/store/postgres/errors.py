@@ -23,7 +23,7 @@ _CURES = {
 # Not supported, authorization, database, schema, and objects that are not as we made them.
 _CONFIGURATION_CLASSES = {"0A", "28", "3D", "3F", "42"}
 # Data, and the limits of the program.
-_HOPELESS_CLASSES = {"22", "54"}
+_PERMANENT_CLASSES = {"22", "54"}
 # A refusal to connect comes with no code.
 _REFUSED_LOGIN = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|no such (user|data)"
@@ -45,6 +45,6 @@ def translate(error: Exception) -> TsumugiError:
         return ConfigurationError(f"{text}. {_CURES[state]}")
     if state[:2] in _CONFIGURATION_CLASSES or (not state and _REFUSED_LOGIN.search(text)):
         return ConfigurationError(f"{text}. Check the settings of the store's database.")
-    if state[:2] in _HOPELESS_CLASSES or "invalid memory alloc" in text or "NUL" in text:
+    if state[:2] in _PERMANENT_CLASSES or "invalid memory alloc" in text or "NUL" in text:
         return StoreRefusedError(f"{text}. It cannot take this change.")
     return StoreUnavailableError(text)

@@ -1,4 +1,4 @@
-"""The store on PostgreSQL: two tables and one function, which `schema.sql` holds.
+"""Implements the store on PostgreSQL. A transaction is one call of the function in `schema.sql`.
 
 We keep no state in a session, since a pooler may run each statement on another connection.
 """
@@ -55,7 +55,7 @@ SELECT tsumugi_transact_1(jsonb_set(plan, '{reads}', (
     SELECT jsonb_agg(question ORDER BY place) FROM sized WHERE coalesce(earlier, 0) < %s
 ))) FROM given"""
 
-# The last column: the tables are another role's than the one to assume, and the login may use them.
+# The last column is true if the role to assume does not own the tables, and the login may use them.
 _INSPECT = """
 SELECT current_setting('server_encoding'), current_setting('transaction_isolation'),
     quote_ident(%s::text), EXISTS (
@@ -92,7 +92,7 @@ class PostgresStore:
                 answer = self._call_whole(self._plan(transaction, transaction.reads))
         committed, now, values, totals = json.loads(answer)
         asked: Iterable[Read] = transaction.reads if committed else transaction.guards
-        return Reply(committed, now, list(map(_answer, asked, values)), totals)
+        return Reply(committed, now, list(map(_decode_read, asked, values)), totals)
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return self._connections.listen(self._channel(channel))
@@ -110,10 +110,10 @@ class PostgresStore:
         return dumps(
             {
                 "locks": self._locks(transaction),
-                "guards": list(map(self._question, transaction.guards)),
+                "guards": list(map(self._encode_read, transaction.guards)),
                 "expected": list(transaction.guards.values()),
                 "writes": list(self._writes(transaction)),
-                "reads": list(map(self._question, reads)),
+                "reads": list(map(self._encode_read, reads)),
             }
         )
 
@@ -157,7 +157,9 @@ class PostgresStore:
 
     def _inspect(self) -> str:
         """Refuses a database that cannot serve, and gives the preamble for one that can."""
-        encoding, isolation, role, is_anothers = self._execute("", _INSPECT, self._role, self._role)
+        encoding, isolation, role, has_other_owner = self._execute(
+            "", _INSPECT, self._role, self._role
+        )
         # SQL_ASCII converts nothing, so UTF-8 passes through it.
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise ConfigurationError(
@@ -169,12 +171,12 @@ class PostgresStore:
             # The guards must see what was committed while we waited for the locks.
             preamble += "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
         # Release 0.1.0 made its tables as the login, and the assumed role may not see them.
-        if role and not is_anothers:
+        if role and not has_other_owner:
             preamble += f"SET LOCAL ROLE {role}; "
         return preamble
 
     def _execute(self, preamble: str, statement: str, *parameters: object) -> Any:
-        """Both go in one message, and so are one transaction."""
+        """Sends the preamble and the statement in one message, which makes them one transaction."""
         escaped = preamble.replace("%", "%%") if parameters else preamble
         return self._connections.execute(escaped + statement, *parameters)
 
@@ -198,7 +200,7 @@ class PostgresStore:
             raise
 
     def _refuse_read_only(self) -> None:
-        """A standby, on the other hand, is what a failover leaves behind for a while."""
+        """Tells a read-only setting from a standby, which is only an outage during a failover."""
         with suppress(self._driver.Error, StoreUnavailableError):
             if self._setting("default_transaction_read_only") == "on":
                 raise ConfigurationError(
@@ -236,7 +238,7 @@ class PostgresStore:
         name = member.name
         return self._prefix + member.key, name if len(name) <= 200 else digest(name), name
 
-    def _question(self, read: Read) -> tuple[Any, ...]:
+    def _encode_read(self, read: Read) -> tuple[Any, ...]:
         key = self._prefix + read.key
         match read:
             case Cell():
@@ -272,5 +274,5 @@ class PostgresStore:
             yield "notify", self._channel(channel)
 
 
-def _answer(read: Read, value: Any) -> Any:
+def _decode_read(read: Read, value: Any) -> Any:
     return list(map(tuple, value)) if isinstance(read, Range) else value

@@ -1,7 +1,7 @@
-"""Breaks a connection whose server takes bytes and says nothing.
+"""Breaks a PostgreSQL connection whose server does not answer.
 
-libpq has no timeout for an answer. TCP's own notice a machine that is gone, but not a frozen server
-or a proxy that has forgotten us. Shutting the socket down wakes any driver, wherever it waits.
+libpq has no timeout for an answer. TCP's timeouts notice a machine that is gone, but not a frozen
+server or a stuck proxy. Shutting the socket down wakes any driver, wherever it waits.
 """
 
 import _socket
@@ -21,7 +21,7 @@ _TICK = 0.2
 class Watch:
     seconds: float
     since: float
-    struck: bool = False
+    expired: bool = False
 
 
 def has_input(descriptor: int) -> bool:
@@ -73,15 +73,15 @@ class _Watchdog:
             for watch in self._watches.copy():
                 watch.since += asleep if asleep > 1 else 0
                 if ticked_at > watch.since + watch.seconds:
-                    self._strike(watch)
+                    self._expire(watch)
             if not self._watches:
                 self._running.release()
                 if not (self._watches and self._running.acquire(blocking=False)):
                     return
 
-    def _strike(self, watch: Watch) -> None:
+    def _expire(self, watch: Watch) -> None:
         if (copy := self._watches.pop(watch, None)) is not None:
-            watch.struck = True
+            watch.expired = True
             with suppress(OSError), closing(_socket.socket(fileno=copy)) as connection:
                 connection.shutdown(_socket.SHUT_RDWR)
 

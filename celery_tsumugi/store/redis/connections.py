@@ -1,7 +1,7 @@
-"""Commands and subscriptions on Redis connections that are kept while they are in demand.
+"""Sends commands and subscriptions on Redis connections, bypassing redis-py's client.
 
-The client's own path would cost as much as the round trip itself. It may also repeat a command
-whose reply was lost, which the scheduler must get to know of.
+The client would cost as much as the round trip itself. It may also repeat a command whose reply was
+lost, and the scheduler must learn of such a loss.
 """
 
 import inspect
@@ -18,27 +18,27 @@ from redis import ConnectionPool, RedisError, ResponseError
 from redis.client import PubSub
 
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.store.waiting import in_time, poll
+from celery_tsumugi.store.waiting import in_time, poller
 
 # A connection that was used this lately needs none of the pool's checks.
 _WARM = 0.5
 
 
-class _Shelf:
-    def __init__(self, discard: Callable[[Any], object], room: float = math.inf) -> None:
+class _IdleCache:
+    def __init__(self, discard: Callable[[Any], object], capacity: float = math.inf) -> None:
         self._discard = discard
-        self._room = room
+        self._capacity = capacity
         # Each with its process and the time of its last use.
         self._kept: deque[tuple[Any, int, float]] = deque()
 
     def put(self, item: Any) -> None:
-        if len(self._kept) < self._room:
+        if len(self._kept) < self._capacity:
             self._kept.append((item, os.getpid(), time.monotonic()))
         else:
             self._discard(item)
 
     def take(self, warm: float) -> Any:
-        """A warm one, if there is one. Colder ones are discarded."""
+        """Returns an item that was used in the last ``warm`` seconds, and discards older ones."""
         while True:
             try:
                 item, pid, used_at = self._kept.pop()
@@ -57,8 +57,8 @@ class Connections:
         # redis-py before 5.3 requires a command's name, and later versions warn of one.
         name = inspect.signature(pool.get_connection).parameters.get("command_name")
         self._command_name = ["EVAL"] if name and name.default is name.empty else []
-        self._connections = _Shelf(pool.release)
-        self._subscribers = _Shelf(PubSub.close, room=2)
+        self._connections = _IdleCache(pool.release)
+        self._subscribers = _IdleCache(PubSub.close, capacity=2)
 
     def call(self, *command: Any) -> Any:
         connection = self._connections.take(_WARM) or self._pool.get_connection(*self._command_name)
@@ -78,40 +78,40 @@ class Connections:
     def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
         """Subscribes at the first wait, and polls once that has failed."""
         subscriber: Any = self._subscribers.take(_WARM) or PubSub(self._pool)
-        subscribed = deaf = False
+        subscribed = has_failed = False
+        pause = poller()
 
-        def hear(seconds: float) -> None:
+        def receive(seconds: float) -> None:
             nonlocal subscribed
             if not subscribed:
                 # The confirmation also ends a wait, so no notification is missed.
                 subscriber.subscribe(channel)
                 subscribed = True
             while message := subscriber.get_message(timeout=seconds):
-                # The rest is left over from its last use.
+                # Other messages are left over from the subscriber's last use.
                 if message["channel"] == channel:
                     break
 
         def wait(seconds: float) -> None:
-            nonlocal deaf
-            if deaf:
+            nonlocal has_failed
+            if has_failed:
                 pause(seconds)
                 return
             try:
-                in_time(hear, seconds)
+                in_time(receive, seconds)
             except (RedisError, StoreUnavailableError):
-                deaf = True
+                has_failed = True
 
-        is_sound = False
+        is_reusable = False
         try:
-            with poll() as pause:
-                yield wait
+            yield wait
             with suppress(RedisError, StoreUnavailableError):
-                if subscribed and not deaf:
+                if subscribed and not has_failed:
                     in_time(subscriber.unsubscribe)
-                is_sound = not deaf
+                is_reusable = not has_failed
         finally:
             # Otherwise it may have been cut off in the middle of an answer.
-            if is_sound:
+            if is_reusable:
                 self._subscribers.put(subscriber)
             else:
                 subscriber.close()

@@ -12,14 +12,14 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model.failure import mask_passwords
 
-# Redis 6 puts words of its own before an error that arises in a script, so these are searched for.
-_PASSING = re.compile(r"\b(OOM|READONLY|MISCONF|NOREPLICAS|MASTERDOWN|BUSY|Script killed)\b")
+# Redis 6 puts a prefix before an error that arises in a script, so these are searched for.
+_TRANSIENT = re.compile(r"\b(OOM|READONLY|MISCONF|NOREPLICAS|MASTERDOWN|BUSY|Script killed)\b")
 _FORBIDDEN = re.compile(
     r"NOPERM|user executing the script|ACL failure|DB index|SELECT is not allowed"
     r"|(unknown|unsupported) (redis )?command",
     re.IGNORECASE,
 )
-_HOPELESS = re.compile(r"user_script|Protocol error|too (large|big)|size exceed", re.IGNORECASE)
+_PERMANENT = re.compile(r"user_script|Protocol error|too (large|big)|size exceed", re.IGNORECASE)
 
 
 def translate(error: exceptions.RedisError) -> TsumugiError:
@@ -51,8 +51,8 @@ def translate(error: exceptions.RedisError) -> TsumugiError:
             "+time, on all keys that match *tsumugi:*."
         )
     # Those that the client knows by their code have classes of their own, and may all pass.
-    is_unknown = type(error) is exceptions.ResponseError and not _PASSING.search(text)
-    if is_unknown and _HOPELESS.search(text):
+    is_unknown = type(error) is exceptions.ResponseError and not _TRANSIENT.search(text)
+    if is_unknown and _PERMANENT.search(text):
         return StoreRefusedError(f"Redis cannot take this change: {text}")
     return StoreUnavailableError(f"Redis: {text}")
 

@@ -1,4 +1,4 @@
-"""A transaction in the words that ``transact.lua`` takes, and the script's answer as a reply."""
+"""Encodes a transaction as the arguments of ``transact.lua``, and decodes the script's answer."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ SCRIPT = files(__package__).joinpath("transact.lua").read_text(encoding="utf-8")
 SCRIPT_ID = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 # Lua's stack bounds a call's arguments. Even, so that pairs stay together.
-_ARGUMENTS = 2000
+_MAX_ARGUMENTS = 2000
 
 # Never holds anything. As the first key of every call, it is what a proxy routes by.
 SCRATCH = "scratch"
@@ -36,43 +36,47 @@ SCRATCH = "scratch"
 Merged = dict[tuple[str, str], list[str]]
 
 
-def words_of(transaction: Transaction, prefix: str) -> list[str]:
+def script_arguments(transaction: Transaction, prefix: str) -> list[str]:
     """What follows the script in ``EVAL``: the number of keys, the keys, and the arguments."""
     hashes, sets, others = _keys(transaction)
     keys = [prefix + key for key in (SCRATCH, *hashes, *sets, *others)]
-    words = ["", "", "", str(1 + len(hashes)), str(1 + len(hashes) + len(sets))]
-    words.append(str(READ_BYTES) if transaction.may_cut else "inf")
+    argv = ["", "", "", str(1 + len(hashes)), str(1 + len(hashes) + len(sets))]
+    argv.append(str(READ_BYTES) if transaction.may_cut else "inf")
     for guard, value in transaction.guards.items():
         key = prefix + guard.key
         if isinstance(guard, Cell):
             kind = "no cell" if value is None else "cell"
-            words += kind, key, guard.field, value or ""
+            argv += kind, key, guard.field, value or ""
         elif isinstance(guard, Member):
-            words += "member", key, guard.name, "" if value is None else repr(value)
+            argv += "member", key, guard.name, "" if value is None else repr(value)
         else:
-            words += "size", key, *_sizes_that_read_as(value, guard)
-    words[0] = str(len(words))
+            argv += "size", key, *_sizes_that_read_as(value, guard)
+    argv[0] = str(len(argv))
     for cell in transaction.counters:
         if cell not in transaction.cells:
-            words += prefix + cell.key, cell.field
-    words[1] = str(len(words))
-    _add_writes(words, transaction, prefix)
-    words[2] = str(len(words) + 1)
+            argv += prefix + cell.key, cell.field
+    argv[1] = str(len(argv))
+    _add_writes(argv, transaction, prefix)
+    argv[2] = str(len(argv) + 1)
     for (key, field), (amount, _, alarm, alarm_at) in transaction.counters.items():
-        words += "4", "HINCRBY", prefix + key, field, str(amount)
+        argv += "4", "HINCRBY", prefix + key, field, str(amount)
         if alarm:
-            words += "alarm", prefix + alarm.key, alarm.name, _number(alarm_at)
-    _add_reads(words, transaction, prefix)
-    return [str(len(keys)), *keys, *words]
+            argv += "alarm", prefix + alarm.key, alarm.name, _number(alarm_at)
+    _add_reads(argv, transaction, prefix)
+    return [str(len(keys)), *keys, *argv]
 
 
 def _keys(transaction: Transaction) -> tuple[set[str], set[str], set[str]]:
     """Those that must be hashes, those that must be sorted sets, and those that may be either."""
-    hashes = {cell.key for cell in (*transaction.cells, *transaction.counters)}
-    sets = {member.key for member in transaction.members}
-    sets.update(score.key for score in transaction.members.values() if isinstance(score, Like))
-    sets.update(add.alarm.key for add in transaction.counters.values() if add.alarm)
-    others = set(transaction.clears)
+    hashes, sets, others = {key for key, _ in transaction.cells}, set(), set(transaction.clears)
+    for (key, _), score in transaction.members.items():
+        sets.add(key)
+        if isinstance(score, Like):
+            sets.add(score.key)
+    for (key, _), add in transaction.counters.items():
+        hashes.add(key)
+        if add.alarm:
+            sets.add(add.alarm.key)
     for read in (*transaction.guards, *transaction.reads):
         kind = hashes if isinstance(read, Cell) else others if isinstance(read, Exists) else sets
         kind.add(read.key)
@@ -86,18 +90,18 @@ def _number(score: float) -> str:
 
 
 def _sizes_that_read_as(value: int | None, size: Size) -> tuple[str, str]:
-    """The least and the most."""
+    """Returns the least and the most members of a set whose clamped size is ``value``."""
     if value is None or not size.least <= value <= size.most:
         return "1", "0"
     return "0" if value == size.least else str(value), "inf" if value == size.most else str(value)
 
 
-def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None:
+def _add_writes(argv: list[str], transaction: Transaction, prefix: str) -> None:
     if transaction.frees_space:
         # A full Redis refuses a script at its first write, unless that is a removal.
-        words += "3", "HDEL", prefix + SCRATCH, ""
+        argv += "3", "HDEL", prefix + SCRATCH, ""
     for key in transaction.clears:
-        words += "2", "UNLINK", prefix + key
+        argv += "2", "UNLINK", prefix + key
     merged: Merged = defaultdict(list)
     for (key, field), text in transaction.cells.items():
         if text is None:
@@ -108,45 +112,45 @@ def _add_writes(words: list[str], transaction: Transaction, prefix: str) -> None
         if score is None:
             merged["ZREM", key].append(name)
         elif isinstance(score, Next):
-            _flush(words, merged, prefix)
-            words += "next", prefix + key, name, str(score.base), str(score.base + BAND - 1)
+            _flush(argv, merged, prefix)
+            argv += "next", prefix + key, name, str(score.base), str(score.base + BAND - 1)
         elif isinstance(score, Like):
-            _flush(words, merged, prefix)
-            words += "like", prefix + key, name, prefix + score.key
+            _flush(argv, merged, prefix)
+            argv += "like", prefix + key, name, prefix + score.key
         else:
             merged["ZADD", key] += _number(score), name
-    _flush(words, merged, prefix)
+    _flush(argv, merged, prefix)
     for (key, field), add in transaction.counters.items():
         if add.start:
-            words += "4", "HSETNX", prefix + key, field, str(add.start)
-    # Nobody hears it before the script has ended.
+            argv += "4", "HSETNX", prefix + key, field, str(add.start)
+    # Subscribers get it only once the script has ended.
     for channel in transaction.notify:
-        words += "notify", prefix + channel
+        argv += "notify", prefix + channel
 
 
-def _add_reads(words: list[str], transaction: Transaction, prefix: str) -> None:
+def _add_reads(argv: list[str], transaction: Transaction, prefix: str) -> None:
     merged: Merged = defaultdict(list)
     for read in transaction.reads:
         # Answers come in the order of the commands, so only neighbours are merged.
         if transaction.may_cut or not isinstance(read, Cell):
-            _flush(words, merged, prefix)
-            words += _reading(read, prefix + read.key)
+            _flush(argv, merged, prefix)
+            argv += _read_command(read, prefix + read.key)
             continue
-        if ("HMGET", read.key) not in merged:
-            _flush(words, merged, prefix)
+        if merged and ("HMGET", read.key) not in merged:
+            _flush(argv, merged, prefix)
         merged["HMGET", read.key].append(read.field)
-    _flush(words, merged, prefix)
+    _flush(argv, merged, prefix)
 
 
-def _flush(words: list[str], merged: Merged, prefix: str) -> None:
+def _flush(argv: list[str], merged: Merged, prefix: str) -> None:
     for (command, key), arguments in merged.items():
-        for first in range(0, len(arguments), _ARGUMENTS):
-            part = arguments[first : first + _ARGUMENTS]
-            words += str(len(part) + 2), command, prefix + key, *part
+        for first in range(0, len(arguments), _MAX_ARGUMENTS):
+            part = arguments[first : first + _MAX_ARGUMENTS]
+            argv += str(len(part) + 2), command, prefix + key, *part
     merged.clear()
 
 
-def _reading(read: Read, key: str) -> tuple[str, ...]:
+def _read_command(read: Read, key: str) -> tuple[str, ...]:
     if isinstance(read, Cell):
         return "3", "HGET", key, read.field
     if isinstance(read, Member):
@@ -160,7 +164,7 @@ def _reading(read: Read, key: str) -> tuple[str, ...]:
     return "8", "ZRANGEBYSCORE", key, after, until, *page
 
 
-def reply_to(transaction: Transaction, answer: list[Any]) -> Reply:
+def parse_reply(transaction: Transaction, answer: list[Any]) -> Reply:
     committed, seconds, micros, *found = answer
     counted = len(transaction.counters) if committed else 0
     asked: Iterable[Read] = transaction.reads if committed else transaction.guards

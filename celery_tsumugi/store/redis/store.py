@@ -1,4 +1,4 @@
-"""The store on Redis: hashes, sorted sets and one Lua script."""
+"""Implements the store on Redis. A transaction is one call of the script ``transact.lua``."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -11,7 +11,13 @@ from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.store.redis.connections import Connections
 from celery_tsumugi.store.redis.errors import is_from_replica, translate
-from celery_tsumugi.store.redis.script import SCRATCH, SCRIPT, SCRIPT_ID, reply_to, words_of
+from celery_tsumugi.store.redis.script import (
+    SCRATCH,
+    SCRIPT,
+    SCRIPT_ID,
+    parse_reply,
+    script_arguments,
+)
 from celery_tsumugi.store.waiting import in_time
 
 # As a script with a key, it reaches the right server behind a proxy. Some services hide INFO.
@@ -27,7 +33,8 @@ class RedisStore:
         self._connections = Connections(client.connection_pool)
 
     def transact(self, transaction: Transaction) -> Reply:
-        return reply_to(transaction, in_time(self._call, words_of(transaction, self._prefix)))
+        answer = in_time(self._call, script_arguments(transaction, self._prefix))
+        return parse_reply(transaction, answer)
 
     def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
         return self._connections.listen(self._prefix + channel)
@@ -51,17 +58,17 @@ class RedisStore:
         self._connections.release()
         self.client.connection_pool.disconnect()
 
-    def _call(self, words: list[str]) -> Any:
+    def _call(self, arguments: list[str]) -> Any:
         try:
             if not self._policy_checked:
                 self._refuse_eviction()
             try:
-                return self._connections.call("EVALSHA", SCRIPT_ID, *words)
+                return self._connections.call("EVALSHA", SCRIPT_ID, *arguments)
             except NoScriptError:
-                return self._connections.call("EVAL", SCRIPT, *words)
+                return self._connections.call("EVAL", SCRIPT, *arguments)
         except RedisError as error:
             if is_from_replica(error) or isinstance(error, redis.TimeoutError):
-                # Our other connections lead to the same replica, or are forgotten as well.
+                # Our other connections lead to the same replica, or to the same silent server.
                 self._connections.release()
                 self.client.connection_pool.disconnect(inuse_connections=False)
             raise translate(error) from error
