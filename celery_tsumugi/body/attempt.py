@@ -1,10 +1,13 @@
-"""One pass through a node's body, and its token-guarded access to the store."""
+"""Holds the state of one running attempt, which its context and its steps share.
+
+Every write of a body goes through `Attempt.commit`, which first checks that the attempt's token
+still holds the node. Once it does not, the attempt is lost and writes nothing more.
+"""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,6 +15,7 @@ from typing import Any, TypeVar
 from celery import Task
 
 from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts, journal
@@ -26,7 +30,9 @@ logger = logging.getLogger("celery_tsumugi")
 T = TypeVar("T")
 
 # After a failure, optional commits are left out for this many times as long as the failure took.
-_RESPITE = 3
+_PAUSE_FACTOR = 3
+# Set on the error for a result that cannot be stored. A stored error keeps its attributes.
+_UNSTORABLE_IN = "unstorable_in_epoch"
 
 
 class Halt(BaseException):
@@ -41,12 +47,12 @@ class Scope:
     """The body of a workflow, or of one step."""
 
     name: str = ""
-    # Errors of steps in it. Another step shows that they were caught, and has them stored.
+    # Errors that its steps raised. If another step follows, they were caught and are stored.
     raised: list[tuple[str, Exception]] = field(default_factory=list)
-    # It stands even if the code catches it, or takes more steps in a `finally` block.
+    # It is raised again if the code catches it, or takes more steps in a `finally` block.
     halt: Halt | None = None
-    # The search for clean-ups has passed over its latest step.
-    passed_over: bool = False
+    # Whether its latest step was skipped while replaying to find the clean-ups.
+    skipped: bool = False
 
     def raise_halt(self) -> None:
         if self.halt:
@@ -76,7 +82,7 @@ class Attempt:
         self.undumped: Any = None
         self.dumped: Any = None
         self.spawned: dict[str, Job] = {}
-        # By name. Each gives its error, if it has one.
+        # By name. Each returns the text of its error, or None.
         self.clean_ups: dict[str, Callable[[], str | None]] = {}
         # As of the last contact with the store.
         self.lost = False
@@ -85,7 +91,7 @@ class Attempt:
         # Steps run on threads, and an interruption must not cut an exchange with the store.
         self.lock = threading.RLock()
         self.in_store = False
-        # The timeout runs on our own clock, so that heartbeats count during an outage, and a step
+        # The timeout runs on our own clock, so that heartbeats count during an outage, and a jump
         # of the store's clock does not.
         self._elapsed = session.scheduler.elapsed
         self._timeout = (node.due or 0) - (node.claimed_at or 0)
@@ -95,14 +101,14 @@ class Attempt:
     def heartbeat(self, progress: str | None = None) -> None:
         if self._late_at is not None and not self.is_late:
             self._late_at = self._elapsed() + self._timeout
-        # The time is taken for each try, since the first may find that the clock has stepped.
+        # The time is taken for each try, since the first may find that the clock has jumped.
         self.try_commit(
             lambda draft, node: journal.heartbeat(draft, node, progress, self.timeout_at)
         )
 
     @property
     def timeout_at(self) -> float | None:
-        """By the store's clock."""
+        """When the attempt times out, by the store's clock."""
         if self._late_at is None:
             return None
         return round(self.now + (self._late_at - self._elapsed()), 4)
@@ -149,8 +155,8 @@ class Attempt:
             return value
 
     def try_commit(self, change: Callable[[Draft, NodeRecord], object]) -> None:
-        """For what the body can do without. The store's trouble drops it, and raises nothing."""
-        # SQLite never yields to other greenlets, such as the renewer, and nor does a respite.
+        """Commits what the body can do without. If the store fails, the change is dropped."""
+        # Neither SQLite nor a skipped commit yields to other greenlets, such as the renewer.
         self.session.scheduler.sleep(0)
         began = self._elapsed()
         if self._try_again_at is not None and began < self._try_again_at:
@@ -161,32 +167,22 @@ class Attempt:
             if self._try_again_at is None:
                 lost = "%s %s goes on, but its heartbeats and logs may not be stored. %s"
                 logger.warning(lost, self.node.run.id, self.node.id, error)
-            self._try_again_at = self._elapsed() + _RESPITE * (self._elapsed() - began)
+            self._try_again_at = self._elapsed() + _PAUSE_FACTOR * (self._elapsed() - began)
+
+    def encode_result(self, value: object, what: str) -> str:
+        try:
+            return encode(value, self.registry.settings.max_value_size, what)
+        except InvalidInputError as error:
+            setattr(error, _UNSTORABLE_IN, self.node.run.epoch)
+            raise
+
+    def is_unstorable_result(self, error: BaseException | None) -> bool:
+        """The work behind such a result has had its effect, so only a resume may repeat it."""
+        epoch = getattr(error, _UNSTORABLE_IN, None)
+        return isinstance(error, InvalidInputError) and epoch == self.node.run.epoch
 
     def is_stale(self, older_than: float) -> bool:
         return time.monotonic() - self.contact_at > older_than
 
-    def refresh(self, older_than: float) -> None:
-        if self.is_stale(older_than):
-            self.commit(lambda draft, node: None)
-
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("tsumugi_attempt", default=None)
-
-# An attribute, so that the error keeps its class, and a stored step keeps the mark.
-_EPOCH = "unstorable_in_epoch"
-
-
-@contextmanager
-def storing_result(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInputError as error:
-        setattr(error, _EPOCH, attempt.node.run.epoch)
-        raise
-
-
-def is_unstorable_result(attempt: Attempt, error: BaseException | None) -> bool:
-    return isinstance(error, InvalidInputError) and (
-        getattr(error, _EPOCH, None) == attempt.node.run.epoch
-    )

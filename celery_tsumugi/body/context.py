@@ -1,4 +1,4 @@
-"""``context()``: what a running task can learn of its node, and do to its run."""
+"""Implements ``context()``, through which a running task learns of its node and adds to its run."""
 
 import logging
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""Runs the coroutine of an ``async def`` task or step where it stands.
+"""Runs the coroutine of an ``async def`` task or step to its end, on the calling thread.
 
 Another thread would not do: Celery's request and gevent's sockets belong to this one.
 """
@@ -16,7 +16,7 @@ def run_to_end(value: Any) -> Any:
         return value
     if "gevent.monkey" in sys.modules:
         _give_each_greenlet_its_loop()
-    # An async workflow's own loop rests meanwhile, as it does during any other step.
+    # An async workflow's own loop is blocked meanwhile, as it does during any other step.
     outer = events._get_running_loop()
     events._set_running_loop(None)
     try:

@@ -1,4 +1,8 @@
-"""Calls a task's body, and says how it ended: to the run as an outcome, to Celery as usual."""
+"""Calls a task's body for the worker, and records how it ended as the attempt's `Outcome`.
+
+The run and Celery must agree. So `call` also returns or raises what Celery's tracer should see:
+`Ignore` if the body was suspended, and an error if its result cannot be stored.
+"""
 
 import asyncio
 import logging
@@ -11,11 +15,10 @@ from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import maybe_make_aware
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.body.attempt import Attempt, Halt, is_unstorable_result, storing_result
+from celery_tsumugi.body.attempt import Attempt, Halt
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.body.timeouts import Interrupted, interrupting
-from celery_tsumugi.codec.values import encode
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
 from celery_tsumugi.errors import (
@@ -32,7 +35,7 @@ from celery_tsumugi.model.records import NodeRecord
 
 logger = logging.getLogger("celery_tsumugi")
 
-_INSTEAD = {
+_ALTERNATIVES = {
     Ignore: "return a value, or raise NonRecoverableError to fail the node",
     Reject: "call self.retry(), or raise NonRecoverableError to fail the node",
     Retry: "call self.retry() and raise what it raises",
@@ -40,27 +43,27 @@ _INSTEAD = {
 
 
 class IncompatibleInputError(NonRecoverableError):
-    """A workflow's stored input does not fit this worker's type."""
+    """A workflow's stored input is refused by this worker's input type."""
 
 
 def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
     tracing = telemetry.tracing()
     try:
         with tracing.node(attempt.node) if tracing else nullcontext():
-            value = _in_time(attempt, body)
+            value = _run_with_timeout(attempt, body)
             attempt.outcome = _success(attempt, value)
     except Halt as halt:
         attempt.outcome = halt.outcome
         raise Ignore from None
     except Exception as error:
         attempt.outcome = outcome_of(attempt, error)
-        if (meant := _meant(attempt, error)) is not error:
-            raise meant from None
+        if (effective := _effective_error(attempt, error)) is not error:
+            raise effective from None
         raise
     return value
 
 
-def _in_time(attempt: Attempt, body: Callable[[], Any]) -> Any:
+def _run_with_timeout(attempt: Attempt, body: Callable[[], Any]) -> Any:
     try:
         with interrupting(attempt):
             value = _clean_up(attempt, body) if attempt.node.undoing else _run(attempt, body)
@@ -91,7 +94,7 @@ def _run(attempt: Attempt, body: Callable[[], Any]) -> Any:
 def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     if isinstance(error, AttemptTimeoutError) and attempt.is_late:
         return TimedOut(Failure.of(error))
-    error = _meant(attempt, error)
+    error = _effective_error(attempt, error)
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)
     recoverable = not _is_final(attempt, error)
@@ -99,16 +102,16 @@ def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
 
 
 def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
-    return isinstance(error, NonRecoverableError) or is_unstorable_result(attempt, error)
+    return isinstance(error, NonRecoverableError) or attempt.is_unstorable_result(error)
 
 
-def _meant(attempt: Attempt, error: BaseException) -> BaseException:
+def _effective_error(attempt: Attempt, error: BaseException) -> BaseException:
     """Celery's control exceptions have no meaning in a run, other than a true retry."""
     if isinstance(error, Retry) and _is_final(attempt, error.exc):
         attempt.retry = None
         cause: BaseException = error.exc
         return cause
-    for kind, cure in _INSTEAD.items():
+    for kind, cure in _ALTERNATIVES.items():
         if isinstance(error, kind) and attempt.retry is None:
             refusal = NonRecoverableError(f"{kind.__name__} cannot be used in a run: {cure}")
             return refusal.with_traceback(error.__traceback__)
@@ -119,10 +122,10 @@ def _success(attempt: Attempt, value: object) -> Outcome:
     if attempt.retry is not None:
         return _retry(attempt, None)
     try:
-        with storing_result(attempt):
-            result = _encode_result(attempt, value)
+        result = _encode_result(attempt, value)
     except InvalidInputError:
-        if _promises_result(attempt):
+        # A workflow's result always counts, though its task inherits `task_ignore_result`.
+        if not attempt.task.ignore_result or attempt.registry.workflow(attempt.task.name):
             raise
         result = "null"
     if attempt.spawned and attempt.node.children:
@@ -131,17 +134,12 @@ def _success(attempt: Attempt, value: object) -> Outcome:
 
 
 def _encode_result(attempt: Attempt, value: object) -> str:
-    limit, what = attempt.registry.settings.max_value_size, f"the result of {attempt.task.name!r}"
+    what = f"the result of {attempt.task.name!r}"
     if value is attempt.dumped and value is not attempt.undumped:
         # Some models hold what only their own serializers can write.
         with suppress(UnstorableValueError):
-            return encode(attempt.undumped, limit, what)
-    return encode(value, limit, what)
-
-
-def _promises_result(attempt: Attempt) -> bool:
-    """A workflow always does, though its task inherits ``task_ignore_result``."""
-    return not attempt.task.ignore_result or bool(attempt.registry.workflow(attempt.task.name))
+            return attempt.encode_result(attempt.undumped, what)
+    return attempt.encode_result(value, what)
 
 
 def _refuse_clash(attempt: Attempt) -> None:
@@ -186,8 +184,8 @@ def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
         cause += f", because of {Failure.of(error).summary}"
         unfit = isinstance(error, IncompatibleInputError)
     attempt.scope.halt = None
-    unfound = Replay(attempt).unfound_clean_ups()
-    errors = [f"clean-up {name!r} did not run: {cause}" for name in unfound]
+    missing = Replay(attempt).missing_clean_ups()
+    errors = [f"clean-up {name!r} did not run: {cause}" for name in missing]
     errors += filter(None, (clean_up() for clean_up in reversed(attempt.clean_ups.values())))
     if not errors:
         raise Halt(Stopped("the clean-ups have run"))

@@ -1,4 +1,4 @@
-"""Interrupts a body or a callback, on the pools that can: prefork, solo and gevent."""
+"""Interrupts a body or a callback at its timeout. The threads pool cannot, and lets it run on."""
 
 import signal
 import sys
@@ -20,7 +20,7 @@ def interrupting(attempt: Attempt) -> AbstractContextManager[None]:
         return nullcontext()
 
     def remaining() -> float:
-        """Heartbeats move the time, so it is looked up whenever the alarm rings."""
+        """Heartbeats move the timeout, and an exchange with the store must not be cut off."""
         return 0.02 if attempt.in_store else (attempt.timeout_at or 0) - attempt.now
 
     return interrupting_at(remaining)
@@ -38,13 +38,13 @@ def interrupting_at(remaining: Callable[[], float]) -> AbstractContextManager[No
 
 @contextmanager
 def _by_signal(remaining: Callable[[], float]) -> Iterator[None]:
-    def ring(*_: Any) -> None:
+    def on_alarm(*_: Any) -> None:
         if (seconds := remaining()) <= 0:
             raise Interrupted
         signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
 
     began = time.monotonic()
-    other_handler = signal.signal(signal.SIGALRM, ring)
+    other_handler = signal.signal(signal.SIGALRM, on_alarm)
     other_delay, other_interval = signal.setitimer(signal.ITIMER_REAL, max(remaining(), 0.001))
     try:
         yield
@@ -63,7 +63,7 @@ def _by_greenlet(remaining: Callable[[], float]) -> Iterator[None]:
     running = True
     timer: Any
 
-    def ring() -> None:
+    def on_alarm() -> None:
         nonlocal timer
         if running and (seconds := remaining()) > 0:
             timer = start(seconds)
@@ -72,7 +72,7 @@ def _by_greenlet(remaining: Callable[[], float]) -> Iterator[None]:
 
     def start(seconds: float) -> Any:
         started = gevent.get_hub().loop.timer(max(seconds, 0))
-        started.start(ring, update=True)
+        started.start(on_alarm, update=True)
         return started
 
     timer = start(remaining())

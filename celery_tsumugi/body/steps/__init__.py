@@ -1,1 +1,1 @@
-"""Remembered steps, and the replay that finds them again."""
+"""Implements steps. Their results are stored, so a replay of the function does not repeat them."""

@@ -1,6 +1,6 @@
 """Stores an exception that a workflow has caught, so that a replay can raise it again.
 
-Classes are looked for among those already loaded: no stored name is ever imported.
+Its class is looked for among those already loaded: no stored name is ever imported.
 """
 
 import sys
@@ -25,8 +25,8 @@ _UNSTORABLE = (
 )
 
 
-class Forgotten:
-    """A value that a replay lacks. Using it must not lead to another branch."""
+class MissingValue:
+    """Stands for a value that a replay lacks. Any use raises, so the replay cannot diverge."""
 
     def __init__(self, why: str) -> None:
         self._why = why
@@ -47,11 +47,11 @@ class Forgotten:
     __str__ = __repr__ = __format__ = _refuse
 
 
-def freeze(error: Exception) -> str:
+def dump(error: Exception) -> str:
     return encode(_describe(error, 0), sys.maxsize, "an exception")
 
 
-def thaw(text: str) -> Exception:
+def load(text: str) -> Exception:
     return _revive(restoring.load(text, restoring.loaded_classes))
 
 
@@ -73,14 +73,14 @@ def _describe(error: BaseException, depth: int) -> dict[str, Any]:
 
 
 def _part(value: Any, depth: int) -> list[Any] | None:
-    """An argument or an attribute, or None if it cannot be stored."""
-    if type(value) is Forgotten or depth > _MAX_DEPTH:
+    """Describes an argument or an attribute. Returns None if it cannot be stored."""
+    if type(value) is MissingValue or depth > _MAX_DEPTH:
         return None
     if isinstance(value, Exception):
         return ["error", _describe(value, depth + 1)]
     if isinstance(value, list | tuple) and value and all(isinstance(v, Exception) for v in value):
         return ["errors", [_describe(member, depth + 1) for member in value]]
-    return ["value", value] if _fits(value) else None
+    return ["value", value] if _is_storable(value) else None
 
 
 def _revive_part(part: list[Any]) -> Any:
@@ -110,14 +110,16 @@ def _construct(data: dict[str, Any]) -> Any:
     error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
     error.args = args
     for name, part in data["attributes"].items():
-        value = _revive_part(part) if part else Forgotten(f"{kind.__name__}.{name} {_UNSTORABLE}")
+        value = (
+            _revive_part(part) if part else MissingValue(f"{kind.__name__}.{name} {_UNSTORABLE}")
+        )
         with suppress(AttributeError, TypeError):
             setattr(error, name, value)
     return error
 
 
 def _class_of(data: dict[str, Any]) -> Any:
-    """For a class that was made at run time or is not imported yet, a stand-in of its bases."""
+    """If the class is not loaded, this makes one of the same name from the bases that are."""
     loaded: dict[str, type] = {}
     for kind in hints.subclasses(Exception):
         loaded.setdefault(_name(kind), kind)
@@ -127,7 +129,7 @@ def _class_of(data: dict[str, Any]) -> Any:
     return type(data["class"].rpartition(".")[2], bases, {})
 
 
-def _fits(value: object) -> bool:
+def _is_storable(value: object) -> bool:
     try:
         encode(value, _MAX_PART, "")
     except InvalidInputError:

@@ -1,4 +1,4 @@
-"""Steps that stand for a task or a flow: it runs as a child node, while the workflow sleeps."""
+"""Runs a step that is a task or a flow as a child node, while the workflow is suspended."""
 
 from functools import partial
 from typing import Any
@@ -11,19 +11,13 @@ from celery_tsumugi.definition.registry import as_runnable, is_flow
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.engine.nodes.results import results_of
-from celery_tsumugi.errors import (
-    InvalidInputError,
-    NonRecoverableError,
-    StepFailedError,
-)
+from celery_tsumugi.errors import InvalidInputError, NonRecoverableError, StepFailedError
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.jobs import Suspended
 from celery_tsumugi.model.names import is_id
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
-
-_NO_CHILD: tuple[None, Any] = None, None
 
 
 class FinalStepError(StepFailedError, NonRecoverableError):
@@ -34,7 +28,7 @@ def _child_key(step_name: str) -> str:
     return step_name if is_id(step_name) else f"step-{digest(step_name)[:16]}"
 
 
-def delegate(
+def run_as_child(
     replay: Replay, name: str, record: StepRecord | None, target: Any, given: Args[...]
 ) -> Any:
     attempt, registry, key = replay.attempt, replay.attempt.registry, _child_key(name)
@@ -42,14 +36,15 @@ def delegate(
     rebuild = partial(registry.rebuild_result, registry.name_of(target), kind)
     if record and record.kind == "done" and record.value:
         return rebuild(Stored(record.value))
-    child, result = attempt.commit(partial(_read_child, key)) or _NO_CHILD
+    result: Any
+    child, result = attempt.commit(partial(_read_child, key)) or (None, None)
     if child and child.state is NodeState.COMPLETED:
         # A flow's result may be a huge fan-out, so it stays where it is.
         copy = None if kind is Kind.SUBFLOW else result.text or "null"
         if not (record and record.kind == "done"):
             replay.store(name, "done", copy)
         return rebuild(result)
-    replay.require_go_ahead()
+    replay.halt_unless_running()
     if child and not child.finished:
         replay.halt(Suspended(children=[key]))
     if child:

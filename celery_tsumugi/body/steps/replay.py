@@ -1,4 +1,8 @@
-"""One pass's knowledge of a node's steps: what is stored, and what may start."""
+"""Reads and writes a node's step records for one pass through its function.
+
+The function runs again from the top after each sleep, retry or lost worker, and `Step` asks here
+which steps are already stored. No new step may start once the attempt is lost or the run aborted.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -15,8 +19,8 @@ from celery_tsumugi.model.records import NodeRecord, StepRecord
 # Steps that follow each other at once learn of an abort from the commit between them.
 _FRESH_ENOUGH = 0.001
 _MAX_NAME = 1024
-# Or an endless loop of steps would never end.
-_MOST_PASSED_OVER = 100
+# Without a bound, skipping the steps of an endless loop would never end.
+_MAX_SKIPPED = 100
 
 
 class Replay:
@@ -24,7 +28,7 @@ class Replay:
         self.attempt = attempt
         # While true, stored steps are replayed only to find the clean-ups.
         self.searching = attempt.node.undoing
-        self._passed_over = 0
+        self._skipped = 0
         self._used: set[str] = set()
         self._count = 0
 
@@ -68,16 +72,16 @@ class Replay:
         self.store_caught()
         return full, record
 
-    def unfound_clean_ups(self) -> list[str]:
+    def missing_clean_ups(self) -> list[str]:
         waiting = (name for name, step in self.stored.items() if step.kind == "clean-up")
         return [name for name in waiting if name not in self.attempt.clean_ups]
 
-    def passes_over(self, record: StepRecord | None) -> bool:
+    def skips(self, record: StepRecord | None) -> bool:
         """A step that a deploy has added or renamed must not hide the clean-ups below it."""
-        may = self.searching and not record and self._passed_over < _MOST_PASSED_OVER
-        self.scope.passed_over = passes = may and bool(self.unfound_clean_ups())
-        self._passed_over += passes
-        return passes
+        may = self.searching and not record and self._skipped < _MAX_SKIPPED
+        self.scope.skipped = skips = may and bool(self.missing_clean_ups())
+        self._skipped += skips
+        return skips
 
     def store_caught(self) -> None:
         raised = self.scope.raised
@@ -86,16 +90,16 @@ class Replay:
             if (record := self.stored.get(name)) and record.kind == "timed out":
                 self.store(name, record.kind, at=record.at)
             else:
-                self.store(name, "raised", caught.freeze(error))
+                self.store(name, "raised", caught.dump(error))
 
     def halt(self, outcome: Outcome) -> NoReturn:
         self.scope.halt = halt = Halt(outcome)
         raise halt
 
-    def require_go_ahead(self) -> None:
-        """Called before anything new is begun."""
-        if not self.searching:
-            self.attempt.refresh(_FRESH_ENOUGH)
+    def halt_unless_running(self) -> None:
+        """Steps call this before they begin anything that is not stored yet."""
+        if not self.searching and self.attempt.is_stale(_FRESH_ENOUGH):
+            self.attempt.commit(lambda draft, node: None)
         self._require_lease()
         if self.searching or self.attempt.aborted:
             abort = self.attempt.node.own_abort or self.attempt.node.run.abort

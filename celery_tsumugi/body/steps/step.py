@@ -1,4 +1,4 @@
-"""Remembered steps: the ``step`` of a workflow, and of ``context()``."""
+"""Implements `Step`, the ``step`` of a workflow and of ``context()``."""
 
 import math
 from collections.abc import Callable, Coroutine, Mapping
@@ -13,20 +13,13 @@ from celery import Signature
 from celery.exceptions import Retry
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.body.attempt import (
-    Attempt,
-    Halt,
-    Scope,
-    current_scope,
-    is_unstorable_result,
-    storing_result,
-)
+from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps import caught
-from celery_tsumugi.body.steps.child_steps import delegate
+from celery_tsumugi.body.steps.child_steps import run_as_child
 from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.codec import hints, restoring
-from celery_tsumugi.codec.values import Stored, decode, encode
+from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.registry import as_runnable, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.draft import Draft
@@ -79,16 +72,16 @@ class Step:
                 "not a signature"
             )
         full, record = self._replay.enter(name)
-        if self._replay.passes_over(record):
+        if self._replay.skips(record):
             return _not_run(full)
         if record and record.kind == "raised":
-            raise caught.thaw(record.value or "")
+            raise caught.load(record.value or "")
         try:
             if record and record.kind == "failed":
                 self._raise_again(record)
             # An aborted run starts no child, so a clean-up calls a task like any function.
             if (is_task(fn) and not self._replay.is_cleaning_up) or as_runnable(fn):
-                return delegate(self._replay, full, record, fn, Args(*args, **kwargs))
+                return run_as_child(self._replay, full, record, fn, Args(*args, **kwargs))
             if record is None or record.kind != "done":
                 record = self._call(full, partial(fn, *args, **kwargs))
         except Retry:
@@ -127,10 +120,10 @@ class Step:
             outcome = _merged([halt.outcome for halt in halts])
             # This attempt goes on after the sleep, and must not run them again.
             for name, error in raised if isinstance(outcome, Suspended) else ():
-                self._replay.store(name, "failed", caught.freeze(error))
+                self._replay.store(name, "failed", caught.dump(error))
             self._replay.halt(outcome)
         outer.raised += raised
-        outer.passed_over = any(scope.passed_over for scope in scopes.values())
+        outer.skipped = any(scope.skipped for scope in scopes.values())
         return {name: future.result() for name, future in futures.items()}
 
     def wait(self, name: str, duration: Duration) -> None:
@@ -150,14 +143,14 @@ class Step:
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
         replay, attempt = self._replay, self._attempt
         full, record = replay.enter(name)
-        if replay.passes_over(record):
+        if replay.skips(record):
             return _not_run(full)
         epoch = str(attempt.node.run.epoch)
         if record and record.kind == "timed out" and record.value not in (None, epoch):
             # No step has followed the timeout, so a resume waits anew.
             record = None
         if record is None or record.kind == "waiting":
-            replay.require_go_ahead()
+            replay.halt_unless_running()
             due = record.at if record else attempt.now + seconds
             until = record.at if record else None
             value = attempt.commit(lambda d, node: events.received(d, node.run.id, name, until))
@@ -190,7 +183,7 @@ class Step:
                 "call it from the workflow's own function"
             )
         full, record = self._replay.enter(name)
-        if record is None and self._replay.scope.passed_over:
+        if record is None and self._replay.scope.skipped:
             # The work that it would undo was never done.
             return
         if record is None:
@@ -198,7 +191,7 @@ class Step:
         self._attempt.clean_ups[full] = partial(self._clean_up, full, partial(fn, *args, **kwargs))
 
     def _clean_up(self, name: str, call: Callable[[], object]) -> str | None:
-        """Each has the whole timeout to itself."""
+        """Runs one clean-up, with the whole timeout to itself. Returns its error, if any."""
         replay, attempt = self._replay, self._attempt
         replay.searching, record = False, replay.stored[name]
         if record.kind != "clean-up":
@@ -212,12 +205,12 @@ class Step:
                 attempt.heartbeat()
             self._call(name, partial(_for_effect, call))
         except Exception as error:
-            replay.store(name, "raised", caught.freeze(error))
+            replay.store(name, "raised", caught.dump(error))
             return f"clean-up {name!r} failed: {Failure.of(error).text}"
         return None
 
     def _call(self, name: str, call: Callable[[], object]) -> StepRecord:
-        self._replay.require_go_ahead()
+        self._replay.halt_unless_running()
         scope = Scope(name)
         outer = current_scope.set(scope)
         tracing = telemetry.tracing()
@@ -228,29 +221,25 @@ class Step:
             current_scope.reset(outer)
             if scope.halt:
                 self._replay.halt(scope.halt.outcome)
-        return self._replay.store(name, "done", self._encode(name, value))
-
-    def _encode(self, name: str, value: object) -> str:
-        limit = self._attempt.registry.settings.max_value_size
         try:
-            with storing_result(self._attempt):
-                return encode(value, limit, f"the result of step {name!r}")
+            text = self._attempt.encode_result(value, f"the result of step {name!r}")
         except InvalidInputError as error:
-            # At once, since the workflow may turn it into an error that is retried.
-            self._replay.store(name, "failed", caught.freeze(error))
+            # Stored at once, since the workflow may turn it into an error that is retried.
+            self._replay.store(name, "failed", caught.dump(error))
             raise
+        return self._replay.store(name, "done", text)
 
     def _raise_again(self, failed: StepRecord) -> None:
-        """A failure stands for its attempt; that of storing the result stands until a resume."""
-        attempt, error = self._attempt, caught.thaw(failed.value or "")
-        if failed.at >= (attempt.node.attempt_at or 0) or is_unstorable_result(attempt, error):
+        """A failure holds for the rest of its attempt, and an unstorable result until a resume."""
+        attempt, error = self._attempt, caught.load(failed.value or "")
+        if failed.at >= (attempt.node.attempt_at or 0) or attempt.is_unstorable_result(error):
             raise error
 
     def _sleep(self, name: str, wake_at: float) -> None:
         full, record = self._replay.enter(name)
-        if self._replay.passes_over(record) or (record and record.kind == "done"):
+        if self._replay.skips(record) or (record and record.kind == "done"):
             return
-        self._replay.require_go_ahead()
+        self._replay.halt_unless_running()
         wake_at = record.at if record else wake_at
         if self._attempt.now >= wake_at:
             self._replay.store(full, "done")
@@ -261,8 +250,8 @@ class Step:
         self._replay.halt(Suspended(wake_at))
 
 
-def _not_run(name: str) -> caught.Forgotten:
-    return caught.Forgotten(f"step {name!r} has no result: it is newer than this aborted run")
+def _not_run(name: str) -> caught.MissingValue:
+    return caught.MissingValue(f"step {name!r} has no result: it is newer than this aborted run")
 
 
 def _trace_wait(record: StepRecord | None, now: float) -> None:
