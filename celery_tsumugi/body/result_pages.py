@@ -20,7 +20,7 @@ _SUBFLOWS_AT_ONCE = 8
 
 
 def read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator[tuple[str, Any]]:
-    """The key and the stored result of each completed child. Outages are waited out."""
+    """Yields the key and the stored result of each completed child, and waits through outages."""
 
     def fan_out(draft: Draft) -> NodeRecord:
         node = draft.locate(run_id, fan_out_id)

@@ -47,7 +47,6 @@ class Registry:
         self.runnables: dict[str, Runnable[Any, Any]] = {}
         self._workflows: dict[str, WorkflowDefinition[Any, Any]] = {}
         self._declared_performers: list[tuple[Any, CheckedOptions]] = []
-        self._performers: dict[str, CheckedOptions] | None = None
         self._options: dict[str, CheckedOptions] = {}
         self.routes = Routes(app, self.task)
         self._signatures: dict[str, TaskSignature] = {}
@@ -74,13 +73,12 @@ class Registry:
 
     def add_performer(self, task: Any, options: CheckedOptions) -> None:
         self._declared_performers.append((task, options))
-        self._performers, self._options = None, {}
+        self._options = {}
+        vars(self).pop("performers", None)
 
-    @property
+    @cached_property
     def performers(self) -> Mapping[str, CheckedOptions]:
-        if self._performers is None:
-            self._performers = {task.name: options for task, options in self._declared_performers}
-        return self._performers
+        return {task.name: options for task, options in self._declared_performers}
 
     def workflow(self, name: str) -> WorkflowDefinition[Any, Any] | None:
         return self._workflows.get(name)

@@ -55,6 +55,7 @@ class Runnable(ABC, Generic[I, R_co]):
             self.keep = None if keep is None else check_seconds(keep, "keep", zero=True)
             self.group_concurrency = check_count(concurrency, "group_concurrency")
             self._group = group if group is None or callable(group) else check_text(group, "group")
+        self.computes_group = callable(group)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -91,10 +92,6 @@ class Runnable(ABC, Generic[I, R_co]):
         # What is left of stored data is plain, which a strict model would refuse.
         what = f"the input of {self.name!r}"
         return validation.validate(value, self.input_type, what, strict=False)
-
-    @property
-    def computes_group(self) -> bool:
-        return callable(self._group)
 
     def group_of(self, value: object) -> str | None:
         try:

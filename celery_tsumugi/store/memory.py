@@ -3,13 +3,14 @@
 import threading
 import time
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from operator import itemgetter
 
 from celery_tsumugi.model.transaction import CLEAR_LIMIT, Cell, Member, Range, Reply, Transaction
 from celery_tsumugi.store.tables import Tables
+from celery_tsumugi.store.waiting import poller
 
 _SCORE = itemgetter(0)
 
@@ -21,31 +22,13 @@ class MemoryStore(Tables):
         self._sorted: dict[str, list[tuple[float, str]]] = {}
         self._clock = clock
         self._lock = threading.Lock()
-        self._listeners: list[tuple[str, threading.Event]] = []
 
     def transact(self, transaction: Transaction) -> Reply:
         with self._lock:
-            reply = self.apply(transaction, self._clock())
-            for channel, notified in self._listeners:
-                if reply.committed and channel in transaction.notify:
-                    notified.set()
-            return reply
+            return self.apply(transaction, self._clock())
 
-    @contextmanager
-    def listen(self, channel: str) -> Iterator[Callable[[float], object]]:
-        notified = threading.Event()
-
-        def wait(seconds: float) -> None:
-            notified.wait(seconds)
-            notified.clear()
-
-        with self._lock:
-            self._listeners.append((channel, notified))
-        try:
-            yield wait
-        finally:
-            with self._lock:
-                self._listeners.remove((channel, notified))
+    def listen(self, channel: str) -> AbstractContextManager[Callable[[float], object]]:
+        return nullcontext(poller())
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         return "memory", {}
