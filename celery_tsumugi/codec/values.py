@@ -184,7 +184,7 @@ class _Encoder:
         if isinstance(value, int | float):
             return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
         if validated and type(value).__module__ == "ipaddress":
-            # pydantic converts these only since 2.13.
+            # pydantic 2.11 cannot write these without their annotation.
             return self.data(str(value), depth, False)
         if validated:
             # URLs and the like.
