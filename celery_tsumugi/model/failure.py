@@ -46,8 +46,12 @@ class Failure(NamedTuple):
 
 def is_users(error: BaseException) -> bool:
     """Not raised by one of the worker's signal handlers."""
-    *_, (frame, _) = walk_tb(error.__traceback__)
-    return not _is_plumbing(frame.f_globals.get("__name__"))
+    places = [
+        (f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in walk_tb(error.__traceback__)
+    ]
+    # In a pool process, billiard has wrapped `sys.exit`.
+    *_, (module, _) = (place for place in places if place != ("billiard.pool", "exit"))
+    return not _is_plumbing(module)
 
 
 def _is_plumbing(module: object) -> bool:

@@ -17,6 +17,8 @@ from weakref import WeakKeyDictionary, WeakMethod
 _LONGEST_WAIT = 1.0
 
 _lock = threading.RLock()
+# A fork holds it throughout, so that no thread makes a guard that it has not seen.
+_joining = threading.RLock()
 _before_fork: list[WeakMethod[Callable[[], None]]] = []
 _guards: WeakKeyDictionary["ForkGuard", None] = WeakKeyDictionary()
 _paused: list["ForkGuard"] = []
@@ -41,7 +43,8 @@ class ForkGuard:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._began = 0.0
-        _guards[self] = None
+        with _joining:
+            _guards[self] = None
 
     def __enter__(self) -> None:
         self._began = time.monotonic()
@@ -63,6 +66,7 @@ class ForkGuard:
 
 
 def _prepare() -> None:
+    _joining.acquire()
     # The oldest guard is taken last. It is the renewer's, which must not pause for long.
     paused = [guard for guard in reversed(list(_guards)) if guard.pause()]
     _lock.acquire()
@@ -76,10 +80,12 @@ def _after_in_parent() -> None:
     while _paused:
         _paused.pop().resume()
     _lock.release()
+    _joining.release()
 
 
 def _after_in_child() -> None:
     _guards.clear()
+    _joining._at_fork_reinit()  # type: ignore[attr-defined]
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 

@@ -16,7 +16,7 @@ from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, receiving, requests, wrapper
+from celery_tsumugi.worker import advance, observing, receiving, requests, unknown_tasks, wrapper
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
@@ -100,6 +100,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         with suppress(StoreUnavailableError):
             self.runtime.admit()
         requests.hosts[worker.hostname] = self
+        signals.task_unknown.connect(unknown_tasks.on_task_unknown)
         transports.mend(worker.app)
 
     def start(self, worker: Any) -> None:

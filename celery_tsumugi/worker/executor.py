@@ -37,7 +37,7 @@ from celery_tsumugi.worker import supervision, task_events
 from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
-from celery_tsumugi.worker.scratchpads import DEPOSIT_SECONDS, SCRATCHPAD_SIZE, Note, Scratchpad
+from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note, Scratchpad
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -45,9 +45,6 @@ logger = logging.getLogger("celery_tsumugi")
 _CARRY_SECONDS = 1.0
 # A callback that is slow in an outcome's commit is interrupted well within this time.
 _TIME_FOR_CALLBACKS = 5 * supervision.CHECK_INTERVAL
-
-# By flow and node: those whose outcome had to wait for callbacks, and so is now stored first.
-_slow: set[tuple[str, str]] = set()
 
 
 class Delivery:
@@ -197,25 +194,37 @@ class Delivery:
         # Threads that the body left behind may still be using the session.
         with attempt.lock, self._claiming_callbacks():
             attempt.lost, node, waited = True, attempt.node, self._session.callback_seconds
-            source = node.run.flow, node.declared.id if node.declared else ""
-            if self._deposit(attempt, outcome) and source not in _slow:
+            source = f"{node.run.flow}|{node.declared.id if node.declared else ''}"
+            if (
+                self._deposit(attempt, outcome, source)
+                and source not in supervision.before_slow_callbacks
+            ):
                 self._session.world.trusted_run = node.run.id
                 self._session.stakes = {node.ref: attempt.token}
             attempt_ended.send(sender=None, report=report)
-            if self._session.callback_seconds - waited > DEPOSIT_SECONDS:
-                _slow.add(source)
+            if self._session.callback_seconds - waited > RESULT_WAIT:
+                supervision.before_slow_callbacks.add(source)
         if report.error:
             raise report.error
         if self._scratchpad:
             self._scratchpad.wipe()
         return self._go_on(report.answer, carry=carry)
 
-    def _deposit(self, attempt: Attempt, outcome: Outcome) -> bool:
+    def _deposit(self, attempt: Attempt, outcome: Outcome, source: str) -> bool:
         """Leaves a result with the main process. Tells whether callbacks may delay it now."""
         if not self._scratchpad or not isinstance(outcome, Succeeded) or outcome.spawned:
             return False
         now = time.monotonic()
-        parts = attempt.task_id, attempt.token, outcome.result, outcome.undoable, now
+        claim = attempt.node.ref, attempt.token
+        parts = (
+            attempt.task_id,
+            [claim],
+            attempt.token,
+            outcome.result,
+            outcome.undoable,
+            now,
+            source,
+        )
         fits = len(outcome.result) < SCRATCHPAD_SIZE
         is_safe = fits and self._scratchpad.write(Note(attempt.node.ref.name, *parts))
         return is_safe and attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._ends_at

@@ -20,10 +20,10 @@ from celery_tsumugi.scheduler.session import Rule, Session, no_patience
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import ForkGuard
-from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
+from celery_tsumugi.worker.pool_monitor import PoolMonitor
 from celery_tsumugi.worker.relay import BackgroundRelay
-from celery_tsumugi.worker.scratchpads import DEPOSIT_SECONDS, Scratchpads
+from celery_tsumugi.worker.scratchpads import Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -47,12 +47,10 @@ class Keeper(threading.Thread):
         self._hostname = hostname
         self._confidence = confidence
         self._background = background
-        self._scratchpads = scratchpads
+        self._pool = PoolMonitor(scheduler, scratchpads.all if scratchpads else [], background)
         self._relay = BackgroundRelay(scheduler, background, self.report)
         self._timers = Timers(scheduler, boot, self._new_session, self._on_error)
         self._reports: deque[Rule[None]] = deque()
-        # The tokens of the results on the scratchpads that have been reported.
-        self._rescued: set[str] = set()
         self._outage_told_at = -math.inf
         self._roused = threading.Event()
         self._stopping = False
@@ -89,8 +87,8 @@ class Keeper(threading.Thread):
 
     def _turn(self) -> float:
         """Gives the time until the next one."""
-        self._background.staff()
-        self._rescue_results()
+        self._background.add_threads()
+        self._reports.extend(self._pool.late_results())
         while self._reports:
             rule, session = self._reports.popleft(), self._new_session()
             try:
@@ -101,6 +99,7 @@ class Keeper(threading.Thread):
             self._timers.add(session.follow_ups)
         if self._stopping:
             return 0
+        self._pool.kill_stuck_processes()
         next_time = self._timers.collect()
         if not self._timers.work:
             waiting = _POLL if next_time is None else next_time - self._scheduler.estimated_now()
@@ -109,16 +108,6 @@ class Keeper(threading.Thread):
         while self._timers.work and time.monotonic() < end and not self._stopping:
             self._timers.work_once()
         return 0.001
-
-    def _rescue_results(self) -> None:
-        """Their processes are held up, most likely by a callback of the next node."""
-        since = time.monotonic() - DEPOSIT_SECONDS
-        notes = self._scratchpads.notes() if self._scratchpads else []
-        late = {note.token: note for note in notes if note.token and note.at < since}
-        for token, note in late.items():
-            if token not in self._rescued:
-                self._reports.append(partial(reports.deposited, note))
-        self._rescued = set(late)
 
     def _new_session(self) -> Session:
         return Session(

@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, TypeVar
 
-from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Rule, Session, endless_patience
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad
-from celery_tsumugi.worker.supervision import close_old_connections, supervised
+from celery_tsumugi.worker.supervision import close_old_connections, is_awaited, supervised
 
 T = TypeVar("T")
 
@@ -68,22 +67,28 @@ class PoolSession(Session):
 
     @contextmanager
     def _supervise(self, subject: Ref) -> Iterator[None]:
-        # The outcome on the scratchpad matters more.
-        scratchpad = None if self.world.trusted_run else self._scratchpad
-        if scratchpad:
-            scratchpad.write(Note(subject.name))
+        scratchpad, claims = self._scratchpad, self.stakes
+        # A result on the scratchpad matters more than the name of the callback.
+        writes_note = not self.world.trusted_run
+        if scratchpad and writes_note:
+            scratchpad.write(Note(subject.name, claims=list(claims.items())))
         self._turn_to(subject)
-        began = time.monotonic()
+        began, is_exiting = time.monotonic(), False
         try:
-            with supervised(self._is_wanted) if self._has_workers else nullcontext():
+            if not self._has_workers:
                 yield
+                return
+            if scratchpad:
+                scratchpad.callback_began[0] = began
+            with supervised(partial(is_awaited, self.scheduler, claims)):
+                yield
+        except (SystemExit, KeyboardInterrupt):
+            # The main process needs the note, to tell whose callback was cut short.
+            is_exiting = True
+            raise
         finally:
             self.callback_seconds += time.monotonic() - began
             if scratchpad:
-                scratchpad.wipe()
-
-    def _is_wanted(self) -> bool:
-        stakes = self.stakes
-        texts = self.scheduler.transact(Transaction(reads=list(map(keys.claimed, stakes)))).values
-        pairs = zip(stakes.values(), texts, strict=True)
-        return not stakes or any(f'"{token}"' in (text or "") for token, text in pairs)
+                scratchpad.callback_began[0] = 0
+                if writes_note and not is_exiting:
+                    scratchpad.wipe()

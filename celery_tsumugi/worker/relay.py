@@ -21,7 +21,7 @@ _FRESH = 0.1
 
 
 class BackgroundRelay(Relay):
-    """A message that a full lane refuses is dropped: its timer has it sent again."""
+    """A message that a full topic refuses is dropped: its timer has it sent again."""
 
     def __init__(
         self, scheduler: Scheduler, background: Background, report: Callable[[Rule[None]], None]
@@ -39,7 +39,7 @@ class BackgroundRelay(Relay):
         for message in messages:
             by_task[message.task].append(message)
         for task, alike in by_task.items():
-            self._background.submit(("send", task), partial(self._send, alike))
+            self._background.submit(f"the messages of {task}", partial(self._send, alike))
         return []
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
@@ -57,8 +57,8 @@ class BackgroundRelay(Relay):
         return count if age <= self._scheduler.settings.lease / 2 else None
 
     def announce(self, notice: Notice) -> None:
-        lane = "log" if notice.signal == TROUBLE else "signals"
-        if not self._background.submit(lane, partial(self._scheduler.announce, notice)):
+        topic = "log" if notice.signal == TROUBLE else f"the signals of {notice.flow}"
+        if not self._background.submit(topic, partial(self._scheduler.announce, notice)):
             logger.warning("A handler hangs, so the signal %s is dropped.", notice.signal)
 
     def log_failure(self, work: str, error: BaseException) -> None:

@@ -20,7 +20,6 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Outcome, Raised, Succeeded
-from celery_tsumugi.worker.scratchpads import Note
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -75,9 +74,3 @@ class Report:
                 session.commit(partial(write, run_id=node.run.id, node_id=node.id, token=token))
             outcome = replace(outcome, staged=len(early))
         return session.commit(rule)
-
-
-def deposited(note: Note, draft: Draft) -> None:
-    """Stores the result that a pool process has left on its scratchpad."""
-    outcome = Succeeded(note.result, undoable=note.undoable)
-    attempts.report(draft, note.ref.owner, note.ref.part, note.token, outcome)

@@ -29,9 +29,9 @@ from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Rule, Session, no_patience
-from celery_tsumugi.worker import reports
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
+from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.scratchpads import Note, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
@@ -164,9 +164,9 @@ class NodeRequest(compat.Request):
             )
             self._death = death
             if note and note.token:
-                host.report(partial(reports.deposited, note))
-            host.background.submit(self.id, partial(self._examine, host, death))
-        host.background.submit(self.id, then)
+                host.report(partial(store_saved_result, note))
+            host.background.submit(f"task {self.id}", partial(self._examine, host, death))
+        host.background.submit(f"task {self.id}", then)
 
     def _examine(self, host: Host, death: Death) -> None:
         try:

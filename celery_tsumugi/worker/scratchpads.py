@@ -1,14 +1,14 @@
 """Shared memory in which each process of a prefork pool notes what it is doing.
 
-The main process reads it when a process has died, and needs no store for that. A scratchpad also
-keeps a body's result safe while its process calls the callbacks of the next nodes, which may hang
-or kill it. So the result and those nodes can go into one commit. Without a scratchpad they take
-two.
+The worker's main process reads the notes when a process has died or is stuck, and needs no store
+for that. A note also keeps a body's result safe while its process calls the callbacks of the next
+nodes, which may hang or kill it. So the result and those nodes can go into one commit.
 """
 
 import json
 import mmap
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 from zlib import crc32
 
@@ -18,8 +18,8 @@ from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.model.keys import Ref
 
 SCRATCHPAD_SIZE = 2**18
-# The keeper stores a result that has been on a scratchpad for this long.
-DEPOSIT_SECONDS = 0.2
+# The main process stores a result that has been on a scratchpad for this many seconds.
+RESULT_WAIT = 0.2
 # The writer's process id, and the length and checksum of the note, which may be read half-written.
 _HEADER = struct.Struct("III")
 _BLANK = bytes(_HEADER.size)
@@ -32,11 +32,15 @@ class Note(NamedTuple):
     subject: str
     # Empty for a callback.
     task_id: str = ""
-    # Once the body has returned: its token, its result, whether it has clean-ups, and the time.
+    # The claims that the process works under, each as a `Ref` and a token.
+    claims: Sequence[tuple[Sequence[str], str]] = ()
+    # The rest is set once the body has returned.
     token: str = ""
     result: str = ""
     undoable: bool = False
-    at: float = 0
+    saved_at: float = 0
+    # The node's flow, and its id in the flow's definition.
+    definition: str = ""
 
     @property
     def ref(self) -> Ref:
@@ -46,7 +50,9 @@ class Note(NamedTuple):
 class Scratchpad:
     def __init__(self, memory: memoryview, pid: int = 0) -> None:
         """``pid`` is that of the process which may write it."""
-        self._memory = memory
+        # Its one item is the time at which the current callback began, or zero.
+        self.callback_began = memory[:8].cast("d")
+        self._memory = memory[8:]
         self._pid = pid
 
     @property
@@ -54,7 +60,7 @@ class Scratchpad:
         return int(_HEADER.unpack_from(self._memory)[0])
 
     def write(self, note: Note) -> bool:
-        """False if it does not fit, or the note of a dead process is yet to be read."""
+        """Returns False if the note does not fit, or that of a dead process is yet to be read."""
         data = dumps(tuple(note)).encode()
         size = _HEADER.size + len(data)
         if size > len(self._memory) or self.writer not in (0, self._pid):
@@ -70,6 +76,7 @@ class Scratchpad:
     def wipe(self) -> None:
         if self.writer == self._pid:
             self._memory[: _HEADER.size] = _BLANK
+            self.callback_began[0] = 0
 
 
 class Scratchpads:
@@ -80,17 +87,15 @@ class Scratchpads:
         self._parts = [
             memory[at : at + SCRATCHPAD_SIZE] for at in range(0, len(memory), SCRATCHPAD_SIZE)
         ]
+        self.all = [Scratchpad(part) for part in self._parts]
 
     def own(self, pid: int, index: int | None = None) -> Scratchpad | None:
         index = current_process_index(base=0) if index is None else index
         has_one = index is not None and index < len(self._parts)
         return Scratchpad(self._parts[index], pid) if has_one else None
 
-    def notes(self) -> list[Note]:
-        return [note for part in self._parts if (note := Scratchpad(part).read())]
-
     def take(self, pid: int) -> Note | None:
-        """The last note of a process that is dead, or about to be killed."""
+        """Removes and returns the last note of a process that is dead, or about to be killed."""
         for scratchpad in (Scratchpad(part, pid) for part in self._parts):
             if scratchpad.writer == pid:
                 note = scratchpad.read()

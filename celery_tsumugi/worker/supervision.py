@@ -7,15 +7,30 @@ It is interrupted once nobody waits for its answer, such as after a cancel or pa
 import _thread
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from celery_tsumugi.body.timeouts import Interrupted, interrupting_at
 from celery_tsumugi.engine.definitions import Abandoned, CallbackError
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure, is_users
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.transaction import Transaction
+from celery_tsumugi.scheduler.core import Scheduler
 
 # Most callbacks have long returned by then, so the store is not asked about them.
 CHECK_INTERVAL = 1.0
+
+# The nodes, as in `Note.definition`, whose result has had to wait for the callbacks of the next
+# nodes. From then on this process stores their results first.
+before_slow_callbacks: set[str] = set()
+
+
+def is_awaited(scheduler: Scheduler, claims: Mapping[Ref, str]) -> bool:
+    """Tells whether the store still has one of the tokens that a callback is called under."""
+    texts = scheduler.transact(Transaction(reads=list(map(keys.claimed, claims)))).values
+    pairs = zip(claims.values(), texts, strict=True)
+    return not claims or any(f'"{token}"' in (text or "") for token, text in pairs)
 
 
 def close_old_connections() -> None:

@@ -23,8 +23,8 @@ from celery_tsumugi.worker.advance import advance
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
+from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.renewer import Renewer
-from celery_tsumugi.worker.reports import deposited
 from celery_tsumugi.worker.scratchpads import Scratchpads
 from tests.simulator.plans import LEASE
 from tests.simulator.world import Host
@@ -195,7 +195,7 @@ class Worker(Host):
     def has_mail(self):
         return bool(self.keeper._reports)
 
-    def submit(self, lane, job):
+    def submit(self, topic, job):
         """Stands in for the keeper's background threads."""
 
         def work():
@@ -206,7 +206,7 @@ class Worker(Host):
         self.actors.append(self.world.spawn(self, work, self.world.random.random() / 500))
         return True
 
-    def staff(self):
+    def add_threads(self):
         pass
 
     def crash(self, actor):
@@ -248,7 +248,7 @@ class Worker(Host):
             death = death._replace(**{"running" if note.task_id else "calling": note.ref})
             if note.token:
                 self.world.tally["results saved from a scratchpad"] += 1
-                self.keeper.report(partial(deposited, note))
+                self.keeper.report(partial(store_saved_result, note))
         self.keeper.report(partial(deaths.report, death=death))
         self.world.rouse(self.keeping, self.world.now)
 

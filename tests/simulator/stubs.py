@@ -19,7 +19,15 @@ from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, packing
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
-from celery_tsumugi.worker import executor, keeper, pool, renewer, scratchpads
+from celery_tsumugi.worker import (
+    executor,
+    keeper,
+    pool,
+    pool_monitor,
+    renewer,
+    scratchpads,
+    supervision,
+)
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
@@ -82,7 +90,7 @@ class _Errors(logging.Handler):
 @contextmanager
 def stubbed(world):
     with pytest.MonkeyPatch.context() as patch:
-        for module in attempt, executor, keeper, pool, renewer:
+        for module in attempt, executor, keeper, pool, pool_monitor, renewer:
             patch.setattr(module, "time", SimpleNamespace(monotonic=world.clock), raising=False)
         patch.setattr(executor, "os", SimpleNamespace(getpid=lambda: getcurrent().pid))
         patch.setattr(execution, "interrupting", lambda attempt: nullcontext())
@@ -93,7 +101,7 @@ def stubbed(world):
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
         patch.setattr(packing, "_recent", {})
-        patch.setattr(executor, "_slow", set())
+        patch.setattr(supervision, "before_slow_callbacks", set())
         patch.setattr(scratchpads, "_SPARE", 0)
         if world.random.random() < 0.7:
             page = world.random.randint(2, 3)

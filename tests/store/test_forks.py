@@ -40,6 +40,20 @@ def test_a_fork_waits_for_the_keepers_turn_to_end(memory_rig, monkeypatch):
     assert is_free_after_a_fork(memory_rig, 0.2)
 
 
+def test_a_thread_that_starts_during_a_fork_begins_its_job_afterwards(monkeypatch):
+    background, began, began_too_soon = Background(), threading.Event(), []
+
+    def submit():
+        background.submit("new", began.set)
+        began_too_soon.append(began.wait(0.2))
+
+    monkeypatch.setattr(forks, "_before_fork", [lambda: submit])
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    assert (began_too_soon, began.wait(60)) == ([False], True)
+
+
 def test_a_keeper_that_is_stuck_does_not_stop_the_pool(memory_rig, monkeypatch):
     monkeypatch.setattr(forks, "_LONGEST_WAIT", 0.01)
     assert not is_free_after_a_fork(memory_rig, 100)

@@ -253,6 +253,13 @@ def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
         messages.send(draft, node)
 
 
+def discarded(draft: Draft, entries: Sequence[Entry]) -> None:
+    """A worker lacked the message's task. If every worker does, the timer fails it in the end."""
+    nodes = queued(draft, entries)
+    if nodes and routing.is_live(draft, routing.task(nodes[0].task), nodes[0].queue):
+        send_again(draft, entries)
+
+
 def refused(draft: Draft, entries: Iterable[Entry], state: NodeState, failure: Failure) -> None:
     """The message cannot be sent, or Celery has thrown it away on purpose."""
     for node in queued(draft, entries):

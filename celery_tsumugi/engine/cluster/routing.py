@@ -59,7 +59,7 @@ def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
         return need if changed and is_expected and draft.now < expected_until else None
     if own_since > served[run.version]:
         return None
-    return need if _is_live(draft, need) else None
+    return need if is_live(draft, need) else None
 
 
 def newer_version(
@@ -75,7 +75,7 @@ def newer_version(
             capabilities.versions.get(name) in newer and (not also or also.is_met_by(capabilities))
         ),
     )
-    return need if newer and _is_live(draft, need, queue) else None
+    return need if newer and is_live(draft, need, queue) else None
 
 
 def other_may_fit(draft: Draft, node: NodeRecord, waited: float, is_expected: bool) -> bool:
@@ -97,7 +97,7 @@ def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
     return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
 
 
-def _is_live(draft: Draft, need: Need, queue: str = "") -> bool:
+def is_live(draft: Draft, need: Need, queue: str = "") -> bool:
     return any(
         map(need.is_met_by, workers.capabilities_by_boot(draft, _consumers(draft, queue)).values())
     )
