@@ -26,7 +26,7 @@ from celery_tsumugi.engine.draft import (
 from celery_tsumugi.errors import StoreFormatError, StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
-from celery_tsumugi.scheduler import leaving
+from celery_tsumugi.scheduler import retries
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
 from celery_tsumugi.scheduler.ports import Relay
@@ -56,7 +56,7 @@ def brief_patience() -> Iterable[float]:
 
 def endless_patience() -> Iterable[float]:
     """Until the store is back, or the worker has to stop."""
-    return leaving.limited(chain((0.05, 0.1, 0.2, 0.4), repeat(0.5)))
+    return retries.limited(chain((0.05, 0.1, 0.2, 0.4), repeat(0.5)))
 
 
 class Calls(NamedTuple):

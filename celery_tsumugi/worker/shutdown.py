@@ -21,7 +21,7 @@ from celery.exceptions import WorkerTerminate
 from celery.worker import state
 
 from celery_tsumugi import compat
-from celery_tsumugi.scheduler import leaving
+from celery_tsumugi.scheduler import retries
 
 # How long a warm shutdown waits for the store. It is not the lease, which may be shorter than a
 # restart of the store, or longer than any supervisor waits.
@@ -37,7 +37,7 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._drain: Callable[[], object] | None = None
 
     def create(self, worker: Any) -> None:
-        leaving.stay()
+        retries.stay()
 
     def start(self, worker: Any) -> None:
         compat.intercept_cold_shutdown(worker.consumer, self._on_cold_shutdown)
@@ -46,19 +46,19 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def close(self, worker: Any) -> None:
         """Every shutdown passes here, outside the signal handler and before any step stops."""
         signals.worker_shutting_down.disconnect(self._on_signal)
-        leaving.leave(WARM_PATIENCE)
+        retries.leave(WARM_PATIENCE)
         if self._drain:
             self._drain()
 
     def terminate(self, worker: Any) -> None:
-        leaving.leave(0)
+        retries.leave(0)
 
     def _on_signal(self, how: str, **_: Any) -> None:
         """The solo pool reaches `close` only when its task has ended."""
-        leaving.leave(0 if how == "Cold" else WARM_PATIENCE)
+        retries.leave(0 if how == "Cold" else WARM_PATIENCE)
 
     def _on_cold_shutdown(self, cancel: Callable[[], object]) -> None:
-        leaving.leave(0)
+        retries.leave(0)
         pool = self._worker.pool
         self._drain = compat.postpone_stop(pool)
         if compat.is_solo(pool) and _runs_a_node():
