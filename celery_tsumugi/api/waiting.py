@@ -11,7 +11,8 @@ from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError, InvalidStateError
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.waiting import deadline
 
@@ -31,7 +32,7 @@ def wait_for(
     with deadline(give_up), runtime.scheduler.store.listen(run_id) as pause:
         while True:
             try:
-                finished, result = Session(runtime.scheduler, no_patience).commit(outcome)
+                finished, result = Session(runtime.scheduler, no_retries).commit(outcome)
                 if finished:
                     return result
                 trouble = ""
@@ -56,6 +57,6 @@ def wait_for(
 
 def _lack_of_workers(runtime: Runtime) -> str:
     with suppress(*OUTAGES):
-        if not Session(runtime.scheduler, no_patience).commit(workers.live):
+        if not Session(runtime.scheduler, no_retries).commit(workers.live):
             return "; no `celery worker` with Tsumugi(app) is running on this store"
     return ""

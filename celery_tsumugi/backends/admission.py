@@ -10,7 +10,8 @@ from celery import Celery
 from celery_tsumugi.engine.cluster import brokers
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Session
 
 _PREFIXES = "global_keyprefix", "queue_name_prefix"
 
@@ -43,7 +44,7 @@ class AdmittedScheduler(Scheduler):
 
     def admit(self) -> None:
         if broker := self.broker:
-            self._unchecked().commit(partial(brokers.admit, broker=broker), no_patience)
+            self._unchecked().commit(partial(brokers.admit, broker=broker), no_retries)
             self.broker = None
 
     def move_to(self, broker: str) -> None:

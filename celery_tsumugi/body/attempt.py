@@ -22,7 +22,8 @@ from celery_tsumugi.engine.nodes import attempts, journal
 from celery_tsumugi.errors import InvalidInputError, StoreRefusedError
 from celery_tsumugi.model.jobs import Job, Outcome
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.scheduler.session import Patience, Session, no_patience
+from celery_tsumugi.scheduler.retries import Retries, no_retries
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
@@ -128,7 +129,7 @@ class Attempt:
         )
 
     def commit(
-        self, change: Callable[[Draft, NodeRecord], T], patience: Patience | None = None
+        self, change: Callable[[Draft, NodeRecord], T], retries: Retries | None = None
     ) -> T | None:
         """Does nothing, and sets `lost`, if the token has gone stale."""
 
@@ -141,7 +142,7 @@ class Attempt:
                 return None
             self.in_store, began = True, self._elapsed()
             try:
-                node, value = self.session.commit(rule, patience)
+                node, value = self.session.commit(rule, retries)
             except OUTAGES:
                 # The wait for a silent store is not the body's time.
                 if self._late_at is not None:
@@ -162,7 +163,7 @@ class Attempt:
         if self._try_again_at is not None and began < self._try_again_at:
             return
         try:
-            self.commit(change, no_patience)
+            self.commit(change, no_retries)
         except (*OUTAGES, StoreRefusedError) as error:
             if self._try_again_at is None:
                 lost = "%s %s goes on, but its heartbeats and logs may not be stored. %s"

@@ -12,7 +12,8 @@ from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Read, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import Session, endless_patience
+from celery_tsumugi.scheduler.retries import endless_retries
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.store import OUTAGES
 
 # A subflow's result is found through its run, so the store cannot cut such a read by size.
@@ -42,10 +43,10 @@ def read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator
 
     first, total = 0, 1
     while first < total:
-        total, children = Session(scheduler, endless_patience).commit(partial(page, first))
+        total, children = Session(scheduler, endless_retries).commit(partial(page, first))
         first += PAGE
         while children:
-            session = Session(scheduler, endless_patience)
+            session = Session(scheduler, endless_retries)
             if children[0].child_run:
                 count = _SUBFLOWS_AT_ONCE
             else:
@@ -57,7 +58,7 @@ def read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator
 
 
 def _read_some(scheduler: Scheduler, reads: list[Read]) -> Slice:
-    pauses = iter(endless_patience())
+    pauses = iter(endless_retries())
     while True:
         try:
             reply = scheduler.transact(Transaction(reads=reads, may_cut=True))

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from celery_tsumugi.engine.children import expansion
@@ -26,10 +26,10 @@ from celery_tsumugi.engine.draft import (
 from celery_tsumugi.errors import StoreFormatError, StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
-from celery_tsumugi.scheduler import retries
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
 from celery_tsumugi.scheduler.ports import Relay
+from celery_tsumugi.scheduler.retries import Retries, brief_retries, no_retries
 from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
@@ -37,26 +37,10 @@ logger = logging.getLogger("celery_tsumugi")
 T = TypeVar("T")
 Rule = Callable[[Draft], T]
 
-# The pauses between tries while the store is away.
-Patience = Callable[[], Iterable[float]]
-
 _READS_PER_CALL = 1000
 _CELLS_KEPT = 300
 _FOLLOW_UPS_HERE = 20
 _FAILURES_BEFORE_WARNING = 3
-
-
-def no_patience() -> Iterable[float]:
-    return ()
-
-
-def brief_patience() -> Iterable[float]:
-    return 0.05, 0.25
-
-
-def endless_patience() -> Iterable[float]:
-    """Until the store is back, or the worker has to stop."""
-    return retries.limited(chain((0.05, 0.1, 0.2, 0.4), repeat(0.5)))
 
 
 class Calls(NamedTuple):
@@ -74,7 +58,7 @@ class Session:
     def __init__(
         self,
         scheduler: Scheduler,
-        patience: Patience = brief_patience,
+        retries: Retries = brief_retries,
         *,
         relay: Relay | None = None,
         **process: Any,
@@ -86,7 +70,7 @@ class Session:
         self.follow_ups: deque[FollowUp] = deque()
         # The claims under which callbacks are being called. Once none stands, nobody waits.
         self.stakes: Mapping[Ref, str] = {}
-        self._patience = patience
+        self._retries = retries
         self._publisher = relay or scheduler.publisher
         self._announce = relay.announce if relay else scheduler.announce
         self._log_failure = relay.log_failure if relay else log_failure
@@ -95,7 +79,7 @@ class Session:
         # Apart from `known`, which any refusal resets: by then the run may be gone.
         self._fetched: Slice = {}
 
-    def commit(self, rule: Rule[T], patience: Patience | None = None) -> T:
+    def commit(self, rule: Rule[T], retries: Retries | None = None) -> T:
         """Runs the rule, as often as it takes, until its guards hold."""
         nonce = self.scheduler.nonce()
         pauses: Iterator[tuple[int, float]] | None = None
@@ -106,7 +90,7 @@ class Session:
                 draft, value = self._commit(rule, nonce, doubts)
                 break
             except OUTAGES as error:
-                pauses = pauses or enumerate((patience or self._patience)(), 1)
+                pauses = pauses or enumerate((retries or self._retries)(), 1)
                 failures, pause = next(pauses, (0, 0))
                 if not failures:
                     raise
@@ -172,12 +156,12 @@ class Session:
         """Tells whether the listing goes on."""
         rule = expander.next_rule()
         try:
-            return self.commit(rule, brief_patience)
+            return self.commit(rule, brief_retries)
         except OUTAGES as error:
             # A store that takes this is not away, but full.
             with suppress(*OUTAGES):
                 give_way = partial(expansion.give_way, work=expander.work, refusal=str(error))
-                return self.commit(give_way, no_patience)
+                return self.commit(give_way, no_retries)
         return self.commit(rule)
 
     def _commit(self, rule: Rule[T], nonce: str, doubts: list[tuple[Draft, T]]) -> tuple[Draft, T]:
@@ -325,7 +309,7 @@ class Session:
         if receipts:
             # If it fails, the nodes' timers will find them unclaimed.
             with suppress(*OUTAGES):
-                self.commit(partial(delivery.after_send, receipts=receipts), no_patience)
+                self.commit(partial(delivery.after_send, receipts=receipts), no_retries)
 
 
 def log_failure(work: str, error: BaseException) -> None:

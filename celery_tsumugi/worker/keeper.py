@@ -16,7 +16,8 @@ from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.jobs import Notice
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.session import Rule, Session, no_patience
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Rule, Session
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import ForkGuard
@@ -112,7 +113,7 @@ class Keeper(threading.Thread):
     def _new_session(self) -> Session:
         return Session(
             self._scheduler,
-            no_patience,
+            no_retries,
             relay=self._relay,
             confidence=self._confidence(),
             is_keeper=True,

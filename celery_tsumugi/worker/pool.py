@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import Rule, Session, endless_patience
+from celery_tsumugi.scheduler.retries import endless_retries
+from celery_tsumugi.scheduler.session import Rule, Session
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad
 from celery_tsumugi.worker.supervision import close_old_connections, is_awaited, supervised
 
@@ -43,7 +44,7 @@ class PoolSession(Session):
         home = runtime.scheduler.settings.scheduler_queue
         home = home if home in worker_info.queues else next(iter(worker_info.queues), home)
         super().__init__(
-            runtime.scheduler, endless_patience, home_queue=home, supervise=self._supervise
+            runtime.scheduler, endless_retries, home_queue=home, supervise=self._supervise
         )
         self.callback_seconds = 0.0
         self._scratchpad = scratchpad

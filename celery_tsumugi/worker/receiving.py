@@ -19,7 +19,8 @@ from celery_tsumugi.engine.cluster.approvals import Approval
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import Session, endless_patience
+from celery_tsumugi.scheduler.retries import endless_retries
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.scratchpads import Scratchpad
 
@@ -44,7 +45,7 @@ def deliver(
     entries = message_format.entries(kwargs)
     if message_format.is_unasked(kwargs):
         # Its sender lacks the task, so the override gets its say only now.
-        session = Session(runtime.scheduler, endless_patience)
+        session = Session(runtime.scheduler, endless_retries)
         session.commit(partial(delivery.send_again, entries=entries))
         return compat.trace_result(Ignore(), states.IGNORED)
 
@@ -64,7 +65,7 @@ def _refuse_stray(runtime: Runtime, task: Task, request: dict[str, Any]) -> Any:
     failure = override.refusal(task.name, "leaves the sending to another process")
     entries = filter(None, [message_format.stray_entry(task.name, request)])
     rule = partial(delivery.refused, entries=list(entries), state=NodeState.FAILED, failure=failure)
-    Session(runtime.scheduler, endless_patience).commit(rule)
+    Session(runtime.scheduler, endless_retries).commit(rule)
     return compat.trace_result(Ignore(), states.IGNORED)
 
 
@@ -79,7 +80,7 @@ def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -
     with suppress(Exception):
         fallback.lock = locks.holder(task, (args, kwargs))
     # A session of its own, since the attempt's holds what the claim has fetched.
-    commit = Session(attempt.session.scheduler, endless_patience).commit
+    commit = Session(attempt.session.scheduler, endless_retries).commit
     commit(partial(approvals.begin, claimed=attempt.node, fallback=fallback))
     result = tracer(task_id, args, kwargs, request)
     hooks_ran = compat.state_in(result) not in _UNFINISHED

@@ -12,7 +12,8 @@ from celery_tsumugi.engine.draft import Confidence, Draft
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.records import Capabilities, WorkerLease
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.forks import ForkGuard
 
@@ -27,7 +28,7 @@ class Renewer(threading.Thread):
     ) -> None:
         super().__init__(name="tsumugi-renewer", daemon=True)
         self._scheduler = runtime.scheduler
-        self._session = Session(runtime.scheduler, no_patience)
+        self._session = Session(runtime.scheduler, no_retries)
         self._code = runtime.definitions
         self._capabilities = self._advertised = runtime.definitions.capabilities()
         self._boot = boot
@@ -95,7 +96,7 @@ class Renewer(threading.Thread):
             return
         self.join(self._lease)
         with suppress(*OUTAGES):
-            Session(self._scheduler, no_patience).commit(partial(workers.remove, boot=self._boot))
+            Session(self._scheduler, no_retries).commit(partial(workers.remove, boot=self._boot))
 
     def _rule(self, capabilities: Capabilities, draft: Draft) -> None:
         # The worker lease is taken after the draft's time, so it lists all that was claimed by

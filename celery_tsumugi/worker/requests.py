@@ -28,7 +28,8 @@ from celery_tsumugi.model.jobs import Entry, Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import Rule, Session, no_patience
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Rule, Session
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
 from celery_tsumugi.worker.pool_monitor import store_saved_result
@@ -187,7 +188,7 @@ class NodeRequest(compat.Request):
             shown = victim if victim and victim.task == self.task.name else own
             return own, victim, draft.peek(keys.payload(shown.run.id, shown.id)) if shown else None
 
-        own, victim, payload = Session(host.runtime.scheduler, no_patience).commit(read)
+        own, victim, payload = Session(host.runtime.scheduler, no_retries).commit(read)
         # Its result may be on the scratchpad, and not yet in the store.
         was_deposited = bool(note and note.token and note.task_id == self.id)
         self._scene = _Scene(

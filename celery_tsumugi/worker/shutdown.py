@@ -37,7 +37,7 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._drain: Callable[[], object] | None = None
 
     def create(self, worker: Any) -> None:
-        retries.stay()
+        retries.reset_limit()
 
     def start(self, worker: Any) -> None:
         compat.intercept_cold_shutdown(worker.consumer, self._on_cold_shutdown)
@@ -46,19 +46,19 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def close(self, worker: Any) -> None:
         """Every shutdown passes here, outside the signal handler and before any step stops."""
         signals.worker_shutting_down.disconnect(self._on_signal)
-        retries.leave(WARM_PATIENCE)
+        retries.set_limit(WARM_PATIENCE)
         if self._drain:
             self._drain()
 
     def terminate(self, worker: Any) -> None:
-        retries.leave(0)
+        retries.set_limit(0)
 
     def _on_signal(self, how: str, **_: Any) -> None:
         """The solo pool reaches `close` only when its task has ended."""
-        retries.leave(0 if how == "Cold" else WARM_PATIENCE)
+        retries.set_limit(0 if how == "Cold" else WARM_PATIENCE)
 
     def _on_cold_shutdown(self, cancel: Callable[[], object]) -> None:
-        retries.leave(0)
+        retries.set_limit(0)
         pool = self._worker.pool
         self._drain = compat.postpone_stop(pool)
         if compat.is_solo(pool) and _runs_a_node():

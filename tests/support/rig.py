@@ -25,7 +25,8 @@ from celery_tsumugi.model.transaction import Range, Transaction
 from celery_tsumugi.runtime import Runtime, announce
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher
-from celery_tsumugi.scheduler.session import Session, no_patience
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
@@ -243,9 +244,7 @@ class Rig:
 
     def fire_timers(self, confidence=Confidence.SURE):
         scheduler = self.runtime.scheduler
-        new_session = partial(
-            Session, scheduler, no_patience, confidence=confidence, is_keeper=True
-        )
+        new_session = partial(Session, scheduler, no_retries, confidence=confidence, is_keeper=True)
         timers = Timers(scheduler, self.boot, new_session, self._on_keeper_error)
         while timers.collect() is not None and timers.work:
             while timers.work:
