@@ -110,6 +110,12 @@ def _undo_changes(attempt: Attempt, signature: Any) -> None:
             signature.args, signature.kwargs = attempt.registry.arguments(node.task, payload)
 
 
+def _push_request(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
+    """Outside a worker, ``Task.__call__`` of Celery 5.3 and 5.4 hides the tracer's request."""
+    inherited = vars(task.request) if _attempt_of(task) else {}
+    return original(*args, **inherited | kwargs)
+
+
 def _replace(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
     if _attempt_of(task):
         raise NonRecoverableError(
@@ -143,5 +149,6 @@ def _noting(task: Task, field: str, function: Callable[..., Any]) -> Callable[..
 _PATCHES = {
     "__call__": _call,
     "signature_from_request": _signature_from_request,
+    "push_request": _push_request,
     "replace": _replace,
 }
