@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
 
-.PHONY: admin-demo bench demo simulate slow soak test
+.PHONY: admin-demo bench demo lowest matrix simulate slow soak test
 
 # Each target has a virtualenv of its own, made again when the metadata changes.
 .venv-demo/ready: setup.cfg
@@ -27,6 +27,12 @@ admin-demo: .venv-admin-demo/ready
 
 test: .venv-test/ready
 	.venv-test/bin/tox -e lint,py
+
+lowest: .venv-test/ready
+	.venv-test/bin/tox -e lowest --skip-missing-interpreters false
+
+matrix: .venv-test/ready
+	.venv-test/bin/tox -m matrix
 
 slow: .venv-test/ready
 	.venv-test/bin/tox -e py -- -m slow

@@ -7,8 +7,10 @@ from typing import Any
 
 from celery import Celery
 from celery.utils.imports import symbol_by_name
-from sqlalchemy import Engine, NullPool, create_engine, event, make_url
+from sqlalchemy import create_engine, event
+from sqlalchemy.engine import Engine, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.pool import NullPool
 
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.settings import Settings
@@ -37,7 +39,7 @@ def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
     prefix = f"{settings.namespace}:"
     if engine.name == "postgresql":
         event.listen(engine, "connect", _watch, insert=True)
-        driver = engine.dialect.loaded_dbapi
+        driver: Any = engine.dialect.dbapi
         return PostgresStore(driver, Connections(driver, partial(_connect, engine)), prefix)
     return SQLiteStore(partial(_connect, engine), prefix)
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, HttpUrl, SecretStr, field_valida
 
 from celery_tsumugi import Args, InvalidInputError
 from celery_tsumugi.plain import MASK, parse_json, plain
+from tests.support import features
 
 PRICE = "12345678901234567.89"
 
@@ -91,6 +92,7 @@ def test_a_model_is_validated_once(rig, pydantic):
         rig.tsumugi.start(place, {"order": {}})
 
 
+@features.needs_pydantic_tasks
 def test_a_validator_that_needs_celery_s_context_gets_it(rig):
     class Tenant(BaseModel):
         name: str

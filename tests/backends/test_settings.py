@@ -9,6 +9,7 @@ from celery import Celery
 
 from celery_tsumugi import Args, ConfigurationError, StoreUnavailableError, Tsumugi
 from celery_tsumugi.broker.publisher import CeleryPublisher
+from tests.support import features
 from tests.support.cluster import unique
 from tests.support.servers import Redis, eventually, free_port, program
 
@@ -135,6 +136,7 @@ def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
 
 
 def test_the_engine_callback_is_honoured(tmp_path):
+    features.require_settings("database_engine_callback")
     engines = []
     start(make(f"db+sqlite:///{tmp_path}/runs.sqlite", database_engine_callback=engines.append))
     assert [engine.name for engine in engines] == ["sqlite"]

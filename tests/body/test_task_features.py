@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from celery_tsumugi import Args, context
+from tests.support import features
 
 
 class Invoice(BaseModel):
@@ -30,6 +31,7 @@ class Invoice(BaseModel):
 
 
 @pytest.mark.parametrize("options", [{}, {"autoretry_for": (OSError,)}, {"bind": True}], ids=str)
+@features.needs_pydantic_tasks
 def test_with_pydantic_true_a_run_gets_the_model_and_hooks_get_the_dump(memory_rig, options):
     def on_success(self, dump, *_):
         memory_rig.calls.append(dump["cents"])
@@ -44,6 +46,7 @@ def test_with_pydantic_true_a_run_gets_the_model_and_hooks_get_the_dump(memory_r
     assert (memory_rig.calls, bill()["token"]) == ([500], "**********")
 
 
+@features.needs_pydantic_tasks
 def test_pydantic_dump_kwargs_decide_what_is_stored(memory_rig):
     @memory_rig.task(pydantic=True, pydantic_dump_kwargs={"include": {"cents"}})
     def bill() -> Invoice:
@@ -64,6 +67,7 @@ class Opened(BaseModel):
     handle: Annotated[Handle | str, PlainSerializer(lambda handle: "open")]
 
 
+@features.needs_pydantic_tasks
 def test_with_pydantic_true_a_model_that_cannot_be_stored_goes_as_its_dump(memory_rig):
     @memory_rig.task(pydantic=True)
     def open_it() -> Opened:

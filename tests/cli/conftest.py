@@ -15,7 +15,10 @@ APP = "tests.cli.app"
 
 def invoke(app, *arguments, code=0, stdin=None, env=None):
     """The real `celery` command, in this process."""
-    result = CliRunner().invoke(
+    runner = CliRunner()
+    # Before click 8.2, it would otherwise mix the two streams.
+    runner.mix_stderr = False
+    result = runner.invoke(
         celery,
         ["tsumugi", *map(str, arguments)],
         input=stdin,

@@ -18,6 +18,8 @@ import psycopg
 import pytest
 import redis
 
+from tests.support import features
+
 # Below the range that the kernel hands to outgoing connections, which could otherwise take a
 # port while its server restarts. Each test process has a stretch of its own.
 _PORTS = iter(range(10_000 + os.getpid() % 200 * 100, 32_000))
@@ -203,7 +205,7 @@ class Postgres(Server):
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(self.dsn(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name} {options}")
-        return self.dsn(name).replace("postgresql:", "postgresql+psycopg:")
+        return self.dsn(name).replace("postgresql:", f"postgresql+{features.POSTGRES_DRIVER}:")
 
 
 class PgBouncer(Server):

@@ -32,9 +32,7 @@ class OpenStore:
             if "sqlite" in self.url:
                 connection = sqlite3.connect(self.url.partition(":///")[2])
             else:
-                connection = psycopg.connect(
-                    self.url.replace("db+postgresql+psycopg", "postgresql")
-                )
+                connection = psycopg.connect("postgresql:" + self.url.partition(":")[2])
             with closing(connection):
                 found = [key for (key,) in connection.execute(_ALL_KEYS)]
         return {key.removeprefix(prefix) for key in found if key.startswith(prefix)}

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from celery_tsumugi import Args
+from tests.support import features
 from tests.support.cluster import reaches, settle, unique
 
 LEASE = 2
@@ -19,9 +20,10 @@ POOLS = {
 
 @pytest.fixture(scope="module", params=POOLS)
 def c(request, new_shared_cluster):
+    arguments, settings = POOLS[request.param]
+    features.require_settings(*settings)
     cluster = new_shared_cluster("faults", tsumugi_lease=LEASE)
     cluster.pool = request.param
-    arguments, settings = POOLS[request.param]
     worker = cluster.worker(*arguments, **settings)
     yield cluster
     worker.kill()

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from celery_tsumugi import Args
+from tests.support import features
 from tests.support.cluster import reaches, settle, states
 from tests.support.servers import eventually
 
@@ -127,6 +128,8 @@ def test_a_warm_shutdown_keeps_the_lease_until_the_body_has_ended(c, pool):
 
 @pytest.mark.parametrize("soft_timeout", [0, 1], ids=["cold", "soft"])
 def test_a_shutdown_that_cuts_bodies_short_loses_no_run(c, soft_timeout):
+    if soft_timeout:
+        features.require_settings("worker_soft_shutdown_timeout")
     worker = c.worker(worker_soft_shutdown_timeout=soft_timeout)
     safe, payment = (c.tsumugi.start(task, Args("gate")) for task in (c.safe, c.payment))
     pids(c, safe), pids(c, payment)

@@ -29,13 +29,16 @@ def translate(error: exceptions.RedisError) -> TsumugiError:
             f"the Redis key {text.removeprefix('FOREIGN ')!r} holds something that celery-tsumugi "
             "did not write. Delete it, and keep other programs away from this prefix."
         )
+    # Older versions of redis-py have classes for a cluster's errors only in their cluster client.
+    if text.startswith("MOVED "):
+        error = exceptions.MovedError(text.removeprefix("MOVED "))
     if isinstance(error, exceptions.MovedError):
         return ConfigurationError(
             "this Redis is a node of a cluster, and the keys of this tsumugi_namespace belong to "
             f"the node {error.host}:{error.port}. Redirections are not followed: point "
             "tsumugi_store_url at that node, at a proxy for the cluster, or at a plain Redis."
         )
-    if isinstance(error, exceptions.ClusterCrossSlotError):
+    if isinstance(error, exceptions.ClusterCrossSlotError) or text.startswith("CROSSSLOT "):
         return ConfigurationError(
             "this Redis cluster spreads the keys of one namespace over several slots. "
             "Take the empty braces out of global_keyprefix."
