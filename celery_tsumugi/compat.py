@@ -15,9 +15,10 @@ from types import CellType
 from typing import Any
 
 from billiard import einfo
-from celery import Celery, Task, current_app
+from celery import Celery, Task, current_app, states
 from celery.app import routes, trace, utils
 from celery.concurrency import solo, thread
+from celery.exceptions import TimeLimitExceeded
 from celery.worker import request, state
 from kombu import Connection
 from kombu.transport import virtual
@@ -252,6 +253,8 @@ def error_in(result: Any) -> BaseException | None:
 
 # The worker's main process.
 
+_TIMEOUT_NAMES = _names_in(request.Request.on_timeout)
+
 
 class Request(request.Request):  # type: ignore[misc]
     """Adds hooks. Celery's signals come too late to defer its handling, and lack the process id.
@@ -264,6 +267,16 @@ class Request(request.Request):  # type: ignore[misc]
 
     def on_revoked(self, go_on: Callable[[], object], terminated: bool, expired: bool) -> None:
         go_on()
+
+    def on_hard_timeout(self, timeout: float) -> None:
+        """Also calls the task's hooks, which may release a lock. Celery does that only from 5.7."""
+        super().on_timeout(False, timeout)
+        error, task = TimeLimitExceeded(timeout), self.task
+        if "on_failure" not in _TIMEOUT_NAMES:
+            exc_info = trace_result(error, states.FAILURE).retval
+            task.on_failure(error, self.id, self.args, self.kwargs, exc_info)
+        if "after_return" not in _TIMEOUT_NAMES:
+            task.after_return(states.FAILURE, error, self.id, self.args, self.kwargs, None)
 
     def set_arguments(self, args: Any, kwargs: Any) -> None:
         """For the hooks that Celery calls in this process. The properties are read-only."""

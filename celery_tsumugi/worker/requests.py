@@ -106,7 +106,7 @@ class NodeRequest(compat.Request):
             return
         failure = Failure.of(TimeLimitExceeded(timeout))
         task_ready(self)
-        self._died(TimedOut(failure), partial(super().on_timeout, soft, timeout))
+        self._died(TimedOut(failure), partial(self.on_hard_timeout, timeout))
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False

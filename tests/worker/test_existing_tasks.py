@@ -7,7 +7,6 @@ import pytest
 from celery_tsumugi import Args, RunFailedError
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.model.jobs import Entry
-from tests.support import features
 from tests.support.cluster import settle, unique
 from tests.support.servers import eventually
 
@@ -97,8 +96,7 @@ def test_a_hard_time_limit_fails_the_node_and_its_hook_sees_the_arguments(c):
     mark = unique()
     run = run_of(c, c.hooked_and_slow, mark)
     assert "TimeLimitExceeded" in settle(run).error
-    if features.HARD_LIMIT_CALLS_HOOKS:
-        eventually(lambda: c.kit.effects(mark, "on_failure") == [("TimeLimitExceeded",)])
+    eventually(lambda: c.kit.effects(mark, "on_failure") == [("TimeLimitExceeded",)])
 
 
 def test_a_soft_time_limit_reaches_the_body(c):
