@@ -29,6 +29,14 @@ def running(process):
             process.kill()
 
 
+@pytest.fixture
+def interruptible():
+    """In a background job SIGINT is ignored. Children inherit that, but not a handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def test_other_celery_commands_load_next_to_nothing():
     heavy = "celery_tsumugi", "django_tsumugi", "pydantic", "rich", "sqlalchemy"
     printed = subprocess.check_output([sys.executable, "-c", HELP, *heavy], text=True)
@@ -74,7 +82,7 @@ def test_watch_redraws_a_terminal_until_the_end(cli):
     assert b'"granted"' in rest
 
 
-def test_an_interrupt_leaves_the_run_alone(cli):
+def test_an_interrupt_leaves_the_run_alone(cli, interruptible):
     run = cli.start("approval")
     with running(cli.spawn("watch", run.id)) as process:
         assert process.stdout.readline().startswith("RUNNING")
@@ -84,7 +92,7 @@ def test_an_interrupt_leaves_the_run_alone(cli):
     assert run.status().state == "RUNNING"
 
 
-def test_the_dashboard_opens_at_the_printed_address(cli):
+def test_the_dashboard_opens_at_the_printed_address(cli, interruptible):
     run = cli.start("approval")
     with running(cli.spawn("dashboard", "--port", "0")) as process, requests.Session() as browser:
         browser.trust_env = False
