@@ -1,4 +1,8 @@
-"""OpenTelemetry traces and metrics. Until the app loads an SDK, nothing here imports its API."""
+"""Traces and metrics for OpenTelemetry.
+
+`tracing` and `metrics` return None unless the app has set up an SDK. OpenTelemetry is optional, so
+nothing here imports it before the app has.
+"""
 
 import sys
 from functools import cache

@@ -1,4 +1,8 @@
-"""Counters and histograms from each process, and gauges of the namespace from each worker."""
+"""The OpenTelemetry metrics. Their names and units are public, and listed in docs/operations.md.
+
+Each process counts and times its own work. The gauges describe the whole namespace, and a worker's
+main process supplies their readings.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -11,8 +15,16 @@ from opentelemetry.sdk.metrics import MeterProvider
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.jobs import Notice
 
-# Gives (attributes, value) pairs.
+# A gauge's callback, which returns (attributes, value) pairs.
 Gauge = Callable[[], Iterable[tuple[Mapping[str, str], int]]]
+
+# Exporters leave a unit in braces out of a metric's name.
+_GAUGE_UNITS = {
+    "tsumugi.work.waiting": "{item}",
+    "tsumugi.runs.delayed": "{run}",
+    "tsumugi.runs.active": "{run}",
+    "tsumugi.runs.failed": "{run}",
+}
 
 
 def active() -> "Metrics | None":
@@ -21,7 +33,7 @@ def active() -> "Metrics | None":
 
 @cache
 def instruments() -> "Metrics":
-    """The API's proxies pass on to a provider that is set later."""
+    """They may be made before the app sets its provider, since the API's proxies forward to it."""
     return Metrics(metrics.get_meter("celery_tsumugi"))
 
 
@@ -32,7 +44,7 @@ class Metrics:
         self._nodes = meter.create_counter("tsumugi.nodes.finished", "{node}")
         self._failures = meter.create_counter("tsumugi.attempts.failed", "{attempt}")
         self._stalls = meter.create_counter("tsumugi.attempts.lost", "{attempt}")
-        # In milliseconds, which the default buckets are made for.
+        # The conventions prefer seconds, but the SDK's default buckets are made for milliseconds.
         histogram = partial(meter.create_histogram, unit="ms")
         self._waits = histogram("tsumugi.node.queue_wait")
         self._durations = histogram("tsumugi.node.duration")
@@ -55,7 +67,8 @@ class Metrics:
 
     def observe(self, gauges: Mapping[str, Gauge]) -> None:
         for name, gauge in gauges.items():
-            self._meter.create_observable_gauge(name, [partial(_observations, gauge)])
+            callback = partial(_observations, gauge)
+            self._meter.create_observable_gauge(name, [callback], _GAUGE_UNITS[name])
 
 
 def _observations(gauge: Gauge, options: CallbackOptions) -> list[Observation]:

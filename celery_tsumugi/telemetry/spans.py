@@ -1,8 +1,12 @@
-"""One trace for each run. Its context lies in the run's headers, which reach every node."""
+"""The OpenTelemetry spans. Each run is one trace.
+
+Starting a run writes the trace's context into the run's headers. Those reach every node, so a span
+on any worker can join the trace.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -32,24 +36,28 @@ def _celery_is_instrumented() -> bool:
     return bool(instance and instance.is_instrumented_by_opentelemetry)
 
 
+def _context_of(headers: Headers, default: context.Context) -> context.Context:
+    """A run's headers may hold any JSON, but propagators raise on values that are not text."""
+    texts = {name: value for name, value in (headers or {}).items() if isinstance(value, str)}
+    return propagate.extract(texts, default)
+
+
 class Tracing:
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 
     @contextmanager
     def starting(self, flow: str, run_id: str, headers: Headers) -> Iterator[Headers]:
-        """Gives the run's headers. A context that the caller has put there stands."""
+        """Yields the run's headers. If the caller put a context there, that is the parent."""
         attributes = {"tsumugi.flow": flow, "tsumugi.run.id": run_id}
-        parent = propagate.extract(headers or {}, context.get_current())
-        with self._tracer.start_as_current_span(
-            f"start {flow}", parent, SpanKind.PRODUCER, attributes
-        ):
+        parent = _context_of(headers, context.get_current())
+        with self._span(f"start {flow}", SpanKind.PRODUCER, attributes, parent):
             carrier = dict(headers or {})
             propagate.inject(carrier)
             yield carrier
 
     def new_trace(self, flow: str) -> Headers:
-        """For a run that nobody calls. The span is never ended, as the commit may be refused."""
+        """Headers for a scheduled run. The span is never ended, as the commit may be refused."""
         root = self._tracer.start_span(f"start {flow}", context.Context())
         carrier: dict[str, str] = {}
         propagate.inject(carrier, trace.set_span_in_context(root, context.Context()))
@@ -57,8 +65,8 @@ class Tracing:
 
     @contextmanager
     def within(self, headers: Headers) -> Iterator[None]:
-        """So that the spans of Celery's own instrumentation join the run's trace."""
-        token = context.attach(propagate.extract(headers or {}, context.Context()))
+        """Makes the run's trace current, so that the spans of Celery's instrumentation join it."""
+        token = context.attach(_context_of(headers, context.Context()))
         try:
             yield
         finally:
@@ -66,7 +74,7 @@ class Tracing:
 
     @contextmanager
     def node(self, node: NodeRecord) -> Iterator[None]:
-        """Around one pass of the body. Where Celery's task has a span already, that one serves."""
+        """Covers one pass of a body. If Celery's instrumentation has a span, that one is used."""
         attributes: dict[str, str | int] = {
             "tsumugi.flow": node.run.flow,
             "tsumugi.run.id": node.run.id,
@@ -83,13 +91,11 @@ class Tracing:
         ):
             yield
 
-    @contextmanager
-    def step(self, name: str) -> Iterator[None]:
-        with self._span(f"step {name}", SpanKind.INTERNAL, {"tsumugi.step": name}):
-            yield
+    def step(self, name: str) -> AbstractContextManager[None]:
+        return self._span(f"step {name}", SpanKind.INTERNAL, {"tsumugi.step": name})
 
     def slept(self, name: str, began: float, ended: float) -> None:
-        """No process was there for it, so its span is written afterwards."""
+        """No process runs during a sleep, so its span is written afterwards."""
         attributes = {"tsumugi.step": name}
         span = self._tracer.start_span(
             f"wait {name}", attributes=attributes, start_time=int(began * 1e9)
@@ -98,14 +104,15 @@ class Tracing:
 
     @contextmanager
     def _span(
-        self, name: str, kind: SpanKind, attributes: Mapping[str, str | int]
+        self,
+        name: str,
+        kind: SpanKind,
+        attributes: Mapping[str, str | int],
+        parent: context.Context | None = None,
     ) -> Iterator[None]:
+        """Records an exception itself, because the SDK would export the passwords in its text."""
         with self._tracer.start_as_current_span(
-            name,
-            kind=kind,
-            attributes=attributes,
-            record_exception=False,
-            set_status_on_exception=False,
+            name, parent, kind, attributes, record_exception=False, set_status_on_exception=False
         ) as span:
             try:
                 yield
@@ -118,5 +125,6 @@ class Tracing:
                     "stacktrace": failure.traceback,
                 }
                 span.add_event("exception", {f"exception.{k}": text for k, text in details.items()})
+                span.set_attribute("error.type", failure.type)
                 span.set_status(StatusCode.ERROR, failure.summary)
                 raise

@@ -33,7 +33,8 @@ def set_up(instrument_celery):
 @app.task(name="begin")
 def begin():
     with trace.get_tracer("test").start_as_current_span("request"):
-        tsumugi.start(flaky, delay=3600)
+        # Headers that a propagator reads, but which are not text.
+        tsumugi.start(flaky, delay=3600, headers={"traceparent": 1, "baggage": 2})
         return outer.start().id
 
 
@@ -62,7 +63,7 @@ def dump():
         for metric in scope.metrics
         for point in metric.data.data_points
     ]
-    return found, points
+    return found, points, {metric.name: metric.unit for scope in scopes for metric in scope.metrics}
 
 
 @tsumugi.performer(max_attempts=2, backoff=Backoff.fixed(0.05))

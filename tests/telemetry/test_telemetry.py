@@ -13,7 +13,7 @@ def seen(request, new_shared_cluster):
     c.set_up.delay(request.param).get(60)
     c.run = c.tsumugi.run(c.begin.delay().get(60))
     c.run.wait(60)
-    c.found, c.points = c.dump.delay().get(60)
+    c.found, c.points, c.units = c.dump.delay().get(60)
     c.instrumented, c.log = request.param, worker.log
     worker.kill()
     return c
@@ -63,6 +63,17 @@ def test_metrics(seen):
         "tsumugi.work.waiting": 0,
     }
     assert ["tsumugi.runs.finished", {"flow": "outer", "state": "COMPLETED"}, 1] in seen.points
+
+
+def test_every_metric_has_a_unit(seen):
+    units = {name: unit for name, unit in seen.units.items() if name.startswith("tsumugi")}
+    assert all(units.values())
+    assert (units["tsumugi.runs.active"], units["tsumugi.node.duration"]) == ("{run}", "ms")
+
+
+def test_a_failed_span_names_the_type_of_its_error(seen):
+    types = [span.get("error.type") for span in named(seen, "run flaky")]
+    assert types == ([] if seen.instrumented else ["ConnectionError", None])
 
 
 def test_log_records_carry_the_run_and_the_node(seen):
