@@ -11,6 +11,7 @@ from celery import Celery
 
 from celery_tsumugi import compat
 from celery_tsumugi.api import overview, starting
+from celery_tsumugi.api.decorator_order import DecoratorOrder
 from celery_tsumugi.api.decorators import FlowDecorator, WorkflowDecorator
 from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
@@ -21,7 +22,7 @@ from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
-from celery_tsumugi.definition.registry import Registry, is_flow, is_task
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_task
 from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions
 from celery_tsumugi.eager import LocalRuntime, driving
@@ -65,6 +66,7 @@ class Tsumugi:
         self._registry = Registry(app)
         self._cluster = ClusterRuntime(self._registry, wrapper.fit)
         self._flows: dict[str, Flow[Any, Any] | Workflow[Any, Any]] = {}
+        self._decorator_order = DecoratorOrder(app)
         bootstep.join(self._cluster)
 
     @property
@@ -149,7 +151,8 @@ class Tsumugi:
             if not is_task(task):
                 if not inspect.isfunction(task):
                     raise FlowDefinitionError(f"a performer is a task or a function, not {task!r}")
-                task = self.app.task(task)
+                name, task = task.__name__, self.app.task(task)
+                self._decorator_order.add_performer(task, name)
             self._registry.add_performer(task, checked)
             return task
 
@@ -294,6 +297,7 @@ class Tsumugi:
 
     def _add(self, flow: S) -> S:
         self._registry.add(flow)
+        self._decorator_order.add_flow(flow, flow.name)
         flow.runtime = self._runtime
         self._flows[flow.name] = flow  # type: ignore[assignment]
         return flow
@@ -309,7 +313,7 @@ class Tsumugi:
 
 
 def _name(given: str | None, function: Any) -> str:
-    if not callable(function):
+    if as_runnable(function) or not callable(function):
         raise FlowDefinitionError(f"expected a function, not {function!r}; give a name as name=...")
     return str(function.__name__) if given is None else given
 
