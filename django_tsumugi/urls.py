@@ -1,15 +1,18 @@
-"""The REST API: ``path("api/", include("django_tsumugi.urls"))``."""
+"""The REST API. A project mounts it with ``path("api/", include("django_tsumugi.urls"))``."""
 
-from django.contrib.auth.decorators import login_not_required
-from django.urls import URLPattern
+from functools import partial, update_wrapper
+from typing import Any
 
 from django_tsumugi.rest.routes import api
 from django_tsumugi.web import outside_transactions
 
-urlpatterns = api.urls[0]
+urlpatterns: list[Any] = api.urls[0]
 app_name = "django_tsumugi"
 
 for pattern in urlpatterns:
-    if isinstance(pattern, URLPattern):
-        # LoginRequiredMiddleware would turn away callers with a token. Each route guards itself.
-        pattern.callback = outside_transactions(login_not_required(pattern.callback))
+    # In older releases of ninja the views are bound methods, which take no attributes.
+    view = update_wrapper(partial(pattern.callback), pattern.callback)
+    pattern.callback = outside_transactions(view)
+    # LoginRequiredMiddleware would turn away callers with a token, and each route guards itself.
+    # This is all that `login_not_required` does, which Django 4.2 and 5.0 lack.
+    pattern.callback.login_required = False

@@ -1,4 +1,8 @@
-"""The graph as SVG. Attributes carry its look, so a page's CSS can restyle it by class."""
+"""Draws a graph as SVG, for the admin and for `celery tsumugi graph`.
+
+The look is set by attributes and never by inline styles. So a page's CSS can restyle the drawing by
+class, and a Content Security Policy has nothing to block.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
@@ -33,8 +37,6 @@ def to_svg(
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" class="tsumugi-graph" width="{width}" '
         f'height="{height}" viewBox="{-_MARGIN} {-_MARGIN} {width} {height}" role="group" '
-        # A page may shrink it to fit, but only so far that it can still be read.
-        f'style="min-width: {width * 3 // 4}px" '
         f'aria-label="{escape(title)}" font-family="system-ui, Helvetica, Arial, sans-serif">',
         f'<rect class="paper" x="{-_MARGIN}" y="{-_MARGIN}" width="{width}" height="{height}" '
         'fill="#fff"/>',

@@ -1,6 +1,7 @@
 """What every page goes through: the permission, the admin's frame, and errors as pages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from django.contrib.admin import AdminSite
@@ -8,6 +9,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 from django.urls import reverse
+from django.utils.text import capfirst
 from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
 from celery_tsumugi import StoreUnavailableError, TsumugiError
@@ -42,11 +44,13 @@ def as_admin_view(site: AdminSite, opts: Any, verb: Verb, view: View) -> Callabl
             page = _problem(error)
         if not isinstance(page, Page):
             return page
+        section_url = link(request, f"{opts.model_name}_changelist")
         context = {
             **site.each_context(request),
             "opts": opts,
             "subtitle": None,
-            "section_url": link(request, f"{opts.model_name}_changelist"),
+            "section_url": section_url,
+            "crumbs": [*_crumbs(request, opts, section_url), *page.context.get("parents", ())],
             "may_add": may(request, "add"),
             "may_change": may(request, "change"),
             **page.context,
@@ -56,6 +60,14 @@ def as_admin_view(site: AdminSite, opts: Any, verb: Verb, view: View) -> Callabl
         return HttpResponse(html.encode(errors="backslashreplace"), status=page.code)
 
     return outside_transactions(site.admin_view(serve))
+
+
+def _crumbs(request: HttpRequest, opts: Any, section_url: str) -> Iterator[tuple[Any, str]]:
+    in_site = partial(reverse, current_app=request.current_app)
+    yield "Home", in_site("admin:index")
+    yield opts.app_config.verbose_name, in_site("admin:app_list", args=[opts.app_label])
+    if request.path != section_url and may(request, "view"):
+        yield capfirst(opts.verbose_name_plural), section_url
 
 
 def _problem(error: TsumugiError) -> Page:

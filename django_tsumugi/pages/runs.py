@@ -66,6 +66,7 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
         "node",
         node.id,
         **_about(status),
+        parents=[(run.id, link(request, "run_detail", run.id))],
         node=node,
         after=next((shape.after for shape in run.graph if shape.id == node.id), ()),
         steps=node.steps[-STEPS:],

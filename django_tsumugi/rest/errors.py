@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, JsonResponse
-from ninja.errors import HttpError, ValidationError
+from ninja.errors import AuthenticationError, HttpError, ValidationError
 
 from celery_tsumugi import TsumugiError
 from celery_tsumugi.plain import plain
 from django_tsumugi.web import status_of
 
-HANDLED = (TsumugiError, ValidationError, HttpError, RequestDataTooBig)
+# `AuthenticationError` is an `HttpError` only since ninja 1.4.
+HANDLED = (TsumugiError, ValidationError, AuthenticationError, HttpError, RequestDataTooBig)
 
 
 def refusal(request: HttpRequest, error: object) -> JsonResponse:
@@ -25,6 +26,8 @@ def refusal(request: HttpRequest, error: object) -> JsonResponse:
             fields = (".".join(map(str, place)) for place in places)
             texts = (problem["msg"] for problem in error.errors)
             return _reply(422, "the request is invalid", zip(fields, texts, strict=True))
+        case AuthenticationError():
+            return _reply(401, "Unauthorized")
         case HttpError(status_code=400):
             return _reply(422, "the body is not valid JSON")
         case HttpError():

@@ -3,6 +3,7 @@
 import json
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 from django import template
 from django.utils import timezone
@@ -20,6 +21,8 @@ from celery_tsumugi.plain import (
 
 register = template.Library()
 register.filter("tone", tone_of)
+# Without USE_TZ, which is off by default in Django 4.2, `date` would leave a time in UTC.
+register.filter("local", timezone.localtime)
 
 _MAX_VALUE = 20_000
 _MAX_SUMMARY = 300
@@ -30,6 +33,22 @@ _FINISHED = (
     NodeState.STALLED,
     NodeState.CANCELLED,
 )
+
+
+@register.simple_tag(takes_context=True)
+def nonce_attribute(context: template.Context) -> str:
+    """Stands in for ``{% csp_nonce_attr %}``, which came with Django 6.1."""
+    nonce = context.get("csp_nonce")
+    # Django's lazy nonce is false until it has been read.
+    return "" if nonce is None else format_html('nonce="{}"', nonce)
+
+
+@register.simple_tag(takes_context=True)
+def query_with(context: template.RequestContext, **changes: str | None) -> str:
+    """Stands in for ``{% querystring %}``, which came with Django 5.1. None removes a parameter."""
+    parameters = context.request.GET.dict() | changes
+    query = urlencode({name: value for name, value in parameters.items() if value is not None})
+    return query and f"?{query}"
 
 
 @register.filter

@@ -8,10 +8,15 @@ import pytest
 from django.conf import settings
 from django.core.management import call_command
 from django.db import connections, transaction
+from django.http import HttpResponse
 from django.test import Client, override_settings
 
 from tests.django_tsumugi.shop import TOKEN, Shop
 from tests.support.cluster import ROOT
+
+# Django has this since 5.2.
+if not hasattr(HttpResponse, "text"):
+    HttpResponse.text = property(lambda response: response.content.decode())
 
 PEOPLE = {
     "staff": (),

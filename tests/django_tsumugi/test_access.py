@@ -1,3 +1,4 @@
+import django
 import pytest
 from django.test import Client, modify_settings, override_settings
 from django.urls import get_resolver, resolve
@@ -132,6 +133,7 @@ def test_missing_or_malformed_tokens_open_nothing(shop, tokens, sent):
     assert reply.status_code == 401
 
 
+@pytest.mark.skipif(django.VERSION < (5, 1), reason="the middleware came with Django 5.1")
 def test_a_token_gets_past_the_login_required_middleware(shop):
     middleware = "django.contrib.auth.middleware.LoginRequiredMiddleware"
     with modify_settings(MIDDLEWARE={"append": middleware}):

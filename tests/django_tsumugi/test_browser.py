@@ -4,6 +4,7 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import django
 import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
@@ -13,6 +14,7 @@ from tests.django_tsumugi.shop import hidden_of
 from tests.support.servers import free_port, program
 
 PATIENCE = 60_000
+STRICT = "--settings", "tests.django_tsumugi.strict_settings"
 expect.set_options(timeout=PATIENCE)
 
 
@@ -41,7 +43,7 @@ def demo(browser, folder):
     def ready(log):
         return is_listening(port) and re.search(r"Open (\S+) as admin, password (\S+)", log)
 
-    command = "examples/django_shop/manage.py", "demo", "--port", port
+    command = "examples/django_shop/manage.py", "demo", "--port", port, *STRICT
     with background(*command, log=folder / "log", ready=ready, SHOP_DATA=str(folder)) as found:
         with browser.new_page() as page:
             page.goto(found[1])
@@ -60,6 +62,7 @@ def page(browser, demo):
     with browser.new_page(base_url=f"{site}admin/django_tsumugi/", storage_state=cookies) as page:
         page.set_default_timeout(PATIENCE)
         page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
         page.on("request", lambda request: urls.append(request.url))
         yield page
     assert errors == []
@@ -143,6 +146,21 @@ def test_a_graph_larger_than_its_frame_can_be_shown_whole(page):
     expect(node(page, "ship")).not_to_be_in_viewport(ratio=1)
     page.get_by_label("Show all").check()
     expect(node(page, "ship")).to_be_in_viewport(ratio=0.99)
+
+
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="the admin has nonces since Django 6.1")
+def test_these_tests_run_under_a_nonce_only_policy(page):
+    policy = page.goto("run/").headers["content-security-policy"]
+    assert re.search(r"script-src 'nonce-[\w-]+'; style-src 'nonce-[\w-]+';", policy)
+
+
+def test_the_breadcrumbs_look_like_the_admins_own(page):
+    page.goto("../auth/user/")
+    colour = page.locator(".breadcrumbs").evaluate("bar => getComputedStyle(bar).backgroundColor")
+    page.goto("run/checkout:order-1041/node/charge/")
+    expect(page.locator(".breadcrumbs")).to_have_css("background-color", colour)
+    links = ["Home", "Tsumugi", "Runs", "checkout:order-1041"]
+    expect(page.locator(".breadcrumbs a")).to_have_text(links)
 
 
 def test_the_graph_follows_the_admins_theme(page):

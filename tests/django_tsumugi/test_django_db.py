@@ -4,6 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import django
 import psycopg
 import pytest
 
@@ -14,10 +15,13 @@ PROJECT = Path(__file__).parent / "project"
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request, tmp_path):
+    path = str(tmp_path / "depot.sqlite")
+    if request.param == "sqlite" and django.VERSION < (5, 1):
+        return {"ENGINE": "config.sqlite", "NAME": path, "OPTIONS": {"timeout": 30}}
     if request.param == "sqlite":
         return {
             "ENGINE": "django.db.backends.sqlite3",
-            "NAME": str(tmp_path / "depot.sqlite"),
+            "NAME": path,
             "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 30},
         }
     server = request.getfixturevalue("postgres_server")
@@ -44,6 +48,10 @@ def test_a_worker_discovers_flows_and_runs_what_was_committed(database, tmp_path
     with background(*worker, log=tmp_path / "log", ready=lambda log: " ready." in log, **options):
         manage("shell", "-c", "import depot.scenario")
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_form_that_arrives_on_several_connections_acts_once(database):
+    python("-m", "django", "shell", "-c", "import depot.submissions", **project(database))
 
 
 # The store is in use before the runner switches databases, as after a start-up hook.

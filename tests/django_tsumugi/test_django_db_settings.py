@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import django
 import psycopg
 import pytest
 
@@ -78,11 +79,12 @@ def test_tables_that_the_login_made_stay_in_use(database, sql):
 @on_postgres
 def test_djangos_other_options_behind_pgbouncer(database, postgres_server):
     options = {
-        "pool": {"max_size": 1},
         "isolation_level": psycopg.IsolationLevel.SERIALIZABLE,
         "server_side_binding": True,
         "prepare_threshold": 0,
     }
+    if django.VERSION >= (5, 1):
+        options["pool"] = {"max_size": 1}
     with PgBouncer(postgres_server) as bouncer:
         settings = {**database, "PORT": bouncer.port, "OPTIONS": options}
         assert "8 runs" in shell(START, **project(settings))

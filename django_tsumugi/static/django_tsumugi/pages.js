@@ -12,6 +12,7 @@
     const focused = stops().find((stop) => stop === document.activeElement);
     const unfolded = [...part.querySelectorAll("details[open] > summary")].map(name);
     part.innerHTML = html;
+    keepReadable(part);
     for (const stop of stops()) {
       if (unfolded.includes(name(stop))) stop.parentElement.open = true;
     }
@@ -45,7 +46,13 @@
     if (live) setTimeout(poll, pause);
   }
 
-  // A graph may be larger than its frame.
+  // A graph shrinks to fit its frame, but only so far. A strict CSP would block this as an inline style.
+  function keepReadable(container) {
+    const svg = container.querySelector(".tsumugi-graph");
+    if (svg) svg.style.minWidth = `${0.75 * svg.getAttribute("width")}px`;
+  }
+
+  // A graph may be larger than its frame, so this scrolls to the node that matters most.
   function showTrouble(graph) {
     const first = (selector) => graph.querySelector(selector);
     const node = first(".tone-failed, .tone-stalled") ?? first(".tone-running, .tone-waiting") ?? first(".node");
@@ -81,6 +88,7 @@
 
   for (const box of document.querySelectorAll("textarea.line")) box.addEventListener("keydown", submitOnEnter);
   for (const input of document.querySelectorAll("[type=password]")) input.addEventListener("paste", keepLineBreaks);
+  keepReadable(document);
   document.querySelectorAll(".graph").forEach(showTrouble);
   document.getElementById("select-all")?.addEventListener("change", ({ target }) => {
     for (const box of target.form.querySelectorAll("[name=run]")) box.checked = target.checked;

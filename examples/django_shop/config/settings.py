@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import django
+
 BASE_DIR = Path(__file__).resolve().parent.parent
 DATA_DIR = Path(os.environ.get("SHOP_DATA", BASE_DIR))
 
@@ -48,10 +50,12 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": DATA_DIR / "shop.sqlite",
-        # Workers write to this file too, and a deferred transaction cannot wait for them.
-        "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 20},
+        "OPTIONS": {"timeout": 20},
     }
 }
+if django.VERSION >= (5, 1):
+    # Workers write to this file too, and a transaction that has read cannot wait for them.
+    DATABASES["default"]["OPTIONS"]["transaction_mode"] = "IMMEDIATE"
 
 CELERY_BROKER_URL = f"sqla+sqlite:///{DATA_DIR / 'broker.sqlite'}"
 CELERY_RESULT_BACKEND = "django-db"
