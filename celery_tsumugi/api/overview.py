@@ -23,7 +23,7 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import PAGE, Draft, each
-from celery_tsumugi.engine.limits import pauses, policies
+from celery_tsumugi.engine.limits import pauses, places
 from celery_tsumugi.errors import RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
@@ -129,13 +129,13 @@ def limit_statuses(draft: Draft, registry: Registry) -> list[LimitStatus]:
 
 def _declared_lanes(registry: Registry) -> Iterator[Lane]:
     if registry.settings.concurrency:
-        yield policies.namespace_lane(registry.settings.concurrency)
+        yield places.namespace_lane(registry.settings.concurrency)
     for name in (*registry.performers, *filter(registry.workflow, registry.runnables)):
         options = registry.options(name).values
         if concurrency := options.get("concurrency"):
-            yield policies.concurrency_lane(name, concurrency)
+            yield places.concurrency_lane(name, concurrency)
         if rate := options.get("rate"):
-            yield policies.rate_lane(name, *rate)
+            yield places.rate_lane(name, *rate)
 
 
 def worker_statuses(draft: Draft) -> list[WorkerStatus]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from celery_tsumugi.engine.children import expansion, family
+from celery_tsumugi.engine.children import expansion, parents
 from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft, Expansion, World
 from celery_tsumugi.model.jobs import Job
@@ -13,7 +13,7 @@ class Expander:
     def __init__(self, world: World, work: Expansion) -> None:
         self.work = work
         self._world = world
-        self._chunks: Iterator[list[Job]] = family.chunks(
+        self._chunks: Iterator[list[Job]] = parents.chunks(
             world.definitions.children(work.flow, work.node, work.inputs)
         )
         self._ahead: list[Job] | None = None

@@ -13,7 +13,7 @@ from typing import Any
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tsumugi.body.attempt import Attempt
-from celery_tsumugi.engine.children import family
+from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.decide import work_off
 from celery_tsumugi.engine.definitions import Abandoned
 from celery_tsumugi.engine.draft import Draft
@@ -68,7 +68,7 @@ class Report:
 
         if isinstance(outcome, Succeeded) and outcome.spawned:
             # Many children, or large ones, would be too much for one commit.
-            *early, _ = family.chunks(outcome.spawned)
+            *early, _ = parents.chunks(outcome.spawned)
             for number, chunk in enumerate(early):
                 write = partial(attempts.stage_early, number=number, chunk=chunk)
                 session.commit(partial(write, run_id=node.run.id, node_id=node.id, token=token))

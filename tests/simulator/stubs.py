@@ -13,7 +13,6 @@ from greenlet import GreenletExit, getcurrent
 from celery_tsumugi.body import attempt, execution
 from celery_tsumugi.body.steps import step
 from celery_tsumugi.engine import decide, draft
-from celery_tsumugi.engine.children import family
 from celery_tsumugi.engine.limits import arrivals, lanes
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, packing

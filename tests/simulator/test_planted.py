@@ -6,7 +6,7 @@ import pytest
 
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.limits import lanes, policies
+from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.engine.nodes import attempts, journal, triggers
 from celery_tsumugi.engine.runs import resume
 from celery_tsumugi.model import keys

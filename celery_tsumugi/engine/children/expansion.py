@@ -6,7 +6,7 @@ that is cancelled, refused or lost gives back the room that its chunks took.
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine.children import family
+from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft, Expansion
@@ -47,10 +47,10 @@ def stage(
         )
         return False
     if chunk:
-        family.stage(draft, node, chunk)
+        parents.stage(draft, node, chunk)
     if last:
         node.work_done = True
-        family.seal(draft, node, count)
+        parents.seal(draft, node, count)
         transitions.conclude(draft, node, NodeState.COMPLETED)
     else:
         _renew(draft, node)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from celery_tsumugi.codec.digests import digest
-from celery_tsumugi.engine.children import family
+from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.cluster import routing, workers
 from celery_tsumugi.engine.draft import Confidence, Draft
-from celery_tsumugi.engine.limits import policies
+from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import deadlines, history, sleeps, transitions
 from celery_tsumugi.engine.runs import lifecycle, resume
 from celery_tsumugi.model import keys
@@ -55,7 +55,7 @@ def stage_early(
 ) -> None:
     """Writes some spawned children ahead of the outcome. Only that makes them count."""
     if node := held(draft, run_id, node_id, token):
-        family.write_chunk(draft, node, node.chunks + number, chunk)
+        parents.write_chunk(draft, node, node.chunks + number, chunk)
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
@@ -110,14 +110,14 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
         # The guard on the node's record covers it: only a success writes a result.
         draft.known[keys.result(node.run.id, node.id)] = None
     if outcome.spawned:
-        for number, chunk in enumerate(family.chunks(outcome.spawned)):
-            family.stage(draft, node, chunk, is_written=number < outcome.staged)
-        family.seal(draft, node, len(outcome.spawned))
+        for number, chunk in enumerate(parents.chunks(outcome.spawned)):
+            parents.stage(draft, node, chunk, is_written=number < outcome.staged)
+        parents.seal(draft, node, len(outcome.spawned))
     transitions.conclude(draft, node, NodeState.COMPLETED)
 
 
 def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
-    options = policies.options_of(draft, node)
+    options = places.options_of(draft, node)
     repeatable = options.guarantee == "at-least-once"
     given_up = not repeatable and isinstance(outcome, Lost | TimedOut | Stopped)
     if given_up or (isinstance(outcome, Raised) and not outcome.recoverable):

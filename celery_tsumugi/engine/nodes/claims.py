@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.limits import lanes, policies
+from celery_tsumugi.engine.limits import lanes, places
 from celery_tsumugi.engine.nodes import attempts, deadlines, dispatch, transitions
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.model import keys
@@ -54,7 +54,7 @@ def claim_inline(
 ) -> NodeRecord | None:
     """Claims a node that this draft was about to send, if it is `inline` and free of limits."""
     for node, _ in draft.outbox.values():
-        wanted = not node.lanes and policies.options_of(draft, node).inline
+        wanted = not node.lanes and places.options_of(draft, node).inline
         if wanted and may_run(node.task, node.queue) and not _more_urgent(draft, node):
             return take(draft, node, claimant)
     return None
@@ -75,7 +75,7 @@ def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
 
 
 def _priority(draft: Draft, node: NodeRecord) -> int:
-    return policies.options_of(draft, node).priority
+    return places.options_of(draft, node).priority
 
 
 def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
@@ -86,7 +86,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
         return None
     # Only the worker that claims a node is sure to know its performer.
     node.policy = draft.definitions.policy(node.task)
-    options = policies.options_of(draft, node)
+    options = places.options_of(draft, node)
     due = dispatch.end_of_delay(node, options) or draft.now
     if draft.now < due or draft.definitions.late_options(node):
         transitions.leave_attempt_lanes(draft, node)
@@ -111,7 +111,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
 
 
 def _take_places(draft: Draft, node: NodeRecord, options: Options) -> Lane | None:
-    wanted = policies.lanes_of(draft, node, options)
+    wanted = places.lanes_of(draft, node, options)
     for_life = tuple(lane for lane in wanted if lane.hold is Hold.LIFE)
     for_attempt = wanted[len(for_life) :]
     if lanes.is_paused(draft, node.task):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from celery_tsumugi.codec.values import Stored
-from celery_tsumugi.engine.children import expansion, family
+from celery_tsumugi.engine.children import expansion, parents
 from celery_tsumugi.engine.cluster import routing
 from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft, Missing
@@ -83,7 +83,7 @@ def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs)
             resume.start_over(draft, node, new_keys=False)
         draft.wake(node.ref)
     elif node.work_done:
-        family.revive(draft, node)
+        parents.revive(draft, node)
     elif shape.kind is Kind.FAN_OUT:
         expansion.begin(draft, node, shape, inputs)
     elif shape.kind is Kind.EVENT:

@@ -1,10 +1,10 @@
 """From "may run" to a message: through the delay, the backoff and the lanes."""
 
-from celery_tsumugi.engine.children import family, subflows
+from celery_tsumugi.engine.children import parents, subflows
 from celery_tsumugi.engine.cluster import messages, routing
 from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.limits import groups, lanes, policies
+from celery_tsumugi.engine.limits import groups, lanes, places
 from celery_tsumugi.engine.nodes import callbacks, deadlines, transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.options import Options
@@ -18,7 +18,7 @@ def begin(draft: Draft, node: NodeRecord) -> None:
     """For a PENDING node that has its job."""
     if node.group_lane:
         node.group_lane = groups.lent_lane(draft, node, node.group_lane) or node.group_lane
-    options = policies.options_of(draft, node)
+    options = places.options_of(draft, node)
     if due := end_of_delay(node, options):
         transitions.free_window_slot(draft, node)
         transitions.schedule(draft, node, due)
@@ -43,7 +43,7 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     if node.due is not None and draft.now < node.due:
         draft.set_timer(node.ref, node.due)
     elif _ask_late_options(draft, node):
-        _through_lanes(draft, node, policies.options_of(draft, node))
+        _through_lanes(draft, node, places.options_of(draft, node))
 
 
 def _ask_late_options(draft: Draft, node: NodeRecord) -> bool:
@@ -83,7 +83,7 @@ def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:
 
 
 def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
-    ahead = node.lanes if node.parked else policies.lanes_of(draft, node, options, to_send=True)
+    ahead = node.lanes if node.parked else places.lanes_of(draft, node, options, to_send=True)
     if ahead:
         node.lanes = tuple(lane for lane in ahead if lane.hold is not Hold.NEVER)
         if node.parked:
@@ -97,7 +97,7 @@ def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
             park(draft, node, full)
             return
     if node.work_done:
-        family.revive(draft, node)
+        parents.revive(draft, node)
     elif node.kind is Kind.SUBFLOW:
         subflows.launch(draft, node)
     else:

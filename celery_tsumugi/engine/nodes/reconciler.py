@@ -1,6 +1,6 @@
 """Reconciling a node: which rule applies in which state."""
 
-from celery_tsumugi.engine.children import expansion, family, subflows
+from celery_tsumugi.engine.children import expansion, parents, subflows
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import (
@@ -33,7 +33,7 @@ def reconcile(draft: Draft, ref: Ref) -> None:
     elif node.state is NodeState.RUNNING:
         attempts.reconcile(draft, node)
     elif node.pending_state:
-        family.reconcile(draft, node)
+        parents.reconcile(draft, node)
     elif node.state is NodeState.WAITING and node.child_run:
         subflows.follow(draft, node)
     elif abort := node.abort:

@@ -1,6 +1,6 @@
 """A body that has suspended itself, until a time, an event or the end of a child."""
 
-from celery_tsumugi.engine.children import family
+from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.engine.runs import events, lifecycle, resume
@@ -39,7 +39,7 @@ def _start_child(draft: Draft, node: NodeRecord, job: Job) -> None:
     draft.presume(keys.node(node.run.id, child_id), None)
     child = draft.find(node.run, child_id)
     if child is None:
-        child = family.create(draft, node, job)
+        child = parents.create(draft, node, job)
         child.awaited = True
         draft.add(keys.run(node.run.id, "total"), 1)
     elif child.state in FAILED and transitions.may_restart(draft, child):

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from celery_tsumugi.engine.children.family import MIN_WINDOW
+from celery_tsumugi.engine.children.parents import MIN_WINDOW
 
 
 @pytest.mark.parametrize("child", ["task", "subflow"])

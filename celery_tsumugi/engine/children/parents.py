@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import PAGE, Draft
-from celery_tsumugi.engine.limits import policies
+from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.engine.runs import resume
 from celery_tsumugi.model import keys
@@ -175,7 +175,7 @@ def _let_out(draft: Draft, node: NodeRecord) -> None:
     elif (node.chunks > 1 or node.children > MIN_WINDOW) and _has_several_queues(draft, node):
         size = _window(draft) * _batch(node)
         for child in chosen:
-            child.lanes = (policies.window_lane(node, child.queue, size),) if child.queue else ()
+            child.lanes = (places.window_lane(node, child.queue, size),) if child.queue else ()
     if exhausted:
         _end_scan(draft, node)
         # New children may all have finished, or there may have been none to revive.
