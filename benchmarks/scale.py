@@ -79,9 +79,9 @@ def _life_cycle(bench, size):
 
 
 def _expire(draft, run_id):
-    run = draft.run(run_id)
+    run = draft.records.run(run_id)
     run.due = draft.now
-    draft.wake(run.ref)
+    draft.timers.wake(run.ref)
 
 
 def _ends_with(run, error):

@@ -16,13 +16,14 @@ from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
-from celery_tsumugi.engine.draft import Confidence, Draft
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.errors import FlowNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Holder
+from celery_tsumugi.model.messages import Message, Notice, Receipt
+from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.runtime import Runtime, announce
@@ -162,7 +163,7 @@ class LocalRuntime(Runtime):
 
 
 def _is_finished(ref: Ref, draft: Draft) -> bool:
-    run = draft.run(ref.owner)
+    run = draft.records.run(ref.owner)
     return run is None or run.finished
 
 

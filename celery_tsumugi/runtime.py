@@ -19,7 +19,8 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import ConfigurationError
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import TROUBLE, Launch, Notice
+from celery_tsumugi.model.jobs import Launch
+from celery_tsumugi.model.messages import LOG, Notice
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Session
 
@@ -30,7 +31,7 @@ logger = logging.getLogger("celery_tsumugi")
 
 
 def announce(notice: Notice) -> None:
-    if notice.signal == TROUBLE:
+    if notice.signal == LOG:
         _log_trouble(**notice.details)
     elif (signal := getattr(signals, notice.signal)).receivers:
         signal.send(sender=notice.flow, **notice.details)

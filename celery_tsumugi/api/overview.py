@@ -22,16 +22,18 @@ from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import PAGE, Draft, each
-from celery_tsumugi.engine.limits import pauses, places
+from celery_tsumugi.engine.data import each
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.limits import lanes, pauses
 from celery_tsumugi.errors import RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.names import as_datetime
-from celery_tsumugi.model.records import Lane, ScheduleRecord
+from celery_tsumugi.model.node_fields import Lane
+from celery_tsumugi.model.records import ScheduleRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import RunState
-from celery_tsumugi.model.transaction import Member, Range, Size
+from celery_tsumugi.model.transaction import PAGE, Member, Range, Size
 from celery_tsumugi.runtime import Runtime
 
 _MOST = 10_000
@@ -51,18 +53,20 @@ def runs(
     index = keys.index(flow, state) if group is None else keys.group_index(group)
     below = math.inf
     if before is not None:
-        below = runtime.read(lambda draft: draft.peek(Member(keys.index(), before)))
+        below = runtime.read(lambda draft: draft.data.peek(Member(keys.index(), before)))
         if below is None:
             raise RunNotFoundError(f"no run {before!r} to list the runs before; it may be deleted")
 
     size = min(limit + 1, PAGE)
 
     def page(draft: Draft) -> tuple[list[tuple[str, float]], list[RunStatus]]:
-        members = draft.peek(Range(index, size, until=below - 1, descending=True))
-        draft.need(keys.run(run_id) for run_id, _ in members)
+        members = draft.data.peek(Range(index, size, until=below - 1, descending=True))
+        draft.data.need(keys.run(run_id) for run_id, _ in members)
         # Unguarded, since some run of the page is nearly always changing.
-        texts = {run_id: draft.peek(keys.run(run_id)) for run_id, _ in members}
-        records = each((r for r in texts if texts[r]), lambda r: draft.parse_run(r, texts[r]))
+        texts = {run_id: draft.data.peek(keys.run(run_id)) for run_id, _ in members}
+        records = each(
+            (r for r in texts if texts[r]), lambda r: draft.records.parse_run(r, texts[r])
+        )
         wanted = [r for r in records if flow in (None, r.flow) and state in (None, r.state)]
         live = (run for run in wanted if not run.deleting)
         return members, each(live, partial(run_status, draft, runtime.registry, detail=detail))
@@ -82,9 +86,11 @@ def runs(
 
 def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus]:
     flow = runnable.name
-    ids = [schedule_id for schedule_id, _ in draft.peek(Range(keys.schedules(flow), 2**31 - 1))]
-    draft.need(keys.schedule(flow, schedule_id) for schedule_id in ids)
-    texts = {schedule_id: draft.peek(keys.schedule(flow, schedule_id)) for schedule_id in ids}
+    ids = [
+        schedule_id for schedule_id, _ in draft.data.peek(Range(keys.schedules(flow), 2**31 - 1))
+    ]
+    draft.data.need(keys.schedule(flow, schedule_id) for schedule_id in ids)
+    texts = {schedule_id: draft.data.peek(keys.schedule(flow, schedule_id)) for schedule_id in ids}
     return [
         _schedule(runnable, i, ScheduleRecord.unpack(text)) for i, text in texts.items() if text
     ]
@@ -109,33 +115,33 @@ def _schedule(
 
 
 def pause_revisions(draft: Draft) -> dict[str, str]:
-    members = sorted(draft.peek(Range(keys.PAUSED, _MOST)))
+    members = sorted(draft.data.peek(Range(keys.PAUSED, _MOST)))
     return {name: pauses.revision(score) for name, score in members}
 
 
 def limit_statuses(draft: Draft, registry: Registry) -> list[LimitStatus]:
     """The caps and rates that this process's code declares, and lanes that have waiters."""
-    cells = [keys.lane_limit(name) for name, _ in draft.peek(Range(keys.LANES, PAGE))]
-    draft.need(cells)
-    waited_for = (Lane.parse(json.loads(text)) for text in map(draft.peek, cells) if text)
+    cells = [keys.lane_limit(name) for name, _ in draft.data.peek(Range(keys.LANES, PAGE))]
+    draft.data.need(cells)
+    waited_for = (Lane.parse(json.loads(text)) for text in map(draft.data.peek, cells) if text)
     lanes = {lane.name: lane for lane in (*_declared_lanes(registry), *waited_for)}
     sizes = {name: [Size(keys.lane(name, part)) for part in ("taken", "waiting")] for name in lanes}
-    draft.need(size for pair in sizes.values() for size in pair)
+    draft.data.need(size for pair in sizes.values() for size in pair)
     return [
-        LimitStatus(lane.label, lane.limit, *map(draft.peek, sizes[name]))
+        LimitStatus(lane.label, lane.limit, *map(draft.data.peek, sizes[name]))
         for name, lane in lanes.items()
     ]
 
 
 def _declared_lanes(registry: Registry) -> Iterator[Lane]:
     if registry.settings.concurrency:
-        yield places.namespace_lane(registry.settings.concurrency)
+        yield lanes.namespace(registry.settings.concurrency)
     for name in (*registry.performers, *filter(registry.workflow, registry.runnables)):
         options = registry.options(name).values
         if concurrency := options.get("concurrency"):
-            yield places.concurrency_lane(name, concurrency)
+            yield lanes.concurrency(name, concurrency)
         if rate := options.get("rate"):
-            yield places.rate_lane(name, *rate)
+            yield lanes.rate(name, *rate)
 
 
 def worker_statuses(draft: Draft) -> list[WorkerStatus]:

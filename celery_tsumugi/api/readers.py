@@ -17,7 +17,8 @@ from celery_tsumugi.api.status import (
 from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine.draft import Draft, each
+from celery_tsumugi.engine.data import each
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import history, journal, results
 from celery_tsumugi.engine.runs import revisions
 from celery_tsumugi.errors import InvalidInputError
@@ -49,8 +50,8 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
     counters = {state: keys.count(run.id, state) for state in NodeState}
     failed_children = keys.run(run.id, "failed children")
     inputs = [] if detail == "none" else [keys.run(run.id, "input")]
-    draft.need((*counters.values(), failed_children, *inputs))
-    counts = {state: draft.counter(cell, exact=False) for state, cell in counters.items()}
+    draft.data.need((*counters.values(), failed_children, *inputs))
+    counts = {state: draft.counters.value(cell, exact=False) for state, cell in counters.items()}
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
         stored = results.run_result(draft, run, detail == "all")
@@ -64,7 +65,7 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
         error=run.error.text if run.error else None,
         error_node=run.error_node,
         counts=Counts((state, count) for state, count in counts.items() if count),
-        failed_children=draft.counter(failed_children, exact=False),
+        failed_children=draft.counters.value(failed_children, exact=False),
         parent_id=run.parent[0] if run.parent else None,
         group=run.group,
         waiting_for=_run_waits_for(run),
@@ -78,8 +79,8 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
 
 
 def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
-    if not (text := draft.peek(keys.run(run.id, "input"))):
-        payload = draft.peek(keys.payload(run.id, MAIN))
+    if not (text := draft.data.peek(keys.run(run.id, "input"))):
+        payload = draft.data.peek(keys.payload(run.id, MAIN))
         return payload and payload_by_name(payload)
     value, runnable = Stored(text), registry.runnables.get(run.flow)
     return _or_plain(partial(runnable.restore_input, value), value) if runnable else decode(text)
@@ -108,8 +109,8 @@ def node_statuses(
 ) -> list[NodeStatus]:
     """Unknown ids are left out. The nodes are not guarded, so a busy run cannot starve a reader."""
     parts = [keys.node] if detail == "none" else _PARTS
-    draft.need(part(run.id, node_id) for node_id in node_ids for part in parts)
-    nodes = filter(None, (draft.look(run, node_id) for node_id in node_ids))
+    draft.data.need(part(run.id, node_id) for node_id in node_ids for part in parts)
+    nodes = filter(None, (draft.records.peek(run, node_id) for node_id in node_ids))
     return each(nodes, partial(_node_status, draft, registry, detail))
 
 
@@ -128,10 +129,10 @@ def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRec
     open_children = failed_children = 0
     if node.children:
         counter, failed = keys.open_children(run_id, node.id), keys.failed_children(run_id, node.id)
-        draft.need((counter, Size(failed)))
+        draft.data.need((counter, Size(failed)))
         open_children, failed_children = (
-            draft.counter(counter, exact=False),
-            draft.peek(Size(failed)),
+            draft.counters.value(counter, exact=False),
+            draft.data.peek(Size(failed)),
         )
     return NodeStatus(
         id=node.id,
@@ -165,12 +166,12 @@ def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) 
             "steps": [],
         }
     run_id = node.run.id
-    payload = draft.peek(keys.payload(run_id, node.id))
+    payload = draft.data.peek(keys.payload(run_id, node.id))
     return {
         "payload": payload and payload_by_name(payload),
         "steps": _steps(draft, node) if node.attempts else [],
         "result": _result(draft, registry, node, detail == "all"),
-        "progress": decode(draft.peek(keys.progress(run_id, node.id))),
+        "progress": decode(draft.data.peek(keys.progress(run_id, node.id))),
         "history": _history(draft, node),
         "logs": [_log_line(*entry) for entry in journal.logs(draft, node)],
     }
@@ -186,7 +187,7 @@ def _result(draft: Draft, registry: Registry, node: NodeRecord, collect: bool) -
 
 
 def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:
-    attempts = history.parse(draft.peek(keys.history(node.run.id, node.id)))
+    attempts = history.parse(draft.data.peek(keys.history(node.run.id, node.id)))
     if node.attempt_at is not None:
         outcome = "completed" if node.work_done else "running"
         attempts.append(

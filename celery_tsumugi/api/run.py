@@ -148,7 +148,7 @@ class Run(Generic[R_co]):
         self._runtime.change(rule)
 
     def _record(self, draft: Draft) -> RunRecord:
-        run = draft.run(self.id)
+        run = draft.records.run(self.id)
         if run is None or run.deleting or run.nonce != self._nonce:
             raise ResultExpiredError(
                 f"run {self.id!r} was deleted after its keep time; see tsumugi_keep_finished, "
@@ -181,8 +181,12 @@ class Run(Generic[R_co]):
         key = (keys.failed_children if failed else keys.children)(self.id, parent)
         if not f"{parent}{after}".isprintable():
             return []
-        index = -1 if after is None else draft.peek(Member(keys.children(self.id, parent), after))
-        return [] if index is None else [name for name, _ in draft.peek(Range(key, limit, index))]
+        index = (
+            -1 if after is None else draft.data.peek(Member(keys.children(self.id, parent), after))
+        )
+        return (
+            [] if index is None else [name for name, _ in draft.data.peek(Range(key, limit, index))]
+        )
 
     def _all_children(self, parent: str | None, detail: Detail) -> Iterator[NodeStatus]:
         after = None

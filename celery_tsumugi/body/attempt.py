@@ -17,10 +17,12 @@ from celery import Task
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.cluster import holders
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.nodes import attempts, journal
+from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.errors import InvalidInputError, StoreRefusedError
-from celery_tsumugi.model.jobs import Job, Outcome
+from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.outcomes import Outcome
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.scheduler.retries import Retries, no_retries
 from celery_tsumugi.scheduler.session import Session
@@ -104,7 +106,7 @@ class Attempt:
             self._late_at = self._elapsed() + self._timeout
         # The time is taken for each try, since the first may find that the clock has jumped.
         self.try_commit(
-            lambda draft, node: journal.heartbeat(draft, node, progress, self.timeout_at)
+            lambda draft, node: attempts.heartbeat(draft, node, progress, self.timeout_at)
         )
 
     @property
@@ -134,7 +136,7 @@ class Attempt:
         """Does nothing, and sets `lost`, if the token has gone stale."""
 
         def rule(draft: Draft) -> tuple[NodeRecord | None, T | None]:
-            node = attempts.held(draft, self.node.run.id, self.node.id, self.token)
+            node = holders.held(draft, self.node.run.id, self.node.id, self.token)
             return node, change(draft, node) if node else None
 
         with self.lock:

@@ -30,7 +30,7 @@ from celery_tsumugi.errors import (
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import MAX_TRACEBACK, Failure, clip
-from celery_tsumugi.model.jobs import Outcome, Raised, Retried, Stopped, Succeeded, TimedOut
+from celery_tsumugi.model.outcomes import Outcome, Raised, Retried, Stopped, Succeeded, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 
 logger = logging.getLogger("celery_tsumugi")
@@ -98,7 +98,9 @@ def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)
     recoverable = not _is_final(attempt, error)
-    return Raised(Failure.of(error), recoverable, unfit=isinstance(error, IncompatibleInputError))
+    return Raised(
+        Failure.of(error), recoverable, input_refused=isinstance(error, IncompatibleInputError)
+    )
 
 
 def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
@@ -145,8 +147,8 @@ def _encode_result(attempt: Attempt, value: object) -> str:
 def _refuse_clash(attempt: Attempt) -> None:
     def taken(draft: Draft, node: NodeRecord) -> list[str]:
         ids = [f"{node.id}:{key}" for key in attempt.spawned]
-        draft.need(keys.node(node.run.id, child_id) for child_id in ids)
-        return [child_id for child_id in ids if draft.look(node.run, child_id)]
+        draft.data.need(keys.node(node.run.id, child_id) for child_id in ids)
+        return [child_id for child_id in ids if draft.records.peek(node.run, child_id)]
 
     if clashes := attempt.commit(taken):
         raise NonRecoverableError(f"{clashes[0]!r} names both a step and a spawned child")
@@ -176,13 +178,13 @@ def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
 
 def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
     """Replays the stored steps to find their clean-ups, and runs those."""
-    cause, unfit = "the replay did not come to its on_abort", False
+    cause, input_refused = "the replay did not come to its on_abort", False
     try:
         with suppress(Halt):
             _run(attempt, body)
     except Exception as error:
         cause += f", because of {Failure.of(error).summary}"
-        unfit = isinstance(error, IncompatibleInputError)
+        input_refused = isinstance(error, IncompatibleInputError)
     attempt.scope.halt = None
     missing = Replay(attempt).missing_clean_ups()
     errors = [f"clean-up {name!r} did not run: {cause}" for name in missing]
@@ -191,4 +193,4 @@ def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
         raise Halt(Stopped("the clean-ups have run"))
     text = clip("\n\n".join(errors), MAX_TRACEBACK)
     logger.warning("Run %s: %s", attempt.node.run.id, text)
-    raise Halt(Raised(Failure(text), unfit=unfit))
+    raise Halt(Raised(Failure(text), input_refused=input_refused))

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from celery_tsumugi.engine.draft import PAGE, Draft, Slice
+from celery_tsumugi.engine.data import Snapshot
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import results
 from celery_tsumugi.errors import InvalidStateError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import Read, Transaction
+from celery_tsumugi.model.transaction import PAGE, Read, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.retries import endless_retries
 from celery_tsumugi.scheduler.session import Session
@@ -24,7 +25,7 @@ def read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator
     """Yields the key and the stored result of each completed child, and waits through outages."""
 
     def fan_out(draft: Draft) -> NodeRecord:
-        node = draft.locate(run_id, fan_out_id)
+        node = draft.records.locate(run_id, fan_out_id)
         if node is None or not node.finished:
             raise InvalidStateError(
                 f"the fan-out {fan_out_id!r} has not finished; list it in `after`"
@@ -57,7 +58,7 @@ def read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator
                 yield child.id.rpartition(":")[2], value
 
 
-def _read_some(scheduler: Scheduler, reads: list[Read]) -> Slice:
+def _read_some(scheduler: Scheduler, reads: list[Read]) -> Snapshot:
     pauses = iter(endless_retries())
     while True:
         try:

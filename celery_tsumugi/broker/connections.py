@@ -17,7 +17,7 @@ from kombu.exceptions import ChannelError, LimitExceeded
 
 from celery_tsumugi import compat
 from celery_tsumugi.broker import transports
-from celery_tsumugi.model.jobs import UNKNOWN
+from celery_tsumugi.model.messages import UNKNOWN
 from celery_tsumugi.store.forks import fork_lock
 
 T = TypeVar("T")

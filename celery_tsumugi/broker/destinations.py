@@ -9,7 +9,7 @@ from kombu import Queue
 from kombu.common import Broadcast
 
 from celery_tsumugi import compat
-from celery_tsumugi.model.jobs import Destination, Sent
+from celery_tsumugi.model.messages import Destination, Sent
 
 
 def of(app: Celery, queue: str, options: dict[str, Any]) -> Sent:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery_tsumugi.broker.overrides import changes
-from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.model.messages import Entry
 
 Arguments = changes.Arguments
 

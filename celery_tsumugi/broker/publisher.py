@@ -21,7 +21,8 @@ from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.failure import Failure, mask_passwords
-from celery_tsumugi.model.jobs import (
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import (
     Declined,
     Deferred,
     Destination,
@@ -30,7 +31,6 @@ from celery_tsumugi.model.jobs import (
     Receipt,
     Sent,
 )
-from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.states import NodeState
 
 logger = logging.getLogger("celery_tsumugi")

@@ -16,7 +16,7 @@ from celery import Celery, uuid
 from celery.app.amqp import AMQP
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.model.jobs import Message
+from celery_tsumugi.model.messages import Message
 from celery_tsumugi.model.records import RunRecord
 
 T = TypeVar("T")

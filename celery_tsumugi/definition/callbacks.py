@@ -24,8 +24,9 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
-from celery_tsumugi.model.records import Capabilities, NodeRecord
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
+from celery_tsumugi.model.workers import Capabilities
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from contextlib import suppress
 from typing import TypeVar
 
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import PAGE, Draft, Missing
+from celery_tsumugi.engine.data import Missing
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.engine.nodes import deadlines, reconciler
 from celery_tsumugi.engine.runs import events, lifecycle, retention, schedules
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.packing import unknown
+from celery_tsumugi.model.transaction import PAGE
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ _RECONCILES_PER_COMMIT = 2 * PAGE + 50
 
 def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
     value = rule(draft)
-    work_off(draft)
+    reconcile_woken(draft)
     return value
 
 
@@ -42,15 +44,15 @@ def reconcile(draft: Draft, ref: Ref) -> None:
     rule(draft, ref)
 
 
-def work_off(draft: Draft) -> None:
-    agenda = draft.agenda
+def reconcile_woken(draft: Draft) -> None:
+    agenda = draft.timers.woken
     for _ in range(_RECONCILES_PER_COMMIT):
-        if not agenda or draft.is_full:
+        if not agenda or draft.data.is_full:
             break
         ref = next(iter(agenda))
         del agenda[ref]
         if ref in draft.set_aside:
-            draft.later(ref)
+            draft.timers.soon(ref)
             continue
         draft.reconciling = ref
         try:
@@ -60,7 +62,7 @@ def work_off(draft: Draft) -> None:
             raise
         draft.reconciling = None
     for ref in agenda:
-        draft.later(ref)
+        draft.timers.soon(ref)
     agenda.clear()
 
 
@@ -69,7 +71,7 @@ def _gather(draft: Draft, missing: Missing) -> None:
 
     The draft is half-changed and will be thrown away, so its errors mean nothing.
     """
-    for ref in list(draft.agenda)[:_RECONCILES_PER_COMMIT]:
+    for ref in list(draft.timers.woken)[:_RECONCILES_PER_COMMIT]:
         try:
             with suppress(Exception):
                 reconcile(draft, ref)

@@ -33,17 +33,12 @@ class Ref(NamedTuple):
 
     @property
     def timer(self) -> Member:
-        return _timer(self)
+        return Member(TIMERS, self.name)
 
     @classmethod
     def parse(cls, name: str) -> "Ref":
         kind, part, owner = name.split("|", 2)
         return cls(kind, owner, part)
-
-
-@lru_cache(maxsize=1024)
-def _timer(ref: Ref) -> Member:
-    return Member(TIMERS, ref.name)
 
 
 @lru_cache(maxsize=1024)

@@ -1,10 +1,11 @@
 """Records as compact JSON: short keys, and no field that has its default."""
 
 import json
-from collections.abc import Callable
-from dataclasses import Field, dataclass, field, fields
-from enum import EnumType
-from typing import Any, ClassVar, Self, TypeVar
+from collections import ChainMap
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from enum import Enum, EnumType
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.errors import StoreFormatError
@@ -24,40 +25,69 @@ _parse = json.JSONDecoder().raw_decode
 T = TypeVar("T")
 
 
-def stored(key: str, default: T, parse: Callable[[Any], Any] | None = None) -> T:
-    """A record's field. Its default is part of the stored format, and must be immutable."""
-    return field(default=default, metadata={"key": key, "parse": parse})
+class Until(Enum):
+    """How long a node's field keeps its value, if not for good."""
+
+    NEXT_STATE = "next state"
+    FINISHED = "finished"
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry:
-    name: str
+class _Field:
     key: str
     default: Any
     parse: Callable[[Any], Any] | None
-    # The encoder is slow on subclasses: enums and named tuples.
+    # The JSON encoder is slow on enums and named tuples, so they are made plain first.
     simplify: Callable[[Any], Any] | None
+    until: Until | None
+
+
+def stored(key: str, default: T, parse: Any = None, until: Until | None = None) -> T:
+    """Declares a record's field. Its default is part of the stored format, and is immutable."""
+    if type(parse) is EnumType:
+        members = {member.value: member for member in cast(Any, parse)}
+        return cast(T, _Field(key, default, members.__getitem__, str, until))
+    return cast(T, _Field(key, default, parse, parse and tuple, until))
 
 
 class Record:
-    """Instances hold only the fields that were set; the rest fall back on the class."""
+    """An instance holds only the fields that were set. The others fall back on the class."""
 
-    # Whether the record carries the format version, for itself and all that it owns.
+    # The record carries the format version, for itself and all that it owns.
     versioned: ClassVar[bool] = False
-    # Only its owner writes it, so others may pass over what they do not know of it.
+    # Only its owner writes it, so other readers may skip the fields that they do not know.
     informs_only: ClassVar[bool] = False
-    _by_name: ClassVar[dict[str, _Entry]]
-    _by_key: ClassVar[dict[str, _Entry]]
+    fields: ClassVar[dict[str, _Field]] = {}
+    _names: ClassVar[dict[str, str]]
+
+    def __init_subclass__(cls) -> None:
+        own = {name: each for name, each in vars(cls).items() if isinstance(each, _Field)}
+        for name, each in own.items():
+            setattr(cls, name, each.default)
+        bases = (base.fields for base in cls.__bases__ if issubclass(base, Record))
+        cls.fields = dict(ChainMap(own, *bases))
+        cls._names = {each.key: name for name, each in cls.fields.items()}
+        if len(cls._names) < len(cls.fields):
+            raise TypeError(f"two fields of {cls.__name__} share a key")
 
     def __init__(self, **values: Any) -> None:
         self.__dict__.update(values)
 
+    @classmethod
+    def lasting(cls, until: Until) -> frozenset[str]:
+        return frozenset(name for name, each in cls.fields.items() if each.until is until)
+
+    def forget(self, names: Set[str]) -> None:
+        """Puts these fields back to their defaults."""
+        for name in self.__dict__.keys() & names:
+            del self.__dict__[name]
+
     def pack(self) -> str:
-        known = self._by_name
+        fields = self.fields
         data: dict[str, Any] = {"v": FORMAT} if self.versioned else {}
         for name, value in self.__dict__.items():
-            if (entry := known.get(name)) and value != entry.default:
-                data[entry.key] = value if entry.simplify is None else entry.simplify(value)
+            if (each := fields.get(name)) and value != each.default:
+                data[each.key] = value if each.simplify is None else each.simplify(value)
         text = dumps(data)
         _keep(type(self), text, self.__dict__.copy())
         return text
@@ -66,15 +96,16 @@ class Record:
     def unpack(cls, text: str) -> Self:
         record = cls.__new__(cls)
         if (values := _recent.get((cls, text))) is None:
-            _keep(cls, text, values := _values(cls, text))
+            values = _keep(cls, text, _values(cls, text))
         record.__dict__ = values.copy()
         return record
 
 
-def _keep(cls: type, text: str, values: dict[str, Any]) -> None:
+def _keep(cls: type, text: str, values: dict[str, Any]) -> dict[str, Any]:
     _recent[cls, text] = values
     if len(_recent) > _TEXTS_KEPT:
         _recent.clear()
+    return values
 
 
 def unknown(what: str) -> StoreFormatError:
@@ -91,34 +122,12 @@ def _values(cls: type[Record], text: str) -> dict[str, Any]:
             f"this was stored in format {version} by a newer celery-tsumugi, and this one "
             f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
         )
-    known = cls._by_key
     values = {}
     for key, value in data.items():
         try:
-            entry = known[key]
-            values[entry.name] = value if entry.parse is None else entry.parse(value)
+            name = cls._names[key]
+            values[name] = parse(value) if (parse := cls.fields[name].parse) else value
         except (KeyError, TypeError, ValueError):
             if not cls.informs_only:
                 raise unknown(f"a field, or a value of the field {key!r},") from None
     return values
-
-
-R = TypeVar("R", bound=type[Record])
-
-
-def packed(cls: R) -> R:
-    """Indexes the `stored` fields of a dataclass."""
-    entries = [_entry(f) for f in fields(cls) if f.metadata]  # type: ignore[arg-type]
-    cls._by_name = {entry.name: entry for entry in entries}
-    cls._by_key = {entry.key: entry for entry in entries}
-    if len(cls._by_key) < len(entries):
-        raise TypeError(f"two fields of {cls.__name__} share a key")
-    return cls
-
-
-def _entry(declared: Field[Any]) -> _Entry:
-    key, parse = declared.metadata["key"], declared.metadata["parse"]
-    simplify: Callable[[Any], Any] | None = None if parse is None else tuple
-    if type(parse) is EnumType:
-        parse, simplify = {m.value: m for m in declared.metadata["parse"]}.__getitem__, str
-    return _Entry(declared.name, key, declared.default, parse, simplify)

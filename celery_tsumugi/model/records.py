@@ -1,59 +1,15 @@
 """The stored records. Times are seconds since the epoch, by the store's clock."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
+from celery_tsumugi.model import node_fields as fields
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.packing import Record, packed, stored
+from celery_tsumugi.model.node_fields import Abort, Claimable, Lane
+from celery_tsumugi.model.packing import Record, stored
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
-from celery_tsumugi.model.states import FINISHED, RUN_FINISHED, NodeState, RunState
-
-
-class Hold(StrEnum):
-    """How long a member keeps its place in a lane."""
-
-    ATTEMPT = "attempt"
-    PERIOD = "period"
-    LIFE = "life"
-    # A pause has no places.
-    NEVER = "never"
-
-
-class Lane(NamedTuple):
-    name: str
-    limit: int
-    hold: Hold
-    # What a parked member says that it waits for.
-    label: str
-    period: float = 0
-
-    @classmethod
-    def parse(cls, data: Sequence[Any]) -> "Lane":
-        return cls(data[0], data[1], Hold(data[2]), *data[3:])
-
-
-class Abort(NamedTuple):
-    """Why a run is being stopped, and what becomes of its unfinished nodes."""
-
-    state: NodeState
-    reason: str
-    # When nodes that still run are given up.
-    grace_until: float | None
-
-    @classmethod
-    def parse(cls, data: Sequence[Any]) -> "Abort":
-        return cls(NodeState(data[0]), *data[1:])
-
-
-class Holder(NamedTuple):
-    """The worker boot, the message and the process that run an attempt."""
-
-    boot: str
-    dispatch_id: str
-    pid: int
+from celery_tsumugi.model.states import FINISHED, RUN_FINISHED, RunState
 
 
 class Attempt(NamedTuple):
@@ -76,8 +32,6 @@ class StepRecord(NamedTuple):
     value: str | None = None
 
 
-@packed
-@dataclass(init=False, eq=False)
 class RunRecord(Record):
     """Every commit guards on it, so it changes only when the run's phase does."""
 
@@ -132,20 +86,29 @@ class RunRecord(Record):
         return self.state in RUN_FINISHED
 
 
-def _lanes(data: Sequence[Any]) -> tuple[Lane, ...]:
-    return tuple(map(Lane.parse, data))
+class NodeRecord(
+    Claimable,
+    fields.StateFields,
+    fields.AssignmentFields,
+    fields.PlaceFields,
+    fields.DispatchFields,
+    fields.RoutingFields,
+    fields.AttemptFields,
+    fields.RetryFields,
+    fields.StagingFields,
+    fields.ChildrenFields,
+    fields.SubflowFields,
+    fields.WaitFields,
+    fields.StepFields,
+    fields.DeadlineFields,
+    fields.RedoFields,
+):
+    """A declared node has no stored record until something happens to it."""
 
-
-@packed
-@dataclass(init=False, eq=False)
-class NodeRecord(Record):
-    """A declared node has no record until something happens to it."""
-
-    # Set by `place`, and not stored.
-    __slots__ = ("declared", "fan_out", "id", "kind", "parent_id", "ref", "run", "task")
+    # These follow from the run's shape, and are not stored.
+    __slots__ = ("declared", "fan_out", "id", "kind", "parent_id", "run", "task")
     id: str
     run: RunRecord
-    ref: Ref
     parent_id: str | None
     declared: NodeShape | None
     # The fan-out that it is a child of.
@@ -154,108 +117,11 @@ class NodeRecord(Record):
     # Empty for an event.
     task: str
 
-    state: NodeState = stored("s", NodeState.PENDING, NodeState)
-    created_at: float | None = stored("c", None)
-    started_at: float | None = stored("b", None)
-    finished_at: float | None = stored("z", None)
-    error: Failure | None = stored("e", None, Failure._make)
-    # Skipped because of a failure upstream.
-    tainted: bool = stored("ta", False)
-    # Why the node does not move, where its state does not tell.
-    note: str | None = stored("no", None)
-    # The end of a delay, a backoff, a sleep or a timeout.
-    due: float | None = stored("du", None)
-
-    # What a child is. For a declared node or a fan-out's child, the shape says it.
-    own_kind: Kind | None = stored("k", None, Kind)
-    own_task: str | None = stored("t", None)
-    index: int = stored("i", 0)
-    # A workflow's step waits for this child, and deals with its failure.
-    awaited: bool = stored("aw", False)
-    # The attempt of the parent that last started it.
-    started_in: int = stored("si", 0)
-    # Options given to this node alone, or computed for it.
-    options: Mapping[str, Any] | None = stored("o", None)
-    # The performer's options as the claimant knew them, for workers that lack the task.
-    policy: Mapping[str, Any] | None = stored("po", None)
-    group_lane: Lane | None = stored("gl", None, Lane.parse)
-
-    # The message. Re-sent ones carry the same dispatch id.
-    # Empty if the task's route names an exchange and no queue.
-    queue: str = stored("q", "")
-    dispatch_id: str | None = stored("tk", None)
-    # None after a publish that failed.
-    sent_at: float | None = stored("sa", None)
-    resends: int = stored("rs", 0)
-    suspected_at: float | None = stored("su", None)
-    urgent: bool = stored("ur", False)
-    # The last commit in which its message claimed a more urgent node.
-    gave_way: str | None = stored("gw", None)
-    # The run and the fan-out in whose window this node sits.
-    window_slot: Sequence[str] | None = stored("se", None)
-
-    # The attempt. Its start stays set through sleeps, and after a success.
-    attempts: int = stored("a", 0)
-    attempt_at: float | None = stored("at", None)
-    claimed_at: float | None = stored("cl", None)
-    worker: str | None = stored("w", None)
-    token: str | None = stored("to", None)
-    holder: Holder | None = stored("ho", None, Holder._make)
-    failures: int = stored("fa", 0)
-    stalls: int = stored("st", 0)
-    retries: int = stored("re", 0)
-
-    # Lanes.
-    lanes: tuple[Lane, ...] = stored("la", (), _lanes)
-    parked: str | None = stored("pk", None)
-    placed: bool = stored("pl", False)
-
-    # Children.
-    children: int = stored("n", 0)
-    failed_children: int = stored("nf", 0)
-    # The body has succeeded, or the fan-out is sealed.
-    work_done: bool = stored("pd", False)
-    # The state that the node takes once its children have ended, unless they overrule it.
-    pending_state: NodeState | None = stored("vd", None, NodeState)
-    chunks: int = stored("ch", 0)
-    built: int = stored("bu", 0)
-    # The scan over the children that is under way, and the last index that it passed.
-    scan: str | None = stored("wk", None)
-    cursor: int = stored("cu", -1)
-    window: int = stored("wi", 0)
-    # The size of the largest payload among them.
-    largest_payload: int = stored("we", 0)
-    child_run: str | None = stored("cr", None)
-
-    # Steps.
-    has_slept: bool = stored("hs", False)
-    awaits_events: Sequence[str] = stored("ae", ())
-    awaits_children: Sequence[str] = stored("ac", ())
-    events: Sequence[str] = stored("ev", ())
-    has_undo: bool = stored("un", False)
-    undoing: bool = stored("ud", False)
-
-    # The deadline of a workflow in another run, and what then stops it and all below it.
-    deadline_at: float | None = stored("da", None)
-    own_abort: Abort | None = stored("oa", None, Abort.parse)
-
-    # Resumes. A new step generation forgets the steps; a new idempotency salt changes the
-    # idempotency keys.
-    step_generation: str = stored("ge", "")
-    idempotency_salt: str = stored("sl", "")
-    # A completed handler, or fan-out with failed children. It stays so unless it is wanted again.
-    kept: bool = stored("kp", False)
-    # The node in its tree whose children are being deleted.
-    discarding: str | None = stored("di", None)
-    redo_failed: bool = stored("rf", False)
-
-    # How often its callbacks were cut short. A claim on them has a token and a holder too.
-    lost_calls: int = stored("lc", 0)
-    # Chunks of a listing that was given up, which are yet to be deleted.
-    leftovers: int = stored("lo", 0)
-    # Set while the node waits for a pool process that has its code.
-    deferred: bool = stored("df", False)
-    orphaned_at: float | None = stored("or", None)
+    @classmethod
+    def parse(cls, run: RunRecord, node_id: str, text: str | None) -> Self | None:
+        if text is None and node_id not in run.shape.by_id:
+            return None
+        return (cls.unpack(text) if text else cls()).place(run, node_id)
 
     def place(self, run: RunRecord, node_id: str) -> Self:
         self.run, self.id, self.ref = run, node_id, Ref("node", run.id, node_id)
@@ -306,8 +172,6 @@ class NodeRecord(Record):
         return self.run.shape.by_id[self.declared_id].trigger == "finally"
 
 
-@packed
-@dataclass(init=False, eq=False)
 class ScheduleRecord(Record):
     versioned = True
 
@@ -323,51 +187,7 @@ class ScheduleRecord(Record):
     skipped: int = stored("sd", 0)
 
 
-@packed
-@dataclass(init=False, eq=False)
-class FiringRecord(Record):
-    """A schedule's occurrences that wait for its callbacks. The other fields are as in a node."""
-
-    # Not stored.
-    __slots__ = ("note", "ref")
-    ref: Ref
-    note: str | None
+class FiringRecord(Claimable):
+    """A schedule's occurrences that wait for a pool process to call the flow's callbacks."""
 
     occurrences: Sequence[float] = stored("oc", ())
-    token: str | None = stored("to", None)
-    holder: Holder | None = stored("ho", None, Holder._make)
-    claimed_at: float | None = stored("cl", None)
-    lost_calls: int = stored("lc", 0)
-    deferred: bool = stored("df", False)
-    sent_at: float | None = stored("sa", None)
-    resends: int = stored("rs", 0)
-
-
-@packed
-@dataclass(init=False, eq=False)
-class WorkerLease(Record):
-    """What a worker writes at each renewal of its lease."""
-
-    versioned = informs_only = True
-
-    hostname: str = stored("h", "")
-    seen_at: float = stored("s", 0.0)
-    lease: float = stored("l", 0.0)
-    # How many messages it can hold.
-    capacity: int = stored("c", 0)
-    queues: Sequence[str] = stored("q", ())
-    dispatch_ids: Sequence[str] = stored("t", ())
-
-    @property
-    def expires_at(self) -> float:
-        return self.seen_at + self.lease
-
-
-class Capabilities(NamedTuple):
-    """The code that a worker has: its tasks, and each flow's kinds of nodes and version."""
-
-    tasks: Sequence[str]
-    flows: Mapping[str, Mapping[str, str]]
-    versions: Mapping[str, str]
-    # By task, a digest of its parameters. They are stored apart, and read only where needed.
-    signatures: Mapping[str, str | None] = {}

@@ -39,7 +39,7 @@ class Settings:
         return self.callback_timeout or 10 * self.lease
 
     @property
-    def stand_in(self) -> float:
+    def fallback_delay(self) -> float:
         """How long work that a process or a message should do at once waits for a keeper."""
         return min(self.lease / 2, 2)
 

@@ -33,7 +33,7 @@ FINISHED = FAILED | {_N.COMPLETED, _N.SKIPPED}
 _SENT_ON = frozenset({_N.SCHEDULED, _N.QUEUED, _N.WAITING})
 _STOPPED = frozenset({_N.FAILED, _N.CANCELLED})
 
-NODE_MOVES: dict[NodeState, frozenset[NodeState]] = {
+NODE_TRANSITIONS: dict[NodeState, frozenset[NodeState]] = {
     # COMPLETED: a node that a resume looked at again, and that is not needed again.
     _N.PENDING: _SENT_ON | _STOPPED | {_N.SKIPPED, _N.COMPLETED},
     _N.SCHEDULED: _SENT_ON | _STOPPED,

@@ -9,6 +9,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+# How many children, waiters or steps one commit or one read deals with.
+PAGE = 200
+
 # `Next` numbers the members of a set within a band of this width.
 BAND = 2**32
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from celery_tsumugi.engine.definitions import Definitions
-from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.transaction import Reply, Transaction

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from celery_tsumugi.engine.children import expansion, parents
+from celery_tsumugi.engine.children import expansion, staging
 from celery_tsumugi.engine.definitions import CallbackError
-from celery_tsumugi.engine.draft import Draft, Expansion, World
+from celery_tsumugi.engine.draft import Draft, Expansion
+from celery_tsumugi.engine.world import World
 from celery_tsumugi.model.jobs import Job
 
 
@@ -13,7 +14,7 @@ class Expander:
     def __init__(self, world: World, work: Expansion) -> None:
         self.work = work
         self._world = world
-        self._chunks: Iterator[list[Job]] = parents.chunks(
+        self._chunks: Iterator[list[Job]] = staging.chunks(
             world.definitions.children(work.flow, work.node, work.inputs)
         )
         self._ahead: list[Job] | None = None

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from celery_tsumugi.model.jobs import Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import Message, Notice, Receipt
 
 
 class Publisher(Protocol):

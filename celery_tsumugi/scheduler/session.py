@@ -10,22 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from celery_tsumugi.engine.children import expansion
 from celery_tsumugi.engine.cluster import delivery, messages
-from celery_tsumugi.engine.decide import decide, reconcile, work_off
+from celery_tsumugi.engine.data import Backlog, Missing, Question, Snapshot
+from celery_tsumugi.engine.decide import decide, reconcile, reconcile_woken
 from celery_tsumugi.engine.definitions import Abandoned
-from celery_tsumugi.engine.draft import (
-    PAGE,
-    Backlog,
-    Confidence,
-    Draft,
-    Missing,
-    Question,
-    Slice,
-    Soon,
-    World,
-)
+from celery_tsumugi.engine.draft import Draft, Soon
+from celery_tsumugi.engine.world import Confidence, World
 from celery_tsumugi.errors import StoreFormatError, StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.transaction import Cell, Guard, Range, Read, Reply, Transaction
+from celery_tsumugi.model.transaction import PAGE, Cell, Guard, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.expander import Expander
 from celery_tsumugi.scheduler.ports import Relay
@@ -65,7 +57,7 @@ class Session:
     ) -> None:
         self.scheduler = scheduler
         self.world = World(scheduler.settings, scheduler.definitions, scheduler.shapes, **process)
-        self.known: Slice = {}
+        self.known: Snapshot = {}
         # What commits have left to do. Each has a timer, so dropping one only delays it.
         self.follow_ups: deque[FollowUp] = deque()
         # The claims under which callbacks are being called. Once none stands, nobody waits.
@@ -77,7 +69,7 @@ class Session:
         # What the store said in its latest answer.
         self._fresh: Iterable[Question] = ()
         # Apart from `known`, which any refusal resets: by then the run may be gone.
-        self._fetched: Slice = {}
+        self._fetched: Snapshot = {}
 
     def commit(self, rule: Rule[T], retries: Retries | None = None) -> T:
         """Runs the rule, as often as it takes, until its guards hold."""
@@ -139,8 +131,8 @@ class Session:
             if isinstance(work, Ref):
                 reconcile(draft, work)
             elif isinstance(work, Calls):
-                draft.agenda.update(dict.fromkeys(work.tokens))
-            work_off(draft)
+                draft.timers.woken.update(dict.fromkeys(work.tokens))
+            reconcile_woken(draft)
             return rider(draft)
 
         if isinstance(work, Expander):
@@ -185,7 +177,7 @@ class Session:
         answers: dict[object, tuple[object, Any]] = {}
         while True:
             draft = Draft(self.world, self.known, now, nonce, set_aside)
-            draft.in_doubt, draft.answers = bool(doubts), answers
+            draft.in_doubt, draft.calls.answers = bool(doubts), answers
             try:
                 value = decide(draft, rule)
                 break
@@ -193,7 +185,7 @@ class Session:
                 self._load(missing.questions)
             except Exception as error:
                 # The error is only true if what the rule saw is.
-                if not self._holds(Transaction(draft.transaction.guards)):
+                if not self._holds(Transaction(draft.data.transaction.guards)):
                     return None
                 if draft.reconciling is None:
                     raise
@@ -225,21 +217,27 @@ class Session:
         A try that wrote its nonce nowhere is simply repeated: the rule then finds its work done.
         """
         written = [
-            {cell: text for cell, text in draft.transaction.cells.items() if nonce in (text or "")}
+            {
+                cell: text
+                for cell, text in draft.data.transaction.cells.items()
+                if nonce in (text or "")
+            }
             for draft, _ in doubts
         ]
         marked = list(dict.fromkeys(chain.from_iterable(written)))
         if not marked:
             return None
-        reads = [*marked, *(read for draft, _ in doubts for read in draft.transaction.reads)]
+        reads = [*marked, *(read for draft, _ in doubts for read in draft.data.transaction.reads)]
         reply = self.scheduler.transact(Transaction(reads=reads))
-        found: Slice = dict(zip(reads, reply.values, strict=True))
+        found: Snapshot = dict(zip(reads, reply.values, strict=True))
         if not any(nonce in (found[cell] or "") for cell in marked):
             return None
         matches = [sum(found[cell] == text for cell, text in cells.items()) for cells in written]
         draft, value = doubts[max(reversed(range(len(doubts))), key=matches.__getitem__)]
         self.known = found
-        self._fetched = {read: found[read] for read in draft.transaction.reads} or self._fetched
+        self._fetched = {
+            read: found[read] for read in draft.data.transaction.reads
+        } or self._fetched
         return draft, value
 
     def _is_settled(self, transaction: Transaction) -> bool:
@@ -267,7 +265,7 @@ class Session:
 
     def _remember(self, draft: Draft, reply: Reply) -> None:
         """Keeps cells only: sets change with every commit of anyone."""
-        transaction = draft.transaction
+        transaction = draft.data.transaction
         # A claim fetches all that its node needs, so what earlier nodes needed can go.
         afresh = transaction.reads or len(self.known) >= _CELLS_KEPT
         known = transaction.guards if afresh else self.known
@@ -283,28 +281,32 @@ class Session:
             # Whoever took it to zero answers the alarm. Later ones would only race with that.
             is_late = add.amount < 0 and total - add.amount <= 0
             if add.alarm and total <= 0 and not is_late:
-                draft.later(draft.alarms[cell])
+                draft.timers.soon(draft.counters.alarms[cell])
         if transaction.reads:
             self._fetched = dict(zip(transaction.reads, reply.values, strict=True))
             self.known.update(self._fetched)
 
     def _carry_out(self, draft: Draft) -> None:
         publisher = self._publisher
-        receipts = publisher.send(list(messages.of(draft))) if draft.outbox else []
-        for queue in dict.fromkeys(draft.advances.values()):
-            publisher.advance([ref for ref, to in draft.advances.items() if to == queue], queue)
-        for queue in draft.probes:
+        receipts = publisher.send(list(messages.of(draft))) if draft.effects.outbox else []
+        for queue in dict.fromkeys(draft.effects.advances.values()):
+            publisher.advance(
+                [ref for ref, to in draft.effects.advances.items() if to == queue], queue
+            )
+        for queue in draft.effects.probes:
             publisher.send_probe(queue, draft.now)
-        for ref, time in draft.timers.items():
+        for ref, time in draft.timers.due.items():
             if time is Soon.HERE and ref not in self.follow_ups:
                 self.follow_ups.append(ref)
         # A claim's time is running, so it goes first.
-        if draft.expansions:
-            self.follow_ups.extendleft(Expander(self.world, work) for work in draft.expansions)
-        elif draft.claims:
-            self.world.claims.update(draft.claims.values())
-            self.follow_ups.appendleft(Calls(draft.claims))
-        for notice in draft.notices:
+        if draft.effects.expansions:
+            self.follow_ups.extendleft(
+                Expander(self.world, work) for work in draft.effects.expansions
+            )
+        elif draft.calls.claims:
+            self.world.claims.update(draft.calls.claims.values())
+            self.follow_ups.appendleft(Calls(draft.calls.claims))
+        for notice in draft.effects.notices:
             self._announce(notice)
         if receipts:
             # If it fails, the nodes' timers will find them unclaimed.

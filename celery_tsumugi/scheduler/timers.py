@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import Slice
+from celery_tsumugi.engine.data import Snapshot
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Member, Range, Transaction
@@ -33,7 +33,7 @@ class Timers:
         self._new_session = new_session
         self._on_error = on_error
         # What was last read of the workers, and when. Each node of a backlog asks for it.
-        self._workers: Slice = {}
+        self._workers: Snapshot = {}
         self._workers_at = 0.0
 
     def collect(self) -> float | None:

@@ -13,7 +13,7 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
 
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.messages import Notice
 
 # A gauge's callback, which returns (attributes, value) pairs.
 Gauge = Callable[[], Iterable[tuple[Mapping[str, str], int]]]

@@ -15,7 +15,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import events as event_rules
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import InvalidInputError, InvalidStateError
-from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.model.states import RUN_FINISHED
 
 J = TypeVar("J")

@@ -19,9 +19,12 @@ from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import InvalidInputError, NodeNotFoundError
 from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Inputs, Job, Message, Notice, Outcome, Raised, Succeeded
+from celery_tsumugi.model.jobs import Inputs, Job
+from celery_tsumugi.model.messages import Message, Notice
 from celery_tsumugi.model.names import suggestion
-from celery_tsumugi.model.records import Holder, NodeRecord
+from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.outcomes import Outcome, Raised, Succeeded
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 from celery_tsumugi.model.states import RunState
 

@@ -16,7 +16,7 @@ from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Holder
+from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report

@@ -13,7 +13,7 @@ from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format, transports
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.model.records import WorkerLease
+from celery_tsumugi.model.workers import WorkerLease
 from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker import advance, observing, receiving, requests, unknown_tasks, wrapper

@@ -29,8 +29,9 @@ from celery_tsumugi.errors import InvalidInputError, StoreFormatError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Lost, Outcome, Raised, Stopped, Succeeded, TimedOut
-from celery_tsumugi.model.records import Holder, NodeRecord, RunRecord
+from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.outcomes import Lost, Outcome, Raised, Stopped, Succeeded, TimedOut
+from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
 from celery_tsumugi.worker import supervision, task_events
@@ -113,7 +114,7 @@ class Delivery:
 
     def _claim_next(self, carry: bool, draft: Draft) -> tuple[Claim, bool]:
         # A claimed node's timeout is running, so it must not wait for callbacks.
-        if not carry or draft.claims:
+        if not carry or draft.calls.claims:
             return Claim(None), False
         claimant = self._claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
         if self._pending:
@@ -231,11 +232,13 @@ class Delivery:
 
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
         node, task = attempt.node, attempt.task
-        payload = self._session.view(lambda draft: draft.peek(keys.payload(node.run.id, node.id)))
+        payload = self._session.view(
+            lambda draft: draft.data.peek(keys.payload(node.run.id, node.id))
+        )
         try:
             args, kwargs = self._registry.arguments(task.name, payload)
         except Exception as error:
-            return Raised(Failure.of(error), recoverable=False, unfit=True), _failed(error)
+            return Raised(Failure.of(error), recoverable=False, input_refused=True), _failed(error)
         if self._hands_on(attempt, Args(*args, **kwargs), payload):
             return Stopped("it was left to another worker"), _ignored()
         if task.name == self._request["task"]:
@@ -260,7 +263,7 @@ class Delivery:
             signature.check(arguments)
         except InvalidInputError:
             is_expected = signature.is_for_more_parameters(payload)
-            return bool(attempt.commit(partial(attempts.hand_on, is_expected=is_expected)))
+            return bool(attempt.commit(partial(attempts.hand_over, is_expected=is_expected)))
         return False
 
     def _request_for(self, attempt: Attempt, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from celery_tsumugi.engine.draft import Confidence
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.errors import StoreFormatError
-from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.retries import no_retries
 from celery_tsumugi.scheduler.session import Rule, Session

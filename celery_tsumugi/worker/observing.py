@@ -8,11 +8,11 @@ from typing import Any
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.body.context import current_context
-from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import UNKNOWN
+from celery_tsumugi.model.messages import UNKNOWN
 from celery_tsumugi.model.states import RunState
-from celery_tsumugi.model.transaction import Range, Size
+from celery_tsumugi.model.transaction import PAGE, Range, Size
 from celery_tsumugi.runtime import Runtime
 
 Readings = list[tuple[dict[str, str], int]]
@@ -63,15 +63,15 @@ def offer_gauges(runtime: Runtime, queues: Callable[[], Iterable[str]]) -> None:
 def _runs(flows: list[str], state: RunState, draft: Draft) -> Readings:
     sizes = {flow: Size(keys.index(flow, state)) for flow in flows}
     everything = Size(keys.index(None, state))
-    draft.need((everything, *sizes.values()))
-    counts = {flow: draft.peek(size) for flow, size in sizes.items()}
+    draft.data.need((everything, *sizes.values()))
+    counts = {flow: draft.data.peek(size) for flow, size in sizes.items()}
     # Single tasks, and flows that this worker does not know.
-    counts[""] = draft.peek(everything) - sum(counts.values())
+    counts[""] = draft.data.peek(everything) - sum(counts.values())
     return [({"flow": flow}, count) for flow, count in counts.items()]
 
 
 def _parked(draft: Draft) -> int:
-    lanes = draft.peek(Range(keys.LANES, 5 * PAGE))
+    lanes = draft.data.peek(Range(keys.LANES, 5 * PAGE))
     sizes = [Size(keys.lane(name, "waiting")) for name, _ in lanes]
-    draft.need(sizes)
-    return sum(map(draft.peek, sizes))
+    draft.data.need(sizes)
+    return sum(map(draft.data.peek, sizes))

@@ -15,8 +15,8 @@ from functools import partial
 
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts
-from celery_tsumugi.model.jobs import Succeeded
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.outcomes import Succeeded
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker.background import Background

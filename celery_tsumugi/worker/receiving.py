@@ -73,7 +73,7 @@ def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -
     attempt = current_attempt.get()
     assert attempt is not None
     run_id, node_id, task = attempt.node.run.id, attempt.node.id, attempt.task
-    payload = attempt.session.view(lambda draft: draft.peek(keys.payload(run_id, node_id)))
+    payload = attempt.session.view(lambda draft: draft.data.peek(keys.payload(run_id, node_id)))
     given = override.arguments_of(attempt.registry, task.name, payload)
     fallback = Approval(task_id, override.fingerprint(given), retries=attempt.node.retries)
     fallback.call = override.bare_call(given, (args, kwargs))

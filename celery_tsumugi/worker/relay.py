@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from celery_tsumugi.engine.cluster import delivery
-from celery_tsumugi.model.jobs import TROUBLE, Message, Notice, Receipt
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import LOG, Message, Notice, Receipt
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Relay
 from celery_tsumugi.scheduler.session import Rule, log_failure
@@ -57,7 +57,7 @@ class BackgroundRelay(Relay):
         return count if age <= self._scheduler.settings.lease / 2 else None
 
     def announce(self, notice: Notice) -> None:
-        topic = "log" if notice.signal == TROUBLE else f"the signals of {notice.flow}"
+        topic = "log" if notice.signal == LOG else f"the signals of {notice.flow}"
         if not self._background.submit(topic, partial(self._scheduler.announce, notice)):
             logger.warning("A handler hangs, so the signal %s is dropped.", notice.signal)
 

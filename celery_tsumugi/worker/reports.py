@@ -13,13 +13,13 @@ from typing import Any
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tsumugi.body.attempt import Attempt
-from celery_tsumugi.engine.children import parents
-from celery_tsumugi.engine.decide import work_off
+from celery_tsumugi.engine.children import staging
+from celery_tsumugi.engine.decide import reconcile_woken
 from celery_tsumugi.engine.definitions import Abandoned
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Outcome, Raised, Succeeded
+from celery_tsumugi.model.outcomes import Outcome, Raised, Succeeded
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -63,12 +63,12 @@ class Report:
 
         def rule(draft: Draft) -> Any:
             attempts.report(draft, node.run.id, node.id, token, outcome)
-            work_off(draft)
+            reconcile_woken(draft)
             return then(draft)
 
         if isinstance(outcome, Succeeded) and outcome.spawned:
             # Many children, or large ones, would be too much for one commit.
-            *early, _ = parents.chunks(outcome.spawned)
+            *early, _ = staging.chunks(outcome.spawned)
             for number, chunk in enumerate(early):
                 write = partial(attempts.stage_early, number=number, chunk=chunk)
                 session.commit(partial(write, run_id=node.run.id, node_id=node.id, token=token))

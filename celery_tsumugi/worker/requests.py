@@ -24,7 +24,8 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Entry, Lost, Outcome, Stopped, TimedOut
+from celery_tsumugi.model.messages import Entry
+from celery_tsumugi.model.outcomes import Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
@@ -183,10 +184,14 @@ class NodeRequest(compat.Request):
         first, note = self.entries[0], self._note
 
         def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, str | None]:
-            own = draft.locate(first.run_id, first.node_id)
+            own = draft.records.locate(first.run_id, first.node_id)
             victim = deaths.victim(draft, death)
             shown = victim if victim and victim.task == self.task.name else own
-            return own, victim, draft.peek(keys.payload(shown.run.id, shown.id)) if shown else None
+            return (
+                own,
+                victim,
+                draft.data.peek(keys.payload(shown.run.id, shown.id)) if shown else None,
+            )
 
         own, victim, payload = Session(host.runtime.scheduler, no_retries).commit(read)
         # Its result may be on the scratchpad, and not yet in the store.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from celery_tsumugi.body.attempt import Attempt
-from celery_tsumugi.model.jobs import Outcome, Raised, Retried, TimedOut
+from celery_tsumugi.model.outcomes import Outcome, Raised, Retried, TimedOut
 
 
 def started(attempt: Attempt, hostname: str) -> None:

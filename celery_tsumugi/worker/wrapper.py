@@ -105,7 +105,9 @@ def _undo_changes(attempt: Attempt, signature: Any) -> None:
     """A retry with the same arguments stores them as they were before the override saw them."""
     request, node = attempt.task.request, attempt.node
     if (list(signature.args), signature.kwargs) == (list(request.args), request.kwargs):
-        payload = attempt.commit(lambda draft, _: draft.peek(keys.payload(node.run.id, node.id)))
+        payload = attempt.commit(
+            lambda draft, _: draft.data.peek(keys.payload(node.run.id, node.id))
+        )
         if payload:
             signature.args, signature.kwargs = attempt.registry.arguments(node.task, payload)
 

@@ -14,7 +14,7 @@ from kombu.transport import memory
 
 from celery_tsumugi import Args, Tsumugi
 from celery_tsumugi.broker import transports
-from celery_tsumugi.model.jobs import UNKNOWN
+from celery_tsumugi.model.messages import UNKNOWN
 from tests.support import servers
 from tests.support.cluster import unique
 

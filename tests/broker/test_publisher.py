@@ -73,7 +73,7 @@ def test_a_lone_message_has_left_by_the_signal_and_its_headers_are_its_own(broke
     run = tsumugi.start("task", Args(1), headers={"hops": []}, delay=0)
     signals.after_task_publish.disconnect(watch)
     assert seen == [(1, ["one"])]
-    assert tsumugi._cluster.read(lambda draft: draft.run(run.id).headers) == {"hops": []}
+    assert tsumugi._cluster.read(lambda draft: draft.records.run(run.id).headers) == {"hops": []}
 
 
 def test_it_goes_on_to_the_next_broker(broker, connect):

@@ -12,9 +12,11 @@ from celery_tsumugi.broker import message_format
 from celery_tsumugi.engine.cluster import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import UNKNOWN, Declined, Lost, Message, Receipt
-from celery_tsumugi.model.records import Holder, WorkerLease
+from celery_tsumugi.model.messages import UNKNOWN, Declined, Message, Receipt
+from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.outcomes import Lost
 from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.model.workers import WorkerLease
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher

@@ -3,7 +3,7 @@
 import json
 
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.records import Capabilities, WorkerLease
+from celery_tsumugi.model.workers import Capabilities, WorkerLease
 from tests.simulator import model
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 
@@ -85,7 +85,7 @@ def _spec(monitor, view, node_id):
 
 def _is_wanted(monitor, view, spec):
     after = [view.nodes[node_id] for node_id in spec.after]
-    after = [model.Node(node.state.value, node.tainted) for node in after]
+    after = [model.Node(node.state.value, node.upstream_failed) for node in after]
     return model.fires(spec.trigger, after) and (
         not spec.conditional
         or monitor.plan.admits(f"{view.path}/{spec.id}", [node.state for node in after])

@@ -12,10 +12,11 @@ from greenlet import GreenletExit, getcurrent
 
 from celery_tsumugi.body import attempt, execution
 from celery_tsumugi.body.steps import step
-from celery_tsumugi.engine import decide, draft
+from celery_tsumugi.engine import decide
+from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.limits import arrivals, lanes
 from celery_tsumugi.engine.runs import retention
-from celery_tsumugi.model import failure, packing
+from celery_tsumugi.model import failure, packing, transaction
 from celery_tsumugi.scheduler import session, timers
 from celery_tsumugi.store import memory
 from celery_tsumugi.worker import (
@@ -30,7 +31,7 @@ from celery_tsumugi.worker import (
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
-    (family, "MIN_WINDOW", [2, 4]),
+    (parents, "MIN_WINDOW", [2, 4]),
     (lanes, "_PAGE", [1, 2]),
     (arrivals, "_PAGE", [1]),
     (decide, "_RECONCILES_PER_COMMIT", [2, 5, 12]),
@@ -47,7 +48,7 @@ _SMALL = [
 _PAGED = [
     module
     for name, module in list(sys.modules.items())
-    if name.startswith("celery_tsumugi.") and getattr(module, "PAGE", None) == draft.PAGE
+    if name.startswith("celery_tsumugi.") and getattr(module, "PAGE", None) == transaction.PAGE
 ]
 
 

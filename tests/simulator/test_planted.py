@@ -4,11 +4,10 @@ import re
 
 import pytest
 
-from celery_tsumugi.engine.cluster import messages
-from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.cluster import holders, messages
+from celery_tsumugi.engine.data import Data
 from celery_tsumugi.engine.limits import lanes
-from celery_tsumugi.engine.nodes import attempts, journal, triggers
-from celery_tsumugi.engine.runs import resume
+from celery_tsumugi.engine.nodes import assignments, journal, redo, transitions, triggers
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Next
 from tests.simulator import test_model
@@ -29,25 +28,25 @@ def after(patch, owner, name, sabotage):
 
 def no_token_check(patch):
     def held(draft, run_id, node_id, token):
-        node = draft.locate(run_id, node_id)
+        node = draft.records.locate(run_id, node_id)
         return node if node and node.state == "RUNNING" else None
 
-    patch.setattr(attempts, "held", held)
+    patch.setattr(holders, "held", held)
 
 
 def no_timer_for_a_message(patch):
-    after(patch, messages, "send", lambda _, draft, node: draft.set_timer(node.ref))
+    after(patch, messages, "send", lambda _, draft, node: draft.timers.set(node.ref))
 
 
 def no_check_of_a_cap(patch):
     patch.setattr(lanes, "_is_free", lambda draft, lane: True)
-    patch.setattr(Draft, "has_room", lambda draft, key, limit: True)
+    patch.setattr(Data, "has_room", lambda draft, key, limit: True)
 
 
 def last_in_first_out(patch):
     def jump(_, draft, ref, lane, priority):
         band = -int(draft.now * 100 % 100_000) * 2**32
-        draft.insert(keys.lane(lane.name, "waiting"), ref.name, Next(band))
+        draft.data.insert(keys.lane(lane.name, "waiting"), ref.name, Next(band))
 
     after(patch, lanes, "park", jump)
 
@@ -55,7 +54,7 @@ def last_in_first_out(patch):
 def everything_may_be_repeated(patch):
     after(
         patch,
-        policies,
+        assignments,
         "options_of",
         lambda found, *_: setattr(found, "guarantee", "at-least-once"),
     )
@@ -66,11 +65,11 @@ def steps_are_forgotten(patch):
 
 
 def a_set_is_not_swept(patch):
-    def disown(_, draft, key, *rest):
+    def disown(_, data, key, *rest):
         if key.startswith("owned:"):
-            draft.remove(key, rest[0])
+            data.remove(key, rest[0])
 
-    after(patch, Draft, "insert", disown)
+    after(patch, Data, "insert", disown)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,10 @@ def test_the_model_finds_a_wrong_trigger(monkeypatch):
 
 def test_the_model_finds_a_resume_that_redoes_too_much(monkeypatch):
     after(
-        monkeypatch, resume, "reopen", lambda _, d, node: resume.start_over(d, node, new_keys=False)
+        monkeypatch,
+        transitions,
+        "reopen",
+        lambda _, d, node: redo.start_over(d, node, new_keys=False),
     )
     with pytest.raises(AssertionError, match="resumes left"):
         for seed in range(500):

@@ -7,7 +7,7 @@ from celery_tsumugi.engine.nodes import claims
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Holder
+from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.scheduler.session import Session
 
 
@@ -201,7 +201,7 @@ def test_a_claim_keeps_its_payload_through_other_commits(rig):
     run.cancel(grace=0)
     rig.store.inner.clear(keys.nodes(run.id))
     session.work_on(Ref("run", run.id))
-    payload = session.view(lambda draft: draft.peek(keys.payload(run.id, "main")))
+    payload = session.view(lambda draft: draft.data.peek(keys.payload(run.id, "main")))
     assert payload is not None
 
 

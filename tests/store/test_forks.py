@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from celery_tsumugi.engine.draft import Confidence
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.store import forks
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper

@@ -15,13 +15,15 @@ from celery_tsumugi.broker import message_format
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.engine.nodes import attempts, claims
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Raised, Succeeded
-from celery_tsumugi.model.records import Holder, NodeRecord, WorkerLease
+from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.outcomes import Raised, Succeeded
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.transaction import Range, Transaction
+from celery_tsumugi.model.workers import WorkerLease
 from celery_tsumugi.runtime import Runtime, announce
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.ports import Publisher

@@ -6,7 +6,7 @@ import sys
 
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.broker.overrides import changes
-from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.model.messages import Entry
 from tests.upgrade.test_rolling import old_root  # noqa: F401
 
 READ = """

@@ -6,7 +6,7 @@ import pytest
 
 from celery_tsumugi import Args, RunFailedError
 from celery_tsumugi.broker import message_format
-from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.model.messages import Entry
 from tests.support.cluster import settle, unique
 from tests.support.servers import eventually
 

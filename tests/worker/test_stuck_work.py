@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from celery_tsumugi import Args
 from celery_tsumugi.engine.cluster import delivery
-from celery_tsumugi.model.jobs import Notice
+from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.worker import background, pool_monitor
 from celery_tsumugi.worker.relay import BackgroundRelay
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad

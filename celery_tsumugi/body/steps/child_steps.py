@@ -13,8 +13,8 @@ from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.engine.nodes.results import results_of
 from celery_tsumugi.errors import InvalidInputError, NonRecoverableError, StepFailedError
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.jobs import Suspended
 from celery_tsumugi.model.names import is_id
+from celery_tsumugi.model.outcomes import Suspended
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
@@ -70,5 +70,5 @@ def _input_of(name: str, given: Args[...]) -> object:
 
 def _read_child(key: str, draft: Draft, node: NodeRecord) -> tuple[NodeRecord | None, Any]:
     child_id = f"{node.id}:{key}"
-    child = draft.find(node.run, child_id)
+    child = draft.records.find(node.run, child_id)
     return child, results_of(draft, [child])[0] if child else None

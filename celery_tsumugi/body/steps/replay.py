@@ -13,7 +13,7 @@ from celery_tsumugi.body.steps import caught
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal
 from celery_tsumugi.errors import InvalidInputError, NonRecoverableError
-from celery_tsumugi.model.jobs import Outcome, Stopped
+from celery_tsumugi.model.outcomes import Outcome, Stopped
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 
 # Steps that follow each other at once learn of an abort from the commit between them.

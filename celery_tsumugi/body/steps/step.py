@@ -22,7 +22,7 @@ from celery_tsumugi.codec import hints, restoring
 from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.registry import as_runnable, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
-from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import journal
 from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
 from celery_tsumugi.engine.runs import events
 from celery_tsumugi.errors import (
@@ -33,9 +33,9 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Outcome, Suspended
 from celery_tsumugi.model.names import Duration, check_seconds, check_time
-from celery_tsumugi.model.records import NodeRecord, StepRecord
+from celery_tsumugi.model.outcomes import Outcome, Suspended
+from celery_tsumugi.model.records import StepRecord
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -157,7 +157,7 @@ class Step:
             if value is not None or attempt.now >= due:
                 _trace_wait(record, attempt.now)
             if value is not None:
-                record = replay.store(full, "done", value, also=partial(events.note_read, name))
+                record = replay.store(full, "done", value, also=partial(journal.note_event, name))
             elif attempt.now >= due:
                 record = replay.store(full, "timed out", epoch)
             else:
@@ -187,7 +187,7 @@ class Step:
             # The work that it would undo was never done.
             return
         if record is None:
-            self._replay.store(full, "clean-up", also=_note_clean_up)
+            self._replay.store(full, "clean-up", also=journal.expect_clean_ups)
         self._attempt.clean_ups[full] = partial(self._clean_up, full, partial(fn, *args, **kwargs))
 
     def _clean_up(self, name: str, call: Callable[[], object]) -> str | None:
@@ -262,10 +262,6 @@ def _trace_wait(record: StepRecord | None, now: float) -> None:
 
 def _for_effect(call: Callable[[], object]) -> None:
     run_to_end(call())
-
-
-def _note_clean_up(draft: Draft, node: NodeRecord) -> None:
-    node.has_undo = True
 
 
 def _merged(outcomes: list[Outcome]) -> Outcome:

@@ -18,7 +18,7 @@ from kombu.exceptions import OperationalError
 from celery_tsumugi import compat
 from celery_tsumugi.broker import destinations, message_format, tenants
 from celery_tsumugi.broker.connections import Publication
-from celery_tsumugi.model.jobs import Message
+from celery_tsumugi.model.messages import Message
 
 T = TypeVar("T")
 

@@ -28,7 +28,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidInputError, StoreUnavailableError
 from celery_tsumugi.model.args import Args, decode_payload
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Declined, Deferred, Message
+from celery_tsumugi.model.messages import Declined, Deferred, Message
 
 logger = logging.getLogger("celery_tsumugi")
 

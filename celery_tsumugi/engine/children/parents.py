@@ -7,74 +7,42 @@ slow queue would hold back the others. If they go to several queues, each queue 
 window.
 """
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
-from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.engine.children import staging
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
-from celery_tsumugi.engine.nodes import transitions
-from celery_tsumugi.engine.runs import resume
+from celery_tsumugi.engine.nodes import assignments, deadlines, redo, transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.model.transaction import PAGE, Range
 
 MIN_WINDOW = 128
-_BYTES_PER_PIECE = 2**21
 # Added to the window slots when no child is left to let out, so that the alarm stays silent.
 _NO_MORE_ALARMS = 2**40
 
 # The scans: over new children, over failed ones after a resume, and over all after an abort.
-_RELEASE, _REVIVE, _STOP = "release", "revive", "stop"
-
-
-def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
-    chunk: list[Job] = []
-    weight = 0
-    for job in jobs:
-        chunk.append(job)
-        weight += len(job.payload)
-        if len(chunk) == PAGE or weight >= _BYTES_PER_PIECE:
-            yield chunk
-            chunk, weight = [], 0
-    if chunk:
-        yield chunk
-
-
-def write_chunk(draft: Draft, node: NodeRecord, number: int, chunk: Sequence[Job]) -> None:
-    draft.put(keys.chunk(node.run.id, node.id, number), dumps(list(map(tuple, chunk))))
-
-
-def stage(
-    draft: Draft, node: NodeRecord, chunk: Sequence[Job], *, is_written: bool = False
-) -> None:
-    if not is_written:
-        write_chunk(draft, node, node.chunks, chunk)
-    cell = keys.child_queues(node.run.id, node.id)
-    earlier = json.loads(draft.peek(cell) or "[]") if node.chunks else []
-    draft.put(cell, dumps(sorted({*earlier, *(job.queue for job in chunk)})[:2]))
-    node.chunks += 1
-    node.largest_payload = max(node.largest_payload, *(len(job.payload) for job in chunk))
+_RELEASE, _RETRY, _STOP = "release", "revive", "stop"
 
 
 def seal(draft: Draft, node: NodeRecord, count: int) -> None:
     """The staged children are all there are."""
-    draft.add(keys.run(node.run.id, "total"), count)
+    draft.counters.add(keys.run(node.run.id, "total"), count)
     _start_scan(draft, node, _RELEASE, count)
     node.cursor = node.children - 1
 
 
-def revive(draft: Draft, node: NodeRecord) -> None:
+def retry_failed(draft: Draft, node: NodeRecord) -> None:
     """For a reopened node that keeps what it produced: only its failed children run again."""
-    _start_scan(draft, node, _REVIVE, node.children)
-    transitions.conclude(draft, node, NodeState.COMPLETED)
+    _start_scan(draft, node, _RETRY, node.children)
+    transitions.end_work(draft, node, NodeState.COMPLETED)
 
 
-def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
+def create_child(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
     run_id = parent.run.id
     child = NodeRecord(
         index=parent.children,
@@ -83,66 +51,63 @@ def create(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
         step_generation=parent.step_generation,
         idempotency_salt=parent.idempotency_salt,
     ).place(parent.run, f"{parent.id}:{job.key}")
-    draft.create_node(child)
-    transitions.assign(draft, child, job)
+    draft.records.create_node(child)
+    assignments.assign(draft, child, job)
     if not parent.children:
-        draft.insert(keys.owned(run_id), keys.children(run_id, parent.id), 0)
-        draft.put(keys.open_children(run_id, parent.id), "0")
+        draft.data.insert(keys.owned(run_id), keys.children(run_id, parent.id), 0)
+        draft.counters.reset(keys.open_children(run_id, parent.id), 0)
     parent.children += 1
-    draft.insert(keys.children(run_id, parent.id), child.id, child.index)
-    draft.add(keys.count(run_id, NodeState.PENDING), 1)
-    draft.add(keys.open_children(run_id, parent.id), 1)
+    draft.data.insert(keys.children(run_id, parent.id), child.id, child.index)
+    draft.counters.add(keys.count(run_id, NodeState.PENDING), 1)
+    draft.counters.add(keys.open_children(run_id, parent.id), 1)
     return child
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
     """For a node that has its pending state."""
     run_id = node.run.id
-    if any(draft.touched(key(run_id, node.id)) for key in (keys.children, keys.failed_children)):
-        draft.later(node.ref)
+    if any(
+        draft.data.touched(key(run_id, node.id)) for key in (keys.children, keys.failed_children)
+    ):
+        draft.timers.soon(node.ref)
         return
-    draft.set_timer(node.ref)
+    draft.timers.set(node.ref)
     # A shorter grace needs another scan.
     stop = node.abort and f"{_STOP} {node.abort.grace_until}"
     if stop and node.scan != stop:
         _end_scan(draft, node)
         node.scan, node.cursor = stop, -1
-    if node.scan in (_RELEASE, _REVIVE):
-        _let_out(draft, node)
+    if node.scan in (_RELEASE, _RETRY):
+        _release(draft, node)
     elif node.built < node.chunks:
         _build(draft, node)
-        draft.later(node.ref)
+        draft.timers.soon(node.ref)
     elif stop and node.cursor < node.children - 1:
         _stop_page(draft, node)
-    elif draft.reached_zero(keys.open_children(run_id, node.id), node.ref):
+    elif draft.counters.reached_zero(keys.open_children(run_id, node.id), node.ref):
         _close(draft, node)
 
 
 def _stop_page(draft: Draft, node: NodeRecord) -> None:
-    page = draft.peek(_page(node, keys.children(node.run.id, node.id), PAGE))
+    page = draft.data.peek(_page(node, keys.children(node.run.id, node.id), PAGE))
     for child_id, index in page:
-        draft.wake(keys.Ref("node", node.run.id, child_id))
+        draft.timers.wake(keys.Ref("node", node.run.id, child_id))
         node.cursor = int(index)
-    for child in draft.nodes(node.run, dict(page)) if node.own_abort else ():
-        if not child.finished:
-            child.own_abort = node.own_abort
-    draft.later(node.ref)
+    for child in draft.records.nodes(node.run, dict(page)) if node.own_abort else ():
+        deadlines.pass_down(node, child)
+    draft.timers.soon(node.ref)
 
 
 def _start_scan(draft: Draft, node: NodeRecord, scan: str, count: int) -> None:
     node.scan, node.cursor = scan, -1
-    if count > MIN_WINDOW * _batch(node) and not _has_several_queues(draft, node):
+    if count > MIN_WINDOW * _batch(node) and not staging.has_several_queues(draft, node):
         node.window = _window(draft)
-        draft.put(keys.window_slots(node.run.id, node.id), str(-(node.window // 2)))
+        draft.counters.reset(keys.window_slots(node.run.id, node.id), -(node.window // 2))
 
 
 def _window(draft: Draft) -> int:
     # Workers prefetch, so a window smaller than what they hold would leave some idle.
-    return max(MIN_WINDOW, 2 * draft.counter(keys.CAPACITY, exact=False))
-
-
-def _has_several_queues(draft: Draft, node: NodeRecord) -> bool:
-    return len(json.loads(draft.peek(keys.child_queues(node.run.id, node.id)) or "[]")) > 1
+    return max(MIN_WINDOW, 2 * draft.counters.value(keys.CAPACITY, exact=False))
 
 
 def _batch(node: NodeRecord) -> int:
@@ -151,7 +116,7 @@ def _batch(node: NodeRecord) -> int:
 
 def _end_scan(draft: Draft, node: NodeRecord) -> None:
     if node.window:
-        draft.add(keys.window_slots(node.run.id, node.id), _NO_MORE_ALARMS)
+        draft.counters.add(keys.window_slots(node.run.id, node.id), _NO_MORE_ALARMS)
     node.scan, node.window = None, 0
 
 
@@ -159,30 +124,32 @@ def _page(node: NodeRecord, key: str, limit: int) -> Range:
     return Range(key, limit, after=node.cursor)
 
 
-def _let_out(draft: Draft, node: NodeRecord) -> None:
+def _release(draft: Draft, node: NodeRecord) -> None:
     window_slots = keys.window_slots(node.run.id, node.id)
-    room = min(PAGE, max(1, _BYTES_PER_PIECE // (node.largest_payload or 1)))
+    room = min(PAGE, max(1, staging.MAX_BYTES // (node.largest_payload or 1)))
     page_size = room
     if node.window:
-        free = node.window // 2 - draft.counter(window_slots, exact=False)
+        free = node.window // 2 - draft.counters.value(window_slots, exact=False)
         room = max(0, min(room, free * _batch(node)))
-    chosen, exhausted = (_revive_page if node.scan == _REVIVE else _release_page)(draft, node, room)
+    chosen, exhausted = (_failed_page if node.scan == _RETRY else _new_page)(draft, node, room)
     for child in chosen:
         node.cursor = child.index
-        draft.wake(child.ref)
+        draft.timers.wake(child.ref)
     if node.window:
-        draft.add(window_slots, _take_window_slots(node, chosen), alarm=node.ref)
-    elif (node.chunks > 1 or node.children > MIN_WINDOW) and _has_several_queues(draft, node):
+        draft.counters.add(window_slots, _take_window_slots(node, chosen), alarm=node.ref)
+    elif (node.chunks > 1 or node.children > MIN_WINDOW) and staging.has_several_queues(
+        draft, node
+    ):
         size = _window(draft) * _batch(node)
         for child in chosen:
-            child.lanes = (places.window_lane(node, child.queue, size),) if child.queue else ()
+            places.join_window(child, node, size)
     if exhausted:
         _end_scan(draft, node)
         # New children may all have finished, or there may have been none to revive.
-        if draft.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
-            draft.wake(node.ref)
+        if draft.counters.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
+            draft.timers.wake(node.ref)
     elif node.built < node.chunks or len(chosen) == page_size or not node.window:
-        draft.later(node.ref)
+        draft.timers.soon(node.ref)
 
 
 def _take_window_slots(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
@@ -192,18 +159,18 @@ def _take_window_slots(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
         by_queue.setdefault(child.queue, []).append(child)
     firsts = [child for group in by_queue.values() for child in group[:: _batch(node)]]
     for child in firsts:
-        child.window_slot = node.run.id, node.id
+        places.take_window_slot(child, (node.run.id, node.id))
     return len(firsts)
 
 
-def _release_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
+def _new_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
     chosen = []
     if room and node.cursor < node.children - 1:
-        page = draft.peek(_page(node, keys.children(node.run.id, node.id), room))
+        page = draft.data.peek(_page(node, keys.children(node.run.id, node.id), room))
         child_ids = [child_id for child_id, _ in page]
         cells = keys.node, keys.payload
-        draft.need(cell(node.run.id, child_id) for child_id in child_ids for cell in cells)
-        chosen = draft.nodes(node.run, child_ids)
+        draft.data.need(cell(node.run.id, child_id) for child_id in child_ids for cell in cells)
+        chosen = draft.records.nodes(node.run, child_ids)
     if node.built < node.chunks:
         caught_up = node.cursor + len(chosen) == node.children - 1
         built = _build(draft, node)
@@ -211,30 +178,26 @@ def _release_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeR
     return chosen, node.built == node.chunks and node.cursor + len(chosen) == node.children - 1
 
 
-def _revive_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
-    page = draft.peek(_page(node, keys.failed_children(node.run.id, node.id), room + 1))
-    chosen = draft.nodes(node.run, (child_id for child_id, _ in page[:room]))
+def _failed_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
+    page = draft.data.peek(_page(node, keys.failed_children(node.run.id, node.id), room + 1))
+    chosen = draft.records.nodes(node.run, (child_id for child_id, _ in page[:room]))
     for child in chosen:
-        resume.forgive(draft, child, node)
-        resume.reopen(draft, child)
+        redo.clear_failure(draft, child, node)
+        transitions.reopen(draft, child)
         if node.redo_failed:
-            resume.start_over(draft, child, new_keys=True)
-    draft.add(keys.open_children(node.run.id, node.id), len(chosen))
+            redo.start_over(draft, child, new_keys=True)
+    draft.counters.add(keys.open_children(node.run.id, node.id), len(chosen))
     return chosen, len(page) <= room
 
 
 def _build(draft: Draft, node: NodeRecord) -> list[NodeRecord]:
-    cell = keys.chunk(node.run.id, node.id, node.built)
-    jobs = map(Job.parse, json.loads(draft.peek(cell)))
-    draft.put(cell, None)
-    node.built += 1
-    return [create(draft, node, job) for job in jobs]
+    return [create_child(draft, node, job) for job in staging.take_chunk(draft, node)]
 
 
 def _close(draft: Draft, node: NodeRecord) -> None:
     state, error = node.pending_state or NodeState.COMPLETED, node.error
     failed_set = keys.failed_children(node.run.id, node.id)
-    failed = draft.size(failed_set)
+    failed = draft.data.size(failed_set)
     is_fan_out = node.kind is Kind.FAN_OUT
     node.failed_children = failed if is_fan_out else 0
     tolerated = node.declared.max_failures if is_fan_out and node.declared else 0
@@ -242,12 +205,14 @@ def _close(draft: Draft, node: NodeRecord) -> None:
         if abort := node.abort:
             state, error = abort.state, Failure(abort.reason)
         elif tolerated is not None and failed > tolerated:
-            first = draft.node(node.run, draft.peek(Range(failed_set, 1))[0][0])
-            state, error = NodeState.FAILED, _blame(node, first, failed, tolerated)
-    transitions.close(draft, node, state, error)
+            first = draft.records.node(node.run, draft.data.peek(Range(failed_set, 1))[0][0])
+            state, error = NodeState.FAILED, _failure_of_children(node, first, failed, tolerated)
+    transitions.finish_or_undo(draft, node, state, error)
 
 
-def _blame(node: NodeRecord, first: NodeRecord, failed: int, tolerated: int) -> Failure:
+def _failure_of_children(
+    node: NodeRecord, first: NodeRecord, failed: int, tolerated: int
+) -> Failure:
     cause = first.error or Failure(first.state)
     if node.kind is Kind.FAN_OUT:
         context = f"{failed} of {node.children} children failed, and max_failures is {tolerated}"

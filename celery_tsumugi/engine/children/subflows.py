@@ -5,8 +5,8 @@ from itertools import count
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.engine.cluster import routing
-from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import callbacks, transitions
 from celery_tsumugi.engine.runs import lifecycle, resume
 from celery_tsumugi.model import keys
@@ -30,7 +30,6 @@ def launch(draft: Draft, node: NodeRecord) -> None:
         _pass_window_slot(draft, node, child)
     transitions.move(draft, node, NodeState.WAITING)
     node.child_run = child.id
-    node.started_at = node.started_at or draft.now
     follow(draft, node)
 
 
@@ -43,19 +42,15 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
     # It may have to wait for another process.
     if node.state is not NodeState.SCHEDULED:
         transitions.move(draft, node, NodeState.SCHEDULED)
-    node.due = node.due or draft.now
+    transitions.set_due(node, node.due or draft.now)
     if need := routing.launcher(draft, node.task):
         routing.defer(draft, node, need)
         return None
     calls_back = draft.definitions.launch_calls_back(node.task)
     if calls_back and not callbacks.may_call(draft, node, routing.flow(node.task)):
         return None
-    value = only_argument(draft.peek(keys.payload(run.id, node.id)))
-    try:
-        plan = draft.ask(node.ref, draft.definitions.launch, node.task, value)
-    except CallbackError as error:
-        transitions.fail(draft, node, error.failure, error.__cause__)
-        return None
+    value = only_argument(draft.data.peek(keys.payload(run.id, node.id)))
+    plan = callbacks.call(draft, node.ref, draft.definitions.launch, node.task, value)
     plan = replace(
         plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
     )
@@ -67,30 +62,30 @@ def _free_id(draft: Draft, node: NodeRecord) -> str:
     if len(local) > _MAX_LOCAL_ID:
         local = f"{local[: _MAX_LOCAL_ID // 2]}-{digest(local)}"
     wanted = f"{node.task}:{local}"
-    draft.presume(keys.run(wanted), None)
+    draft.data.assume(keys.run(wanted), None)
     candidates = (wanted if n == 1 else f"{wanted}-{n}" for n in count(1))
-    return next(run_id for run_id in candidates if draft.run(run_id) is None)
+    return next(run_id for run_id in candidates if draft.records.run(run_id) is None)
 
 
 def _pass_window_slot(draft: Draft, node: NodeRecord, child: RunRecord) -> None:
     """The child's first message counts against the window, as a task's would."""
     if node.window_slot and child.state is RunState.RUNNING:
-        first = draft.node(child, child.shape.nodes[0].id)
-        first.window_slot, node.window_slot = node.window_slot, None
+        first = draft.records.node(child, child.shape.nodes[0].id)
+        places.take_window_slot(first, node.window_slot)
+        node.forget({"window_slot"})
 
 
 def follow(draft: Draft, node: NodeRecord) -> None:
     child = lifecycle.existing(draft, node.child_run or "")
-    draft.set_timer(node.ref)
+    draft.timers.set(node.ref)
     if child.state is RunState.COMPLETED:
-        node.work_done = True
-        transitions.conclude(draft, node, NodeState.COMPLETED)
+        transitions.end_work(draft, node, NodeState.COMPLETED)
     elif child.finished and node.abort:
         transitions.stop(draft, node)
     elif child.finished:
         failure = child.error or Failure(child.state)
         place = f" at node {child.error_node!r}" if child.error_node else ""
         message = f"{failure.message} (in run {child.id!r}{place})"
-        transitions.conclude(draft, node, NodeState(child.state), failure._replace(message=message))
+        transitions.end_work(draft, node, NodeState(child.state), failure._replace(message=message))
     elif abort := node.abort:
         lifecycle.abort(draft, child, NodeState.CANCELLED, lifecycle.CANCELLED, abort.grace_until)

@@ -16,7 +16,7 @@ from celery_tsumugi.engine.cluster import delivery, workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import history
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import Entry
+from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 
@@ -37,7 +37,9 @@ class Approval:
 
 def standing(draft: Draft, entry: Entry) -> tuple[NodeRecord | None, Approval | None]:
     """The node if it still waits for this entry, and its approval if no body is using that."""
-    draft.need((keys.approval(entry.run_id, entry.node_id), keys.node(entry.run_id, entry.node_id)))
+    draft.data.need(
+        (keys.approval(entry.run_id, entry.node_id), keys.node(entry.run_id, entry.node_id))
+    )
     for node in delivery.queued(draft, [entry]):
         approval = _read(draft, entry.run_id, entry.node_id)
         return node, approval if approval and _is_unused(draft, node, approval) else None
@@ -55,8 +57,8 @@ def grant(draft: Draft, entry: Entry, approval: Approval) -> bool:
 
 def begin(draft: Draft, claimed: NodeRecord, fallback: Approval) -> None:
     """The sender stores no approval if it cannot reach the store, and neither did version 0.1.0."""
-    draft.need(cell(claimed.run.id, claimed.id) for cell in (keys.node, keys.approval))
-    node = draft.locate(claimed.run.id, claimed.id)
+    draft.data.need(cell(claimed.run.id, claimed.id) for cell in (keys.node, keys.approval))
+    node = draft.records.locate(claimed.run.id, claimed.id)
     if node is None or node.token != claimed.token:
         return
     approval = _read(draft, node.run.id, node.id) or fallback
@@ -75,28 +77,30 @@ def end(draft: Draft, run_id: str, node_id: str, token: str, *, hooks_ran: bool)
     approval = _read(draft, run_id, node_id)
     if approval and approval.body.get("token") == token:
         approval.body = {}
-        draft.put(keys.approval(run_id, node_id), None if hooks_ran else dumps(asdict(approval)))
+        draft.data.put(
+            keys.approval(run_id, node_id), None if hooks_ran else dumps(asdict(approval))
+        )
 
 
 def take_abandoned(draft: Draft, run_id: str, node_id: str) -> tuple[Approval, str] | None:
     """Deletes the approval of a node that has ended without its hooks. Gives it and the payload."""
     if (approval := _read(draft, run_id, node_id)) is None:
         return None
-    node = draft.locate(run_id, node_id)
+    node = draft.records.locate(run_id, node_id)
     # A stalled node's body may be running on a worker that is only cut off.
     if not node or not node.finished or node.state is NodeState.STALLED:
         return None
     if not _is_unused(draft, node, approval):
         return None
-    draft.put(keys.approval(run_id, node_id), None)
-    return approval, draft.peek(keys.payload(run_id, node_id))
+    draft.data.put(keys.approval(run_id, node_id), None)
+    return approval, draft.data.peek(keys.payload(run_id, node_id))
 
 
 def _is_unused(draft: Draft, node: NodeRecord, approval: Approval) -> bool:
     """No body is running under it, and no hook has released its lock."""
     if not (body := approval.body):
         return True
-    for last in history.parse(draft.peek(keys.history(node.run.id, node.id)))[-1:]:
+    for last in history.parse(draft.data.peek(keys.history(node.run.id, node.id)))[-1:]:
         if last.outcome == "lost":
             return True
         # At a hard time limit, Celery's main process calls the hooks.
@@ -112,11 +116,11 @@ def _is_unused(draft: Draft, node: NodeRecord, approval: Approval) -> bool:
 
 
 def _read(draft: Draft, run_id: str, node_id: str) -> Approval | None:
-    if (text := draft.read(keys.approval(run_id, node_id))) is None:
+    if (text := draft.data.read(keys.approval(run_id, node_id))) is None:
         return None
     stored = json.loads(text)
     return Approval(**{each.name: stored[each.name] for each in fields(Approval)})
 
 
 def _write(draft: Draft, node: NodeRecord, approval: Approval) -> None:
-    draft.put(keys.approval(node.run.id, node.id), dumps(asdict(approval)))
+    draft.data.put(keys.approval(node.run.id, node.id), dumps(asdict(approval)))

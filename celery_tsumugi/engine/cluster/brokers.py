@@ -12,9 +12,9 @@ from celery_tsumugi.model import keys
 
 def admit(draft: Draft, broker: str) -> None:
     """The first process that writes to the namespace settles its broker."""
-    if (settled := draft.read(keys.BROKER)) is None:
-        draft.put(keys.BROKER, broker)
-        draft.transaction.frees_space = True
+    if (settled := draft.data.read(keys.BROKER)) is None:
+        draft.data.put(keys.BROKER, broker)
+        draft.data.transaction.frees_space = True
     elif settled != broker:
         raise ConfigurationError(
             f"the namespace {draft.settings.namespace!r} of this store belongs to an installation "
@@ -25,10 +25,10 @@ def admit(draft: Draft, broker: str) -> None:
 
 
 def move(draft: Draft, broker: str) -> None:
-    if draft.read(keys.BROKER) not in (None, broker) and (live := workers.live(draft)):
+    if draft.data.read(keys.BROKER) not in (None, broker) and (live := workers.live(draft)):
         names = ", ".join(sorted(worker_lease.hostname for worker_lease in live.values())[:10])
         raise InvalidStateError(
             f"workers still use the old broker: {names}. Stop them first; a killed one counts "
             "until its lease has run out."
         )
-    draft.put(keys.BROKER, broker)
+    draft.data.put(keys.BROKER, broker)

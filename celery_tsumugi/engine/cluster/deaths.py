@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from celery_tsumugi.engine.cluster import delivery
+from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts
-from celery_tsumugi.model.jobs import Entry, Outcome
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Holder, NodeRecord
+from celery_tsumugi.model.messages import Entry
+from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.outcomes import Outcome
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 
 
@@ -27,8 +30,9 @@ class Death(NamedTuple):
 def victim(draft: Draft, death: Death) -> NodeRecord | None:
     """The node whose body the process was running. No other process's attempt counts."""
     refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
-    for node in draft.locate_all([*refs, death.running] if death.running else refs):
-        holder = node.holder if node.state is NodeState.RUNNING else None
+    refs += [death.running] if death.running else []
+    for node in each(refs, lambda ref: draft.records.locate(ref.owner, ref.part)):
+        holder = node.holder if node and node.state is NodeState.RUNNING else None
         if holder and holder == (death.boot, death.dispatch_id, death.pid or holder.pid):
             return node
     return None
@@ -39,6 +43,6 @@ def report(draft: Draft, death: Death) -> None:
         attempts.end(draft, node, death.outcome)
     if death.calling:
         draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
-        draft.wake(death.calling)
+        draft.timers.wake(death.calling)
     # The rest of a batch has died with it.
     delivery.send_again(draft, death.entries[1:])

@@ -14,13 +14,25 @@ from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.cluster import messages, routing, send_states, workers
 from celery_tsumugi.engine.cluster.send_states import SendState
-from celery_tsumugi.engine.draft import Backlog, Confidence, Draft
+from celery_tsumugi.engine.data import Backlog
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure, clip
-from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Destination, Entry, Receipt, Sent
-from celery_tsumugi.model.records import NodeRecord, WorkerLease
+from celery_tsumugi.model.messages import (
+    UNKNOWN,
+    Declined,
+    Deferred,
+    Destination,
+    Entry,
+    Receipt,
+    Sent,
+)
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.workers import WorkerLease
 
 # In leases: the longest wait between two looks, or between two probes.
 _SLOWEST = 8
@@ -42,7 +54,7 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     elif look_at := _reconcile_sent(
         draft, node, send_state, max(node.sent_at, send_state.not_before)
     ):
-        draft.set_timer(node.ref, look_at, send_state.expires_at)
+        draft.timers.set(node.ref, look_at, send_state.expires_at)
 
 
 def _reconcile_sent(
@@ -67,7 +79,8 @@ def _reconcile_sent(
         for worker_lease in live.values()
         if node.dispatch_id in worker_lease.dispatch_ids
     ]:
-        node.suspected_at = node.note = None
+        node.note = None
+        messages.suspect(node, None)
         return max(held_until)
     consumers = {
         boot: worker_lease
@@ -76,32 +89,31 @@ def _reconcile_sent(
     }
     if _is_hopeless(draft, node, destination.queue, consumers):
         return None
-    backlog = draft.peek(Backlog(destination.queue)) if destination.queue else UNKNOWN
+    backlog = draft.data.peek(Backlog(destination.queue)) if destination.queue else UNKNOWN
     if backlog is None:
         return now + lease / 4
     is_consumed = bool(consumers if destination.queue else live)
     if is_visible and not _seems_lost(draft, node, destination, sent_at, backlog, is_consumed):
-        node.suspected_at = None
+        messages.suspect(node, None)
         return now + min(max((now - sent_at) / 2, lease), _SLOWEST * lease)
     if not node.suspected_at:
-        node.suspected_at = now
+        messages.suspect(node, now)
         return now + lease / 2
-    node.resends += 1
-    messages.send(draft, node)
+    messages.send_again(draft, node)
     return now + lease
 
 
 def _reconcile_unsent(draft: Draft, node: NodeRecord, send_state: SendState) -> None:
     if draft.now < send_state.ask_at:
-        draft.set_timer(node.ref, send_state.ask_at)
+        draft.timers.set(node.ref, send_state.ask_at)
     elif send_state.awaits_commit:
         message = (
             "its task's apply_async waits for a transaction, and no commit was reported within an "
             "hour. If the transaction did commit, resume the run."
         )
         transitions.fail(draft, node, Failure(message))
-    elif draft.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
-        draft.set_timer(node.ref, draft.now + min(draft.settings.lease / 4, 5))
+    elif draft.data.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
+        draft.timers.set(node.ref, draft.now + min(draft.settings.lease / 4, 5))
     else:
         if send_state.declined_since is None:
             node.note = None
@@ -140,34 +152,38 @@ def _seems_lost(
         if backlog != UNKNOWN or draft.now < long_after:
             return False
     cell = keys.probe(destination.name)
-    marked_at, passed_at = json.loads(draft.peek(cell) or "[0, 0]")
+    marked_at, passed_at = json.loads(draft.data.peek(cell) or "[0, 0]")
     if passed_at > sent_at:
         return True
     if draft.now > marked_at + draft.settings.lease * (1 if passed_at >= marked_at else _SLOWEST):
-        draft.read(cell)
-        draft.put(cell, dumps([draft.now, passed_at]))
-        draft.probes.append(destination.name)
+        draft.data.read(cell)
+        draft.data.put(cell, dumps([draft.now, passed_at]))
+        draft.effects.probes.append(destination.name)
     return False
 
 
 def probe_passed(draft: Draft, queue: str, sent_at: float) -> None:
     """``queue`` may be the name of any `Destination`."""
-    marked_at, passed_at = json.loads(draft.read(keys.probe(queue)) or "[0, 0]")
-    draft.put(keys.probe(queue), dumps([marked_at, max(passed_at, sent_at)]))
+    marked_at, passed_at = json.loads(draft.data.read(keys.probe(queue)) or "[0, 0]")
+    draft.data.put(keys.probe(queue), dumps([marked_at, max(passed_at, sent_at)]))
 
 
 def queued(draft: Draft, entries: Iterable[Entry]) -> list[NodeRecord]:
     """The nodes that still wait for these entries."""
     entries = list(entries)
-    draft.need(c for e in entries for c in (keys.run(e.run_id), keys.node(e.run_id, e.node_id)))
-    found = ((draft.locate(entry.run_id, entry.node_id), entry.dispatch_id) for entry in entries)
+    draft.data.need(
+        c for e in entries for c in (keys.run(e.run_id), keys.node(e.run_id, e.node_id))
+    )
+    found = (
+        (draft.records.locate(entry.run_id, entry.node_id), entry.dispatch_id) for entry in entries
+    )
     return [node for node, dispatch_id in found if node and node.dispatch_id == dispatch_id]
 
 
 def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
     """Stores what the publisher has found out."""
     entries = [entry for receipt in receipts for entry in receipt.message.entries]
-    draft.need(
+    draft.data.need(
         cell
         for run_id, node_id, *_ in entries
         for cell in (keys.run(run_id), keys.node(run_id, node_id), keys.send_state(run_id, node_id))
@@ -194,8 +210,9 @@ def _note_sent(draft: Draft, node: NodeRecord, sent: Sent) -> None:
         node.dispatch_id, sent.destination.name, sent.due_in and now + sent.due_in, expires_at
     )
     send_states.write(draft, node, send_state)
-    node.sent_at, node.note = node.sent_at or now, None
-    draft.set_timer(node.ref, node.sent_at + draft.settings.lease, expires_at)
+    node.note, sent_at = None, node.sent_at or now
+    messages.set_sent(node, sent_at)
+    draft.timers.set(node.ref, sent_at + draft.settings.lease, expires_at)
 
 
 def _note_declined(draft: Draft, node: NodeRecord, declined: Declined) -> None:
@@ -219,7 +236,7 @@ def _note_declined(draft: Draft, node: NodeRecord, declined: Declined) -> None:
     reason = clip(declined.reason, 300)
     _hold(draft, node, send_state, f"the apply_async of {node.task!r}, which {reason}")
     # Its siblings may have other keys.
-    transitions.free_window_slot(draft, node)
+    places.free_window_slot(draft, node)
 
 
 def _note_deferred(draft: Draft, node: NodeRecord) -> None:
@@ -240,15 +257,16 @@ def _note_outage(draft: Draft, node: NodeRecord) -> None:
 
 
 def _hold(draft: Draft, node: NodeRecord, send_state: SendState, waiting_for: str) -> None:
-    node.sent_at, node.note = None, waiting_for
+    node.note = waiting_for
+    messages.set_sent(node, None)
     send_states.write(draft, node, send_state)
-    draft.set_timer(node.ref, send_state.ask_at)
+    draft.timers.set(node.ref, send_state.ask_at)
 
 
 def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
     """For a worker that hands back what it has received and will not run."""
     nodes = queued(draft, entries)
-    draft.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.send_state))
+    draft.data.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.send_state))
     for node in nodes:
         messages.send(draft, node)
 

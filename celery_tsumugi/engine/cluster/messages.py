@@ -7,20 +7,42 @@ from itertools import islice
 from celery_tsumugi.engine.cluster import send_states
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.jobs import Entry, Message
+from celery_tsumugi.model.messages import Entry, Message
+from celery_tsumugi.model.node_fields import Claimable
 from celery_tsumugi.model.records import NodeRecord
 
 
 def send(draft: Draft, node: NodeRecord) -> None:
     node.sent_at, node.suspected_at = draft.now, None
-    draft.outbox[node.ref] = node, draft.peek(keys.payload(node.run.id, node.id))
-    draft.set_timer(node.ref, draft.now + draft.settings.lease)
+    draft.effects.outbox[node.ref] = node, draft.data.peek(keys.payload(node.run.id, node.id))
+    draft.timers.set(node.ref, draft.now + draft.settings.lease)
+
+
+def send_again(draft: Draft, node: NodeRecord) -> None:
+    """Replaces a message that was lost."""
+    node.resends += 1
+    send(draft, node)
+
+
+def send_advance(draft: Draft, subject: Claimable, queue: str, *, again: bool = False) -> None:
+    subject.advance_sent, subject.sent_at = True, draft.now
+    subject.resends += again
+    draft.effects.advances[subject.ref] = queue
+
+
+def set_sent(subject: Claimable, time: float | None) -> None:
+    """None says that no message is on its way."""
+    subject.sent_at = time
+
+
+def suspect(node: NodeRecord, since: float | None) -> None:
+    node.suspected_at = since
 
 
 def of(draft: Draft) -> Iterator[Message]:
     """Of a sealed draft."""
     batches: dict[object, list[tuple[NodeRecord, str]]] = {}
-    for ref, (node, payload) in draft.outbox.items():
+    for ref, (node, payload) in draft.effects.outbox.items():
         fan_out = node.fan_out
         together = (node.run.id, fan_out.id, node.queue) if fan_out and fan_out.batch > 1 else ref
         batches.setdefault(together, []).append((node, payload))
@@ -45,5 +67,8 @@ def _expires_in(draft: Draft, node: NodeRecord) -> float | None:
 
 def _entry(draft: Draft, node: NodeRecord) -> Entry:
     run_id = node.run.id
-    records = draft.text_of(keys.run(run_id)), draft.text_of(keys.node(run_id, node.id))
+    records = (
+        draft.records.text_of(keys.run(run_id)),
+        draft.records.text_of(keys.node(run_id, node.id)),
+    )
     return Entry(run_id, node.id, node.dispatch_id or "", *records)

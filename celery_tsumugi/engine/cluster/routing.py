@@ -10,12 +10,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.draft import Backlog, Confidence, Draft
+from celery_tsumugi.engine.cluster import messages, workers
+from celery_tsumugi.engine.data import Backlog
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.records import Capabilities, FiringRecord, NodeRecord, WorkerLease
+from celery_tsumugi.model.node_fields import Claimable
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.model.workers import Capabilities, WorkerLease
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
 # worker once had was removed. Code that none ever had is more likely being deployed.
@@ -78,7 +82,7 @@ def newer_version(
     return need if newer and is_live(draft, need, queue) else None
 
 
-def other_may_fit(draft: Draft, node: NodeRecord, waited: float, is_expected: bool) -> bool:
+def other_may_accept(draft: Draft, node: NodeRecord, waited: float, is_expected: bool) -> bool:
     """Whether a worker with other code may take the arguments that this one has refused.
 
     With ``is_expected`` they were made for a newer task, whose worker may yet come.
@@ -123,7 +127,7 @@ def task(name: str) -> Need:
 def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
     node.note = f"a worker whose code has {need.what}"
     if ask(draft, node, need):
-        node.orphaned_at = None
+        node.unroutable_since = None
     else:
         live = workers.live(draft)
         # Workers of remote tasks alone prove nothing: those with the flows may just be down.
@@ -137,52 +141,45 @@ def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
         give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
 
 
-def ask(
-    draft: Draft, subject: NodeRecord | FiringRecord, need: Need, first_queue: str | None = None
-) -> bool:
+def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = None) -> bool:
     """Has a message on its way for the subject. False if no live worker meets the need."""
     settings, ref = draft.settings, subject.ref
-    if not subject.deferred and not draft.world.is_keeper:
+    if not subject.advance_sent and not draft.world.is_keeper:
         # It spares a look at the workers, and is nearly always right.
-        _send(draft, subject, first_queue or settings.scheduler_queue)
+        messages.send_advance(draft, subject, first_queue or settings.scheduler_queue)
+        draft.timers.set(ref, draft.now + _patience(draft, subject))
         return True
     if (queue := _queue_for(draft, need)) is None:
-        draft.set_timer(ref, draft.now + settings.lease / 2)
+        draft.timers.set(ref, draft.now + settings.lease / 2)
         return False
     # A pool process has come by the message, so that went to the wrong worker.
     if draft.world.holder and subject.resends % _BOUNCES == _BOUNCES - 1:
-        subject.sent_at = None
-        draft.set_timer(ref, draft.now + min(subject.resends / 20, settings.lease / 2))
+        messages.set_sent(subject, None)
+        draft.timers.set(ref, draft.now + min(subject.resends / 20, settings.lease / 2))
     elif draft.world.holder or _needs_message(draft, subject, queue):
-        subject.resends += 1
-        _send(draft, subject, queue)
+        messages.send_advance(draft, subject, queue, again=True)
+        draft.timers.set(ref, draft.now + _patience(draft, subject))
     return True
 
 
-def _send(draft: Draft, subject: NodeRecord | FiringRecord, queue: str) -> None:
-    subject.deferred, subject.sent_at = True, draft.now
-    draft.advances[subject.ref] = queue
-    draft.set_timer(subject.ref, draft.now + _patience(draft, subject))
-
-
-def _patience(draft: Draft, subject: NodeRecord | FiringRecord) -> float:
+def _patience(draft: Draft, subject: Claimable) -> float:
     """It grows, since a message that a busy worker has prefetched looks lost."""
-    doubled: float = draft.settings.stand_in * 2 ** min(subject.resends, 10)
+    doubled: float = draft.settings.fallback_delay * 2 ** min(subject.resends, 10)
     return min(doubled, 4 * draft.settings.lease)
 
 
-def _needs_message(draft: Draft, subject: NodeRecord | FiringRecord, queue: str) -> bool:
+def _needs_message(draft: Draft, subject: Claimable, queue: str) -> bool:
     """If it does not, the timer is set for the next look."""
     settings, patience = draft.settings, _patience(draft, subject)
     if subject.sent_at is None or (not subject.resends and queue != settings.scheduler_queue):
         return True
     if (waited := draft.now - subject.sent_at) < patience:
-        draft.set_timer(subject.ref, subject.sent_at + patience)
+        draft.timers.set(subject.ref, subject.sent_at + patience)
         return False
-    if (backlog := draft.peek(Backlog(queue))) is None:
-        draft.set_timer(subject.ref, draft.now + min(settings.lease / 4, patience))
+    if (backlog := draft.data.peek(Backlog(queue))) is None:
+        draft.timers.set(subject.ref, draft.now + min(settings.lease / 4, patience))
         return False
-    draft.set_timer(subject.ref, draft.now + settings.lease)
+    draft.timers.set(subject.ref, draft.now + settings.lease)
     return bool(backlog == 0 or waited >= settings.lease * 4 ** min(subject.resends + 1, 3))
 
 
@@ -207,13 +204,16 @@ def give_up_on(
 ) -> bool:
     """Fails the node once the workers that should have its code have long been ``lacking`` it."""
     if not lacking:
-        node.orphaned_at = None
+        node.unroutable_since = None
         return False
-    node.orphaned_at = node.orphaned_at or draft.now
+    node.unroutable_since = node.unroutable_since or draft.now
     run = node.run
     removed = may_be_removed and run.version in workers.served(draft, run.flow)
     patience = draft.settings.lease * (_PATIENCE_IF_REMOVED if removed else _PATIENCE_IF_NEW)
-    if draft.world.confidence is not Confidence.SURE or draft.now < node.orphaned_at + patience:
+    if (
+        draft.world.confidence is not Confidence.SURE
+        or draft.now < node.unroutable_since + patience
+    ):
         return False
     message = (
         f"no live worker's code has {need.what} any more. "

@@ -26,17 +26,17 @@ class SendState:
 
 
 def read(draft: Draft, node: NodeRecord) -> SendState:
-    return _parse(node, draft.peek(keys.send_state(node.run.id, node.id)))
+    return _parse(node, draft.data.peek(keys.send_state(node.run.id, node.id)))
 
 
 def if_known(draft: Draft, node: NodeRecord) -> SendState | None:
     """Costs no read. A rule that sends a message again has read it; a first sending has none."""
-    text = draft.known.get(keys.send_state(node.run.id, node.id))
+    text = draft.data.known.get(keys.send_state(node.run.id, node.id))
     return _parse(node, text) if text else None
 
 
 def write(draft: Draft, node: NodeRecord, send_state: SendState) -> None:
-    draft.put(keys.send_state(node.run.id, node.id), dumps(asdict(send_state)))
+    draft.data.put(keys.send_state(node.run.id, node.id), dumps(asdict(send_state)))
 
 
 def _parse(node: NodeRecord, text: str | None) -> SendState:

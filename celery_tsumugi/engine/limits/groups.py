@@ -11,7 +11,8 @@ from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import arrivals
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Lane, NodeRecord
+from celery_tsumugi.model.node_fields import Lane
+from celery_tsumugi.model.records import NodeRecord
 
 
 def lent_lane(draft: Draft, node: NodeRecord, wanted: Lane) -> Lane | None:
@@ -31,13 +32,13 @@ def _held_above(draft: Draft, node: NodeRecord) -> Iterator[tuple[Ref, Lane]]:
     """The nearest first."""
     run, node_id = node.run, node.parent_id
     while True:
-        while node_id and (above := draft.look(run, node_id)):
+        while node_id and (above := draft.records.peek(run, node_id)):
             if above.group_lane:
                 yield above.ref, above.group_lane
             node_id = above.parent_id
         if run.group is not None:
             yield run.ref, arrivals.lane_of(run)
-        if not run.parent or (parent := draft.run(run.parent[0])) is None:
+        if not run.parent or (parent := draft.records.run(run.parent[0])) is None:
             return
         node_id = run.parent[1]
         run = parent

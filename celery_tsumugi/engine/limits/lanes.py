@@ -16,7 +16,7 @@ from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Hold, Lane
+from celery_tsumugi.model.node_fields import Hold, Lane
 from celery_tsumugi.model.transaction import BAND, Member, Next, Range, Size
 
 # Begins the name of a lane that bounds the messages of a fan-out on one queue.
@@ -30,29 +30,41 @@ def group(flow: str, name: str, limit: int) -> Lane:
     return Lane(f"group:{flow}:{keys.escaped(name)}", limit, Hold.LIFE, f"group {name!r} of {flow}")
 
 
+def concurrency(task: str, limit: int) -> Lane:
+    return Lane(f"task:{keys.escaped(task)}", limit, Hold.ATTEMPT, f"concurrency of {task}")
+
+
+def rate(task: str, limit: int, period: float) -> Lane:
+    return Lane(f"rate:{keys.escaped(task)}", limit, Hold.PERIOD, f"rate of {task}", period)
+
+
+def namespace(limit: int) -> Lane:
+    return Lane("all", limit, Hold.ATTEMPT, "tsumugi_concurrency")
+
+
 def pause(task: str) -> Lane:
     return Lane(f"pause:{keys.escaped(task)}", 0, Hold.NEVER, f"the pause of {task}")
 
 
 def is_paused(draft: Draft, task: str) -> bool:
-    draft.presume(keys.paused(task), None)
-    return draft.read(keys.paused(task)) is not None
+    draft.data.assume(keys.paused(task), None)
+    return draft.data.read(keys.paused(task)) is not None
 
 
 def set_paused(draft: Draft, task: str, paused: bool) -> None:
     lane = pause(task)
     if paused:
-        draft.insert(*keys.paused(task), 0)
+        draft.data.insert(*keys.paused(task), 0)
     else:
-        draft.remove(*keys.paused(task))
+        draft.data.remove(*keys.paused(task))
         # A lane with no limit lets all its waiters go.
-        draft.later(Ref("lane", lane.name))
-    draft.put(keys.lane_limit(lane.name), dumps(lane) if paused else None)
+        draft.timers.soon(Ref("lane", lane.name))
+    draft.data.put(keys.lane_limit(lane.name), dumps(lane) if paused else None)
 
 
 def enter(draft: Draft, ref: Ref, lanes: Sequence[Lane], priority: int = 0) -> Lane | None:
     """Gets a place or a promise in each lane, or parks in the first that has none, given back."""
-    draft.need(question for lane in lanes for question in _occupancy(lane))
+    draft.data.need(question for lane in lanes for question in _occupancy(lane))
     for lane in lanes:
         if not _is_free(draft, lane):
             park(draft, ref, lane, priority)
@@ -64,40 +76,40 @@ def enter(draft: Draft, ref: Ref, lanes: Sequence[Lane], priority: int = 0) -> L
 def take(draft: Draft, ref: Ref, lanes: Sequence[Lane], priority: int) -> Lane | None:
     """At the claim: takes a place in all the lanes, or parks in the first full one."""
     for position, lane in enumerate(lanes):
-        if not draft.has_room(keys.lane(lane.name, "taken"), lane.limit):
+        if not draft.data.has_room(keys.lane(lane.name, "taken"), lane.limit):
             leave(draft, ref, lanes[position:])
             park(draft, ref, lane, priority)
             return lane
     for lane in lanes:
-        draft.remove(keys.lane(lane.name, "promised"), ref.name)
+        draft.data.remove(keys.lane(lane.name, "promised"), ref.name)
         if lane.hold is Hold.PERIOD:
-            draft.insert(keys.lane(lane.name, "taken"), draft.nonce, draft.now + lane.period)
-            draft.later(Ref("lane", lane.name))
+            draft.data.insert(keys.lane(lane.name, "taken"), draft.nonce, draft.now + lane.period)
+            draft.timers.soon(Ref("lane", lane.name))
         else:
-            draft.insert(keys.lane(lane.name, "taken"), ref.name, _FOREVER)
+            draft.data.insert(keys.lane(lane.name, "taken"), ref.name, _FOREVER)
     return None
 
 
 def park(draft: Draft, ref: Ref, lane: Lane, priority: int) -> None:
     band = 0 if lane.hold is Hold.LIFE else -priority * BAND
-    draft.insert(keys.lane(lane.name, "waiting"), ref.name, Next(band))
-    draft.insert(keys.LANES, lane.name, 0)
-    draft.put(keys.lane_limit(lane.name), dumps(lane))
-    draft.later(Ref("lane", lane.name))
+    draft.data.insert(keys.lane(lane.name, "waiting"), ref.name, Next(band))
+    draft.data.insert(keys.LANES, lane.name, 0)
+    draft.data.put(keys.lane_limit(lane.name), dumps(lane))
+    draft.timers.soon(Ref("lane", lane.name))
 
 
 def is_parked(draft: Draft, ref: Ref, lane_name: str) -> bool:
     member = Member(keys.lane(lane_name, "waiting"), ref.name)
-    if member in draft.transaction.members:
-        return draft.transaction.members[member] is not None
-    return draft.read(member) is not None
+    if member in draft.data.transaction.members:
+        return draft.data.transaction.members[member] is not None
+    return draft.data.read(member) is not None
 
 
 def leave(draft: Draft, ref: Ref, lanes: Iterable[Lane]) -> None:
     for lane in lanes:
         for part in "taken", "promised", "waiting":
-            draft.remove(keys.lane(lane.name, part), ref.name)
-        draft.later(Ref("lane", lane.name))
+            draft.data.remove(keys.lane(lane.name, part), ref.name)
+        draft.timers.soon(Ref("lane", lane.name))
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
@@ -106,33 +118,33 @@ def reconcile(draft: Draft, ref: Ref) -> None:
     held = [keys.lane(name, "taken"), keys.lane(name, "promised")]
     waiting = keys.lane(name, "waiting")
     heads = [Range(key, _PAGE) for key in (*held, waiting)]
-    draft.need((keys.lane_limit(name), Size(waiting, 0, _PAGE + 1), *map(Size, held), *heads))
-    text = draft.read(keys.lane_limit(name))
+    draft.data.need((keys.lane_limit(name), Size(waiting, 0, _PAGE + 1), *map(Size, held), *heads))
+    text = draft.data.read(keys.lane_limit(name))
     lane = Lane.parse(json.loads(text)) if text else None
-    waiters = draft.size(waiting, _PAGE + 1)
+    waiters = draft.data.size(waiting, _PAGE + 1)
     used, next_lapse = _drop_lapsed(draft, held)
 
     room = max(0, lane.limit - used) if lane else _PAGE + 1
     if lane and name.startswith(WINDOW) and room < min(_PAGE, lane.limit // 2):
         # Children that leave together can share their messages.
         room = 0
-    admitted = draft.peek(heads[-1])[:room]
+    admitted = draft.data.peek(heads[-1])[:room]
     for member, score in admitted:
-        draft.transaction.guards[Member(waiting, member)] = score
-        draft.remove(waiting, member)
+        draft.data.transaction.guards[Member(waiting, member)] = score
+        draft.data.remove(waiting, member)
         if lane:
             _admit(draft, member, lane)
-        draft.wake(Ref.parse(member))
+        draft.timers.wake(Ref.parse(member))
 
     if waiters == len(admitted):
-        draft.remove(keys.LANES, name)
+        draft.data.remove(keys.LANES, name)
         if lane and lane.hold is not Hold.NEVER:
-            draft.put(keys.lane_limit(name), None)
+            draft.data.put(keys.lane_limit(name), None)
     if min(room, waiters) > len(admitted):
-        draft.later(ref)
+        draft.timers.soon(ref)
     else:
         promised = lane and lane.hold is not Hold.LIFE and waiters > len(admitted) > 0
-        draft.set_timer(ref, next_lapse, draft.now + draft.settings.lease if promised else None)
+        draft.timers.set(ref, next_lapse, draft.now + draft.settings.lease if promised else None)
 
 
 def _drop_lapsed(draft: Draft, sets: Sequence[str]) -> tuple[int, float | None]:
@@ -140,14 +152,14 @@ def _drop_lapsed(draft: Draft, sets: Sequence[str]) -> tuple[int, float | None]:
     used = 0
     lapses = []
     for key in sets:
-        used += draft.size(key)
-        head = draft.peek(Range(key, _PAGE))
+        used += draft.data.size(key)
+        head = draft.data.peek(Range(key, _PAGE))
         for member, until in head:
             if until > draft.now:
                 lapses.append(until)
                 break
-            draft.transaction.guards[Member(key, member)] = until
-            draft.remove(key, member)
+            draft.data.transaction.guards[Member(key, member)] = until
+            draft.data.remove(key, member)
             used -= 1
         else:
             if len(head) == _PAGE:
@@ -165,14 +177,18 @@ def _occupancy(lane: Lane) -> list[Size]:
 def _is_free(draft: Draft, lane: Lane) -> bool:
     waiting, taken = keys.lane(lane.name, "waiting"), keys.lane(lane.name, "taken")
     if lane.hold is Hold.LIFE:
-        return draft.has_room(waiting, 1) and draft.has_room(taken, lane.limit)
+        return draft.data.has_room(waiting, 1) and draft.data.has_room(taken, lane.limit)
     # No guard: the claim checks again, and parking has the lane reconciled.
-    used, promised, waiters = (draft.size(q.key, q.most, exact=False) for q in _occupancy(lane))
+    used, promised, waiters = (
+        draft.data.size(q.key, q.most, exact=False) for q in _occupancy(lane)
+    )
     return not waiters and used + promised < lane.limit
 
 
 def _admit(draft: Draft, member: str, lane: Lane) -> None:
     if lane.hold is Hold.LIFE:
-        draft.insert(keys.lane(lane.name, "taken"), member, _FOREVER)
+        draft.data.insert(keys.lane(lane.name, "taken"), member, _FOREVER)
     else:
-        draft.insert(keys.lane(lane.name, "promised"), member, draft.now + draft.settings.lease)
+        draft.data.insert(
+            keys.lane(lane.name, "promised"), member, draft.now + draft.settings.lease
+        )

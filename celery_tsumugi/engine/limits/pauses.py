@@ -12,16 +12,16 @@ from celery_tsumugi.model import keys
 def pause(draft: Draft, task: str) -> bool:
     # Small enough for every store to keep it exactly.
     own = int(digest(draft.nonce)[:10], 16)
-    if (score := draft.read(keys.paused(task))) is not None:
+    if (score := draft.data.read(keys.paused(task))) is not None:
         # An earlier try of this commit may have got no reply.
         return bool(score == own)
     lanes.set_paused(draft, task, True)
-    draft.insert(*keys.paused(task), own)
+    draft.data.insert(*keys.paused(task), own)
     return True
 
 
 def unpause(draft: Draft, task: str, if_revision: str | None) -> bool:
-    if (score := draft.read(keys.paused(task))) is None:
+    if (score := draft.data.read(keys.paused(task))) is None:
         return draft.in_doubt
     if if_revision not in (None, revision(score)):
         return False

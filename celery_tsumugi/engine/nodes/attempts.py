@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 
 from celery_tsumugi.codec.digests import digest
-from celery_tsumugi.engine.children import parents
-from celery_tsumugi.engine.cluster import routing, workers
-from celery_tsumugi.engine.draft import Confidence, Draft
+from celery_tsumugi.engine.children import parents, staging
+from celery_tsumugi.engine.cluster import holders, routing
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
-from celery_tsumugi.engine.nodes import deadlines, history, sleeps, transitions
-from celery_tsumugi.engine.runs import lifecycle, resume
+from celery_tsumugi.engine.nodes import assignments, deadlines, history, redo, sleeps, transitions
+from celery_tsumugi.engine.runs import lifecycle
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import (
-    Job,
+from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
+from celery_tsumugi.model.outcomes import (
     Lost,
     Outcome,
     Raised,
@@ -22,7 +24,6 @@ from celery_tsumugi.model.jobs import (
     Suspended,
     TimedOut,
 )
-from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 
@@ -38,15 +39,9 @@ _HISTORY_WORDS = {
 }
 
 
-def held(draft: Draft, run_id: str, node_id: str, token: str) -> NodeRecord | None:
-    """The node, unless the token is stale."""
-    node = draft.locate(run_id, node_id)
-    return node if node and node.token == token else None
-
-
 def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome) -> None:
     """The worker judges whether the body was late: the report itself may have been held up."""
-    if node := held(draft, run_id, node_id, token):
+    if node := holders.held(draft, run_id, node_id, token):
         end(draft, node, outcome)
 
 
@@ -54,8 +49,18 @@ def stage_early(
     draft: Draft, run_id: str, node_id: str, token: str, number: int, chunk: Sequence[Job]
 ) -> None:
     """Writes some spawned children ahead of the outcome. Only that makes them count."""
-    if node := held(draft, run_id, node_id, token):
-        parents.write_chunk(draft, node, node.chunks + number, chunk)
+    if node := holders.held(draft, run_id, node_id, token):
+        staging.write_chunk(draft, node, node.chunks + number, chunk)
+
+
+def heartbeat(
+    draft: Draft, node: NodeRecord, progress: str | None, timeout_at: float | None
+) -> None:
+    if progress is not None:
+        draft.data.put(keys.progress(node.run.id, node.id), progress)
+    if timeout_at != node.due:
+        transitions.set_due(node, timeout_at)
+        reconcile(draft, node)
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
@@ -67,27 +72,29 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     if timeout_at is not None and draft.now >= timeout_at:
         if draft.world.confidence >= Confidence.STEADY:
             failure = Failure(TIMED_OUT, "AttemptTimeoutError")
-            draft.complain(node.run, f"node {node.id!r}", failure)
+            draft.effects.log(node.run, f"node {node.id!r}", failure)
             end(draft, node, TimedOut(failure))
             return
-        timeout_at = workers.next_look(draft)
-    if (check_at := workers.held_until(draft, node)) is None:
+        timeout_at = holders.next_look(draft)
+    if (check_at := holders.held_until(draft, node)) is None:
         end(draft, node, Lost(f"worker {node.worker} was lost while it ran this node"))
     else:
-        draft.set_timer(node.ref, check_at, timeout_at, grace_until)
+        draft.timers.set(node.ref, check_at, timeout_at, grace_until)
 
 
 def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
-    deadlines.heed(draft, node)
-    transitions.leave_attempt_lanes(draft, node)
+    deadlines.check(draft, node)
+    places.leave_after_attempt(draft, node)
     is_late = node.own_abort and node.deadline_at is not None
     if isinstance(outcome, Succeeded) and node.abort and (outcome.undoable or is_late):
         outcome = Stopped(node.abort.reason)
     if isinstance(outcome, Succeeded):
         _succeed(draft, node, outcome)
     elif isinstance(outcome, Suspended):
+        # It got this far, so earlier losses of its worker were not its fault.
+        node.stalls = 0
         sleeps.suspend(draft, node, outcome)
-    elif not (isinstance(outcome, Raised) and outcome.unfit and hand_on(draft, node)):
+    elif not (isinstance(outcome, Raised) and outcome.input_refused and hand_over(draft, node)):
         failure = (
             Failure(outcome.reason) if isinstance(outcome, Lost | Stopped) else outcome.failure
         )
@@ -95,7 +102,9 @@ def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
         history.archive(draft, node, word, failure, draft.now)
         if not isinstance(outcome, Stopped):
             details = {"task": node.task, "attempt": node.attempts, "error": failure.text}
-            draft.notice("attempt_failed", node.run, node_id=node.id, outcome=word, **details)
+            draft.effects.signal(
+                "attempt_failed", node.run, node_id=node.id, outcome=word, **details
+            )
         _after_failure(draft, node, outcome, failure)
 
 
@@ -103,21 +112,20 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
     if outcome.spawned and not lifecycle.has_room(draft, node.run, len(outcome.spawned)):
         end(draft, node, Raised(Failure(lifecycle.too_many_nodes(draft)), recoverable=False))
         return
-    node.work_done = True
     if outcome.result != "null":
-        draft.put(keys.result(node.run.id, node.id), outcome.result)
+        draft.data.put(keys.result(node.run.id, node.id), outcome.result)
     else:
         # The guard on the node's record covers it: only a success writes a result.
-        draft.known[keys.result(node.run.id, node.id)] = None
+        draft.data.known[keys.result(node.run.id, node.id)] = None
     if outcome.spawned:
-        for number, chunk in enumerate(parents.chunks(outcome.spawned)):
-            parents.stage(draft, node, chunk, is_written=number < outcome.staged)
+        for number, chunk in enumerate(staging.chunks(outcome.spawned)):
+            staging.stage(draft, node, chunk, is_written=number < outcome.staged)
         parents.seal(draft, node, len(outcome.spawned))
-    transitions.conclude(draft, node, NodeState.COMPLETED)
+    transitions.end_work(draft, node, NodeState.COMPLETED)
 
 
 def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
-    options = places.options_of(draft, node)
+    options = assignments.options_of(draft, node)
     repeatable = options.guarantee == "at-least-once"
     given_up = not repeatable and isinstance(outcome, Lost | TimedOut | Stopped)
     if given_up or (isinstance(outcome, Raised) and not outcome.recoverable):
@@ -132,9 +140,8 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
     elif node.undoing or node.abort:
         clean_up_failed = node.undoing and not isinstance(outcome, Stopped)
         if node.undoing:
-            resume.note_clean_ups(draft, node)
-        node.has_undo &= not node.undoing
-        node.undoing = False
+            redo.note_clean_ups(draft, node)
+            node.forget({"has_undo", "undoing"})
         transitions.stop(draft, node, failure.text if clean_up_failed else "")
     elif isinstance(outcome, Lost):
         why = f"it has used its {options.max_stalls} reruns (max_stalls)"
@@ -142,30 +149,28 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         message = f"{outcome.reason}. It is not run again, because {why}; resume the run to do so."
         transitions.fail(draft, node, Failure(message), state=NodeState.STALLED)
     elif isinstance(outcome, Stopped):
-        transitions.conclude(draft, node, NodeState.CANCELLED, failure)
+        transitions.end_work(draft, node, NodeState.CANCELLED, failure)
     elif isinstance(outcome, Retried):
         node.retries += 1
-        node.queue = outcome.queue or node.queue
-        if outcome.payload:
-            draft.put(keys.payload(node.run.id, node.id), outcome.payload)
+        assignments.reassign(draft, node, outcome)
         transitions.schedule(draft, node, outcome.due)
     else:
         node.failures += 1
         recoverable = outcome.recoverable if isinstance(outcome, Raised) else repeatable
         if recoverable and node.failures < options.max_attempts:
             transitions.schedule(draft, node, _retry_time(draft, node, options))
-        elif isinstance(outcome, Raised) and outcome.unfit:
+        elif isinstance(outcome, Raised) and outcome.input_refused:
             transitions.fail(draft, node, failure)
         else:
-            transitions.conclude(draft, node, NodeState.FAILED, failure)
+            transitions.end_work(draft, node, NodeState.FAILED, failure)
 
 
-def hand_on(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool:
+def hand_over(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool:
     """Sends a node again whose arguments this worker refuses, if another may take them."""
     waited = draft.now - (node.attempt_at or draft.now)
-    if node.abort or not routing.other_may_fit(draft, node, waited, is_expected):
+    if node.abort or not routing.other_may_accept(draft, node, waited, is_expected):
         return False
-    transitions.leave_attempt_lanes(draft, node)
+    places.leave_after_attempt(draft, node)
     # As after a sleep, the same attempt goes on.
     transitions.schedule(
         draft, node, draft.now + min(max(waited / 8, 0.2), draft.settings.lease / 2)

@@ -9,17 +9,23 @@ Two callers need no claim, because their death loses nothing: `start()`, for the
 creating, and a pool process whose outcome is safe with its main process, for that outcome's run.
 """
 
-from celery_tsumugi.engine.children import expansion
-from celery_tsumugi.engine.cluster import routing, workers
-from celery_tsumugi.engine.draft import Confidence, Draft
-from celery_tsumugi.engine.nodes import transitions
+from collections.abc import Callable
+from typing import TypeVar
+
+from celery_tsumugi.engine.cluster import holders, messages, routing
+from celery_tsumugi.engine.definitions import CallbackError
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.records import FiringRecord, NodeRecord
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.node_fields import Claimable
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
+
+T = TypeVar("T")
 
 MAX_LOST = 3
 
-Subject = NodeRecord | FiringRecord
 
 _PROCESS_LOST = "the process that called them was lost. One of them may be killing it"
 
@@ -28,85 +34,95 @@ def may_call(draft: Draft, node: NodeRecord, need: routing.Need) -> bool:
     """If not, it sees to it that a pool process with the code in ``need`` will."""
     if _is_permitted(draft, node):
         return True
-    if not claim(draft, node, _company(node)):
+    if not claim(draft, node):
         node.note = "a pool process to call its callbacks"
         routing.ask(draft, node, need, draft.world.home_queue)
     return False
 
 
+def call(draft: Draft, subject: Ref, callback: Callable[..., T], *given: object) -> T:
+    """Calls the user's code, and remembers the answer while the rule is run again for more reads.
+
+    Otherwise a callback that gives a random key would need the reads of another lane each time.
+    """
+    earlier = draft.calls.answers.get((subject, callback))
+    if earlier is None or earlier[0] != given:
+        try:
+            with draft.world.supervise(subject):
+                earlier = given, callback(*given)
+        except CallbackError as error:
+            earlier = given, error
+        draft.calls.answers[subject, callback] = earlier
+    if isinstance(earlier[1], CallbackError):
+        raise earlier[1]
+    return earlier[1]
+
+
 def _is_permitted(draft: Draft, node: NodeRecord) -> bool:
     world, run = draft.world, node.run
-    if node.kind is Kind.FAN_OUT and (world.holder is None or draft.claims):
+    if node.kind is Kind.FAN_OUT and (world.holder is None or draft.calls.claims):
         # Its items are listed after the commit, under a claim of their own.
         return False
-    if node.ref in draft.permitted or run.id == world.trusted_run:
+    if node.ref in draft.calls.permitted or run.id == world.trusted_run:
         return True
     # A new run's first callbacks are called by whoever may call those of a run above it.
-    above = (ref.owner for ref in draft.permitted if ref.kind == "node")
-    own = {draft.started_run, world.trusted_run, *above}
-    return run.nonce == draft.nonce and (run.id == draft.started_run or bool(own & {*run.under}))
+    above = (ref.owner for ref in draft.calls.permitted if ref.kind == "node")
+    own = {draft.calls.started_run, world.trusted_run, *above}
+    return run.nonce == draft.nonce and (
+        run.id == draft.calls.started_run or bool(own & {*run.under})
+    )
 
 
-def _company(node: NodeRecord) -> object:
+def _siblings(node: Claimable) -> object:
     """Sibling subflows come by the hundred, so they share a claim until one has been lost."""
-    shares = node.kind is Kind.SUBFLOW and node.parent_id and not node.lost_calls
-    return (node.run.id, node.parent_id) if shares else None
+    if isinstance(node, NodeRecord) and node.kind is Kind.SUBFLOW and not node.lost_calls:
+        return node.parent_id and (node.run.id, node.parent_id)
+    return None
 
 
-def claim(draft: Draft, subject: Subject, company: object = None) -> bool:
-    """Tells whether this process will call them. It holds one claim at a time."""
+def claim(draft: Draft, subject: Claimable) -> bool:
+    """Tells whether this process will call the callbacks. It holds one claim at a time."""
     if draft.world.holder is None:
         return False
-    if draft.claims and (company is None or company != draft.company):
-        draft.later(subject.ref)
-    else:
-        draft.company = company
-        workers.hold(draft, subject)
-        subject.sent_at, subject.note = None, "its callbacks to return"
+    siblings, settings = _siblings(subject), draft.settings
+    if draft.calls.claims and (siblings is None or siblings != draft.calls.shared_by):
+        draft.timers.soon(subject.ref)
+        return True
+    draft.calls.shared_by = siblings
+    draft.calls.claims[subject.ref] = holders.claim(draft, subject, draft.world.holder)
+    draft.timers.set(subject.ref, draft.now + min(settings.lease, settings.callback_seconds))
+    messages.set_sent(subject, None)
+    subject.note = "its callbacks to return"
     return True
 
 
-def is_held(draft: Draft, node: NodeRecord) -> bool:
-    """For a node whose callbacks are claimed. False if the node can be reconciled further."""
-    found = review(draft, node, is_shared=_company(node) is not None)
-    if isinstance(found, Failure):
-        expansion.abandon(draft, node)
-        transitions.fail(draft, node, found)
-    return bool(found)
-
-
-def review(draft: Draft, subject: Subject, *, is_shared: bool = False) -> bool | Failure:
+def review(draft: Draft, subject: Claimable) -> bool | Failure:
     """True while the claim stands. Otherwise it is released, and a failure ends all tries."""
     if subject.token in draft.world.claims:
-        draft.permitted.add(subject.ref)
+        draft.calls.permitted.add(subject.ref)
         # A fan-out's callbacks are not over until its items are listed.
         if not (isinstance(subject, NodeRecord) and subject.kind is Kind.FAN_OUT):
-            subject.lost_calls = 0
-        _release(subject)
+            subject.forget({"lost_calls"})
+        holders.release(subject)
         return False
     limit = draft.settings.callback_seconds
     give_up_at = (subject.claimed_at or 0) + limit + draft.world.skipped_since(subject.claimed_at)
     if draft.now >= give_up_at and draft.world.confidence >= Confidence.STEADY:
         too_slow = f"they did not return within {limit:g} s (tsumugi_callback_timeout)"
-        if is_shared:
+        if _siblings(subject):
             # It may only have waited for a sibling's.
             return lose(subject, too_slow) or False
-        _release(subject)
+        holders.release(subject)
         return Failure(f"its callbacks were given up, since {too_slow}. Do slow work in a node.")
-    if (check_at := workers.held_until(draft, subject)) is None:
+    if (check_at := holders.held_until(draft, subject)) is None:
         return lose(subject, _PROCESS_LOST) or False
-    draft.set_timer(subject.ref, check_at, max(give_up_at, workers.next_look(draft)))
+    draft.timers.set(subject.ref, check_at, max(give_up_at, holders.next_look(draft)))
     return True
 
 
-def lose(subject: Subject, why: str = _PROCESS_LOST) -> Failure | None:
+def lose(subject: Claimable, why: str = _PROCESS_LOST) -> Failure | None:
     """Counts a lost try. Gives the failure if that was the last."""
-    _release(subject)
-    subject.lost_calls += 1
+    holders.release(subject, is_lost=True)
     if subject.lost_calls < MAX_LOST:
         return None
     return Failure(f"its callbacks were cut short {MAX_LOST} times; the last time, {why}.")
-
-
-def _release(subject: Subject) -> None:
-    subject.token = subject.holder = subject.claimed_at = subject.note = None

@@ -7,7 +7,8 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Abort, NodeRecord
+from celery_tsumugi.model.node_fields import Abort
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 
 EXCEEDED = "workflow deadline exceeded"
@@ -20,22 +21,27 @@ def start(draft: Draft, node: NodeRecord) -> None:
     # A workflow that is started by itself has the deadline on its run.
     if node.run.shape.is_flow or node.parent_id:
         node.deadline_at = draft.now + seconds
-        draft.set_timer(node.deadline_ref, node.deadline_at)
+        draft.timers.set(node.deadline_ref, node.deadline_at)
 
 
-def heed(draft: Draft, node: NodeRecord) -> None:
+def check(draft: Draft, node: NodeRecord) -> None:
     """Also heeds the run's."""
-    lifecycle.heed_deadline(draft, node.run)
+    lifecycle.check_deadline(draft, node.run)
     is_due = node.deadline_at is not None and draft.now >= node.deadline_at
     if is_due and not (node.abort or node.undoing):
         node.own_abort = Abort(NodeState.FAILED, EXCEEDED, lifecycle.grace_until(draft))
-        draft.complain(node.run, f"node {node.id!r}", Failure(EXCEEDED))
-        draft.wake(node.ref)
+        draft.effects.log(node.run, f"node {node.id!r}", Failure(EXCEEDED))
+        draft.timers.wake(node.ref)
+
+
+def pass_down(parent: NodeRecord, child: NodeRecord) -> None:
+    if not child.finished:
+        child.own_abort = parent.own_abort
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
-    node = draft.locate(ref.owner, ref.part)
+    node = draft.records.locate(ref.owner, ref.part)
     due = node.deadline_at if node else None
-    draft.set_timer(ref, due if due and due > draft.now else None)
+    draft.timers.set(ref, due if due and due > draft.now else None)
     if node:
-        heed(draft, node)
+        check(draft, node)

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.engine.children import expansion, parents
 from celery_tsumugi.engine.cluster import routing
-from celery_tsumugi.engine.definitions import CallbackError
-from celery_tsumugi.engine.draft import Draft, Missing
-from celery_tsumugi.engine.nodes import callbacks, dispatch, transitions
+from celery_tsumugi.engine.data import Missing
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import assignments, callbacks, dispatch, redo, sleeps, transitions
 from celery_tsumugi.engine.nodes.results import results_of
 from celery_tsumugi.engine.nodes.triggers import TRIGGERS, Skip
-from celery_tsumugi.engine.runs import events, resume
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape
@@ -23,36 +21,29 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     run = node.run
     if len(shape.after) > 1:
         _read_ahead(draft, node, shape)
-    after = draft.nodes(run, shape.after)
+    after = draft.records.nodes(run, shape.after)
     held_back = run.abort and not run.finalizing and node.state is NodeState.PENDING
     if held_back or not all(dependency.finished for dependency in after):
-        draft.set_timer(node.ref)
+        draft.timers.set(node.ref)
     elif skip := TRIGGERS[shape.trigger](after):
-        _skip(draft, node, skip)
+        transitions.skip(draft, node, skip)
     elif not draft.definitions.has(run.flow, shape):
         routing.defer(draft, node, routing.flow_node(node))
     elif need := routing.newer_code(draft, node, shape) or routing.newer_target(draft, node):
         routing.defer(draft, node, need)
-    elif any(draft.touched(keys.children(run.id, n.id)) for n in after if n.children):
-        draft.later(node.ref)
+    elif any(draft.data.touched(keys.children(run.id, n.id)) for n in after if n.children):
+        draft.timers.soon(node.ref)
     elif not draft.definitions.calls_back(run.flow, shape):
-        _try(draft, node, shape, Inputs(Stored(None), {}, None))
+        _start(draft, node, shape, Inputs(Stored(None), {}, None))
     elif callbacks.may_call(draft, node, routing.flow_node(node)):
-        _try(draft, node, shape, _inputs(draft, node, after))
-
-
-def _try(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
-    try:
-        _set_going(draft, node, shape, inputs)
-    except CallbackError as error:
-        transitions.fail(draft, node, error.failure, error.__cause__)
+        _start(draft, node, shape, _inputs(draft, node, after))
 
 
 def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     """A join is woken when its dependencies have finished, so their results come along."""
     run = node.run
     try:
-        draft.need(keys.node(run.id, node_id) for node_id in shape.after)
+        draft.data.need(keys.node(run.id, node_id) for node_id in shape.after)
     except Missing as missing:
         lacking = set(missing.questions)
         missing.questions += [
@@ -64,40 +55,32 @@ def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
 def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inputs:
     run = node.run
     plain = (n for n in after if n.state is NodeState.COMPLETED and n.kind is Kind.TASK)
-    draft.need((keys.run(run.id, "input"), *(keys.result(run.id, n.id) for n in plain)))
+    draft.data.need((keys.run(run.id, "input"), *(keys.result(run.id, n.id) for n in plain)))
     settled = {
         n.id: Settled(n.state, n.error.text if n.error else None, result)
         for n, result in zip(after, results_of(draft, after), strict=True)
     }
-    return Inputs(Stored(draft.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
+    return Inputs(Stored(draft.data.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
 
 
-def _set_going(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
+def _start(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
     flow = node.run.flow
     asks = node.state is NodeState.PENDING and draft.definitions.has_condition(flow, shape)
-    if asks and not draft.ask(node.ref, draft.definitions.admits, flow, shape, inputs):
-        _skip(draft, node, Skip("its `when` condition is false"))
+    if asks and not callbacks.call(draft, node.ref, draft.definitions.admits, flow, shape, inputs):
+        transitions.skip(draft, node, Skip("its `when` condition is false"))
     elif node.kept:
-        resume.reopen(draft, node)
+        transitions.reopen(draft, node)
         if shape.trigger == "failure":
-            resume.start_over(draft, node, new_keys=False)
-        draft.wake(node.ref)
+            redo.start_over(draft, node, new_keys=False)
+        draft.timers.wake(node.ref)
     elif node.work_done:
-        parents.revive(draft, node)
+        parents.retry_failed(draft, node)
     elif shape.kind is Kind.FAN_OUT:
         expansion.begin(draft, node, shape, inputs)
     elif shape.kind is Kind.EVENT:
-        events.begin(draft, node, shape.timeout)
+        sleeps.begin_event(draft, node, shape.timeout)
     else:
-        transitions.assign(
-            draft, node, draft.ask(node.ref, draft.definitions.job, flow, shape, inputs)
+        assignments.assign(
+            draft, node, callbacks.call(draft, node.ref, draft.definitions.job, flow, shape, inputs)
         )
         dispatch.begin(draft, node)
-
-
-def _skip(draft: Draft, node: NodeRecord, skip: Skip) -> None:
-    if node.kept:
-        transitions.finish(draft, node, NodeState.COMPLETED)
-    else:
-        node.tainted = skip.tainted
-        transitions.finish(draft, node, NodeState.SKIPPED, Failure(skip.reason))

@@ -16,6 +16,14 @@ def parse(text: str | None) -> list[Attempt]:
     return list(map(Attempt._make, json.loads(text))) if text else []
 
 
+def begin(draft: Draft, node: NodeRecord, hostname: str) -> None:
+    """Counts a new attempt, unless the node goes on with one, as it does after a sleep."""
+    node.worker = hostname
+    if node.attempt_at is None:
+        node.attempts += 1
+        node.attempt_at = draft.now
+
+
 def archive(
     draft: Draft, node: NodeRecord, outcome: str, failure: Failure | None, ended_at: float | None
 ) -> None:
@@ -23,10 +31,10 @@ def archive(
         return
     cell = keys.history(node.run.id, node.id)
     if node.attempts == 1:
-        draft.presume(cell, None)
-    attempts = parse(draft.read(cell))
+        draft.data.assume(cell, None)
+    attempts = parse(draft.data.read(cell))
     error = failure.text if failure else None
     attempts.append(Attempt(node.attempts, outcome, node.worker, node.attempt_at, ended_at, error))
     del attempts[1 : max(1, len(attempts) - MAX_HISTORY + 1)]
-    draft.put(cell, dumps(attempts))
+    draft.data.put(cell, dumps(attempts))
     node.attempt_at = None

@@ -1,12 +1,13 @@
 """What a body writes while it runs: steps, heartbeats and logs. All of it needs the token."""
 
 import json
+from collections.abc import Sequence
 
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.draft import PAGE, Draft
-from celery_tsumugi.engine.nodes import attempts
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import NodeRecord, StepRecord
+from celery_tsumugi.model.transaction import PAGE
 
 MAX_STEPS = 50_000
 MAX_LOG_LINES = 200
@@ -18,8 +19,8 @@ def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
     """Empty at the end. Steps are numbered without gaps, and may be large: pages start small."""
     numbers = range(first, first + min(PAGE, 4 * first + 1))
     cells = [keys.step(node.run.id, node.id, node.step_generation, number) for number in numbers]
-    draft.need(cells)
-    return [_parse(text) for text in map(draft.peek, cells) if text]
+    draft.data.need(cells)
+    return [_parse(text) for text in map(draft.data.peek, cells) if text]
 
 
 def has_clean_ups(draft: Draft, node: NodeRecord) -> bool:
@@ -40,31 +41,42 @@ def _parse(text: str) -> StepRecord:
 def add_step(draft: Draft, node: NodeRecord, number: int, step: StepRecord) -> None:
     """Only the token's holder writes this cell, so writing it twice does no harm."""
     text = f"{dumps([step.name, step.kind, step.at])}\n{step.value or ''}"
-    draft.put(keys.step(node.run.id, node.id, node.step_generation, number), text)
+    draft.data.put(keys.step(node.run.id, node.id, node.step_generation, number), text)
 
 
-def heartbeat(
-    draft: Draft, node: NodeRecord, progress: str | None, timeout_at: float | None
-) -> None:
-    if progress is not None:
-        draft.put(keys.progress(node.run.id, node.id), progress)
-    if timeout_at != node.due:
-        node.due = timeout_at
-        attempts.reconcile(draft, node)
+def expect_clean_ups(draft: Draft, node: NodeRecord) -> None:
+    node.has_undo = True
+
+
+def note_event(name: str, draft: Draft, node: NodeRecord) -> None:
+    """A step of the node has stored the event's value."""
+    node.events = (*dict.fromkeys((*node.events, name)),)
+    if node.parent_id:
+        readers = keys.event_readers(node.run.id, name)
+        draft.data.insert(readers, node.id, 0)
+        draft.data.insert(keys.owned(node.run.id), readers, 0)
+
+
+def forget_events(draft: Draft, node: NodeRecord) -> Sequence[str]:
+    """For a node that loses its steps. Gives the events that those had read."""
+    names, node.events = node.events, ()
+    for name in names if node.parent_id else ():
+        draft.data.remove(keys.event_readers(node.run.id, name), node.id)
+    return names
 
 
 def log(draft: Draft, node: NodeRecord, message: str) -> None:
     counter = keys.log(node.run.id, node.id)
-    draft.presume(counter, None)
-    count = int((draft.read(counter) or "0").partition(" ")[0])
+    draft.data.assume(counter, None)
+    count = int((draft.data.read(counter) or "0").partition(" ")[0])
     line = keys.log(node.run.id, node.id, count % MAX_LOG_LINES)
-    draft.put(line, dumps([draft.now, node.attempts, message]))
-    draft.put(counter, f"{count + 1} {draft.nonce}")
+    draft.data.put(line, dumps([draft.now, node.attempts, message]))
+    draft.data.put(counter, f"{count + 1} {draft.nonce}")
 
 
 def logs(draft: Draft, node: NodeRecord) -> list[tuple[float, int, str]]:
-    count = int((draft.peek(keys.log(node.run.id, node.id)) or "0").partition(" ")[0])
+    count = int((draft.data.peek(keys.log(node.run.id, node.id)) or "0").partition(" ")[0])
     numbers = range(max(0, count - MAX_LOG_LINES), count)
     cells = [keys.log(node.run.id, node.id, number % MAX_LOG_LINES) for number in numbers]
-    draft.need(cells)
-    return [tuple(json.loads(text)) for text in map(draft.peek, cells) if text]
+    draft.data.need(cells)
+    return [tuple(json.loads(text)) for text in map(draft.data.peek, cells) if text]

@@ -1,18 +1,20 @@
 """Reconciling a node: which rule applies in which state."""
 
-from celery_tsumugi.engine.children import expansion, parents, subflows
-from celery_tsumugi.engine.cluster import delivery
+from celery_tsumugi.engine.children import parents, staging, subflows
+from celery_tsumugi.engine.cluster import delivery, holders
+from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import (
     attempts,
     callbacks,
     declared,
     dispatch,
     history,
+    redo,
     sleeps,
     transitions,
 )
-from celery_tsumugi.engine.runs import events, resume
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import NodeRecord
@@ -21,15 +23,15 @@ from celery_tsumugi.model.states import NodeState, RunState
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
-    node = draft.locate(ref.owner, ref.part)
-    if node and node.leftovers:
-        expansion.delete_leftovers(draft, node)
+    node = draft.records.locate(ref.owner, ref.part)
+    if node and node.stale_chunks:
+        staging.delete_stale(draft, node)
     elif node is None or node.finished:
-        draft.set_timer(ref)
+        draft.timers.set(ref)
     elif node.discarding:
-        resume.discard_piece(draft, node)
+        redo.discard_piece(draft, node)
     elif node.run.state is RunState.SCHEDULED and not node.run.abort:
-        draft.set_timer(ref)
+        draft.timers.set(ref)
     elif node.state is NodeState.RUNNING:
         attempts.reconcile(draft, node)
     elif node.pending_state:
@@ -37,12 +39,19 @@ def reconcile(draft: Draft, ref: Ref) -> None:
     elif node.state is NodeState.WAITING and node.child_run:
         subflows.follow(draft, node)
     elif abort := node.abort:
-        expansion.abandon(draft, node)
+        staging.abandon(draft, node)
         if not node.work_done:
             history.archive(draft, node, "cancelled", Failure(abort.reason), draft.now)
         transitions.stop(draft, node)
-    elif not (node.holder and callbacks.is_held(draft, node)):
-        _BY_STATE[node.state](draft, node)
+    elif node.holder and (review := callbacks.review(draft, node)):
+        if isinstance(review, Failure):
+            staging.abandon(draft, node)
+            transitions.fail(draft, node, review)
+    else:
+        try:
+            _BY_STATE[node.state](draft, node)
+        except CallbackError as error:
+            transitions.fail(draft, node, error.failure, error.__cause__)
 
 
 def _pending(draft: Draft, node: NodeRecord) -> None:
@@ -54,15 +63,15 @@ def _pending(draft: Draft, node: NodeRecord) -> None:
 
 def _waiting(draft: Draft, node: NodeRecord) -> None:
     if node.kind is Kind.EVENT:
-        events.reconcile_node(draft, node)
+        sleeps.reconcile_event(draft, node)
     elif node.kind is Kind.TASK:
         sleeps.reconcile(draft, node)
     elif node.chunks:
         # The listing of this fan-out's items was cut short.
-        node.token = None
-        expansion.abandon(draft, node)
+        holders.release(node)
+        staging.abandon(draft, node)
     else:
-        node.token = None
+        holders.release(node)
         _pending(draft, node)
 
 
@@ -70,7 +79,7 @@ def _queued(draft: Draft, node: NodeRecord) -> None:
     delivery.reconcile(draft, node)
     if node.note and node.window_slot and node.window_slot[0] != node.run.id:
         # Sibling subflows may begin on queues that have a worker.
-        transitions.free_window_slot(draft, node)
+        places.free_window_slot(draft, node)
 
 
 _BY_STATE = {

@@ -5,12 +5,13 @@ from typing import Any
 
 from celery_tsumugi.codec.fan_outs import FanOut, LeftOut, Uncollected
 from celery_tsumugi.codec.values import Stored
-from celery_tsumugi.engine.draft import PAGE, Draft, each
+from celery_tsumugi.engine.data import each
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.model.transaction import PAGE, Range
 
 
 def results_of(draft: Draft, nodes: Sequence[NodeRecord], collect: bool = True) -> list[Any]:
@@ -24,9 +25,11 @@ def result_of(draft: Draft, node: NodeRecord, collect: bool = True) -> Any:
     if node.kind is Kind.FAN_OUT:
         return _summary(draft, node, collect)
     if node.child_run:
-        child = draft.run(node.child_run) if node.declared else _look_up(draft, node.child_run)
+        child = (
+            draft.records.run(node.child_run) if node.declared else _look_up(draft, node.child_run)
+        )
         return run_result(draft, child, collect) if child else None
-    return Stored(draft.peek(keys.result(node.run.id, node.id)))
+    return Stored(draft.data.peek(keys.result(node.run.id, node.id)))
 
 
 def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:
@@ -37,7 +40,7 @@ def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:
 
 def children_page(draft: Draft, node: NodeRecord, first: int) -> list[NodeRecord]:
     """Of a finished fan-out."""
-    page = draft.peek(_page(node, first))
+    page = draft.data.peek(_page(node, first))
     return _finished(draft, node.run, [child_id for child_id, _ in page])
 
 
@@ -52,9 +55,9 @@ def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
     if not collect:
         return LeftOut(*counts)
     pages = [_page(node, first) for first in range(0, node.children, PAGE)]
-    draft.need(pages)
-    child_ids = [child_id for page in pages for child_id, _ in draft.peek(page)]
-    draft.need(
+    draft.data.need(pages)
+    child_ids = [child_id for page in pages for child_id, _ in draft.data.peek(page)]
+    draft.data.need(
         cell
         for child_id in child_ids
         for cell in (keys.node(node.run.id, child_id), keys.result(node.run.id, child_id))
@@ -72,15 +75,15 @@ def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
 
 def _finished(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> list[NodeRecord]:
     """Nodes that are known to have finished need no guard, unless the slice lags behind."""
-    draft.need(keys.node(run.id, node_id) for node_id in node_ids)
-    seen = [draft.look(run, node_id) for node_id in node_ids]
+    draft.data.need(keys.node(run.id, node_id) for node_id in node_ids)
+    seen = [draft.records.peek(run, node_id) for node_id in node_ids]
     return [
-        node if node and node.finished else draft.node(run, node_id)
+        node if node and node.finished else draft.records.node(run, node_id)
         for node_id, node in zip(node_ids, seen, strict=True)
     ]
 
 
 def _look_up(draft: Draft, run_id: str) -> RunRecord | None:
-    text = draft.peek(keys.run(run_id))
-    run = draft.parse_run(run_id, text) if text else None
-    return run if run and run.finished else draft.run(run_id)
+    text = draft.data.peek(keys.run(run_id))
+    run = draft.records.parse_run(run_id, text) if text else None
+    return run if run and run.finished else draft.records.run(run_id)

@@ -2,66 +2,83 @@
 
 from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.nodes import transitions
-from celery_tsumugi.engine.runs import events, lifecycle, resume
+from celery_tsumugi.engine.nodes import assignments, journal, transitions
+from celery_tsumugi.engine.runs import events, lifecycle
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Job, Suspended
+from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.outcomes import Suspended
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import FAILED, NodeState
 
 
 def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
     if outcome.starts and not lifecycle.has_room(draft, node.run, len(outcome.starts)):
-        transitions.conclude(
+        transitions.end_work(
             draft, node, NodeState.FAILED, Failure(lifecycle.too_many_nodes(draft))
         )
         return
-    transitions.move(draft, node, NodeState.WAITING)
-    # It got this far, so earlier losses of its worker were not its fault.
-    node.stalls, node.has_slept = 0, True
-    node.due, node.awaits_events = outcome.until, tuple(outcome.events)
+    transitions.move(draft, node, NodeState.WAITING, outcome.until)
+    node.has_slept, node.awaits_events = True, tuple(outcome.events)
     put_off = set()
     for job in () if node.abort else outcome.starts:
-        if draft.is_full:
+        if draft.data.is_full:
             # The next pass, which follows at once, asks for it again.
-            node.due = draft.now
+            transitions.set_due(node, draft.now)
             put_off.add(job.key)
         else:
             _start_child(draft, node, job)
     node.awaits_children = tuple(f"{node.id}:{k}" for k in outcome.children if k not in put_off)
-    draft.wake(node.ref)
+    draft.timers.wake(node.ref)
 
 
 def _start_child(draft: Draft, node: NodeRecord, job: Job) -> None:
     """A child that failed in an earlier attempt goes on in place, as after a resume."""
     child_id = f"{node.id}:{job.key}"
-    draft.presume(keys.node(node.run.id, child_id), None)
-    child = draft.find(node.run, child_id)
+    draft.data.assume(keys.node(node.run.id, child_id), None)
+    child = draft.records.find(node.run, child_id)
     if child is None:
-        child = parents.create(draft, node, job)
+        child = parents.create_child(draft, node, job)
         child.awaited = True
-        draft.add(keys.run(node.run.id, "total"), 1)
+        draft.counters.add(keys.run(node.run.id, "total"), 1)
     elif child.state in FAILED and transitions.may_restart(draft, child):
-        resume.reopen(draft, child)
-        transitions.assign(draft, child, job)
-        draft.add(keys.open_children(node.run.id, node.id), 1)
+        transitions.reopen(draft, child)
+        assignments.assign(draft, child, job)
+        draft.counters.add(keys.open_children(node.run.id, node.id), 1)
     child.started_in = node.attempts
     # The child may complete after an abort; only a replay finds the clean-up for its work.
-    node.has_undo = True
-    draft.wake(child.ref)
+    journal.expect_clean_ups(draft, node)
+    draft.timers.wake(child.ref)
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
     run = node.run
-    draft.need(keys.event(run.id, name) for name in node.awaits_events)
+    draft.data.need(keys.event(run.id, name) for name in node.awaits_events)
     if (
         (node.due is not None and draft.now >= node.due)
         or any(events.received(draft, run.id, name) for name in node.awaits_events)
-        or any(child.finished for child in draft.nodes(run, node.awaits_children))
+        or any(child.finished for child in draft.records.nodes(run, node.awaits_children))
     ):
         transitions.schedule(draft, node, draft.now)
         return
     for name in node.awaits_events:
-        events.enlist(draft, node, name)
-    draft.set_timer(node.ref, node.due)
+        events.add_waiter(draft, node, name)
+    draft.timers.set(node.ref, node.due)
+
+
+def begin_event(draft: Draft, node: NodeRecord, timeout: float | None) -> None:
+    transitions.begin_waiting(draft, node, timeout and draft.now + timeout)
+    node.awaits_events = (node.id,)
+    reconcile_event(draft, node)
+
+
+def reconcile_event(draft: Draft, node: NodeRecord) -> None:
+    if (value := events.received(draft, node.run.id, node.id, node.due)) is not None:
+        draft.data.put(keys.result(node.run.id, node.id), value)
+        transitions.end_work(draft, node, NodeState.COMPLETED)
+    elif node.due is not None and draft.now >= node.due:
+        failure = Failure(f"timed out waiting for the event {node.id!r}", "EventTimeoutError")
+        transitions.fail(draft, node, failure)
+    else:
+        events.add_waiter(draft, node, node.id)
+        draft.timers.set(node.ref, node.due)

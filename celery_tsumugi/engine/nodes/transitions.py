@@ -1,90 +1,75 @@
 """A node's changes of state, with the bookkeeping that each one brings."""
 
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.limits import lanes
+from celery_tsumugi.engine.limits import lanes, places
+from celery_tsumugi.engine.nodes import history
+from celery_tsumugi.engine.nodes.triggers import Skip
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Hold, NodeRecord, RunRecord
-from celery_tsumugi.model.states import FAILED, NODE_MOVES, NodeState, RunState
+from celery_tsumugi.model.packing import Until
+from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.states import FAILED, NODE_TRANSITIONS, NodeState, RunState
 
 # A node keeps its window slot in a fan-out's window while it is, or is about to be, in the broker.
 _IN_WINDOW = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED})
 
-# Fields that mean something in one state only.
-_PASSING = frozenset({
-    "note", "due", "dispatch_id", "sent_at", "resends", "suspected_at", "urgent", "token", "holder",
-    "claimed_at", "deferred", "orphaned_at", "awaits_events", "awaits_children", "gave_way",
-})  # fmt: skip
-# Fields that a finished node, and so a resumed one, does without.
-_UNTIL_FINISHED = frozenset({
-    "policy", "failures", "stalls", "retries", "lanes", "parked", "placed", "pending_state",
-    "chunks", "built", "scan", "cursor", "window", "undoing", "redo_failed", "deadline_at",
-    "own_abort", "lost_calls",
-})  # fmt: skip
+_UNTIL_NEXT_STATE = NodeRecord.lasting(Until.NEXT_STATE)
+_UNTIL_FINISHED = NodeRecord.lasting(Until.FINISHED)
 
 
-def forget(node: NodeRecord, names: frozenset[str]) -> None:
-    values = node.__dict__
-    for name in names.intersection(values):
-        del values[name]
-
-
-def move(draft: Draft, node: NodeRecord, state: NodeState) -> None:
-    if state not in NODE_MOVES[node.state]:
+def move(draft: Draft, node: NodeRecord, state: NodeState, due: float | None = None) -> None:
+    if state not in NODE_TRANSITIONS[node.state]:
         raise ValueError(f"node {node.id!r} cannot go from {node.state} to {state}")
     run_id = node.run.id
-    draft.add(keys.count(run_id, node.state), -1)
-    draft.add(keys.count(run_id, state), 1)
+    draft.counters.add(keys.count(run_id, node.state), -1)
+    draft.counters.add(keys.count(run_id, state), 1)
     if node.state is NodeState.QUEUED:
-        draft.outbox.pop(node.ref, None)
+        draft.effects.outbox.pop(node.ref, None)
         if node.urgent:
-            draft.remove(keys.urgent(node.task, node.queue), node.ref.name)
-    forget(node, _PASSING)
-    node.state = state
+            draft.data.remove(keys.urgent(node.task, node.queue), node.ref.name)
+    node.forget(_UNTIL_NEXT_STATE)
+    node.state, node.due = state, due
+    if state is NodeState.RUNNING or state is NodeState.WAITING:
+        node.started_at = node.started_at or draft.now
     if node.window_slot and state not in _IN_WINDOW:
-        free_window_slot(draft, node)
-
-
-def free_window_slot(draft: Draft, node: NodeRecord) -> None:
-    if node.window_slot:
-        draft.add(keys.window_slots(*node.window_slot), -1, alarm=Ref("node", *node.window_slot))
-        node.window_slot = None
-
-
-def assign(draft: Draft, node: NodeRecord, job: Job) -> None:
-    draft.put(keys.payload(node.run.id, node.id), job.payload)
-    node.queue, node.options, node.group_lane = job.queue, job.options, job.group_lane
-    node.created_at = draft.now
+        places.free_window_slot(draft, node)
 
 
 def schedule(draft: Draft, node: NodeRecord, due: float | None) -> None:
     """Has the node sent at ``due``; None leaves that to its backoff function."""
-    move(draft, node, NodeState.SCHEDULED)
+    move(draft, node, NodeState.SCHEDULED, due)
+    draft.timers.wake(node.ref)
+
+
+def begin_waiting(draft: Draft, node: NodeRecord, due: float | None) -> None:
+    """Starts a node that has no body: a fan-out, or the wait for an event."""
+    move(draft, node, NodeState.WAITING, due)
+    node.created_at = node.started_at = draft.now
+
+
+def stamp(draft: Draft, node: NodeRecord) -> None:
+    """Notes that the node has got its job. Its `delay` counts from here."""
+    node.created_at = draft.now
+
+
+def set_due(node: NodeRecord, due: float | None) -> None:
     node.due = due
-    draft.wake(node.ref)
 
 
-def leave_attempt_lanes(draft: Draft, node: NodeRecord) -> None:
-    if node.lanes:
-        lanes.leave(draft, node.ref, (lane for lane in node.lanes if lane.hold is not Hold.LIFE))
-        node.lanes = tuple(lane for lane in node.lanes if lane.hold is Hold.LIFE)
-
-
-def conclude(
+def end_work(
     draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None = None
 ) -> None:
     """The node's own work is over. It finishes once its children have."""
-    leave_attempt_lanes(draft, node)
-    if node.placed:
-        node.parked = None
+    places.leave_after_attempt(draft, node)
+    if state is NodeState.COMPLETED:
+        node.work_done = True
     if node.children or node.chunks:
         move(draft, node, NodeState.WAITING)
         node.pending_state, node.error = state, error
-        draft.wake(node.ref)
+        draft.timers.wake(node.ref)
     else:
-        close(draft, node, state, error)
+        finish_or_undo(draft, node, state, error)
 
 
 def fail(
@@ -96,8 +81,8 @@ def fail(
 ) -> None:
     """Concludes a node for a reason other than what its body raised, and logs that."""
     node.kept = False
-    draft.complain(node.run, f"node {node.id!r}", failure, cause)
-    conclude(draft, node, state, failure)
+    draft.effects.log(node.run, f"node {node.id!r}", failure, cause)
+    end_work(draft, node, state, failure)
 
 
 def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
@@ -105,14 +90,14 @@ def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
     if node.kept:
         finish(draft, node, NodeState.COMPLETED)
     elif abort := node.own_abort or node.run.abort:
-        conclude(draft, node, abort.state, Failure(abort.reason, traceback=details))
+        end_work(draft, node, abort.state, Failure(abort.reason, traceback=details))
 
 
-def close(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None) -> None:
+def finish_or_undo(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None) -> None:
     """Finishes the node, unless its steps have clean-ups that an abort calls for."""
     if node.has_undo and not node.work_done and node.abort and node.run.state is RunState.RUNNING:
         node.undoing, node.pending_state, node.error = True, None, None
-        node.stalls = node.failures = 0
+        node.forget({"stalls", "failures"})
         schedule(draft, node, draft.now)
     else:
         finish(draft, node, state, error)
@@ -122,21 +107,22 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
     # With no abort, it is cancelled because someone has cancelled its subflow or revoked its task.
     if state is NodeState.STALLED or (state is NodeState.CANCELLED and not node.run.abort):
         forbid_restart(draft, node.run, node.id)
-    lanes.leave(draft, node.ref, node.lanes)
+    if node.lanes:
+        lanes.leave(draft, node.ref, node.lanes)
     move(draft, node, state)
     if node.deadline_at is not None:
-        draft.set_timer(node.deadline_ref)
-    forget(node, _UNTIL_FINISHED)
-    if node.leftovers:
-        draft.later(node.ref)
+        draft.timers.set(node.deadline_ref)
+    node.forget(_UNTIL_FINISHED)
+    if node.stale_chunks:
+        draft.timers.soon(node.ref)
     else:
-        draft.set_timer(node.ref)
+        draft.timers.set(node.ref)
     if node.kept:
         node.kept = False
     else:
         node.finished_at, node.error = draft.now, error
         text = error.text if error else None
-        draft.notice(
+        draft.effects.signal(
             "node_finished", node.run, node_id=node.id, task=node.task, state=state, error=text
         )
     if parent_id := node.parent_id:
@@ -145,31 +131,54 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
         _tell_successors(draft, node)
 
 
+def skip(draft: Draft, node: NodeRecord, why: Skip) -> None:
+    if node.kept:
+        finish(draft, node, NodeState.COMPLETED)
+    else:
+        node.upstream_failed = why.upstream_failed
+        finish(draft, node, NodeState.SKIPPED, Failure(why.reason))
+
+
+def reopen(draft: Draft, node: NodeRecord) -> None:
+    """Gives a finished node a new budget of attempts. What it has produced stays."""
+    if node.state is not NodeState.PENDING:
+        move(draft, node, NodeState.PENDING)
+    history.archive(draft, node, "completed", None, node.finished_at)
+    node.finished_at = node.error = None
+    node.upstream_failed = node.kept = False
+
+
+def reconsider(draft: Draft, node: NodeRecord) -> None:
+    """Has a completed node decided again. If it is not wanted then, it stays as it was."""
+    move(draft, node, NodeState.PENDING)
+    node.kept = True
+
+
 def forbid_restart(draft: Draft, run: RunRecord, node_id: str) -> None:
     """Only a resume may run the node again, which a retry of any step above it would do."""
     while ":" in node_id:
-        draft.put(keys.unrepeatable(run.id, node_id), str(run.epoch))
+        draft.data.put(keys.unrepeatable(run.id, node_id), str(run.epoch))
         node_id = node_id.rpartition(":")[0]
-    if run.parent and (parent := draft.run(run.parent[0])):
+    if run.parent and (parent := draft.records.run(run.parent[0])):
         forbid_restart(draft, parent, run.parent[1])
 
 
 def may_restart(draft: Draft, child: NodeRecord) -> bool:
-    return bool(draft.read(keys.unrepeatable(child.run.id, child.id)) != str(child.run.epoch))
+    return bool(draft.data.read(keys.unrepeatable(child.run.id, child.id)) != str(child.run.epoch))
 
 
 def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:
     run_id = node.run.id
     parent = Ref("node", run_id, parent_id)
-    draft.count_down(keys.open_children(run_id, parent_id), parent)
+    draft.counters.count_down(keys.open_children(run_id, parent_id), parent)
     if node.awaited:
-        draft.wake(parent)
+        draft.timers.wake(parent)
     elif node.state in FAILED:
         failed = keys.failed_children(run_id, parent_id)
-        draft.insert(failed, node.id, node.index)
-        draft.insert(keys.owned(run_id), failed, 0)
+        draft.data.insert(failed, node.id, node.index)
+        draft.data.insert(keys.owned(run_id), failed, 0)
         if node.fan_out:
-            draft.add(keys.run(run_id, "failed children"), 1)
+            draft.counters.add(keys.run(run_id, "failed children"), 1)
 
 
 def _tell_successors(draft: Draft, node: NodeRecord) -> None:
@@ -177,13 +186,13 @@ def _tell_successors(draft: Draft, node: NodeRecord) -> None:
     for successor in run.shape.successors[node.id]:
         ref = Ref("node", run.id, successor.id)
         if len(successor.after) > 1:
-            draft.count_down(keys.joined(run.id, successor.id), ref, len(successor.after))
+            draft.counters.count_down(keys.joined(run.id, successor.id), ref, len(successor.after))
         else:
-            draft.wake(ref)
+            draft.timers.wake(ref)
         if not run.epoch and not run.abort:
-            draft.presume(keys.node(run.id, successor.id), None)
+            draft.data.assume(keys.node(run.id, successor.id), None)
     if node.state in FAILED:
-        draft.add(keys.run(run.id, "failed"), 1)
-    draft.count_down(keys.run(run.id, "open"), run.ref)
+        draft.counters.add(keys.run(run.id, "failed"), 1)
+    draft.counters.count_down(keys.run(run.id, "open"), run.ref)
     if run.shape.finalizers and node.id not in run.shape.finalizers:
-        draft.count_down(keys.run(run.id, "work"), run.ref)
+        draft.counters.count_down(keys.run(run.id, "work"), run.ref)

@@ -10,22 +10,23 @@ from celery_tsumugi.model.states import FAILED, NodeState
 
 class Skip(NamedTuple):
     reason: str
-    # Because of a failure upstream.
-    tainted: bool = False
+    upstream_failed: bool = False
 
 
-def _unless_spoiled(after: Sequence[NodeRecord]) -> Skip | None:
+def _upstream_failure(after: Sequence[NodeRecord]) -> Skip | None:
     for node in after:
         if node.state in FAILED:
-            return Skip(f"{node.id!r} is {node.state}", tainted=True)
-        if node.tainted:
-            return Skip(f"{node.id!r} was skipped because of a failure upstream", tainted=True)
+            return Skip(f"{node.id!r} is {node.state}", upstream_failed=True)
+        if node.upstream_failed:
+            return Skip(
+                f"{node.id!r} was skipped because of a failure upstream", upstream_failed=True
+            )
     return None
 
 
 def _success(after: Sequence[NodeRecord]) -> Skip | None:
     skipped = (Skip(f"{n.id!r} was skipped") for n in after if n.state is NodeState.SKIPPED)
-    return _unless_spoiled(after) or next(skipped, None)
+    return _upstream_failure(after) or next(skipped, None)
 
 
 def _failure(after: Sequence[NodeRecord]) -> Skip | None:
@@ -34,7 +35,7 @@ def _failure(after: Sequence[NodeRecord]) -> Skip | None:
 
 def _none_failed(after: Sequence[NodeRecord]) -> Skip | None:
     completed = any(node.state is NodeState.COMPLETED for node in after)
-    return _unless_spoiled(after) or (None if completed else Skip("no dependency completed"))
+    return _upstream_failure(after) or (None if completed else Skip("no dependency completed"))
 
 
 TRIGGERS: dict[Trigger, Callable[[Sequence[NodeRecord]], Skip | None]] = {

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import arrivals, groups, lanes
-from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.engine.nodes import assignments
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.records import Abort, NodeRecord, RunRecord
+from celery_tsumugi.model.node_fields import Abort
+from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import MAIN
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
 from celery_tsumugi.model.transaction import Like, Next
@@ -25,7 +26,7 @@ _NODES_NAMED = 10
 
 
 def existing(draft: Draft, run_id: str) -> RunRecord:
-    run = draft.run(run_id)
+    run = draft.records.run(run_id)
     if run is None or run.deleting:
         raise RunNotFoundError(f"no run {run_id!r}: the id is wrong, or its keep time has passed")
     return run
@@ -33,22 +34,26 @@ def existing(draft: Draft, run_id: str) -> RunRecord:
 
 def start(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
     """The run with this id: new if it has the draft's nonce, and of no use while `deleting`."""
-    draft.presume(keys.run(run_id), None)
-    if (run := draft.run(run_id)) is None:
+    draft.data.assume(keys.run(run_id), None)
+    if (run := draft.records.run(run_id)) is None:
         return create(draft, run_id, launch)
     if run.deleting:
-        draft.wake(run.ref)
+        draft.timers.wake(run.ref)
     return run
 
 
 def start_once(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
     """For a call from outside, where only the run's own record can stop a second try."""
-    if retention.is_brief(draft, launch.keep) and draft.run(run_id) is None and draft.in_doubt:
+    if (
+        retention.is_brief(draft, launch.keep)
+        and draft.records.run(run_id) is None
+        and draft.in_doubt
+    ):
         raise StoreUnavailableError(
             f"the store did not answer when {run_id!r} was started, so it may or may not run. "
             "With a keep time of 15 minutes or more, the start could be repeated safely."
         )
-    draft.started_run = run_id
+    draft.calls.started_run = run_id
     return start(draft, run_id, launch)
 
 
@@ -77,39 +82,41 @@ def create(
         run.under = () if parent.is_finalizer else (*parent.run.under, parent.run.id)
         if run.group is not None:
             run.group_lane = groups.lent_lane(draft, parent, arrivals.lane_of(run))
-        draft.insert(keys.child_runs(parent.run.id), run_id, 0)
-    draft.create_run(run)
+        draft.data.insert(keys.child_runs(parent.run.id), run_id, 0)
+    draft.records.create_run(run)
     retention.hold_shape(draft, shape)
-    draft.put(keys.run(run_id, "input"), launch.input)
-    draft.put(keys.run(run_id, "total"), str(len(shape.nodes)))
-    draft.add(keys.count(run_id, NodeState.PENDING), len(shape.nodes))
+    draft.data.put(keys.run(run_id, "input"), launch.input)
+    draft.counters.reset(keys.run(run_id, "total"), len(shape.nodes))
+    draft.counters.add(keys.count(run_id, NodeState.PENDING), len(shape.nodes))
     count_open(draft, run, list(shape.by_id))
-    draft.insert(keys.index(), run_id, Next())
+    draft.data.insert(keys.index(), run_id, Next())
     for index in retention.indexes(run):
-        draft.insert(index, run_id, Like(keys.index()))
+        draft.data.insert(index, run_id, Like(keys.index()))
     if launch.job:
-        transitions.assign(draft, draft.node(run, MAIN), launch.job)
+        assignments.assign(draft, draft.records.node(run, MAIN), launch.job)
     reconcile(draft, run.ref)
     return run
 
 
 def count_open(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> None:
-    draft.put(keys.run(run.id, "open"), str(len(node_ids)))
+    draft.counters.reset(keys.run(run.id, "open"), len(node_ids))
     if run.shape.finalizers:
-        draft.put(keys.run(run.id, "work"), str(len(set(node_ids) - set(run.shape.finalizers))))
+        draft.counters.reset(
+            keys.run(run.id, "work"), len(set(node_ids) - set(run.shape.finalizers))
+        )
 
 
 def set_state(draft: Draft, run: RunRecord, state: RunState) -> None:
     for flow in None, run.flow:
-        draft.remove(keys.index(flow, run.state), run.id)
-        draft.insert(keys.index(flow, state), run.id, Like(keys.index()))
+        draft.data.remove(keys.index(flow, run.state), run.id)
+        draft.data.insert(keys.index(flow, state), run.id, Like(keys.index()))
     run.state = state
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
-    run = draft.run(ref.owner)
+    run = draft.records.run(ref.owner)
     if run is None:
-        draft.set_timer(ref)
+        draft.timers.set(ref)
     elif run.finished:
         retention.reconcile_run(draft, run)
     elif run.state is RunState.SCHEDULED and not run.abort:
@@ -121,14 +128,14 @@ def reconcile(draft: Draft, ref: Ref) -> None:
 def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
     if run.due is not None and draft.now < run.due:
         arrivals.expect(draft, run, run.due)
-        draft.set_timer(run.ref, run.due)
+        draft.timers.set(run.ref, run.due)
         return
     ahead, more = arrivals.ahead_of(draft, run)
     for other in ahead:
         _arrive(draft, other)
     if more:
         arrivals.expect(draft, run, draft.now)
-        draft.later(run.ref)
+        draft.timers.soon(run.ref)
     else:
         _arrive(draft, run)
 
@@ -143,7 +150,7 @@ def _arrive(draft: Draft, run: RunRecord) -> None:
         else:
             run.parked = lanes.enter(draft, run.ref, [lane]) is not None
     if run.parked:
-        draft.set_timer(run.ref)
+        draft.timers.set(run.ref)
     else:
         _begin(draft, run)
 
@@ -152,45 +159,47 @@ def _begin(draft: Draft, run: RunRecord) -> None:
     set_state(draft, run, RunState.RUNNING)
     run.started_at = run.started_at or draft.now
     run.due = run.deadline and draft.now + run.deadline
-    draft.set_timer(run.ref, run.due)
-    draft.notice("run_started", run)
+    draft.timers.set(run.ref, run.due)
+    draft.effects.signal("run_started", run)
     if len(run.shape.nodes) > draft.settings.max_nodes:
         abort_for_size(draft, run)
     elif run.epoch:
-        nodes = {node.id: node for node in draft.nodes(run, run.shape.by_id)}
+        nodes = {node.id: node for node in draft.records.nodes(run, run.shape.by_id)}
         for shape in run.shape.nodes:
             if not nodes[shape.id].finished and all(nodes[d].finished for d in shape.after):
-                draft.wake(nodes[shape.id].ref)
+                draft.timers.wake(nodes[shape.id].ref)
         # A resume may have left nothing to do.
-        draft.wake(run.ref)
+        draft.timers.wake(run.ref)
     else:
         for shape in run.shape.nodes:
             if not shape.after:
-                draft.wake(Ref("node", run.id, shape.id))
+                draft.timers.wake(Ref("node", run.id, shape.id))
 
 
 def _reconcile_begun(draft: Draft, run: RunRecord) -> None:
-    heed_deadline(draft, run)
-    if draft.reached_zero(keys.run(run.id, "open"), run.ref):
+    check_deadline(draft, run)
+    if draft.counters.reached_zero(keys.run(run.id, "open"), run.ref):
         _close(draft, run)
         return
-    draft.set_timer(run.ref, run.due)
+    draft.timers.set(run.ref, run.due)
     waiting = run.abort and run.shape.finalizers and not run.finalizing
-    if waiting and draft.reached_zero(keys.run(run.id, "work"), run.ref):
+    if waiting and draft.counters.reached_zero(keys.run(run.id, "work"), run.ref):
         run.finalizing = True
         for node_id in run.shape.finalizers:
-            draft.wake(Ref("node", run.id, node_id))
+            draft.timers.wake(Ref("node", run.id, node_id))
 
 
 def _close(draft: Draft, run: RunRecord) -> None:
     state = RunState.COMPLETED
-    failures = draft.counter(keys.run(run.id, "failed"))
+    failures = draft.counters.value(keys.run(run.id, "failed"))
     if run.abort:
         state, run.error = RunState(run.abort.state), Failure(run.abort.reason)
     elif failures:
         state = RunState.FAILED
     if state is RunState.FAILED and failures:
-        failed = [node for node in draft.nodes(run, run.shape.by_id) if node.state in FAILED]
+        failed = [
+            node for node in draft.records.nodes(run, run.shape.by_id) if node.state in FAILED
+        ]
         # After an abort, blame the node that it caught at work.
         first = min(
             (node for node in failed if not run.abort or was_stopped(node)),
@@ -204,10 +213,12 @@ def _close(draft: Draft, run: RunRecord) -> None:
     set_state(draft, run, state)
     run.finished_at, run.parked = draft.now, False
     retention.keep(draft, run)
-    draft.transaction.notify.append(run.id)
-    draft.notice("run_finished", run, state=state, error=run.error.text if run.error else None)
+    draft.data.transaction.notify.append(run.id)
+    draft.effects.signal(
+        "run_finished", run, state=state, error=run.error.text if run.error else None
+    )
     if run.parent:
-        draft.wake(Ref("node", *run.parent))
+        draft.timers.wake(Ref("node", *run.parent))
 
 
 def was_stopped(node: NodeRecord) -> bool:
@@ -226,25 +237,25 @@ def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
     abort(draft, run, NodeState.CANCELLED, CANCELLED, grace_until(draft, grace))
 
 
-def heed_deadline(draft: Draft, run: RunRecord) -> None:
+def check_deadline(draft: Draft, run: RunRecord) -> None:
     if run.state is RunState.RUNNING and run.due is not None and draft.now >= run.due:
         _abort_as_failed(draft, run, DEADLINE)
 
 
-def heed_runs_above(draft: Draft, run: RunRecord) -> None:
+def inherit_abort(draft: Draft, run: RunRecord) -> None:
     """An abort reaches many subflows piece by piece. None may start a node meanwhile."""
     for run_id in () if run.abort else run.under:
-        draft.presume(keys.run(run_id, "aborted"), None)
-        if draft.read(keys.run(run_id, "aborted")):
+        draft.data.assume(keys.run(run_id, "aborted"), None)
+        if draft.data.read(keys.run(run_id, "aborted")):
             abort(draft, run, NodeState.CANCELLED, CANCELLED, None)
 
 
 def has_room(draft: Draft, run: RunRecord, more: int) -> bool:
     """Whether the run may have so many more nodes. If not, it is aborted."""
     cell = keys.run(run.id, "total")
-    room = draft.settings.max_nodes - more - draft.counter(cell, exact=False)
+    room = draft.settings.max_nodes - more - draft.counters.value(cell, exact=False)
     if room < _NEAR_THE_LIMIT:
-        draft.read(cell)
+        draft.data.read(cell)
     if room < 0:
         abort_for_size(draft, run)
     return room >= 0
@@ -260,11 +271,13 @@ def abort_for_size(draft: Draft, run: RunRecord) -> None:
 
 def _abort_as_failed(draft: Draft, run: RunRecord, reason: str) -> None:
     if not run.abort:
-        draft.need(keys.node(run.id, node_id) for node_id in run.shape.by_id)
-        unfinished = [n for i in run.shape.by_id if (n := draft.look(run, i)) and not n.finished]
+        draft.data.need(keys.node(run.id, node_id) for node_id in run.shape.by_id)
+        unfinished = [
+            n for i in run.shape.by_id if (n := draft.records.peek(run, i)) and not n.finished
+        ]
         at_work = [node for node in unfinished if node.state is not NodeState.PENDING]
         names = ", ".join(repr(node.id) for node in (at_work or unfinished[:1])[:_NODES_NAMED])
-        draft.complain(run, f"node {names}" if names else "at its end", Failure(reason))
+        draft.effects.log(run, f"node {names}" if names else "at its end", Failure(reason))
     abort(draft, run, NodeState.FAILED, reason, grace_until(draft))
 
 
@@ -279,10 +292,10 @@ def abort(
         state, reason = run.abort.state, run.abort.reason
     run.abort, run.due = Abort(state, reason, give_up_at), None
     arrivals.forget(draft, run)
-    draft.put(keys.run(run.id, "aborted"), "1")
+    draft.data.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
-        draft.wake(Ref("node", run.id, node_id))
-    draft.wake(run.ref)
+        draft.timers.wake(Ref("node", run.id, node_id))
+    draft.timers.wake(run.ref)
 
 
 def grace_until(draft: Draft, grace: float | None = None) -> float | None:

@@ -1,12 +1,12 @@
 """Deleting finished runs, in pieces, and the shapes that no run uses any more."""
 
-from celery_tsumugi.engine.draft import PAGE, Draft
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import RunRecord
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.states import RunState
-from celery_tsumugi.model.transaction import Exists, Range
+from celery_tsumugi.model.transaction import PAGE, Exists, Range
 
 # Each may cost the store `CLEAR_LIMIT` rows, but all except a few sets are tiny.
 _SETS_PER_COMMIT = 10
@@ -26,7 +26,7 @@ def keep(draft: Draft, run: RunRecord) -> None:
     settings = draft.settings
     default = settings.keep_failed if run.state is RunState.FAILED else settings.keep_finished
     run.due = None if run.parent else draft.now + (default if run.keep is None else run.keep)
-    draft.set_timer(run.ref, run.due)
+    draft.timers.set(run.ref, run.due)
 
 
 def is_brief(draft: Draft, own_keep: float | None) -> bool:
@@ -39,59 +39,59 @@ def reconcile_run(draft: Draft, run: RunRecord) -> None:
     if run.deleting:
         _delete_piece(draft, run)
     elif run.due is not None and draft.now >= run.due:
-        _doom(draft, run)
+        _mark_deleted(draft, run)
     else:
-        draft.set_timer(run.ref, run.due)
+        draft.timers.set(run.ref, run.due)
 
 
-def _doom(draft: Draft, run: RunRecord) -> None:
+def _mark_deleted(draft: Draft, run: RunRecord) -> None:
     """From here on the run does not exist, for readers and for resumes alike."""
     run.deleting = True
     for index in keys.index(), *indexes(run):
-        draft.remove(index, run.id)
-    draft.transaction.clears.append(keys.nodes(run.id))
-    draft.later(run.ref)
+        draft.data.remove(index, run.id)
+    draft.data.transaction.clears.append(keys.nodes(run.id))
+    draft.timers.soon(run.ref)
 
 
 def _delete_piece(draft: Draft, run: RunRecord) -> None:
     child_runs = Range(keys.child_runs(run.id), _CHILD_RUNS_PER_COMMIT)
     owned = Range(keys.owned(run.id), _SETS_PER_COMMIT)
     nodes = Exists(keys.nodes(run.id))
-    draft.need((child_runs, owned, nodes))
-    draft.later(run.ref)
-    if children := draft.peek(child_runs):
-        draft.need(keys.run(child_id) for child_id, _ in children)
+    draft.data.need((child_runs, owned, nodes))
+    draft.timers.soon(run.ref)
+    if children := draft.data.peek(child_runs):
+        draft.data.need(keys.run(child_id) for child_id, _ in children)
         for child_id, _ in children:
-            child = draft.run(child_id)
+            child = draft.records.run(child_id)
             if child and child.parent and child.parent[0] == run.id and not child.deleting:
-                _doom(draft, child)
-            draft.remove(child_runs.key, child_id)
-    elif sets := draft.peek(owned):
-        draft.need(Exists(key) for key, _ in sets)
+                _mark_deleted(draft, child)
+            draft.data.remove(child_runs.key, child_id)
+    elif sets := draft.data.peek(owned):
+        draft.data.need(Exists(key) for key, _ in sets)
         for key, _ in sets:
-            if draft.peek(Exists(key)):
-                draft.transaction.clears.append(key)
+            if draft.data.peek(Exists(key)):
+                draft.data.transaction.clears.append(key)
             else:
-                draft.remove(owned.key, key)
-    elif draft.peek(nodes):
-        draft.transaction.clears.append(nodes.key)
+                draft.data.remove(owned.key, key)
+    elif draft.data.peek(nodes):
+        draft.data.transaction.clears.append(nodes.key)
     else:
-        draft.transaction.clears.append(keys.run(run.id).key)
-        draft.add(keys.shape(run.version, "runs"), -1, alarm=Ref("shape", run.version))
-        draft.set_timer(run.ref)
+        draft.data.transaction.clears.append(keys.run(run.id).key)
+        draft.counters.add(keys.shape(run.version, "runs"), -1, alarm=Ref("shape", run.version))
+        draft.timers.set(run.ref)
 
 
 def hold_shape(draft: Draft, shape: Shape) -> None:
     draft.world.shapes[shape.version] = shape
     present = keys.shape(shape.version, "present")
-    draft.presume(present, "1")
-    if draft.read(present) is None:
-        draft.put(present, "1")
-        draft.put(keys.shape(shape.version), shape.text)
-    draft.add(keys.shape(shape.version, "runs"), 1)
+    draft.data.assume(present, "1")
+    if draft.data.read(present) is None:
+        draft.data.put(present, "1")
+        draft.data.put(keys.shape(shape.version), shape.text)
+    draft.counters.add(keys.shape(shape.version, "runs"), 1)
 
 
 def reconcile_shape(draft: Draft, ref: Ref) -> None:
-    if draft.counter(keys.shape(ref.owner, "runs")) <= 0:
-        draft.transaction.clears.append(keys.shape(ref.owner).key)
-    draft.set_timer(ref)
+    if draft.counters.value(keys.shape(ref.owner, "runs")) <= 0:
+        draft.data.transaction.clears.append(keys.shape(ref.owner).key)
+    draft.timers.set(ref)

@@ -12,8 +12,9 @@ from celery_tsumugi.engine.runs import cron, lifecycle
 from celery_tsumugi.errors import InvalidInputError, NotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Launch, Notice
+from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.model.records import FiringRecord, RunRecord, ScheduleRecord
 
 # Occurrences that wait for a free pool process. Beyond that, the oldest are skipped.
@@ -21,7 +22,7 @@ _MAX_WAITING = 100
 
 
 def load(draft: Draft, flow: str, schedule_id: str) -> ScheduleRecord | None:
-    text = draft.read(keys.schedule(flow, schedule_id))
+    text = draft.data.read(keys.schedule(flow, schedule_id))
     return ScheduleRecord.unpack(text) if text else None
 
 
@@ -31,18 +32,18 @@ def upsert(draft: Draft, flow: str, schedule_id: str, wanted: ScheduleRecord) ->
     if (schedule.cron, schedule.tz) != (wanted.cron, wanted.tz):
         schedule.next_run_at = cron.next_time(wanted.cron, wanted.tz, draft.now)
     schedule.__dict__.update(wanted.__dict__)
-    draft.insert(keys.schedules(flow), schedule_id, 0)
-    draft.put(keys.schedule(flow, schedule_id), schedule.pack())
-    draft.set_timer(Ref("schedule", flow, schedule_id), schedule.next_run_at)
+    draft.data.insert(keys.schedules(flow), schedule_id, 0)
+    draft.data.put(keys.schedule(flow, schedule_id), schedule.pack())
+    draft.timers.set(Ref("schedule", flow, schedule_id), schedule.next_run_at)
 
 
 def remove(draft: Draft, flow: str, schedule_id: str) -> bool:
     existed = load(draft, flow, schedule_id) is not None
-    draft.put(keys.schedule(flow, schedule_id), None)
-    draft.put(keys.firing(flow, schedule_id), None)
-    draft.remove(keys.schedules(flow), schedule_id)
+    draft.data.put(keys.schedule(flow, schedule_id), None)
+    draft.data.put(keys.firing(flow, schedule_id), None)
+    draft.data.remove(keys.schedules(flow), schedule_id)
     for kind in "schedule", "firing":
-        draft.set_timer(Ref(kind, flow, schedule_id))
+        draft.timers.set(Ref(kind, flow, schedule_id))
     return existed
 
 
@@ -52,28 +53,28 @@ def reconcile(draft: Draft, ref: Ref) -> None:
     if due is not None and draft.now >= due:
         # It stays due until a worker with the flow notes it, so missed occurrences count as one.
         due = draft.now + draft.settings.lease / 2
-        draft.wake(Ref("firing", ref.owner, ref.part))
-    draft.set_timer(ref, due)
+        draft.timers.wake(Ref("firing", ref.owner, ref.part))
+    draft.timers.set(ref, due)
 
 
 def reconcile_firing(draft: Draft, ref: Ref) -> None:
     """Notes an occurrence that is due, and fires it once the flow's code may be called."""
-    draft.set_timer(ref)
+    draft.timers.set(ref)
     if (schedule := load(draft, ref.owner, ref.part)) is None:
         return
     cell = keys.firing(ref.owner, ref.part)
-    draft.presume(cell, None)
-    firing = FiringRecord.unpack(draft.read(cell) or "{}")
+    draft.data.assume(cell, None)
+    firing = FiringRecord.unpack(draft.data.read(cell) or "{}")
     firing.ref, due = ref, schedule.next_run_at
     is_due = due is not None and draft.now >= due
     if due is not None and is_due and draft.definitions.version(ref.owner):
         _note_occurrence(draft, schedule, firing, due)
-        draft.set_timer(Ref("schedule", ref.owner, ref.part), schedule.next_run_at)
+        draft.timers.set(Ref("schedule", ref.owner, ref.part), schedule.next_run_at)
         is_due = False
     if firing.occurrences or is_due:
         _go_on(draft, schedule, firing)
-    draft.put(cell, firing.pack() if firing.occurrences or is_due else None)
-    draft.put(keys.schedule(ref.owner, ref.part), schedule.pack())
+    draft.data.put(cell, firing.pack() if firing.occurrences or is_due else None)
+    draft.data.put(keys.schedule(ref.owner, ref.part), schedule.pack())
 
 
 def _note_occurrence(
@@ -93,7 +94,7 @@ def _go_on(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None
             _skip_all(draft, schedule, firing, found)
     elif need := routing.launcher(draft, flow):
         routing.ask(draft, firing, need)
-    elif ref in draft.permitted or not draft.definitions.launch_calls_back(flow):
+    elif ref in draft.calls.permitted or not draft.definitions.launch_calls_back(flow):
         _fire_all(draft, schedule, firing)
     elif not callbacks.claim(draft, firing):
         routing.ask(draft, firing, routing.flow(flow))
@@ -101,7 +102,7 @@ def _go_on(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None
 
 def _fire_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None:
     try:
-        while firing.occurrences and not draft.is_full:
+        while firing.occurrences and not draft.data.is_full:
             due, *rest = firing.occurrences
             if not _fire(
                 draft, firing.ref, schedule, _launch(draft, firing.ref, schedule, due), due
@@ -112,14 +113,14 @@ def _fire_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> N
         # The stored input no longer fits today's code.
         _skip_all(draft, schedule, firing, error.failure)
     if firing.occurrences:
-        draft.later(firing.ref)
+        draft.timers.soon(firing.ref)
 
 
 def _skip_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord, why: Failure) -> None:
     ref = firing.ref
     problem = InvalidInputError(f"schedule {ref.part!r} of {ref.owner!r}: {why.summary}")
     details = {"exception": problem, "timer": ref._replace(kind="schedule").name}
-    draft.notices.append(Notice("keeper_error", ref.owner, details))
+    draft.effects.notices.append(Notice("keeper_error", ref.owner, details))
     schedule.skipped += len(firing.occurrences)
     firing.occurrences = ()
 
@@ -136,13 +137,13 @@ def fire_now(draft: Draft, flow: str, schedule_id: str, suffix: str = "") -> Run
 
 
 def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch:
-    launch = draft.ask(ref, draft.definitions.launch, ref.owner, Stored(schedule.input))
+    launch = callbacks.call(draft, ref, draft.definitions.launch, ref.owner, Stored(schedule.input))
     return replace(launch, group=schedule.group, priority=schedule.priority, scheduled_for=due)
 
 
 def _fire(draft: Draft, ref: Ref, schedule: ScheduleRecord, launch: Launch, due: float) -> bool:
     if schedule.skip_if_running and schedule.last_run_id:
-        last = draft.run(schedule.last_run_id)
+        last = draft.records.run(schedule.last_run_id)
         if last and not last.finished:
             return False
     run_id = f"{ref.owner}:{ref.part}-{datetime.fromtimestamp(due, UTC):%Y%m%dT%H%M%SZ}"

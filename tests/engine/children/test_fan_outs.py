@@ -6,7 +6,7 @@ import pytest
 from celery_tsumugi import Args, FanOut, InvalidStateError, context
 from celery_tsumugi.engine.children.parents import MIN_WINDOW
 from celery_tsumugi.engine.nodes import claims
-from celery_tsumugi.model.records import Holder
+from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.scheduler.session import Session
 from tests.support.cluster import states
 

@@ -4,7 +4,7 @@ import pytest
 
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import UNKNOWN, Declined, Deferred, Destination, Receipt, Sent
+from celery_tsumugi.model.messages import UNKNOWN, Declined, Deferred, Destination, Receipt, Sent
 
 
 @pytest.fixture

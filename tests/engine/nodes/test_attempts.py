@@ -18,8 +18,8 @@ from celery_tsumugi import (
     signals,
 )
 from celery_tsumugi.engine.decide import reconcile
-from celery_tsumugi.engine.draft import Confidence
 from celery_tsumugi.engine.nodes import history, journal
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction

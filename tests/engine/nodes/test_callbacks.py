@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from celery_tsumugi import Args, RunNotFoundError, context, signals
-from celery_tsumugi.engine.draft import BYTES_PER_COMMIT
+from celery_tsumugi.engine.data import BYTES_PER_COMMIT
 from celery_tsumugi.engine.nodes.callbacks import MAX_LOST
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Transaction

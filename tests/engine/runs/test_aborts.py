@@ -3,7 +3,7 @@
 import pytest
 
 from celery_tsumugi import InvalidStateError, RunCancelledError
-from celery_tsumugi.engine.draft import Confidence
+from celery_tsumugi.engine.world import Confidence
 from tests.support.cluster import states
 from tests.support.races import during_commit
 

@@ -177,7 +177,7 @@ def test_race_deletion_against_resume(rig, s, backup):
     run = s.start(backup, "copy")
     rig.clock.now += 8 * 86400
     during_commit(rig, lambda: s.resume(run))
-    rig.commit(lambda draft: draft.wake(draft.run(run.id).ref))
+    rig.commit(lambda draft: draft.timers.wake(draft.records.run(run.id).ref))
     assert set(states(run).values()) == {"COMPLETED"}
 
 

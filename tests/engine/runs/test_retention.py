@@ -58,7 +58,7 @@ def test_an_expired_runs_id_is_free_even_while_it_is_being_deleted(rig):
     rig.clock.now += 2 * DAY
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("celery_tsumugi.scheduler.session._FOLLOW_UPS_HERE", 0)
-        rig.commit(lambda draft: draft.wake(draft.run(old.id).ref))
+        rig.commit(lambda draft: draft.timers.wake(draft.records.run(old.id).ref))
     new = rig.tsumugi.start(rig.echo, Args(2), id="same")
     rig.drain()
     assert (new.created, new.wait(0)) == (True, 2)

@@ -77,7 +77,7 @@ def test_race_two_workers_fire_one_occurrence(rig):
     rig.clock.now += HOUR
 
     def fire(worker):
-        worker.commit(lambda draft: draft.wake(Ref("schedule", "report", "s")))
+        worker.commit(lambda draft: draft.timers.wake(Ref("schedule", "report", "s")))
 
     during_commit(rig, lambda: fire(other))
     fire(rig)

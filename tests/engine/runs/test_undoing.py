@@ -46,9 +46,7 @@ def test_only_a_redo_goes_on_after_clean_ups(rig, where, whose):
 
 
 def test_a_run_of_0_1_0_that_was_undone_has_no_mark_and_is_refused_too(memory_rig, monkeypatch):
-    monkeypatch.setattr(
-        "celery_tsumugi.engine.runs.resume.note_clean_ups", lambda draft, node: None
-    )
+    monkeypatch.setattr("celery_tsumugi.engine.nodes.redo.note_clean_ups", lambda draft, node: None)
     run = booking(memory_rig, deadline=5).start()
     memory_rig.pass_time(10)
     with pytest.raises(InvalidStateError, match="from_node"):

@@ -1,0 +1,95 @@
+"""What a commit sends out, and what the publisher reports back about it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from celery_tsumugi.model.failure import Failure
+
+
+class Entry(NamedTuple):
+    """One node in a message. The records let a worker claim it without reading first."""
+
+    run_id: str
+    node_id: str
+    dispatch_id: str
+    run_record: str
+    node_record: str
+
+
+class Message(NamedTuple):
+    """For the broker. Only the entries travel; the payload serves routers and monitors."""
+
+    task: str
+    queue: str
+    payload: str
+    headers: Mapping[str, Any] | None
+    entries: Sequence[Entry]
+    # A message that is sent again expires when the first would have.
+    expires_in: float | None = None
+
+
+class Destination(NamedTuple):
+    """Where a message goes in the broker. Messages with one destination keep their order."""
+
+    # Empty if it is not known which queue the exchange leads to.
+    queue: str
+    priority: int = 0
+    exchange: str = ""
+    routing_key: str = ""
+
+    @property
+    def name(self) -> str:
+        """For most destinations, the name of the queue."""
+        return "\n".join(map(str, self)) if any(self[1:]) else self.queue
+
+    @classmethod
+    def parse(cls, name: str) -> "Destination":
+        queue, priority, exchange, key = name.split("\n", 3) if "\n" in name else (name, 0, "", "")
+        return cls(queue, int(priority), exchange, key)
+
+
+class Sent(NamedTuple):
+    """It has left, but not simply for the node's queue."""
+
+    destination: Destination
+    # In seconds: its `eta` and its `expires`.
+    due_in: float = 0
+    expires_in: float | None = None
+
+
+class Declined(NamedTuple):
+    """The task's ``apply_async`` has not sent it."""
+
+    reason: str
+    # Set if it raised something that does not say "not now".
+    error: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """The task's ``apply_async`` will send it when the caller's transaction commits."""
+
+
+class Receipt(NamedTuple):
+    """What the store must learn of a message that was handed to the publisher."""
+
+    message: Message
+    # None in an outage, and a failure if the message can never be sent.
+    result: Sent | Declined | Deferred | Failure | None
+
+
+# The backlog of a queue whose transport cannot tell its length.
+UNKNOWN = -1
+
+
+# In place of a signal's name: the notice is a line for the log.
+LOG = "log"
+
+
+class Notice(NamedTuple):
+    """A public signal to be sent after the commit."""
+
+    signal: str
+    flow: str
+    details: Mapping[str, Any]
