@@ -154,7 +154,7 @@ def worker_statuses(draft: Draft) -> list[WorkerStatus]:
             list(capabilities.tasks),
             list(capabilities.flows),
         )
-        for boot, capabilities in workers.capabilities_by_boot(draft, live).items()
+        for boot, capabilities in workers.capabilities_of(draft, live).items()
     ]
 
 

@@ -30,7 +30,7 @@ BYTES_PER_COMMIT = 2**22
 
 
 class Backlog(NamedTuple):
-    """Asked of the broker. Reads as the number of messages in a queue, or None in an outage."""
+    """A question to the broker. It reads as a queue's length, or as None in an outage."""
 
     queue: str
 
@@ -45,7 +45,7 @@ class Missing(BaseException):
 
 
 def each(items: Iterable[T], read: Callable[[T], U]) -> list[U]:
-    """Like ``map``, but asks at once for all that the calls lack."""
+    """Works like ``map``, but asks in one round trip for all that the calls lack."""
     found: list[U] = []
     lacking: list[Question] = []
     for item in items:

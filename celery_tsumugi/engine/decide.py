@@ -1,4 +1,4 @@
-"""The engine's one entrance: run a rule, and then reconcile all that it woke."""
+"""The engine's entrance. The scheduler calls `decide` for each try of a commit."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +33,7 @@ _RECONCILES_PER_COMMIT = 2 * PAGE + 50
 
 
 def decide(draft: Draft, rule: Callable[[Draft], T]) -> T:
+    """Runs the rule, and then reconciles all that it woke, as far as one commit has room."""
     value = rule(draft)
     reconcile_woken(draft)
     return value
@@ -67,7 +68,7 @@ def reconcile_woken(draft: Draft) -> None:
 
 
 def _gather(draft: Draft, missing: Missing) -> None:
-    """Adds what the rest of the agenda lacks, to spare a round trip for each item.
+    """Adds what the other woken items lack to this read, to save a round trip for each.
 
     The draft is half-changed and will be thrown away, so its errors mean nothing.
     """

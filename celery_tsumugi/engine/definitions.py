@@ -1,4 +1,7 @@
-"""What the engine asks of the user's code. A worker may have only part of it."""
+"""What the engine asks of the user's code. `definition.callbacks` implements it.
+
+A process may have only some of the flows and tasks, or another version of them.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -11,7 +14,7 @@ from celery_tsumugi.model.shape import NodeShape, Shape
 
 
 class CallbackError(Exception):
-    """The user's code raised, or returned something unfit. It fails the node."""
+    """A callback raised, or returned something that cannot be used. Its node fails."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.summary)
@@ -24,13 +27,13 @@ class Abandoned(BaseException):
 
 class Definitions(Protocol):
     def has(self, flow: str, node: NodeShape) -> bool:
-        """Whether the next six can be called for this node."""
+        """Tells whether this process defines the node. The next six methods need that."""
 
     def calls_back(self, flow: str, node: NodeShape) -> bool:
-        """Whether deciding the node runs any of the user's code: callbacks, validators, routers."""
+        """Tells whether deciding the node runs callbacks, validators or routers."""
 
     def shape(self, flow: str) -> Shape:
-        """Today's, which need not be the run's."""
+        """Gives this process's shape of the flow, which need not be the run's."""
 
     def has_condition(self, flow: str, node: NodeShape) -> bool: ...
 
@@ -41,16 +44,16 @@ class Definitions(Protocol):
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]: ...
 
     def version(self, flow: str) -> str | None:
-        """Of a flow or workflow, or None if it is not known here."""
+        """Gives the version of a flow or workflow, or None if it is not known here."""
 
     def launch_calls_back(self, flow: str) -> bool:
         """Whether `launch` runs any of the user's code."""
 
     def launch(self, flow: str, value: Stored) -> Launch:
-        """A run, with a stored input, of a flow or workflow that is known here."""
+        """Validates a stored input for a flow or workflow that is known here."""
 
     def deadline(self, task: str) -> float | None:
-        """That of the workflow of this name, if it is known here and has one."""
+        """Gives the deadline of the workflow of this name, if it is known here."""
 
     def signature(self, task: str) -> str | None:
         """A digest of the task's parameters, if it is known here."""
@@ -59,7 +62,7 @@ class Definitions(Protocol):
         """The performer's options over the defaults, in stored form."""
 
     def late_options(self, node: NodeRecord) -> tuple[str, ...]:
-        """The options that the performer's functions give, and that the node's decider lacked."""
+        """Names the options that the performer's functions have yet to give for this node."""
 
     def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
         """Calls those functions."""

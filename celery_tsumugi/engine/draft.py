@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.engine.data import Data, Snapshot
 from celery_tsumugi.engine.records import Records
 from celery_tsumugi.engine.world import World
@@ -174,6 +175,10 @@ class Draft:
         """Makes a token or a dispatch id."""
         self._ids += 1
         return f"{self.nonce}{self._ids:x}"
+
+    def chance(self, subject: str = "") -> float:
+        """Gives a number from 0 to 1 for jitter. It is the same in each try of this commit."""
+        return int(digest(self.nonce + subject)[:8], 16) / 16**8
 
     def seal(self) -> Transaction:
         transaction, soon = self.data.transaction, self.now + self.settings.fallback_delay

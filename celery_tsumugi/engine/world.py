@@ -13,7 +13,7 @@ from celery_tsumugi.model.shape import Shape
 
 
 class Confidence(IntEnum):
-    """How far this process may conclude from silence."""
+    """How much this process may conclude from the silence of others."""
 
     # Not a keeper, or one that has lately lost the store: others may have results to report.
     NONE = 0
@@ -35,7 +35,7 @@ class World:
     # Forward steps of the store's clock: its time after each, and the seconds skipped.
     leaps: tuple[tuple[float, float], ...] = ()
     is_keeper: bool = False
-    # The rest says whose callbacks it may call; see `callbacks`.
+    # The rest is for `nodes.callbacks`. This run's callbacks may be called without a claim.
     trusted_run: str | None = None
     # Set in a pool process that has the time to claim callbacks, with the tokens of its claims.
     holder: Holder | None = None

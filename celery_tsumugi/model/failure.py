@@ -45,7 +45,7 @@ class Failure(NamedTuple):
 
 
 def is_users(error: BaseException) -> bool:
-    """Not raised by one of the worker's signal handlers."""
+    """Tells whether the user's code raised it, and not one of the worker's signal handlers."""
     places = [
         (f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in walk_tb(error.__traceback__)
     ]
@@ -55,7 +55,6 @@ def is_users(error: BaseException) -> bool:
 
 
 def _is_plumbing(module: object) -> bool:
-    """A traceback starts at the user's code."""
     return str(module).partition(".")[0] in ("billiard", "celery", "celery_tsumugi", "contextlib")
 
 

@@ -1,4 +1,4 @@
-"""What passes between the engine and the code around it."""
+"""What the user's definitions hand to the engine, and what it hands to their callbacks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

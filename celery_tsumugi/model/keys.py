@@ -1,6 +1,6 @@
-"""Where everything lies in the store. With `records`, this is the stored format.
+"""Names every key and cell of the store. With the records, this is the stored format.
 
-The functions that each commit calls many times are cached.
+Some names have words that the code no longer uses. They stay, so that stored runs open.
 """
 
 from functools import lru_cache
@@ -20,7 +20,7 @@ PAUSED = "paused"
 
 
 class Ref(NamedTuple):
-    """Something that has a timer: a run, node, event, lane, schedule, worker or shape."""
+    """Names something that has a timer. `engine.decide` lists the kinds."""
 
     kind: str
     owner: str

@@ -50,7 +50,7 @@ class Destination(NamedTuple):
 
 
 class Sent(NamedTuple):
-    """It has left, but not simply for the node's queue."""
+    """The message has left, with something special about its destination or its time."""
 
     destination: Destination
     # In seconds: its `eta` and its `expires`.
@@ -59,7 +59,7 @@ class Sent(NamedTuple):
 
 
 class Declined(NamedTuple):
-    """The task's ``apply_async`` has not sent it."""
+    """The task's ``apply_async`` has not sent the message."""
 
     reason: str
     # Set if it raised something that does not say "not now".

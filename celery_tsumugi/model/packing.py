@@ -1,4 +1,4 @@
-"""Records as compact JSON: short keys, and no field that has its default."""
+"""Packs records as compact JSON, with short keys and without fields that have their default."""
 
 import json
 from collections import ChainMap

@@ -33,7 +33,7 @@ class StepRecord(NamedTuple):
 
 
 class RunRecord(Record):
-    """Every commit guards on it, so it changes only when the run's phase does."""
+    """Every commit of the run guards on this, so it changes only when the run's phase does."""
 
     versioned = True
 

@@ -1,4 +1,4 @@
-"""The states of runs and nodes, and the moves between them."""
+"""The states of runs and nodes, and the transitions between them."""
 
 from enum import StrEnum
 

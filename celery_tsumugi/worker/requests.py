@@ -185,7 +185,7 @@ class NodeRequest(compat.Request):
 
         def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, str | None]:
             own = draft.records.locate(first.run_id, first.node_id)
-            victim = deaths.victim(draft, death)
+            victim = deaths.running_node(draft, death)
             shown = victim if victim and victim.task == self.task.name else own
             return (
                 own,

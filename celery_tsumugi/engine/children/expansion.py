@@ -1,7 +1,7 @@
-"""Lists a fan-out's children: they are staged chunk by chunk under a claim, and then sealed.
+"""Stores a fan-out's items as children, chunk by chunk and under a claim.
 
-`over` is called outside any commit, so that a refused commit does not call it again. A listing
-that is cancelled, refused or lost gives back the room that its chunks took.
+The scheduler calls `over` outside any commit, so that a refused commit does not call it again, and
+hands each chunk to `stage`. A listing that is cancelled, refused or lost deletes its chunks.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def begin(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> N
 def stage(
     draft: Draft, work: Expansion, number: int, chunk: Sequence[Job], count: int, *, last: bool
 ) -> bool:
-    """``count`` includes the chunk. Tells whether to go on."""
+    """Tells whether to go on. ``count`` is the number of items so far, with this chunk."""
     if (node := holders.held(draft, work.ref.owner, work.ref.part, work.token)) is None:
         return False
     if node.chunks > number:
@@ -63,7 +63,7 @@ def fail(draft: Draft, work: Expansion, error: CallbackError) -> None:
 
 
 def give_way(draft: Draft, work: Expansion, refusal: str) -> None:
-    """The store takes no more chunks. If they are what has filled it, all other runs are stuck."""
+    """Gives up a listing that a full store refuses, since its chunks may be what has filled it."""
     draft.data.transaction.frees_space = True
     if node := holders.held(draft, work.ref.owner, work.ref.part, work.token):
         staging.abandon(draft, node)

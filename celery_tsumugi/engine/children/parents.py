@@ -1,10 +1,12 @@
-"""A node's children: built from staged chunks, let out through a window, stopped, counted.
+"""A node whose own work is over, and that releases its children and waits for them.
 
-Each reconciling does one bounded piece. The *window* bounds how many messages the children have in
-the broker: the first child of each holds a window slot until it is claimed or parks, and when half
-the window slots are free, an alarm has the parent let more out. Children leave in order, so one
-slow queue would hold back the others. If they go to several queues, each queue has a lane as its
-window.
+Each `reconcile` does one bounded piece. It builds a chunk of children, releases or stops a page of
+them, or, when all have ended, decides the parent's state.
+
+The *window* bounds how many messages the children have in the broker, so that other runs get their
+turn. The first child of each message holds a slot until it is claimed or parked. When half the
+slots are free, an alarm has the parent release more. Children leave in order, so one slow queue
+would hold back the others. If they go to several queues, each queue has a lane as its window.
 """
 
 from collections.abc import Sequence
@@ -22,7 +24,7 @@ from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import PAGE, Range
 
 MIN_WINDOW = 128
-# Added to the window slots when no child is left to let out, so that the alarm stays silent.
+# Added to the slots in use when no child is left to release, so that the alarm stays silent.
 _NO_MORE_ALARMS = 2**40
 
 # The scans: over new children, over failed ones after a resume, and over all after an abort.
@@ -30,14 +32,14 @@ _RELEASE, _RETRY, _STOP = "release", "revive", "stop"
 
 
 def seal(draft: Draft, node: NodeRecord, count: int) -> None:
-    """The staged children are all there are."""
+    """Says that the staged children are all there are, and begins to release them."""
     draft.counters.add(keys.run(node.run.id, "total"), count)
     _start_scan(draft, node, _RELEASE, count)
     node.cursor = node.children - 1
 
 
 def retry_failed(draft: Draft, node: NodeRecord) -> None:
-    """For a reopened node that keeps what it produced: only its failed children run again."""
+    """Has a reopened node keep its own result, and run only its failed children again."""
     _start_scan(draft, node, _RETRY, node.children)
     transitions.end_work(draft, node, NodeState.COMPLETED)
 
@@ -64,7 +66,6 @@ def create_child(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
-    """For a node that has its pending state."""
     run_id = node.run.id
     if any(
         draft.data.touched(key(run_id, node.id)) for key in (keys.children, keys.failed_children)

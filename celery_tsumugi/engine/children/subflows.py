@@ -1,4 +1,7 @@
-"""Nodes that are runs of their own."""
+"""A node that starts a run of its own, and ends as that run does.
+
+The child run wakes the node when it ends. An abort of the node is passed on to the child run.
+"""
 
 from dataclasses import replace
 from itertools import count

@@ -2,7 +2,7 @@
 
 Such an override often takes a lock, which a hook releases when the body has ended. Until then the
 lock is the node's own, however many messages the node needs: after a lost message, a lost worker, a
-retry or a sleep. A *approval* is stored from the moment that the override agrees until those hooks
+retry or a sleep. An *approval* is stored from the moment that the override agrees until those hooks
 have run, so that the node is not made to wait for itself.
 """
 
@@ -36,7 +36,7 @@ class Approval:
 
 
 def standing(draft: Draft, entry: Entry) -> tuple[NodeRecord | None, Approval | None]:
-    """The node if it still waits for this entry, and its approval if no body is using that."""
+    """Gives the node if it still waits for this entry, and its approval if that is unused."""
     draft.data.need(
         (keys.approval(entry.run_id, entry.node_id), keys.node(entry.run_id, entry.node_id))
     )
@@ -47,7 +47,7 @@ def standing(draft: Draft, entry: Entry) -> tuple[NodeRecord | None, Approval | 
 
 
 def grant(draft: Draft, entry: Entry, approval: Approval) -> bool:
-    """False if the node no longer waits for this entry."""
+    """Stores the approval. Gives False if the node no longer waits for this entry."""
     for node in delivery.queued(draft, [entry]):
         node.note = None
         _write(draft, node, approval)
@@ -56,7 +56,7 @@ def grant(draft: Draft, entry: Entry, approval: Approval) -> bool:
 
 
 def begin(draft: Draft, claimed: NodeRecord, fallback: Approval) -> None:
-    """The sender stores no approval if it cannot reach the store, and neither did version 0.1.0."""
+    """Marks the approval as in use. The sender may have stored none, and then ``fallback`` is."""
     draft.data.need(cell(claimed.run.id, claimed.id) for cell in (keys.node, keys.approval))
     node = draft.records.locate(claimed.run.id, claimed.id)
     if node is None or node.token != claimed.token:
@@ -73,7 +73,7 @@ def begin(draft: Draft, claimed: NodeRecord, fallback: Approval) -> None:
 
 
 def end(draft: Draft, run_id: str, node_id: str, token: str, *, hooks_ran: bool) -> None:
-    """Also counts for an attempt that was given up, since its hooks run all the same."""
+    """Ends the use of the approval, even by an attempt that was given up: its hooks have run."""
     approval = _read(draft, run_id, node_id)
     if approval and approval.body.get("token") == token:
         approval.body = {}
@@ -97,7 +97,7 @@ def take_abandoned(draft: Draft, run_id: str, node_id: str) -> tuple[Approval, s
 
 
 def _is_unused(draft: Draft, node: NodeRecord, approval: Approval) -> bool:
-    """No body is running under it, and no hook has released its lock."""
+    """Tells whether no body runs under the approval, and no hook has released its lock."""
     if not (body := approval.body):
         return True
     for last in history.parse(draft.data.peek(keys.history(node.run.id, node.id)))[-1:]:
@@ -106,12 +106,12 @@ def _is_unused(draft: Draft, node: NodeRecord, approval: Approval) -> bool:
         # At a hard time limit, Celery's main process calls the hooks.
         if (last.error or "").startswith("TimeLimitExceeded"):
             return False
-    worker_lease = workers.lease_of(draft, body["boot"], exact=False)
-    if worker_lease is None or worker_lease.expires_at <= draft.now:
+    record = workers.lease_of(draft, body["boot"], exact=False)
+    if record is None or record.expires_at <= draft.now:
         return True
     return (
-        worker_lease.seen_at > body["since"] + worker_lease.lease / 2
-        and body["dispatch_id"] not in worker_lease.dispatch_ids
+        record.seen_at > body["since"] + record.lease / 2
+        and body["dispatch_id"] not in record.dispatch_ids
     )
 
 

@@ -26,7 +26,7 @@ def admit(draft: Draft, broker: str) -> None:
 
 def move(draft: Draft, broker: str) -> None:
     if draft.data.read(keys.BROKER) not in (None, broker) and (live := workers.live(draft)):
-        names = ", ".join(sorted(worker_lease.hostname for worker_lease in live.values())[:10])
+        names = ", ".join(sorted(record.hostname for record in live.values())[:10])
         raise InvalidStateError(
             f"workers still use the old broker: {names}. Stop them first; a killed one counts "
             "until its lease has run out."

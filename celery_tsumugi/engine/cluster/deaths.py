@@ -1,4 +1,7 @@
-"""What follows when a worker's main process has seen one of its pool's processes die."""
+"""Ends what a pool process was doing when it died.
+
+Its worker's main process sees the death at once and calls `report`, so no lease has to run out.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +30,7 @@ class Death(NamedTuple):
     calling: Ref | None = None
 
 
-def victim(draft: Draft, death: Death) -> NodeRecord | None:
+def running_node(draft: Draft, death: Death) -> NodeRecord | None:
     """The node whose body the process was running. No other process's attempt counts."""
     refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
     refs += [death.running] if death.running else []
@@ -39,7 +42,7 @@ def victim(draft: Draft, death: Death) -> NodeRecord | None:
 
 
 def report(draft: Draft, death: Death) -> None:
-    if node := victim(draft, death):
+    if node := running_node(draft, death):
         attempts.end(draft, node, death.outcome)
     if death.calling:
         draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)

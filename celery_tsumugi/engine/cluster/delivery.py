@@ -1,8 +1,8 @@
-"""Queued nodes that nobody claims: telling a lost message from a waiting one.
+"""Watches a queued node until it is claimed, and sends it again if its message is lost.
 
-A message is lost if no live worker holds it, and either its queue is empty or a *probe* that
-was sent after it, the same way and with the same priority, has come through. It must look so twice,
-since workers report late.
+The node's timer calls `reconcile`. A message is lost if no live worker holds it, and either its
+queue is empty or a *probe* that was sent after it, the same way and with the same priority, has
+come through. It must look so twice, since workers report late.
 
 A node whose message has not left stays queued with no ``sent_at``, and is sent again by its timer.
 """
@@ -10,7 +10,6 @@ A node whose message has not left stays queued with no ``sent_at``, and is sent 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.cluster import messages, routing, send_states, workers
 from celery_tsumugi.engine.cluster.send_states import SendState
@@ -46,27 +45,23 @@ _LONGEST_TRANSACTION = 3600
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
-    send_state = send_states.read(draft, node)
-    if send_state.expires_at is not None and draft.now >= send_state.expires_at:
+    sending = send_states.read(draft, node)
+    if sending.expires_at is not None and draft.now >= sending.expires_at:
         transitions.fail(draft, node, Failure("its message expired"))
     elif node.sent_at is None:
-        _reconcile_unsent(draft, node, send_state)
-    elif look_at := _reconcile_sent(
-        draft, node, send_state, max(node.sent_at, send_state.not_before)
-    ):
-        draft.timers.set(node.ref, look_at, send_state.expires_at)
+        _reconcile_unsent(draft, node, sending)
+    elif look_at := _reconcile_sent(draft, node, sending, max(node.sent_at, sending.not_before)):
+        draft.timers.set(node.ref, look_at, sending.expires_at)
 
 
 def _reconcile_sent(
-    draft: Draft, node: NodeRecord, send_state: SendState, sent_at: float
+    draft: Draft, node: NodeRecord, sending: SendState, sent_at: float
 ) -> float | None:
     """Gives the time of the next look, unless the node has moved on."""
     lease, now = draft.settings.lease, draft.now
-    destination = (
-        Destination.parse(send_state.destination)
-        if send_state.destination is not None
-        else Destination(node.queue)
-    )
+    destination = Destination(node.queue)
+    if sending.destination is not None:
+        destination = Destination.parse(sending.destination)
     is_visible = destination.queue or destination.exchange
     # Where nothing can be seen of the queue, only ever longer waits keep copies few.
     patience = lease * (min(2**node.resends, _SLOWEST) if is_visible else 4 ** (node.resends + 1))
@@ -74,20 +69,12 @@ def _reconcile_sent(
     if now < look_at or draft.world.confidence is Confidence.NONE:
         return max(look_at, now + lease / 8)
     live = workers.live(draft)
-    if held_until := [
-        worker_lease.expires_at
-        for worker_lease in live.values()
-        if node.dispatch_id in worker_lease.dispatch_ids
-    ]:
+    if held_until := [w.expires_at for w in live.values() if node.dispatch_id in w.dispatch_ids]:
         node.note = None
         messages.suspect(node, None)
         return max(held_until)
-    consumers = {
-        boot: worker_lease
-        for boot, worker_lease in live.items()
-        if destination.queue in worker_lease.queues
-    }
-    if _is_hopeless(draft, node, destination.queue, consumers):
+    consumers = {boot: w for boot, w in live.items() if destination.queue in w.queues}
+    if _fails_without_worker(draft, node, destination.queue, consumers):
         return None
     backlog = draft.data.peek(Backlog(destination.queue)) if destination.queue else UNKNOWN
     if backlog is None:
@@ -103,10 +90,10 @@ def _reconcile_sent(
     return now + lease
 
 
-def _reconcile_unsent(draft: Draft, node: NodeRecord, send_state: SendState) -> None:
-    if draft.now < send_state.ask_at:
-        draft.timers.set(node.ref, send_state.ask_at)
-    elif send_state.awaits_commit:
+def _reconcile_unsent(draft: Draft, node: NodeRecord, sending: SendState) -> None:
+    if draft.now < sending.ask_at:
+        draft.timers.set(node.ref, sending.ask_at)
+    elif sending.awaits_commit:
         message = (
             "its task's apply_async waits for a transaction, and no commit was reported within an "
             "hour. If the transaction did commit, resume the run."
@@ -115,17 +102,17 @@ def _reconcile_unsent(draft: Draft, node: NodeRecord, send_state: SendState) -> 
     elif draft.data.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
         draft.timers.set(node.ref, draft.now + min(draft.settings.lease / 4, 5))
     else:
-        if send_state.declined_since is None:
+        if sending.declined_since is None:
             node.note = None
         messages.send(draft, node)
 
 
-def _is_hopeless(
+def _fails_without_worker(
     draft: Draft, node: NodeRecord, queue: str, consumers: Mapping[str, WorkerLease]
 ) -> bool:
     """Says in the node's status why nobody claims it, and in the end fails an unknown task."""
     need = routing.task(node.task)
-    able = any(map(need.is_met_by, workers.capabilities_by_boot(draft, consumers).values()))
+    able = any(map(need.is_met_by, workers.capabilities_of(draft, consumers).values()))
     if able or not queue:
         node.note = None
     else:
@@ -190,77 +177,68 @@ def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
     )
     for message, result in receipts:
         for node in queued(draft, message.entries):
-            if isinstance(result, Failure):
-                transitions.fail(draft, node, result)
-            elif isinstance(result, Sent):
-                _note_sent(draft, node, result)
-            elif isinstance(result, Declined):
-                _note_declined(draft, node, result)
-            elif isinstance(result, Deferred):
-                _note_deferred(draft, node)
-            else:
-                _note_outage(draft, node)
+            _note_result(draft, node, result)
 
 
-def _note_sent(draft: Draft, node: NodeRecord, sent: Sent) -> None:
-    now, expires_at = draft.now, send_states.read(draft, node).expires_at
+def _note_result(
+    draft: Draft, node: NodeRecord, result: Sent | Declined | Deferred | Failure | None
+) -> None:
+    sending = send_states.read(draft, node)
+    sending.awaits_commit = isinstance(result, Deferred)
+    if isinstance(result, Failure):
+        transitions.fail(draft, node, result)
+    elif isinstance(result, Sent):
+        _note_sent(draft, node, result, sending.expires_at)
+    elif isinstance(result, Declined):
+        _note_declined(draft, node, result, sending)
+    elif isinstance(result, Deferred):
+        what = f"a transaction to commit: the apply_async of {node.task!r} waits"
+        _hold(draft, node, sending, _LONGEST_TRANSACTION, what)
+    else:
+        _hold(draft, node, sending, min(draft.settings.lease / 2, 1), "the broker to come back")
+
+
+def _note_sent(draft: Draft, node: NodeRecord, sent: Sent, expires_at: float | None) -> None:
+    now = draft.now
     if expires_at is None and sent.expires_in is not None:
         expires_at = now + sent.expires_in
-    send_state = SendState(
+    sending = SendState(
         node.dispatch_id, sent.destination.name, sent.due_in and now + sent.due_in, expires_at
     )
-    send_states.write(draft, node, send_state)
+    send_states.write(draft, node, sending)
     node.note, sent_at = None, node.sent_at or now
     messages.set_sent(node, sent_at)
     draft.timers.set(node.ref, sent_at + draft.settings.lease, expires_at)
 
 
-def _note_declined(draft: Draft, node: NodeRecord, declined: Declined) -> None:
-    now, send_state = draft.now, send_states.read(draft, node)
-    send_state.declined_since = send_state.declined_since or now
+def _note_declined(draft: Draft, node: NodeRecord, declined: Declined, sending: SendState) -> None:
+    now = draft.now
+    sending.declined_since = sending.declined_since or now
     if declined.error:
-        send_state.errors, send_state.failing_since = (
-            send_state.errors + 1,
-            send_state.failing_since or now,
-        )
-        has_lasted = now >= send_state.failing_since + draft.settings.lease
-        if has_lasted and send_state.errors >= _ERRORS_ALLOWED:
+        sending.errors += 1
+        sending.failing_since = sending.failing_since or now
+        has_lasted = now >= sending.failing_since + draft.settings.lease
+        if has_lasted and sending.errors >= _ERRORS_ALLOWED:
             transitions.fail(draft, node, declined.error)
             return
     else:
-        send_state.errors, send_state.failing_since = 0, None
-    pause = min(max((now - send_state.declined_since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        sending.errors, sending.failing_since = 0, None
+    pause = min(max((now - sending.declined_since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
     # Nodes that wait for one lock must not all ask at the same moment.
-    chance = int(digest(draft.nonce + node.id)[:4], 16) / 16**4
-    send_state.ask_at, send_state.awaits_commit = now + pause * (1 + chance / 2), False
-    reason = clip(declined.reason, 300)
-    _hold(draft, node, send_state, f"the apply_async of {node.task!r}, which {reason}")
+    what = f"the apply_async of {node.task!r}, which {clip(declined.reason, 300)}"
+    _hold(draft, node, sending, pause * (1 + draft.chance(node.id) / 2), what)
     # Its siblings may have other keys.
     places.free_window_slot(draft, node)
 
 
-def _note_deferred(draft: Draft, node: NodeRecord) -> None:
-    send_state = send_states.read(draft, node)
-    send_state.ask_at, send_state.awaits_commit = draft.now + _LONGEST_TRANSACTION, True
-    _hold(
-        draft, node, send_state, f"a transaction to commit: the apply_async of {node.task!r} waits"
-    )
-
-
-def _note_outage(draft: Draft, node: NodeRecord) -> None:
-    send_state = send_states.read(draft, node)
-    send_state.ask_at, send_state.awaits_commit = (
-        draft.now + min(draft.settings.lease / 2, 1),
-        False,
-    )
-    _hold(draft, node, send_state, "the broker to come back")
-
-
-def _hold(draft: Draft, node: NodeRecord, send_state: SendState, waiting_for: str) -> None:
-    node.note = waiting_for
+def _hold(
+    draft: Draft, node: NodeRecord, sending: SendState, seconds: float, waiting_for: str
+) -> None:
+    """Notes that the message has not left, and when to look at it again."""
+    node.note, sending.ask_at = waiting_for, draft.now + seconds
     messages.set_sent(node, None)
-    send_states.write(draft, node, send_state)
-    draft.timers.set(node.ref, send_state.ask_at)
+    send_states.write(draft, node, sending)
+    draft.timers.set(node.ref, sending.ask_at)
 
 
 def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
@@ -279,6 +257,6 @@ def discarded(draft: Draft, entries: Sequence[Entry]) -> None:
 
 
 def refused(draft: Draft, entries: Iterable[Entry], state: NodeState, failure: Failure) -> None:
-    """The message cannot be sent, or Celery has thrown it away on purpose."""
+    """Ends nodes whose message cannot be sent, or was thrown away by Celery on purpose."""
     for node in queued(draft, entries):
         transitions.fail(draft, node, failure, state=state)

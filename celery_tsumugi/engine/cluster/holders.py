@@ -45,11 +45,11 @@ def held_until(draft: Draft, subject: Claimable) -> float | None:
         return claimed_at + lease
     if draft.world.confidence is not Confidence.SURE:
         return draft.now + lease / 8
-    worker_lease = workers.lease_of(draft, holder.boot, exact=False)
-    if worker_lease and worker_lease.expires_at > draft.now:
-        too_early_to_tell = worker_lease.seen_at < claimed_at + worker_lease.lease / 2
-        if too_early_to_tell or holder.dispatch_id in worker_lease.dispatch_ids:
-            return worker_lease.expires_at
+    record = workers.lease_of(draft, holder.boot, exact=False)
+    if record and record.expires_at > draft.now:
+        too_early_to_tell = record.seen_at < claimed_at + record.lease / 2
+        if too_early_to_tell or holder.dispatch_id in record.dispatch_ids:
+            return record.expires_at
     draft.data.read(keys.worker(holder.boot))
     return None
 

@@ -1,4 +1,8 @@
-"""Puts a queued node in the draft's outbox, and turns the outbox into messages."""
+"""Notes the messages that a commit sends, and builds them once it has landed.
+
+Nothing is published before the commit. A message that then fails to leave is made up for by the
+timer that was set with it.
+"""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -40,7 +44,7 @@ def suspect(node: NodeRecord, since: float | None) -> None:
 
 
 def of(draft: Draft) -> Iterator[Message]:
-    """Of a sealed draft."""
+    """Builds the messages of a sealed draft. The children of one batch share one."""
     batches: dict[object, list[tuple[NodeRecord, str]]] = {}
     for ref, (node, payload) in draft.effects.outbox.items():
         fan_out = node.fan_out
@@ -54,15 +58,8 @@ def of(draft: Draft) -> Iterator[Message]:
             entries = [_entry(draft, node) for node, _ in batch]
             # Signal handlers and tasks may change them.
             headers = first.run.headers and deepcopy(first.run.headers)
-            expires_in = _expires_in(draft, batch[0][0])
+            expires_in = send_states.expires_in(draft, batch[0][0])
             yield Message(first.task, first.queue, batch[0][1], headers, entries, expires_in)
-
-
-def _expires_in(draft: Draft, node: NodeRecord) -> float | None:
-    send_state = send_states.if_known(draft, node)
-    return (
-        max(send_state.expires_at - draft.now, 0) if send_state and send_state.expires_at else None
-    )
 
 
 def _entry(draft: Draft, node: NodeRecord) -> Entry:

@@ -30,6 +30,8 @@ _BOUNCES = 4
 
 
 class Need(NamedTuple):
+    """Some code that a worker must have, in words and as a test."""
+
     what: str
     is_met_by: Callable[[Capabilities], bool]
 
@@ -39,19 +41,19 @@ def flow_node(node: NodeRecord) -> Need:
     name = node.run.flow
     return Need(
         f"node {source.id!r} of flow {name!r}",
-        lambda capabilities: capabilities.flows.get(name, {}).get(source.id) == source.kind,
+        lambda worker: worker.flows.get(name, {}).get(source.id) == source.kind,
     )
 
 
 def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
-    """Older callbacks may not fit a newer run, so that goes to its own version if it can."""
+    """Asks for the run's own version of its flow, if that is newer than ours and can be had."""
     run, own = node.run, draft.definitions.shape(node.run.flow)
     if own.version == run.version:
         return None
     served = workers.served(draft, run.flow)
     need = Need(
         f"this run's version of flow {run.flow!r}",
-        lambda capabilities: capabilities.versions.get(run.flow) == run.version,
+        lambda worker: worker.versions.get(run.flow) == run.version,
     )
     own_since = served.get(own.version, draft.now)
     if run.version not in served:
@@ -69,15 +71,13 @@ def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
 def newer_version(
     draft: Draft, name: str, *, queue: str = "", also: Need | None = None
 ) -> Need | None:
-    """Of a flow or workflow, if a live worker has one. It may take an input that ours refuses."""
+    """Asks for a live worker's newer flow or workflow, which may accept what ours refuses."""
     own = draft.definitions.version(name)
     served = workers.served(draft, name) if own else {}
     newer = {version for version, since in served.items() if since > served.get(own or "", since)}
     need = Need(
         f"the newest version of {name!r}",
-        lambda capabilities: (
-            capabilities.versions.get(name) in newer and (not also or also.is_met_by(capabilities))
-        ),
+        lambda worker: worker.versions.get(name) in newer and (not also or also.is_met_by(worker)),
     )
     return need if newer and is_live(draft, need, queue) else None
 
@@ -96,14 +96,14 @@ def other_may_accept(draft: Draft, node: NodeRecord, waited: float, is_expected:
 
 
 def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
-    """For a declared node that starts flows or workflows, and so validates their input."""
+    """Does the same for a node that starts a flow or workflow, and so validates its input."""
     starts_runs = draft.definitions.version(node.task)
     return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
 
 
 def is_live(draft: Draft, need: Need, queue: str = "") -> bool:
     return any(
-        map(need.is_met_by, workers.capabilities_by_boot(draft, _consumers(draft, queue)).values())
+        map(need.is_met_by, workers.capabilities_of(draft, _consumers(draft, queue)).values())
     )
 
 
@@ -112,19 +112,20 @@ def _consumers(draft: Draft, queue: str) -> dict[str, WorkerLease]:
 
 
 def launcher(draft: Draft, name: str) -> Need | None:
-    """What another worker must have to start a run with a stored input, if this one should not."""
+    """Says what another worker needs to start this flow, or None if this one should."""
     return newer_version(draft, name) if draft.definitions.version(name) else flow(name)
 
 
 def flow(name: str) -> Need:
-    return Need(f"flow {name!r}", lambda capabilities: name in capabilities.flows)
+    return Need(f"flow {name!r}", lambda worker: name in worker.flows)
 
 
 def task(name: str) -> Need:
-    return Need(f"task {name!r}", lambda capabilities: name in capabilities.tasks)
+    return Need(f"task {name!r}", lambda worker: name in worker.tasks)
 
 
 def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
+    """Leaves the node to a worker that meets the need, and fails it if none comes."""
     node.note = f"a worker whose code has {need.what}"
     if ask(draft, node, need):
         node.unroutable_since = None
@@ -132,17 +133,16 @@ def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
         live = workers.live(draft)
         # Workers of remote tasks alone prove nothing: those with the flows may just be down.
         witnesses = [
-            capabilities
-            for boot, capabilities in workers.capabilities_by_boot(draft, live).items()
-            if node.run.flow in capabilities.flows
-            or draft.settings.scheduler_queue in live[boot].queues
+            worker
+            for boot, worker in workers.capabilities_of(draft, live).items()
+            if node.run.flow in worker.flows or draft.settings.scheduler_queue in live[boot].queues
         ]
-        removed = any(capabilities.flows for capabilities in witnesses)
+        removed = any(worker.flows for worker in witnesses)
         give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
 
 
 def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = None) -> bool:
-    """Has a message on its way for the subject. False if no live worker meets the need."""
+    """Makes sure that a message is on its way. Gives False if no live worker meets the need."""
     settings, ref = draft.settings, subject.ref
     if not subject.advance_sent and not draft.world.is_keeper:
         # It spares a look at the workers, and is nearly always right.
@@ -169,7 +169,7 @@ def _patience(draft: Draft, subject: Claimable) -> float:
 
 
 def _needs_message(draft: Draft, subject: Claimable, queue: str) -> bool:
-    """If it does not, the timer is set for the next look."""
+    """Tells whether the last message seems lost. If not, it sets the timer for the next look."""
     settings, patience = draft.settings, _patience(draft, subject)
     if subject.sent_at is None or (not subject.resends and queue != settings.scheduler_queue):
         return True
@@ -184,16 +184,13 @@ def _needs_message(draft: Draft, subject: Claimable, queue: str) -> bool:
 
 
 def _queue_for(draft: Draft, need: Need) -> str | None:
-    """The scheduler's if it will do, or else the one where the odds are best."""
+    """Gives the scheduler's queue if that will do, or else the one where the odds are best."""
     live = workers.live(draft)
-    capabilities_by_boot = workers.capabilities_by_boot(draft, live)
-    everyone = Counter(queue for worker_lease in live.values() for queue in worker_lease.queues)
-    able = Counter(
-        q
-        for boot in capabilities_by_boot
-        if need.is_met_by(capabilities_by_boot[boot])
-        for q in live[boot].queues
-    )
+    boots = [
+        b for b, worker in workers.capabilities_of(draft, live).items() if need.is_met_by(worker)
+    ]
+    everyone = Counter(queue for record in live.values() for queue in record.queues)
+    able = Counter(queue for boot in boots for queue in live[boot].queues)
     if draft.settings.scheduler_queue in able:
         return draft.settings.scheduler_queue
     return max(able, key=lambda queue: able[queue] / everyone[queue], default=None)

@@ -29,14 +29,15 @@ def read(draft: Draft, node: NodeRecord) -> SendState:
     return _parse(node, draft.data.peek(keys.send_state(node.run.id, node.id)))
 
 
-def if_known(draft: Draft, node: NodeRecord) -> SendState | None:
+def expires_in(draft: Draft, node: NodeRecord) -> float | None:
     """Costs no read. A rule that sends a message again has read it; a first sending has none."""
     text = draft.data.known.get(keys.send_state(node.run.id, node.id))
-    return _parse(node, text) if text else None
+    expires_at = _parse(node, text).expires_at if text else None
+    return max(expires_at - draft.now, 0) if expires_at else None
 
 
-def write(draft: Draft, node: NodeRecord, send_state: SendState) -> None:
-    draft.data.put(keys.send_state(node.run.id, node.id), dumps(asdict(send_state)))
+def write(draft: Draft, node: NodeRecord, sending: SendState) -> None:
+    draft.data.put(keys.send_state(node.run.id, node.id), dumps(asdict(sending)))
 
 
 def _parse(node: NodeRecord, text: str | None) -> SendState:

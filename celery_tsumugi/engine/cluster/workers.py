@@ -1,4 +1,7 @@
-"""Workers' leases, and what each one says it can do."""
+"""Each worker's lease, and its capabilities: the flows and tasks that it has.
+
+A worker renews its lease four times in each `tsumugi_lease`, and lists the messages that it holds.
+"""
 
 import json
 from collections.abc import Mapping
@@ -19,17 +22,17 @@ _VERSIONS_REMEMBERED = 20
 def renew(
     draft: Draft,
     boot: str,
-    worker_lease: WorkerLease,
+    record: WorkerLease,
     capabilities: Capabilities,
     *,
     changed: bool = False,
 ) -> None:
-    """Also joins the cluster: at first, and after being given up for dead."""
+    """Renews the lease. At first, and after being given up for dead, it also joins the cluster."""
     before = lease_of(draft, boot, exact=True)
-    worker_lease.seen_at, worker_lease.lease = draft.now, draft.settings.lease
-    draft.data.put(keys.worker(boot), worker_lease.pack())
-    draft.counters.add(keys.CAPACITY, worker_lease.capacity - (before.capacity if before else 0))
-    draft.timers.set(Ref("worker", boot), _removal_time(worker_lease))
+    record.seen_at, record.lease = draft.now, draft.settings.lease
+    draft.data.put(keys.worker(boot), record.pack())
+    draft.counters.add(keys.CAPACITY, record.capacity - (before.capacity if before else 0))
+    draft.timers.set(Ref("worker", boot), _removal_time(record))
     if before is None or changed:
         draft.data.insert(keys.WORKERS, boot, 0)
         draft.data.put(keys.worker(boot, "advert"), dumps(capabilities[:3]))
@@ -43,17 +46,17 @@ def renew(
 
 
 def remove(draft: Draft, boot: str) -> None:
-    if worker_lease := lease_of(draft, boot, exact=True):
-        draft.counters.add(keys.CAPACITY, -worker_lease.capacity)
+    if record := lease_of(draft, boot, exact=True):
+        draft.counters.add(keys.CAPACITY, -record.capacity)
     draft.data.transaction.clears += [keys.worker(boot).key, keys.inbox(boot)]
     draft.data.remove(keys.WORKERS, boot)
     draft.timers.set(Ref("worker", boot))
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
-    worker_lease = lease_of(draft, ref.owner, exact=True)
-    if worker_lease and draft.now < _removal_time(worker_lease):
-        draft.timers.set(ref, _removal_time(worker_lease))
+    record = lease_of(draft, ref.owner, exact=True)
+    if record and draft.now < _removal_time(record):
+        draft.timers.set(ref, _removal_time(record))
     elif draft.world.confidence is Confidence.SURE:
         remove(draft, ref.owner)
     else:
@@ -68,17 +71,13 @@ def lease_of(draft: Draft, boot: str, *, exact: bool) -> WorkerLease | None:
 def live(draft: Draft) -> dict[str, WorkerLease]:
     boots = [boot for boot, _ in draft.data.peek(Range(keys.WORKERS, _MAX_WORKERS))]
     draft.data.need(map(keys.worker, boots))
-    worker_leases = {boot: lease_of(draft, boot, exact=False) for boot in boots}
+    records = {boot: lease_of(draft, boot, exact=False) for boot in boots}
     return {
-        boot: worker_lease
-        for boot, worker_lease in worker_leases.items()
-        if worker_lease and worker_lease.expires_at > draft.now
+        boot: record for boot, record in records.items() if record and record.expires_at > draft.now
     }
 
 
-def capabilities_by_boot(
-    draft: Draft, workers: Mapping[str, WorkerLease]
-) -> dict[str, Capabilities]:
+def capabilities_of(draft: Draft, workers: Mapping[str, WorkerLease]) -> dict[str, Capabilities]:
     draft.data.need(keys.worker(boot, "advert") for boot in workers)
     texts = {boot: draft.data.peek(keys.worker(boot, "advert")) for boot in workers}
     return {boot: Capabilities(*json.loads(text)[:3]) for boot, text in texts.items() if text}
@@ -102,5 +101,5 @@ def served(draft: Draft, flow: str) -> dict[str, float]:
     return dict(json.loads(draft.data.peek(keys.served(flow)) or "[]"))
 
 
-def _removal_time(worker_lease: WorkerLease) -> float:
-    return worker_lease.expires_at + worker_lease.lease
+def _removal_time(record: WorkerLease) -> float:
+    return record.expires_at + record.lease

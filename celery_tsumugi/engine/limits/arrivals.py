@@ -21,6 +21,7 @@ def lane_of(run: RunRecord) -> Lane:
 
 
 def expect(draft: Draft, run: RunRecord, due: float) -> None:
+    """Lists a run that will join its group at a later time."""
     if run.group is None or run.arrival:
         return
     # Members with one score are in the order of their names.
@@ -37,7 +38,7 @@ def forget(draft: Draft, run: RunRecord) -> None:
 
 
 def ahead_of(draft: Draft, run: RunRecord) -> tuple[list[RunRecord], bool]:
-    """Runs that must join before this one, and whether there may be more."""
+    """Gives the runs that must join before this one, and whether there may be more."""
     if run.group is None or run.parked or (not run.arrival and draft.data.has_room(_key(run), 1)):
         return [], False
     members = [name for name, _ in draft.data.peek(Range(_key(run), _PAGE, until=draft.now))]

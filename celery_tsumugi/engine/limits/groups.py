@@ -16,7 +16,7 @@ from celery_tsumugi.model.records import NodeRecord
 
 
 def lent_lane(draft: Draft, node: NodeRecord, wanted: Lane) -> Lane | None:
-    """For the node itself, or for the subflow that it starts. None if no place above is held."""
+    """Gives the lane for the node or its subflow, or None if nothing above holds a place."""
     group = _group_of(wanted)
     for holder, lane in _held_above(draft, node):
         if _group_of(lane) == group:
@@ -29,7 +29,7 @@ def _group_of(lane: Lane) -> str:
 
 
 def _held_above(draft: Draft, node: NodeRecord) -> Iterator[tuple[Ref, Lane]]:
-    """The nearest first."""
+    """Yields the places that the node's ancestors hold, the nearest first."""
     run, node_id = node.run, node.parent_id
     while True:
         while node_id and (above := draft.records.peek(run, node_id)):

@@ -63,7 +63,7 @@ def set_paused(draft: Draft, task: str, paused: bool) -> None:
 
 
 def enter(draft: Draft, ref: Ref, lanes: Sequence[Lane], priority: int = 0) -> Lane | None:
-    """Gets a place or a promise in each lane, or parks in the first that has none, given back."""
+    """Gets a place or a promise in each lane. If one is full, it parks there and gives it."""
     draft.data.need(question for lane in lanes for question in _occupancy(lane))
     for lane in lanes:
         if not _is_free(draft, lane):

@@ -1,4 +1,7 @@
-"""The options in force for a node, and the lanes that they put it in."""
+"""Which lanes a node belongs in, and its way through them.
+
+`dispatch` calls `enter` before it sends the node, and `claims` calls `take` before the body runs.
+"""
 
 from collections.abc import Sequence
 
@@ -79,7 +82,7 @@ def free_window_slot(draft: Draft, node: NodeRecord) -> None:
 def _lanes_of(
     draft: Draft, node: NodeRecord, options: Options, *, to_send: bool = False
 ) -> tuple[Lane, ...]:
-    """Those that are held for life come first; then from the narrowest to the widest."""
+    """Lanes that are held for life come first, and the rest from the narrowest to the widest."""
     found = []
     if (fan_out := node.fan_out) and fan_out.max_parallel:
         name = f"parallel:{node.run.id}|{fan_out.id}"

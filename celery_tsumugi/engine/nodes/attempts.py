@@ -1,8 +1,12 @@
-"""A running node: its lease, its timeout, and what follows from each way that it can end."""
+"""A running node: its timeout, and what follows from each way in which an attempt can end.
+
+A worker calls `report` with the outcome of a body. The node's timer calls `reconcile`, which ends
+the attempt if its time is up or its worker is lost. Both lead to `end`, and `_after_failure`
+decides whether the node is retried.
+"""
 
 from collections.abc import Sequence
 
-from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders, routing
 from celery_tsumugi.engine.draft import Draft
@@ -40,7 +44,7 @@ _HISTORY_WORDS = {
 
 
 def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome) -> None:
-    """The worker judges whether the body was late: the report itself may have been held up."""
+    """Ends the attempt, unless the token is stale. The worker has judged whether it was late."""
     if node := holders.held(draft, run_id, node_id, token):
         end(draft, node, outcome)
 
@@ -48,7 +52,7 @@ def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome
 def stage_early(
     draft: Draft, run_id: str, node_id: str, token: str, number: int, chunk: Sequence[Job]
 ) -> None:
-    """Writes some spawned children ahead of the outcome. Only that makes them count."""
+    """Writes some spawned children ahead of the outcome. They count only once it is stored."""
     if node := holders.held(draft, run_id, node_id, token):
         staging.write_chunk(draft, node, node.chunks + number, chunk)
 
@@ -125,6 +129,7 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
 
 
 def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Failure) -> None:
+    """Decides whether the node runs again, and when."""
     options = assignments.options_of(draft, node)
     repeatable = options.guarantee == "at-least-once"
     given_up = not repeatable and isinstance(outcome, Lost | TimedOut | Stopped)
@@ -166,7 +171,7 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
 
 
 def hand_over(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool:
-    """Sends a node again whose arguments this worker refuses, if another may take them."""
+    """Sends a node again whose arguments this worker refuses, if another may accept them."""
     waited = draft.now - (node.attempt_at or draft.now)
     if node.abort or not routing.other_may_accept(draft, node, waited, is_expected):
         return False
@@ -180,10 +185,10 @@ def hand_over(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool
 
 
 def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:
+    """Gives None for a backoff function, which `dispatch` has a pool process call."""
     if options.backoff == BY_FUNCTION:
         return None
     if isinstance(options.backoff, dict):
         table: list[float] = options.backoff["table"]
         return draft.now + table[min(node.failures, len(table)) - 1]
-    chance = int(digest(draft.nonce)[:8], 16) / 16**8
-    return draft.now + Backoff(*options.backoff).delay(node.failures, chance)
+    return draft.now + Backoff(*options.backoff).delay(node.failures, draft.chance())

@@ -1,12 +1,13 @@
 """Decides which process may call the user's callbacks, and notices when such a call is lost.
 
-A callback may hang, or kill its process, so the keeper never calls one. A pool process first
-*claims* the callbacks of a node or schedule in one commit, and calls them while it makes the next.
-The claim is watched like an attempt: it ends when its process is lost or its time is up. A process
-that cannot claim asks a pool process by message; see `handover`.
+A callback may hang or kill its process, so the keeper never calls one. A pool process first
+*claims* the callbacks of a node or a schedule in one commit, and calls them while it makes the
+next. The claim ends when its process is lost or its time is up. A process that cannot claim sends a
+message to one that can; see `routing`.
 
-Two callers need no claim, because their death loses nothing: `start()`, for the run that it is
-creating, and a pool process whose outcome is safe with its main process, for that outcome's run.
+Two callers need no claim, because their death loses nothing. One is `start()`, for the run that it
+is creating. The other is a pool process that has left its body's result with the main process, for
+that body's run.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ _PROCESS_LOST = "the process that called them was lost. One of them may be killi
 
 
 def may_call(draft: Draft, node: NodeRecord, need: routing.Need) -> bool:
-    """If not, it sees to it that a pool process with the code in ``need`` will."""
+    """Tells whether they may be called now. If not, it arranges for a pool process to do it."""
     if _is_permitted(draft, node):
         return True
     if not claim(draft, node):
@@ -97,7 +98,11 @@ def claim(draft: Draft, subject: Claimable) -> bool:
 
 
 def review(draft: Draft, subject: Claimable) -> bool | Failure:
-    """True while the claim stands. Otherwise it is released, and a failure ends all tries."""
+    """Looks at a claim on callbacks. Gives True while another process holds it.
+
+    Otherwise the claim is released. That gives False if the subject may go on, and else its
+    failure.
+    """
     if subject.token in draft.world.claims:
         draft.calls.permitted.add(subject.ref)
         # A fan-out's callbacks are not over until its items are listed.

@@ -1,4 +1,9 @@
-"""The claim, without which no body starts."""
+"""The claim that a worker makes before it runs a node's body.
+
+A message may arrive twice, or after a cancel. Only the claim whose dispatch id matches the record's
+succeeds, and it also checks pauses and limits. Since the message carries the records as they were
+sent, a claim usually needs one round trip and no read.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -45,6 +50,7 @@ class Claim(NamedTuple):
 
 
 def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
+    """Claims the entry's node, or a more urgent node of the same task in its place."""
     draft.data.assume(keys.run(entry.run_id), entry.run_record)
     draft.data.assume(keys.node(entry.run_id, entry.node_id), entry.node_record)
     node = draft.records.locate(entry.run_id, entry.node_id)
@@ -86,6 +92,7 @@ def _priority(draft: Draft, node: NodeRecord) -> int:
 
 
 def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
+    """Starts the attempt and gives the node, unless it has to stop or to wait."""
     deadlines.check(draft, node)
     lifecycle.inherit_abort(draft, node.run)
     if node.abort:
@@ -113,7 +120,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
 
 
 def _needed_later(node: NodeRecord) -> Iterator[Cell]:
-    """What the body and the commit of its outcome are likely to read."""
+    """Names what the body and its outcome's commit will read, so that the claim fetches it."""
     run = node.run
     yield keys.payload(run.id, node.id)
     if not node.is_on_first_pass:

@@ -15,7 +15,7 @@ EXCEEDED = "workflow deadline exceeded"
 
 
 def start(draft: Draft, node: NodeRecord) -> None:
-    """When the node is first sent, or else claimed: whoever sends it may lack the workflow."""
+    """Called when the node is sent, and again at the claim, since the sender may lack the code."""
     if node.deadline_at is not None or not (seconds := draft.definitions.deadline(node.task)):
         return
     # A workflow that is started by itself has the deadline on its run.
@@ -25,7 +25,7 @@ def start(draft: Draft, node: NodeRecord) -> None:
 
 
 def check(draft: Draft, node: NodeRecord) -> None:
-    """Also heeds the run's."""
+    """Aborts the node or its run if the deadline of either has passed."""
     lifecycle.check_deadline(draft, node.run)
     is_due = node.deadline_at is not None and draft.now >= node.deadline_at
     if is_due and not (node.abort or node.undoing):

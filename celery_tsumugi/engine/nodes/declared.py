@@ -1,4 +1,8 @@
-"""Deciding a flow's node once all of its ``after`` has finished: skip it, or set it going."""
+"""Decides a flow's node once everything in its ``after`` has finished.
+
+The trigger and the `when` condition may skip it. Otherwise its `input` callback is called, and the
+node starts in the way of its kind. The reconciler calls this for a PENDING node.
+"""
 
 from collections.abc import Sequence
 
@@ -40,7 +44,7 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
 
 
 def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
-    """A join is woken when its dependencies have finished, so their results come along."""
+    """Asks for the results of a join's dependencies along with their records."""
     run = node.run
     try:
         draft.data.need(keys.node(run.id, node_id) for node_id in shape.after)

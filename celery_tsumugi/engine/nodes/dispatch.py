@@ -1,4 +1,8 @@
-"""From "may run" to a message: through the delay, the backoff and the lanes."""
+"""Takes a node that has its job through its delay, its backoff and its lanes, and queues it.
+
+The reconciler calls `begin` for a PENDING node and `reconcile` for a SCHEDULED one. A subflow goes
+the same way, and starts its run where a task would be queued.
+"""
 
 from celery_tsumugi.engine.children import parents, subflows
 from celery_tsumugi.engine.cluster import messages, routing
@@ -15,7 +19,6 @@ from celery_tsumugi.model.transaction import BAND, Next
 
 
 def begin(draft: Draft, node: NodeRecord) -> None:
-    """For a PENDING node that has its job."""
     if node.group_lane:
         assignments.borrow_group_lane(draft, node, node.group_lane)
     options = assignments.options_of(draft, node)
@@ -33,7 +36,6 @@ def end_of_delay(node: NodeRecord, options: Options) -> float | None:
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
-    """For a SCHEDULED node."""
     if node.parked:
         if lanes.is_parked(draft, node.ref, node.parked):
             draft.timers.set(node.ref)
@@ -61,6 +63,7 @@ def _ask_late_options(draft: Draft, node: NodeRecord) -> bool:
 
 
 def _ask_backoff(draft: Draft, node: NodeRecord) -> bool:
+    """Calls the node's backoff function. Gives False if another process has to."""
     source = node.declared or node.fan_out
     in_flow = source and "backoff" in source.options
     need = routing.flow_node(node) if in_flow else routing.task(node.task)

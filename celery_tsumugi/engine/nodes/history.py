@@ -1,4 +1,4 @@
-"""A node's past attempts. The present one, or a last one that succeeded, is in its record."""
+"""Counts a node's attempts, and keeps a list of those that did not succeed."""
 
 import json
 
@@ -27,6 +27,7 @@ def begin(draft: Draft, node: NodeRecord, hostname: str) -> None:
 def archive(
     draft: Draft, node: NodeRecord, outcome: str, failure: Failure | None, ended_at: float | None
 ) -> None:
+    """Moves the present attempt from the node's record into its history."""
     if node.attempt_at is None:
         return
     cell = keys.history(node.run.id, node.id)

@@ -1,4 +1,7 @@
-"""What a body writes while it runs: steps, heartbeats and logs. All of it needs the token."""
+"""What a body writes while it runs: its steps and its log.
+
+The caller has checked the attempt's token in the same commit, so a stale body writes nothing.
+"""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ MAX_PROGRESS = 16_384
 
 
 def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
-    """Empty at the end. Steps are numbered without gaps, and may be large: pages start small."""
+    """Gives steps from a number on, and none at the end. They may be large, so pages grow."""
     numbers = range(first, first + min(PAGE, 4 * first + 1))
     cells = [keys.step(node.run.id, node.id, node.step_generation, number) for number in numbers]
     draft.data.need(cells)
@@ -49,7 +52,7 @@ def expect_clean_ups(draft: Draft, node: NodeRecord) -> None:
 
 
 def note_event(name: str, draft: Draft, node: NodeRecord) -> None:
-    """A step of the node has stored the event's value."""
+    """Notes that a step has stored the event's value."""
     node.events = (*dict.fromkeys((*node.events, name)),)
     if node.parent_id:
         readers = keys.event_readers(node.run.id, name)

@@ -1,4 +1,8 @@
-"""Reconciling a node: which rule applies in which state."""
+"""Picks the rule that applies to a node in its present state.
+
+It is called when the node's timer fires, and when another rule wakes the node. It leaves every
+unfinished node with a timer, or waiting for something that will wake it.
+"""
 
 from celery_tsumugi.engine.children import parents, staging, subflows
 from celery_tsumugi.engine.cluster import delivery, holders

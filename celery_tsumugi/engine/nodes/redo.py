@@ -22,7 +22,7 @@ def start_over(draft: Draft, node: NodeRecord, *, new_keys: bool) -> None:
 
 
 def drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
-    """Gives the events that it had read. One that was sent early and never read is kept."""
+    """Does the same, but only gives the events that the node had read."""
     node.step_generation = draft.nonce
     if new_keys:
         node.idempotency_salt = draft.nonce

@@ -1,4 +1,7 @@
-"""Reading results. Those of fan-outs and subflows are never copied: they are looked up."""
+"""Reads the results of nodes and runs, for callbacks and for status calls.
+
+A fan-out's and a subflow's results are never copied. They are looked up among the children.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +18,7 @@ from celery_tsumugi.model.transaction import PAGE, Range
 
 
 def results_of(draft: Draft, nodes: Sequence[NodeRecord], collect: bool = True) -> list[Any]:
-    """None for a node that did not complete."""
+    """Gives None for each node that did not complete."""
     return each(
         nodes, lambda n: result_of(draft, n, collect) if n.state is NodeState.COMPLETED else None
     )
@@ -39,7 +42,7 @@ def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:
 
 
 def children_page(draft: Draft, node: NodeRecord, first: int) -> list[NodeRecord]:
-    """Of a finished fan-out."""
+    """Gives a page of a finished fan-out's children."""
     page = draft.data.peek(_page(node, first))
     return _finished(draft, node.run, [child_id for child_id, _ in page])
 

@@ -1,4 +1,8 @@
-"""A body that has suspended itself, until a time, an event or the end of a child."""
+"""A node that waits for a time, an event or a child, and holds no process meanwhile.
+
+A workflow's body suspends itself and is sent again when the wait is over; its replay then finds
+what it waited for. An event's node has no body, and completes with the event's value.
+"""
 
 from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.draft import Draft

@@ -1,4 +1,9 @@
-"""A node's changes of state, with the bookkeeping that each one brings."""
+"""Changes a node's state. No other module does, so the run's counters always add up.
+
+A node ends in up to three stages. `end_work` says that its own work is over. Once its children have
+ended too, `finish_or_undo` lets an abort run the clean-ups of its steps. `finish` then gives it its
+last state, and wakes its parent or its successors.
+"""
 
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, places
@@ -11,7 +16,7 @@ from celery_tsumugi.model.packing import Until
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.states import FAILED, NODE_TRANSITIONS, NodeState, RunState
 
-# A node keeps its window slot in a fan-out's window while it is, or is about to be, in the broker.
+# A node keeps its slot in a fan-out's window while it is, or is about to be, in the broker.
 _IN_WINDOW = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED})
 
 _UNTIL_NEXT_STATE = NodeRecord.lasting(Until.NEXT_STATE)
@@ -37,7 +42,7 @@ def move(draft: Draft, node: NodeRecord, state: NodeState, due: float | None = N
 
 
 def schedule(draft: Draft, node: NodeRecord, due: float | None) -> None:
-    """Has the node sent at ``due``; None leaves that to its backoff function."""
+    """Has the node sent at ``due``. With None, its backoff function gives the time."""
     move(draft, node, NodeState.SCHEDULED, due)
     draft.timers.wake(node.ref)
 
@@ -60,7 +65,6 @@ def set_due(node: NodeRecord, due: float | None) -> None:
 def end_work(
     draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None = None
 ) -> None:
-    """The node's own work is over. It finishes once its children have."""
     places.leave_after_attempt(draft, node)
     if state is NodeState.COMPLETED:
         node.work_done = True
@@ -79,14 +83,14 @@ def fail(
     cause: BaseException | None = None,
     state: NodeState = NodeState.FAILED,
 ) -> None:
-    """Concludes a node for a reason other than what its body raised, and logs that."""
+    """Ends a node's work for a reason that its body has not raised, and logs that."""
     node.kept = False
     draft.effects.log(node.run, f"node {node.id!r}", failure, cause)
     end_work(draft, node, state, failure)
 
 
 def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
-    """Concludes a node that an abort applies to."""
+    """Ends the work of a node that an abort applies to."""
     if node.kept:
         finish(draft, node, NodeState.COMPLETED)
     elif abort := node.own_abort or node.run.abort:
@@ -94,7 +98,6 @@ def stop(draft: Draft, node: NodeRecord, details: str = "") -> None:
 
 
 def finish_or_undo(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None) -> None:
-    """Finishes the node, unless its steps have clean-ups that an abort calls for."""
     if node.has_undo and not node.work_done and node.abort and node.run.state is RunState.RUNNING:
         node.undoing, node.pending_state, node.error = True, None, None
         node.forget({"stalls", "failures"})
@@ -155,7 +158,7 @@ def reconsider(draft: Draft, node: NodeRecord) -> None:
 
 
 def forbid_restart(draft: Draft, run: RunRecord, node_id: str) -> None:
-    """Only a resume may run the node again, which a retry of any step above it would do."""
+    """Keeps a retry of any step above the node from running it again. A resume still may."""
     while ":" in node_id:
         draft.data.put(keys.unrepeatable(run.id, node_id), str(run.epoch))
         node_id = node_id.rpartition(":")[0]

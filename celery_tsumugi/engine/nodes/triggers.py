@@ -1,4 +1,4 @@
-"""Whether a node runs, given how the nodes in its ``after`` ended."""
+"""Says whether a node runs or is skipped, given how the nodes in its ``after`` ended."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

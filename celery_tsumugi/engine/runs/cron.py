@@ -1,4 +1,4 @@
-"""When a cron pattern is next due."""
+"""Works out when a cron pattern is due."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -42,7 +42,7 @@ def next_time(pattern: str, zone: str, after: float) -> float | None:
 
 
 def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
-    """Of the occurrences from ``due`` until ``now``. It looks back ever further."""
+    """Gives the last occurrence from ``due`` until ``now``, without going through them all."""
     span = 1
     while True:
         since = max(now - span, due)

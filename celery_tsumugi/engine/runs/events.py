@@ -1,4 +1,4 @@
-"""Values sent to a run, and the nodes that wait for them."""
+"""Stores the values that are sent to a run, and wakes the nodes that wait for them."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def send(draft: Draft, run: RunRecord, name: str, value: str) -> None:
 
 
 def received(draft: Draft, run_id: str, name: str, until: float | None = None) -> str | None:
-    """A value sent after ``until`` came too late, however late the waiter itself looks."""
+    """Gives the event's value, unless it has not come or was sent after ``until``."""
     if (text := draft.data.read(keys.event(run_id, name))) is None:
         return None
     _, sent_at, value = text.split(" ", 2)
@@ -52,7 +52,7 @@ def forget(draft: Draft, run: RunRecord, names: Sequence[str], redone_at: float 
 
 
 def add_waiter(draft: Draft, node: NodeRecord, name: str) -> None:
-    """The caller has read that the event has not come."""
+    """The caller must have read that the event has not come."""
     waiters = keys.event_waiters(node.run.id, keys.escaped(name))
     draft.data.insert(waiters, node.id, 0)
     draft.data.insert(keys.owned(node.run.id), waiters, 0)

@@ -1,4 +1,8 @@
-"""A run's life: created, begun, perhaps aborted, closed."""
+"""A run's life: it is created, begins, may be aborted, and closes when its last node has finished.
+
+A run is SCHEDULED until its delay has passed and its group has room. An *abort* is a cancel, a
+missed deadline or too many nodes. It wakes every node, and each then stops itself.
+"""
 
 from collections.abc import Sequence
 
@@ -33,7 +37,7 @@ def existing(draft: Draft, run_id: str) -> RunRecord:
 
 
 def start(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
-    """The run with this id: new if it has the draft's nonce, and of no use while `deleting`."""
+    """Gives the run with this id. It is new if it has the draft's nonce; it may be `deleting`."""
     draft.data.assume(keys.run(run_id), None)
     if (run := draft.records.run(run_id)) is None:
         return create(draft, run_id, launch)
@@ -43,7 +47,7 @@ def start(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
 
 
 def start_once(draft: Draft, run_id: str, launch: Launch) -> RunRecord:
-    """For a call from outside, where only the run's own record can stop a second try."""
+    """Starts a run for a caller, and refuses where a second try could start it twice."""
     if (
         retention.is_brief(draft, launch.keep)
         and draft.records.run(run_id) is None
@@ -222,7 +226,7 @@ def _close(draft: Draft, run: RunRecord) -> None:
 
 
 def was_stopped(node: NodeRecord) -> bool:
-    """By the abort of its run."""
+    """Tells whether the node ended because its run was aborted."""
     abort = node.run.abort
     return abort is not None and node.error is not None and node.error[:2] == (abort.reason, "")
 
@@ -243,7 +247,7 @@ def check_deadline(draft: Draft, run: RunRecord) -> None:
 
 
 def inherit_abort(draft: Draft, run: RunRecord) -> None:
-    """An abort reaches many subflows piece by piece. None may start a node meanwhile."""
+    """Aborts a subflow whose parent is aborted, since the abort itself may take a while to come."""
     for run_id in () if run.abort else run.under:
         draft.data.assume(keys.run(run_id, "aborted"), None)
         if draft.data.read(keys.run(run_id, "aborted")):
@@ -251,7 +255,7 @@ def inherit_abort(draft: Draft, run: RunRecord) -> None:
 
 
 def has_room(draft: Draft, run: RunRecord, more: int) -> bool:
-    """Whether the run may have so many more nodes. If not, it is aborted."""
+    """Tells whether the run may have so many more nodes. If not, it aborts the run."""
     cell = keys.run(run.id, "total")
     room = draft.settings.max_nodes - more - draft.counters.value(cell, exact=False)
     if room < _NEAR_THE_LIMIT:
@@ -284,7 +288,7 @@ def _abort_as_failed(draft: Draft, run: RunRecord, reason: str) -> None:
 def abort(
     draft: Draft, run: RunRecord, state: NodeState, reason: str, give_up_at: float | None
 ) -> None:
-    """The first cause stands. A later abort can only shorten the grace."""
+    """Aborts the run. If it is aborted already, the cause stays and the grace can only shrink."""
     if run.abort:
         earlier = run.abort.grace_until
         if give_up_at is None or (earlier is not None and earlier <= give_up_at):

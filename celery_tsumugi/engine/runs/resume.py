@@ -1,4 +1,7 @@
-"""Resuming: declared nodes are reopened at once, and each sees to its own children when it runs."""
+"""Resumes a finished run: chooses the declared nodes that are decided again, and reopens them.
+
+That takes one commit, however large the run. Each node deals with its own children when it runs.
+"""
 
 from collections.abc import Sequence
 

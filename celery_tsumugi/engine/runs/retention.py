@@ -1,4 +1,7 @@
-"""Deleting finished runs, in pieces, and the shapes that no run uses any more."""
+"""Deletes a finished run when its keep time has passed, and a shape when no run uses it.
+
+A run may be huge. So one commit marks it as deleted, and later ones remove its data piece by piece.
+"""
 
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
@@ -16,7 +19,7 @@ _LATEST_ARRIVAL = 900
 
 
 def indexes(run: RunRecord) -> list[str]:
-    """The lists that the run is in, besides that of all runs."""
+    """Names the lists that the run is in, besides that of all runs."""
     found = [keys.index(run.flow), keys.index(None, run.state), keys.index(run.flow, run.state)]
     return found if run.group is None else [*found, keys.group_index(run.group)]
 

@@ -1,4 +1,9 @@
-"""Schedules. An occurrence is noted in the commit that moves on to the next, so each fires once."""
+"""Starts the runs of schedules.
+
+The commit that moves on to the next occurrence notes this one, so each fires once. Starting the run
+may call the user's code, which only a pool process does. Until then the occurrence waits in a
+`FiringRecord`, which has a timer of its own.
+"""
 
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -126,7 +131,7 @@ def _skip_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord, why:
 
 
 def fire_now(draft: Draft, flow: str, schedule_id: str, suffix: str = "") -> RunRecord:
-    """An extra run, beside the pattern. Calls with the same ``suffix`` give the same run."""
+    """Starts an extra run. Calls with the same ``suffix`` give the same run."""
     if (schedule := load(draft, flow, schedule_id)) is None:
         raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
     try:
