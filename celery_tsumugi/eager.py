@@ -137,7 +137,7 @@ class LocalRuntime(Runtime):
         for name, due in self._store.range(Range(keys.TIMERS, 2**31)):
             ref = Ref.parse(name)
             if ref.kind == "run" and self.read(partial(_is_finished, ref)):
-                self._store.place(ref.timer, None)
+                self._store.place(keys.timer(ref), None)
             elif ref.kind != "schedule" and due < self.scheduler.now() + _CENTURIES / 4:
                 return ref, due
         return None

@@ -89,11 +89,13 @@ class Data:
             raise Missing([question]) from None
 
     def read(self, guard: Guard) -> Any:
-        if type(guard) is Cell and self.is_own(guard):
+        """Reads with a guard, unless this commit has written the cell itself."""
+        if type(guard) is Cell and (guard in self.transaction.cells or guard.key in self.new):
             return self.transaction.cells.get(guard)
         if guard not in self.known:
             raise Missing([guard])
-        return self.transaction.guards.setdefault(guard, self.known[guard])
+        value = self.transaction.guards[guard] = self.known[guard]
+        return value
 
     def is_own(self, question: Question) -> bool:
         """Tells whether this commit writes or creates the cell, so that the store has no say."""

@@ -13,6 +13,7 @@ from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.engine.data import Data, Snapshot
 from celery_tsumugi.engine.records import Records
 from celery_tsumugi.engine.world import World
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs
 from celery_tsumugi.model.keys import Ref
@@ -98,7 +99,9 @@ class Counters:
         for cell, amount in self._added.items():
             if (alarm := self.alarms.get(cell)) or amount:
                 start = self._starts.get(cell, 0)
-                transaction.counters[cell] = Add(amount, start, alarm and alarm.timer, alarm_at)
+                transaction.counters[cell] = Add(
+                    amount, start, alarm and keys.timer(alarm), alarm_at
+                )
 
 
 class Expansion(NamedTuple):
@@ -185,5 +188,5 @@ class Draft:
         self.records.seal(transaction)
         self.counters.seal(transaction, soon)
         for ref, time in self.timers.due.items():
-            transaction.members[ref.timer] = soon if isinstance(time, Soon) else time
+            transaction.members[keys.timer(ref)] = soon if isinstance(time, Soon) else time
         return transaction

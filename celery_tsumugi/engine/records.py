@@ -42,7 +42,7 @@ class Records:
         cell = keys.node(run.id, node_id)
         if cell not in self._loaded:
             text = self._data.read(cell)
-            node = NodeRecord.parse(run, node_id, text)
+            node = _parse_node(run, node_id, text)
             self._loaded[cell] = node, text, vars(node).copy() if node else None
         return self._loaded[cell][0]  # type: ignore[no-any-return]
 
@@ -61,7 +61,7 @@ class Records:
         cell = keys.node(run.id, node_id)
         if cell in self._loaded:
             return self.find(run, node_id)
-        return NodeRecord.parse(run, node_id, self._data.peek(cell))
+        return _parse_node(run, node_id, self._data.peek(cell))
 
     def locate(self, run_id: str, node_id: str) -> NodeRecord | None:
         """Finds a node by its ids. Gives None if it or its run is gone."""
@@ -100,3 +100,9 @@ class Records:
             text = record.pack() if record else None
             if text != before and (before or text != "{}"):
                 transaction.cells[cell] = text
+
+
+def _parse_node(run: RunRecord, node_id: str, text: str | None) -> NodeRecord | None:
+    if text is None and node_id not in run.shape.by_id:
+        return None
+    return (NodeRecord.unpack(text) if text else NodeRecord()).place(run, node_id)

@@ -3,7 +3,7 @@
 Some names have words that the code no longer uses. They stay, so that stored runs open.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -31,14 +31,15 @@ class Ref(NamedTuple):
         # The owner goes last: only it may hold a bar.
         return f"{self.kind}|{self.part}|{self.owner}"
 
-    @property
-    def timer(self) -> Member:
-        return Member(TIMERS, self.name)
-
     @classmethod
     def parse(cls, name: str) -> "Ref":
         kind, part, owner = name.split("|", 2)
         return cls(kind, owner, part)
+
+
+@lru_cache(maxsize=1024)
+def timer(ref: Ref) -> Member:
+    return Member(TIMERS, ref.name)
 
 
 @lru_cache(maxsize=1024)
@@ -47,6 +48,7 @@ def escaped(text: str) -> str:
     return _short(quote(text, safe="", errors="surrogatepass"))
 
 
+@lru_cache(maxsize=1024)
 def _short(text: str) -> str:
     # SQL indexes bound the length of keys, and spawned nodes' ids have no bound.
     return text if len(text) <= 200 else f"{text[:100]}#{digest(text)}"
@@ -92,24 +94,26 @@ def node(run_id: str, node_id: str, part: str = "") -> Cell:
     return Cell(f"nodes:{run_id}", f"{part}|{_short(node_id)}")
 
 
-def payload(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "p")
-
-
-def result(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "r")
+payload = partial(node, part="p")
+result = partial(node, part="r")
+history = partial(node, part="history")
+progress = partial(node, part="progress")
+send_state = partial(node, part="posting")
+approval = partial(node, part="permit")
+# Counts down the unfinished dependencies of a node that has several.
+joined = partial(node, part="join")
+open_children = partial(node, part="open")
+window_slots = partial(node, part="seats")
+# The epoch in which something at or below this node ended that no retry may repeat.
+unrepeatable = partial(node, part="unrepeatable")
+# Up to two of the queues that the node's children go to.
+child_queues = partial(node, part="queues")
+# Present if a clean-up has run at or below this declared node.
+undone = partial(node, part="undone")
 
 
 def step(run_id: str, node_id: str, step_generation: str, number: int) -> Cell:
     return node(run_id, node_id, f"step:{step_generation}:{number}")
-
-
-def history(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "history")
-
-
-def progress(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "progress")
 
 
 def log(run_id: str, node_id: str, slot: int | None = None) -> Cell:
@@ -117,35 +121,9 @@ def log(run_id: str, node_id: str, slot: int | None = None) -> Cell:
     return node(run_id, node_id, "log" if slot is None else f"log:{slot}")
 
 
-def send_state(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "posting")
-
-
-def approval(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "permit")
-
-
 def chunk(run_id: str, node_id: str, number: int) -> Cell:
     """Children that are staged and have no records yet."""
     return node(run_id, node_id, f"chunk:{number}")
-
-
-def joined(run_id: str, node_id: str) -> Cell:
-    """Counts down the unfinished dependencies of a node that has several."""
-    return node(run_id, node_id, "join")
-
-
-def open_children(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "open")
-
-
-def window_slots(run_id: str, node_id: str) -> Cell:
-    return node(run_id, node_id, "seats")
-
-
-def unrepeatable(run_id: str, node_id: str) -> Cell:
-    """The epoch in which something at or below this node ended that no retry may repeat."""
-    return node(run_id, node_id, "unrepeatable")
 
 
 def event(run_id: str, name: str) -> Cell:
@@ -197,6 +175,7 @@ def lane_limit(name: str) -> Cell:
     return Cell(f"lane:limit:{name}", "limit")
 
 
+@lru_cache(maxsize=1024)
 def paused(task: str) -> Member:
     return Member(PAUSED, task)
 
@@ -239,16 +218,6 @@ def firing(flow: str, schedule_id: str) -> Cell:
 def claimed(ref: Ref) -> Cell:
     """The record that holds the token of a claim on a node or a schedule."""
     return (node if ref.kind == "node" else firing)(ref.owner, ref.part)
-
-
-def child_queues(run_id: str, node_id: str) -> Cell:
-    """Up to two of the queues that the node's children go to."""
-    return node(run_id, node_id, "queues")
-
-
-def undone(run_id: str, node_id: str) -> Cell:
-    """Present if a clean-up has run at or below this declared node."""
-    return node(run_id, node_id, "undone")
 
 
 def event_readers(run_id: str, name: str) -> str:

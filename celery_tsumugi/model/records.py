@@ -117,12 +117,6 @@ class NodeRecord(
     # Empty for an event.
     task: str
 
-    @classmethod
-    def parse(cls, run: RunRecord, node_id: str, text: str | None) -> Self | None:
-        if text is None and node_id not in run.shape.by_id:
-            return None
-        return (cls.unpack(text) if text else cls()).place(run, node_id)
-
     def place(self, run: RunRecord, node_id: str) -> Self:
         self.run, self.id, self.ref = run, node_id, Ref("node", run.id, node_id)
         self.parent_id = node_id.rpartition(":")[0] or None

@@ -120,7 +120,7 @@ def _fails_without_worker(
             f"a worker: nobody claims it on queue {queue!r}, because no live worker "
             f"with Tsumugi(app) and {need.what} consumes that queue"
         )
-    return routing.give_up_on(draft, node, need, lacking=bool(consumers) and not able)
+    return routing.give_up_on(draft, node, need, is_lacking=bool(consumers) and not able)
 
 
 def _seems_lost(

@@ -18,7 +18,7 @@ from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.node_fields import Claimable
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.model.shape import NodeShape, Shape
 from celery_tsumugi.model.workers import Capabilities, WorkerLease
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
@@ -45,11 +45,22 @@ def flow_node(node: NodeRecord) -> Need:
     )
 
 
-def newer_code(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
+def lacking(draft: Draft, node: NodeRecord, shape: NodeShape) -> Need | None:
+    """Says what another worker needs to decide this declared node, or None if this one should."""
+    flow, definitions = node.run.flow, draft.definitions
+    if not definitions.has(flow, shape):
+        return flow_node(node)
+    own = definitions.shape(flow)
+    if own.version != node.run.version and (need := _runs_version(draft, node, shape, own)):
+        return need
+    # A node that starts a flow or a workflow validates its input.
+    starts_runs = definitions.version(node.task)
+    return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
+
+
+def _runs_version(draft: Draft, node: NodeRecord, shape: NodeShape, own: Shape) -> Need | None:
     """Asks for the run's own version of its flow, if that is newer than ours and can be had."""
-    run, own = node.run, draft.definitions.shape(node.run.flow)
-    if own.version == run.version:
-        return None
+    run = node.run
     served = workers.served(draft, run.flow)
     need = Need(
         f"this run's version of flow {run.flow!r}",
@@ -95,12 +106,6 @@ def other_may_accept(draft: Draft, node: NodeRecord, waited: float, is_expected:
     return is_expected or bool(others - {draft.definitions.signature(node.task)})
 
 
-def newer_target(draft: Draft, node: NodeRecord) -> Need | None:
-    """Does the same for a node that starts a flow or workflow, and so validates its input."""
-    starts_runs = draft.definitions.version(node.task)
-    return newer_version(draft, node.task, also=flow_node(node)) if starts_runs else None
-
-
 def is_live(draft: Draft, need: Need, queue: str = "") -> bool:
     return any(
         map(need.is_met_by, workers.capabilities_of(draft, _consumers(draft, queue)).values())
@@ -138,7 +143,7 @@ def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
             if node.run.flow in worker.flows or draft.settings.scheduler_queue in live[boot].queues
         ]
         removed = any(worker.flows for worker in witnesses)
-        give_up_on(draft, node, need, lacking=bool(witnesses), may_be_removed=removed)
+        give_up_on(draft, node, need, is_lacking=bool(witnesses), may_be_removed=removed)
 
 
 def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = None) -> bool:
@@ -197,10 +202,10 @@ def _queue_for(draft: Draft, need: Need) -> str | None:
 
 
 def give_up_on(
-    draft: Draft, node: NodeRecord, need: Need, *, lacking: bool, may_be_removed: bool = True
+    draft: Draft, node: NodeRecord, need: Need, *, is_lacking: bool, may_be_removed: bool = True
 ) -> bool:
-    """Fails the node once the workers that should have its code have long been ``lacking`` it."""
-    if not lacking:
+    """Fails the node once the workers that should have its code have long lacked it."""
+    if not is_lacking:
         node.unroutable_since = None
         return False
     node.unroutable_since = node.unroutable_since or draft.now

@@ -31,13 +31,13 @@ MAX_LOST = 3
 _PROCESS_LOST = "the process that called them was lost. One of them may be killing it"
 
 
-def may_call(draft: Draft, node: NodeRecord, need: routing.Need) -> bool:
+def may_call(draft: Draft, node: NodeRecord, need: routing.Need | None = None) -> bool:
     """Tells whether they may be called now. If not, it arranges for a pool process to do it."""
     if _is_permitted(draft, node):
         return True
     if not claim(draft, node):
         node.note = "a pool process to call its callbacks"
-        routing.ask(draft, node, need, draft.world.home_queue)
+        routing.ask(draft, node, need or routing.flow_node(node), draft.world.home_queue)
     return False
 
 

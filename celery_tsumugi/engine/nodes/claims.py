@@ -94,7 +94,8 @@ def _priority(draft: Draft, node: NodeRecord) -> int:
 def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
     """Starts the attempt and gives the node, unless it has to stop or to wait."""
     deadlines.check(draft, node)
-    lifecycle.inherit_abort(draft, node.run)
+    if node.run.under:
+        lifecycle.inherit_abort(draft, node.run)
     if node.abort:
         transitions.stop(draft, node)
         return None

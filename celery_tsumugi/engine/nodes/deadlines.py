@@ -26,7 +26,8 @@ def start(draft: Draft, node: NodeRecord) -> None:
 
 def check(draft: Draft, node: NodeRecord) -> None:
     """Aborts the node or its run if the deadline of either has passed."""
-    lifecycle.check_deadline(draft, node.run)
+    if node.run.due is not None:
+        lifecycle.check_deadline(draft, node.run)
     is_due = node.deadline_at is not None and draft.now >= node.deadline_at
     if is_due and not (node.abort or node.undoing):
         node.own_abort = Abort(NodeState.FAILED, EXCEEDED, lifecycle.grace_until(draft))

@@ -31,15 +31,13 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         draft.timers.set(node.ref)
     elif skip := TRIGGERS[shape.trigger](after):
         transitions.skip(draft, node, skip)
-    elif not draft.definitions.has(run.flow, shape):
-        routing.defer(draft, node, routing.flow_node(node))
-    elif need := routing.newer_code(draft, node, shape) or routing.newer_target(draft, node):
+    elif need := routing.lacking(draft, node, shape):
         routing.defer(draft, node, need)
     elif any(draft.data.touched(keys.children(run.id, n.id)) for n in after if n.children):
         draft.timers.soon(node.ref)
     elif not draft.definitions.calls_back(run.flow, shape):
         _start(draft, node, shape, Inputs(Stored(None), {}, None))
-    elif callbacks.may_call(draft, node, routing.flow_node(node)):
+    elif callbacks.may_call(draft, node):
         _start(draft, node, shape, _inputs(draft, node, after))
 
 
