@@ -1,4 +1,8 @@
-"""Runs the real tasks in this process, on a store in memory whose clock skips all waiting."""
+"""Runs flows in the calling process, for `task_always_eager` and for the test helpers.
+
+The tasks and the engine are the real ones. The store is in memory, a list stands in for the broker,
+and the clock skips to the next timer whenever there is nothing else to do.
+"""
 
 import os
 import threading
@@ -47,8 +51,6 @@ driving: ContextVar["LocalRuntime | None"] = ContextVar("tsumugi_driving", defau
 
 
 class _Queue(Publisher):
-    """Stands in for the broker."""
-
     def __init__(self) -> None:
         self.messages: deque[Message] = deque()
         self.refs: list[Ref] = []
@@ -92,12 +94,12 @@ class LocalRuntime(Runtime):
     def on_notice(self, notice: Notice) -> None:
         announce(notice)
 
-    def hand_in(self, rule: Callable[[Draft], T]) -> T:
-        """A change that runs no task."""
+    def commit_only(self, rule: Callable[[Draft], T]) -> T:
+        """Commits a rule, but runs none of the tasks that it leads to."""
         return super().change(rule)
 
     def change(self, rule: Callable[[Draft], T]) -> T:
-        value = self.hand_in(rule)
+        value = self.commit_only(rule)
         # A task that starts a run leaves it to the loop that is running the task.
         if driving.get() is not self:
             with self._driving:
@@ -145,7 +147,7 @@ class LocalRuntime(Runtime):
     def deliver(self, message: Message) -> None:
         if (task := self.registry.task(message.task)) is None:
             error = FlowNotFoundError(f"task {message.task!r} is not registered in this process")
-            self.hand_in(
+            self.commit_only(
                 lambda d: delivery.refused(d, message.entries, NodeState.FAILED, Failure.of(error))
             )
             return
@@ -157,9 +159,8 @@ class LocalRuntime(Runtime):
             "delivery_info": {},
             WORKER_INFO: WorkerInfo(_BOOT, os.getpid(), (), limited=False),
         }
-        Delivery(
-            self, _tracer_of, task, uuid(), message_format.envelope(message.entries), request
-        ).run()
+        envelope = message_format.envelope(message.entries)
+        Delivery(self, _tracer_of, task, uuid(), envelope, request).run()
 
 
 def _is_finished(ref: Ref, draft: Draft) -> bool:

@@ -1,4 +1,8 @@
-"""What a process needs in order to start and to run nodes, made at first use."""
+"""Wires the store, the publisher and the scheduler of one process, at their first use.
+
+`Tsumugi` has a `ClusterRuntime`, which works through the app's store and broker. Eager runs and the
+test helpers use the `LocalRuntime` of `eager` instead.
+"""
 
 import logging
 import threading
@@ -26,20 +30,19 @@ from celery_tsumugi.scheduler.session import Session
 
 T = TypeVar("T")
 
-
 logger = logging.getLogger("celery_tsumugi")
 
 
 def announce(notice: Notice) -> None:
     if notice.signal == LOG:
-        _log_trouble(**notice.details)
+        _log_failure(**notice.details)
     elif (signal := getattr(signals, notice.signal)).receivers:
         signal.send(sender=notice.flow, **notice.details)
     if metrics := telemetry.metrics():
         metrics.count(notice)
 
 
-def _log_trouble(run_id: str, place: str, failure: Failure, cause: BaseException | None) -> None:
+def _log_failure(run_id: str, place: str, failure: Failure, cause: BaseException | None) -> None:
     line = " ".join(failure.summary.split())
     logger.error("Run %s, %s: %s", run_id, place, line, exc_info=cause)
 
@@ -75,7 +78,7 @@ class Runtime(ABC):
         return Session(self.scheduler).commit(rule)
 
     def change(self, rule: Callable[[Draft], T]) -> T:
-        """For a caller who is waiting: long work is left to the workers."""
+        """Commits a rule for a caller who is waiting, so long work is left to the workers."""
         session = Session(self.scheduler)
         value = session.commit(rule)
         session.follow_up()
@@ -87,13 +90,11 @@ class Runtime(ABC):
 
 
 class ClusterRuntime(Runtime):
-    """On the app's store and broker."""
-
     has_workers = True
 
-    def __init__(self, registry: Registry, fit: Callable[[Task], None]) -> None:
+    def __init__(self, registry: Registry, prepare_task: Callable[[Task], None]) -> None:
         super().__init__(registry)
-        self._publisher = CeleryPublisher(registry, self.read, fit)
+        self._publisher = CeleryPublisher(registry, self.read, prepare_task)
 
     def admit(self) -> None:
         """Raises `ConfigurationError` if the namespace has another broker."""
@@ -110,14 +111,8 @@ class ClusterRuntime(Runtime):
         app, settings = self.registry.app, self.registry.settings
         if app.conf.task_protocol != 2:
             raise ConfigurationError("celery-tsumugi needs task_protocol = 2, Celery's default")
-        parts = (
-            open_store(app, settings),
-            self._publisher,
-            self.definitions,
-            settings,
-            self._announce,
-        )
-        return AdmittedScheduler(*parts, broker=broker_of(app))
+        parts = self._publisher, self.definitions, settings, self._announce
+        return AdmittedScheduler(open_store(app, settings), *parts, broker=broker_of(app))
 
     def _announce(self, notice: Notice) -> None:
         announce(notice)

@@ -51,8 +51,10 @@ def read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator
             if children[0].child_run:
                 count = _SUBFLOWS_AT_ONCE
             else:
-                session.known = _read_some(scheduler, [keys.result(run_id, c.id) for c in children])
-                count = len(session.known)
+                session.cache.known = _read_some(
+                    scheduler, [keys.result(run_id, c.id) for c in children]
+                )
+                count = len(session.cache.known)
             some, children = children[:count], children[count:]
             for child, value in zip(some, session.commit(partial(results_of, some)), strict=True):
                 yield child.id.rpartition(":")[2], value

@@ -1,1 +1,1 @@
-"""Read, decide, commit, and then publish. It is handed a store and a publisher."""
+"""Runs the engine's rules against a store, and publishes what they decide. Start at `session`."""

@@ -1,10 +1,13 @@
-"""A process's way to the store: its clock, its shapes and its sessions."""
+"""`Scheduler` holds what all sessions of a process share: the store, the publisher and the clock.
+
+All times in a run are the store's. Each reply carries that time, and between replies our own clock
+carries it forward. A jump of the store's clock is noted, so that it expires no lease.
+"""
 
 import logging
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,8 +36,8 @@ class _Reading(NamedTuple):
     asked_at: float
     answered_at: float
 
-    def step_since(self, earlier: "_Reading") -> float:
-        """How far the store's clock must have jumped; negative if backward."""
+    def jump_since(self, earlier: "_Reading") -> float:
+        """Returns how far the store's clock must have jumped, negative if backward."""
         least, most = self.asked_at - earlier.answered_at, self.answered_at - earlier.asked_at
         drift, passed = abs(most) * _DRIFT, self.time - earlier.time
         return passed - min(max(passed, least - drift), most + drift)
@@ -62,9 +65,9 @@ class Scheduler:
     shapes: dict[str, Shape] = field(default_factory=_Shapes, init=False)
     # Both are times of `elapsed`.
     last_outage: float | None = field(default=None, init=False)
-    last_clock_step: float | None = field(default=None, init=False)
-    # The latest forward steps of the store's clock: its time after each, and the seconds skipped.
-    leaps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16), init=False)
+    _last_jump: float | None = field(default=None, init=False)
+    # The latest forward jumps of the store's clock: its time after each, and the seconds skipped.
+    clock_jumps: list[tuple[float, float]] = field(default_factory=list, init=False)
     _reading: _Reading | None = field(default=None, init=False)
 
     def transact(self, transaction: Transaction) -> Reply:
@@ -75,28 +78,30 @@ class Scheduler:
             self.last_outage = self.elapsed()
             raise
         reading = _Reading(reply.now, asked_at, self.elapsed())
-        step = reading.step_since(self._reading or reading)
-        if abs(step) > min(self.settings.lease / 4, 1):
+        jump = reading.jump_since(self._reading or reading)
+        if abs(jump) > min(self.settings.lease / 4, 1):
             # Noted before the new time can be seen, by which every lease may have run out.
-            self.last_clock_step = reading.answered_at
-            if step > 0:
-                self.leaps.append((reading.time, step))
-            logger.warning("The store's clock has jumped by %+.0f s.", step)
+            self._last_jump = reading.answered_at
+            if jump > 0:
+                self.clock_jumps = [*self.clock_jumps[-15:], (reading.time, jump)]
+            logger.warning("The store's clock has jumped by %+.0f s.", jump)
         self._reading = reading
         return reply
 
-    def has_stepped_lately(self) -> bool:
-        step = self.last_clock_step
-        return step is not None and self.elapsed() - step < self.settings.lease
+    def has_clock_jumped(self) -> bool:
+        """Tells whether the store's clock has jumped within the last lease."""
+        return (
+            self._last_jump is not None and self.elapsed() - self._last_jump < self.settings.lease
+        )
 
     def now(self) -> float:
-        """The store's time."""
+        """Returns the store's time, and asks for it if the last reading is old."""
         if self._reading is None or self.elapsed() - self._reading.answered_at > _CLOCK_TRUST:
             self.transact(Transaction())
         return self.estimated_now()
 
     def estimated_now(self) -> float:
-        """The store's time without asking it. There must have been contact."""
+        """Returns the store's time without asking. Some transaction must have come before."""
         then, _, elapsed_then = self._reading or (0.0, 0.0, 0.0)
         # Round times are shorter to store. Never before the reading, though: a timer that the
         # store calls due must be due here too.

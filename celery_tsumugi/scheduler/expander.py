@@ -25,7 +25,7 @@ class Expander:
         return self.work.ref.name
 
     def next_rule(self) -> Callable[[Draft], bool | None]:
-        """The rule tells whether another must follow."""
+        """Calls the callbacks for one chunk. The rule stores it, and tells whether more follow."""
         try:
             with self._world.supervise(self.work.ref):
                 chunk = next(self._chunks, []) if self._ahead is None else self._ahead

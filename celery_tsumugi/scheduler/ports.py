@@ -29,12 +29,12 @@ class Publisher(Protocol):
         """How many messages wait in a queue. The reading may be up to half a lease old.
 
         None means that there is no answer right now, so the caller looks again soon.
-        `jobs.UNKNOWN` means that the transport can never tell.
+        `UNKNOWN` means that the transport can never tell.
         """
 
 
 class Relay(Publisher, Protocol):
-    """Carries out all effects of a commit, for a session that must not wait for them."""
+    """Takes over a commit's messages, signals and logging, for a session that must not wait."""
 
     def announce(self, notice: Notice) -> None: ...
 

@@ -1,4 +1,8 @@
-"""Firing timers. They are leased, never popped: only the commit that does the work ends one."""
+"""Fires the timers that are due, for a keeper or for an eager run.
+
+A timer is leased and never popped: only the commit that does its work removes it. So if this
+process dies, another fires the timer again.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -13,12 +17,10 @@ from celery_tsumugi.scheduler.session import FollowUp, Session
 from celery_tsumugi.store import OUTAGES
 
 _BATCH = 50
-_WORKERS_TRUST = 0.05
+_WORKERS_MAX_AGE = 0.05
 
 
 class Timers:
-    """One keeper's share of them. Long work takes turns with whatever has come due since."""
-
     def __init__(
         self,
         scheduler: Scheduler,
@@ -26,6 +28,7 @@ class Timers:
         new_session: Callable[[], Session],
         on_error: Callable[[Exception, str], None],
     ) -> None:
+        # Follow-ups join the end, so long work takes turns with what has come due since.
         self.work: deque[FollowUp] = deque()
         self._scheduler = scheduler
         # Workers of 0.1.0 put there what they lack the code for.
@@ -37,7 +40,7 @@ class Timers:
         self._workers_at = 0.0
 
     def collect(self) -> float | None:
-        """Leases what is due, and gives the time of the next timer."""
+        """Leases what is due, and returns the time of the next timer."""
         if len(self.work) >= _BATCH:
             # Leases on more would only run out; other keepers may have time.
             return None
@@ -64,10 +67,10 @@ class Timers:
     def work_once(self) -> None:
         work = self.work.popleft()
         session = self._new_session()
-        if self._scheduler.elapsed() - self._workers_at > _WORKERS_TRUST:
+        if self._scheduler.elapsed() - self._workers_at > _WORKERS_MAX_AGE:
             self._workers, self._workers_at = {}, self._scheduler.elapsed()
-        # The rule adds what it reads to this slice.
-        session.known = read = dict(self._workers)
+        # The rule adds what it reads to this snapshot.
+        session.cache.known = read = dict(self._workers)
         try:
             session.work_on(work)
         except OUTAGES:

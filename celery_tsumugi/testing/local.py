@@ -35,7 +35,7 @@ class _WithEvents(LocalRuntime):
         for name in self._events if notice.signal == "run_started" else ():
             # A resumed run has it already.
             with suppress(InvalidStateError):
-                self.hand_in(partial(self._send, notice.details["run_id"], name))
+                self.commit_only(partial(self._send, notice.details["run_id"], name))
 
     def _send(self, run_id: str, name: str, draft: Draft) -> None:
         event_rules.send(draft, lifecycle.existing(draft, run_id), name, self._events[name])

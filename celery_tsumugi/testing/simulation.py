@@ -153,10 +153,10 @@ class _Simulator(LocalRuntime):
         claimant = claims.Claimant(
             Holder("simulation", entry.dispatch_id, os.getpid()), "simulation"
         )
-        if node := self.hand_in(partial(claims.claim, entry=entry, claimant=claimant)).node:
+        if node := self.commit_only(partial(claims.claim, entry=entry, claimant=claimant)).node:
             status = _as_declared(self._flow, Run(self, node.run).node(node.id))
             outcome = self._outcome(status)
-            self.hand_in(
+            self.commit_only(
                 lambda d: attempts.report(d, self.run_id, node.id, node.token or "", outcome)
             )
 

@@ -1,4 +1,8 @@
-"""One message, from its arrival to the last node that it leads to: claim, trace, report."""
+"""Runs one message in a process of the pool. `Delivery.run` lists the stages.
+
+No body starts before its node is claimed in the store. The commit of its outcome may claim the next
+node, of the same `batch` or an `inline` one, which the message then *carries* without the broker.
+"""
 
 import logging
 import math
@@ -34,18 +38,19 @@ from celery_tsumugi.model.outcomes import Lost, Outcome, Raised, Stopped, Succee
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import supervision, task_events
+from celery_tsumugi.worker import observing
 from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note, Scratchpad
+from celery_tsumugi.worker.supervision import CHECK_INTERVAL, before_slow_callbacks
 
 logger = logging.getLogger("celery_tsumugi")
 
 # After this long, a message stops carrying further nodes, so that other messages get their turn.
 _CARRY_SECONDS = 1.0
 # A callback that is slow in an outcome's commit is interrupted well within this time.
-_TIME_FOR_CALLBACKS = 5 * supervision.CHECK_INTERVAL
+_TIME_FOR_CALLBACKS = 5 * CHECK_INTERVAL
 
 
 class Delivery:
@@ -65,182 +70,165 @@ class Delivery:
         self._tasks = task.app.tasks
         self._task_id = task_id
         self._request = request
-        self._worker_info = worker_info = WorkerInfo(*request.pop(WORKER_INFO))
-        self._entries = entries = message_format.entries(kwargs)
-        self._pending = deque(entries)
+        self._worker = worker = WorkerInfo(*request.pop(WORKER_INFO))
         self._message = kwargs
-        holder = Holder(worker_info.boot, entries[0].dispatch_id, os.getpid())
-        self._claimant = Claimant(
-            holder, request.get("hostname") or "", not message_format.has_additions(kwargs)
-        )
+        self._entries = message_format.entries(kwargs)
+        self._unclaimed = deque(self._entries)
+        holder = Holder(worker.boot, self._entries[0].dispatch_id, os.getpid())
+        may_swap = not message_format.has_additions(kwargs)
+        self._claimant = Claimant(holder, request.get("hostname") or "", may_swap)
         self._scratchpad = scratchpad
-        self._session = PoolSession(runtime, worker_info, scratchpad)
-        self._ends_at = time.monotonic() + (worker_info.time_limit or math.inf)
-        self._carry_until = time.monotonic() + (0 if worker_info.limited else _CARRY_SECONDS)
+        self._session = PoolSession(runtime, worker, scratchpad)
+        self._time_limit_at = time.monotonic() + (worker.time_limit or math.inf)
+        self._carry_until = time.monotonic() + (0 if worker.limited else _CARRY_SECONDS)
+        # What Celery's tracer returned for the first node. It is the result of the message.
         self._first_result: Any = None
 
     def run(self) -> Any:
-        """Gives what Celery's tracer would."""
+        """Returns what Celery's tracer would."""
         try:
-            self._work()
+            while self._unclaimed and (self._first_result is None or self._may_carry()):
+                node = self._claim()
+                while node:
+                    attempt = self._begin(node)
+                    outcome = self._execute(attempt)
+                    node = self._report(attempt, outcome, carry=self._may_carry())
+            if self._unclaimed:
+                self._session.commit(partial(delivery.send_again, entries=self._unclaimed))
         except StoreFormatError as error:
             # A keeper that can read it will find it unclaimed, and send it again.
             log_failure(f"run {self._entries[0].run_id!r}", error)
-        # Not if the process is dying: then the main process needs the note.
+            if self._scratchpad:
+                self._scratchpad.wipe()
+        return self._first_result or compat.trace_result(Ignore(), states.IGNORED)
+
+    def _claim(self) -> NodeRecord | None:
+        self._session.active_claims = {}
+        with self._claiming_callbacks():
+            rule = partial(claims.claim, entry=self._unclaimed[0], claimant=self._claimant)
+            claim = self._session.commit(rule)
+        return self._follow_up(claim, carry=False)
+
+    def _begin(self, node: NodeRecord) -> Attempt:
+        task_id = self._task_id
+        if self._first_result is not None:
+            # The last part of a UUID is random, as a token is. Making a new one is slow.
+            task_id = task_id[:-12] + (node.token or "")[-12:]
+        # The main process knows only of the message's first node.
+        if self._scratchpad and node.ref[1:] != self._entries[0][:2]:
+            self._scratchpad.write(Note(node.ref.name, task_id))
+        return Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
+
+    def _execute(self, attempt: Attempt) -> Outcome:
+        # Celery sends the events of the first node.
+        sends_events = self._worker.events and self._first_result is not None
+        try:
+            if sends_events:
+                observing.send_start_events(attempt, self._claimant.hostname)
+            outcome, result = copy_context().run(self._trace, attempt)
+        except BaseException as error:
+            # In a pool's own process, the main process reports it, and knows the cause better.
+            if os.getpid() == self._worker.pid and (last := attempt.outcome or _death(error)):
+                self._report(attempt, last, carry=False)
+            raise
+        self._first_result = self._first_result or result
+        if sends_events:
+            observing.send_end_event(attempt, self._claimant.hostname, outcome)
+        if metrics := telemetry.metrics():
+            waited, ran = observing.durations(attempt, self._entries)
+            metrics.time(attempt.node.run.flow, attempt.node.task, waited, ran)
+        return outcome
+
+    def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> NodeRecord | None:
+        """Stores the outcome. Returns the next node, if that commit or a follow-up claims one."""
+        session, report = self._session, Report(attempt, outcome, partial(self._claim_next, carry))
+        # Threads that the body left behind may still be using the session.
+        with attempt.lock, self._claiming_callbacks():
+            attempt.lost, node, waited = True, attempt.node, session.callback_seconds
+            definition = f"{node.run.flow}|{node.declared.id if node.declared else ''}"
+            if self._save_result(attempt, outcome, definition):
+                session.world.trusted_run = node.run.id
+                session.active_claims = {node.ref: attempt.token}
+            attempt_ended.send(sender=None, report=report)
+            if session.callback_seconds - waited > RESULT_WAIT:
+                before_slow_callbacks.add(definition)
+        if report.error:
+            raise report.error
         if self._scratchpad:
             self._scratchpad.wipe()
-        return self._first_result or _ignored()
+        return self._follow_up(report.answer, carry=carry)
 
-    def _work(self) -> None:
-        node = None
-        while node or (self._pending and (self._first_result is None or self._may_carry())):
-            if node is None:
-                self._session.stakes = {}
-                with self._claiming_callbacks():
-                    answer = self._session.commit(partial(self._claim_pending, self._claimant))
-                node = self._go_on(answer, carry=False)
-            else:
-                node = self._execute(node)
-        if self._pending:
-            self._session.commit(partial(delivery.send_again, entries=self._pending))
+    def _follow_up(self, claim: Claim | None, *, carry: bool) -> NodeRecord | None:
+        """Does what a commit has left to do, and returns the node to run next."""
+        if claim and self._unclaimed and not claim.displaced:
+            self._unclaimed.popleft()
+        node = claim.node if claim else None
+        if node is None:
+            # A join, or the successor of a fan-out, is decided only now.
+            claim_inline = partial(self._claim_next, carry and not self._unclaimed)
+            with self._claiming_callbacks():
+                claim = self._session.follow_up(claim_inline)
+            node = claim.node if claim else None
+        if node:
+            self._session.follow_up()
+        return node
+
+    # The rest serves the stages above.
 
     def _may_carry(self) -> bool:
         return time.monotonic() < self._carry_until
 
-    def _claim_pending(self, claimant: Claimant, draft: Draft) -> tuple[Claim, bool]:
-        """Also tells whether the first pending entry is dealt with."""
-        claim = claims.claim(draft, self._pending[0], claimant)
-        return claim, not claim.displaced
-
-    def _claim_next(self, carry: bool, draft: Draft) -> tuple[Claim, bool]:
+    def _claim_next(self, carry: bool, draft: Draft) -> Claim | None:
+        """Claims the next entry of the batch, or else an `inline` node of this draft."""
         # A claimed node's timeout is running, so it must not wait for callbacks.
         if not carry or draft.calls.claims:
-            return Claim(None), False
+            return None
         claimant = self._claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
-        if self._pending:
-            return self._claim_pending(claimant, draft)
-        return Claim(claims.claim_inline(draft, claimant, self._may_inline)), False
+        if self._unclaimed:
+            return claims.claim(draft, self._unclaimed[0], claimant)
+        node = claims.claim_inline(draft, claimant, self._may_inline)
+        return Claim(node) if node else None
 
     def _may_inline(self, name: str, queue: str) -> bool:
-        task, worker_info = self._tasks.get(name), self._worker_info
-        if task is None or queue not in worker_info.queues:
+        task = self._tasks.get(name)
+        if task is None or queue not in self._worker.queues:
             return False
-        return not is_limited(task) and name not in worker_info.newly_limited
-
-    def _go_on(self, answer: tuple[Claim, bool] | None, *, carry: bool) -> NodeRecord | None:
-        """Does what a commit has left to do, and gives the node to run next."""
-        claim, dealt_with = answer or (Claim(None), False)
-        if dealt_with:
-            self._pending.popleft()
-        session, node = self._session, claim.node
-        if node is None:
-            # A join, or the successor of a fan-out, is decided only now.
-            carry = carry and not self._pending
-            with self._claiming_callbacks():
-                node = session.follow_up(lambda draft: self._claim_next(carry, draft)[0].node)
-        if node:
-            session.follow_up()
-        return node
+        return not is_limited(task) and name not in self._worker.newly_limited
 
     @contextmanager
     def _claiming_callbacks(self) -> Iterator[None]:
-        """Between bodies only, and not under a time limit, which would cut the callbacks short."""
+        """Lets commits claim callbacks, unless the message's time limit would cut those short."""
         world = self._session.world
-        world.holder = None if self._worker_info.time_limit else self._claimant.holder
+        world.holder = None if self._worker.time_limit else self._claimant.holder
         try:
             yield
         finally:
             world.holder = world.trusted_run = None
 
-    def _execute(self, node: NodeRecord) -> NodeRecord | None:
-        """Gives the next node, if the outcome's commit has claimed one."""
-        task_id = self._task_id
-        if self._first_result is not None:
-            # The last part of a UUID is random, as a token is. Making a new one is slow.
-            task_id = task_id[:-12] + (node.token or "")[-12:]
-        attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
-        # The main process knows only of the message's first node.
-        narrate = self._worker_info.events and self._first_result is not None
-        if self._scratchpad and node.ref[1:] != self._entries[0][:2]:
-            self._scratchpad.write(Note(node.ref.name, task_id))
-        try:
-            if narrate:
-                task_events.started(attempt, self._claimant.hostname)
-            outcome, result = copy_context().run(self._trace, attempt)
-        except BaseException as error:
-            # In a pool's own process, the main process reports it, and knows the cause better.
-            if os.getpid() == self._worker_info.pid and (
-                outcome_now := attempt.outcome or _death(error)
-            ):
-                self._report(attempt, outcome_now, carry=False)
-            raise
-        self._first_result = self._first_result or result
-        if narrate:
-            task_events.ended(attempt, self._claimant.hostname, outcome)
-        if metrics := telemetry.metrics():
-            claimed_at = node.claimed_at or 0
-            metrics.time(
-                node.run.flow, node.task, claimed_at - self._sent_at(node), attempt.now - claimed_at
-            )
-        return self._report(attempt, outcome, carry=self._may_carry())
-
-    def _sent_at(self, node: NodeRecord) -> float:
-        """A node that this message only carried counts as not having waited."""
-        own = (e for e in self._entries if (e.run_id, e.node_id) == (node.run.id, node.id))
-        sent_at = next((NodeRecord.unpack(entry.node_record).sent_at for entry in own), None)
-        return sent_at or node.claimed_at or 0
-
-    def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> NodeRecord | None:
-        report = Report(attempt, outcome, partial(self._claim_next, carry))
-        # Threads that the body left behind may still be using the session.
-        with attempt.lock, self._claiming_callbacks():
-            attempt.lost, node, waited = True, attempt.node, self._session.callback_seconds
-            source = f"{node.run.flow}|{node.declared.id if node.declared else ''}"
-            if (
-                self._deposit(attempt, outcome, source)
-                and source not in supervision.before_slow_callbacks
-            ):
-                self._session.world.trusted_run = node.run.id
-                self._session.stakes = {node.ref: attempt.token}
-            attempt_ended.send(sender=None, report=report)
-            if self._session.callback_seconds - waited > RESULT_WAIT:
-                supervision.before_slow_callbacks.add(source)
-        if report.error:
-            raise report.error
-        if self._scratchpad:
-            self._scratchpad.wipe()
-        return self._go_on(report.answer, carry=carry)
-
-    def _deposit(self, attempt: Attempt, outcome: Outcome, source: str) -> bool:
-        """Leaves a result with the main process. Tells whether callbacks may delay it now."""
+    def _save_result(self, attempt: Attempt, outcome: Outcome, definition: str) -> bool:
+        """Leaves a result with the main process. Tells whether callbacks may delay its commit."""
         if not self._scratchpad or not isinstance(outcome, Succeeded) or outcome.spawned:
             return False
-        now = time.monotonic()
-        claim = attempt.node.ref, attempt.token
-        parts = (
-            attempt.task_id,
-            [claim],
-            attempt.token,
-            outcome.result,
-            outcome.undoable,
-            now,
-            source,
-        )
-        fits = len(outcome.result) < SCRATCHPAD_SIZE
-        is_safe = fits and self._scratchpad.write(Note(attempt.node.ref.name, *parts))
-        return is_safe and attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._ends_at
+        now, ref, token = time.monotonic(), attempt.node.ref, attempt.token
+        saved = token, outcome.result, outcome.undoable, now, definition
+        note = Note(ref.name, attempt.task_id, [(ref, token)], *saved)
+        is_safe = len(outcome.result) < SCRATCHPAD_SIZE and self._scratchpad.write(note)
+        has_time = attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._time_limit_at
+        return is_safe and has_time and definition not in before_slow_callbacks
 
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
+        """Runs the body through Celery's tracer. Returns the outcome, and the tracer's result."""
         node, task = attempt.node, attempt.task
-        payload = self._session.view(
-            lambda draft: draft.data.peek(keys.payload(node.run.id, node.id))
-        )
+        cell = keys.payload(node.run.id, node.id)
+        payload = self._session.view(lambda draft: draft.data.peek(cell))
         try:
             args, kwargs = self._registry.arguments(task.name, payload)
         except Exception as error:
-            return Raised(Failure.of(error), recoverable=False, input_refused=True), _failed(error)
-        if self._hands_on(attempt, Args(*args, **kwargs), payload):
-            return Stopped("it was left to another worker"), _ignored()
+            refusal = Raised(Failure.of(error), recoverable=False, input_refused=True)
+            return refusal, compat.trace_result(error, states.FAILURE)
+        if self._hand_over(attempt, Args(*args, **kwargs), payload):
+            stopped = Stopped("it was left to another worker")
+            return stopped, compat.trace_result(Ignore(), states.IGNORED)
         if task.name == self._request["task"]:
             args, kwargs = message_format.with_additions(self._message, args, kwargs)
         current_attempt.set(attempt)
@@ -251,12 +239,13 @@ class Delivery:
             result = self._tracer_of(task)(attempt.task_id, args, kwargs, request)
         except Exception as error:
             logger.exception("A hook of task %s raised.", task.name)
-            return attempt.outcome or execution.outcome_of(attempt, error), _failed(error)
+            outcome = attempt.outcome or execution.outcome_of(attempt, error)
+            return outcome, compat.trace_result(error, states.FAILURE)
         # With no outcome, the body was not reached: `before_start` has raised.
         return attempt.outcome or execution.outcome_of(attempt, _error_in(result)), result
 
-    def _hands_on(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
-        """During a deploy, the arguments may be meant for another version of the task."""
+    def _hand_over(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
+        """Leaves the node to another worker if its arguments suit another version of the task."""
         if (signature := self._registry.signature(attempt.task.name)) is None:
             return False
         try:
@@ -267,6 +256,7 @@ class Delivery:
         return False
 
     def _request_for(self, attempt: Attempt, args: Any, kwargs: Any) -> dict[str, Any]:
+        """A node that the message only carries gets the request of a message of its own."""
         node, first = attempt.node, self._entries[0]
         request = dict(
             self._request, id=attempt.task_id, retries=node.retries, args=args, kwargs=kwargs
@@ -296,11 +286,3 @@ def _death(error: BaseException) -> Outcome | None:
     if origin == "gevent":
         return TimedOut(Failure("the task ran past its time limit", "TimeLimitExceeded"))
     return Lost(f"the task's body left with {error!r}")
-
-
-def _ignored() -> Any:
-    return compat.trace_result(Ignore(), states.IGNORED)
-
-
-def _failed(error: Exception) -> Any:
-    return compat.trace_result(error, states.FAILURE)

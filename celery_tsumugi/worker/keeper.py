@@ -30,6 +30,7 @@ logger = logging.getLogger("celery_tsumugi")
 
 # Other processes set timers too, so the store is asked at least this often.
 _POLL = 0.2
+# A turn fires timers for at most this long, so that reports and forks need not wait.
 _TURN = 0.1
 
 
@@ -52,33 +53,33 @@ class Keeper(threading.Thread):
         self._relay = BackgroundRelay(scheduler, background, self.report)
         self._timers = Timers(scheduler, boot, self._new_session, self._on_error)
         self._reports: deque[Rule[None]] = deque()
-        self._outage_told_at = -math.inf
-        self._roused = threading.Event()
+        self._outage_signalled_at = -math.inf
+        self._wake_up = threading.Event()
         self._stopping = False
-        self._turns = ForkGuard()
+        self._fork_guard = ForkGuard()
 
     def report(self, rule: Rule[None]) -> None:
-        """For the main thread, which must never wait for the store."""
+        """Commits a rule for a thread that must not wait for the store, such as the event loop."""
         self._reports.append(rule)
-        self._roused.set()
+        self._wake_up.set()
 
     def stop(self) -> None:
         self._background.finish(1)
         self._stopping = True
-        self._roused.set()
+        self._wake_up.set()
         self.join(2)
         self._background.finish(1)
 
     def run(self) -> None:
         while not self._stopping:
-            if self._roused.wait(self._try_turn()):
-                self._roused.clear()
+            if self._wake_up.wait(self._try_turn()):
+                self._wake_up.clear()
         if self._reports:
             self._try_turn()
 
     def _try_turn(self) -> float:
         try:
-            with self._turns:
+            with self._fork_guard:
                 return self._turn()
         except OUTAGES as error:
             self._on_outage(error)
@@ -87,7 +88,7 @@ class Keeper(threading.Thread):
         return _POLL
 
     def _turn(self) -> float:
-        """Gives the time until the next one."""
+        """Does one round of work, and returns the seconds until the next."""
         self._background.add_threads()
         self._reports.extend(self._pool.late_results())
         while self._reports:
@@ -120,9 +121,9 @@ class Keeper(threading.Thread):
         )
 
     def _on_outage(self, error: Exception) -> None:
-        """The renewer logs it. The signal goes out once in each lease."""
-        if time.monotonic() - self._outage_told_at >= self._scheduler.settings.lease:
-            self._outage_told_at = time.monotonic()
+        """Sends `keeper_error` once in each lease. The renewer logs the outage."""
+        if time.monotonic() - self._outage_signalled_at >= self._scheduler.settings.lease:
+            self._outage_signalled_at = time.monotonic()
             self._signal(error, None)
 
     def _on_error(self, error: Exception, timer: str | None) -> None:

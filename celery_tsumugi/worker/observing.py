@@ -1,4 +1,7 @@
-"""What a worker tells monitoring: the gauges' readings, and ids on log records."""
+"""What a worker tells monitoring: ids on log records, task events, durations and gauges.
+
+Celery sends task events for each message. Those here are for the further nodes that it carries.
+"""
 
 import logging
 import os
@@ -7,10 +10,13 @@ from functools import cache, partial
 from typing import Any
 
 from celery_tsumugi import telemetry
+from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.body.context import current_context
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.messages import UNKNOWN
+from celery_tsumugi.model.messages import UNKNOWN, Entry
+from celery_tsumugi.model.outcomes import Outcome, Raised, Retried, TimedOut
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import PAGE, Range, Size
 from celery_tsumugi.runtime import Runtime
@@ -20,7 +26,7 @@ Readings = list[tuple[dict[str, str], int]]
 
 @cache
 def tag_log_records() -> None:
-    """The names are prefixed, since `logging` refuses an ``extra`` that a record already has."""
+    """Adds the run's and the node's ids. Without a prefix they could clash with an ``extra``."""
     make_record = logging.getLogRecordFactory()
 
     def make_tagged_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -32,17 +38,46 @@ def tag_log_records() -> None:
     logging.setLogRecordFactory(make_tagged_record)
 
 
+def send_start_events(attempt: Attempt, hostname: str) -> None:
+    _send(attempt, hostname, "received", name=attempt.task.name, retries=attempt.node.retries)
+    _send(attempt, hostname, "started")
+
+
+def send_end_event(attempt: Attempt, hostname: str, outcome: Outcome) -> None:
+    if isinstance(outcome, Raised | Retried | TimedOut):
+        kind, failure = "retried" if isinstance(outcome, Retried) else "failed", outcome.failure
+        _send(attempt, hostname, kind, exception=failure.summary, traceback=failure.traceback)
+    else:
+        _send(attempt, hostname, "succeeded", runtime=attempt.now - (attempt.node.claimed_at or 0))
+
+
+def _send(attempt: Attempt, hostname: str, kind: str, **fields: Any) -> None:
+    if attempt.task.send_events:
+        publisher = attempt.session.scheduler.publisher
+        publisher.send_event(f"task-{kind}", hostname, {"uuid": attempt.task_id, **fields})
+
+
+def durations(attempt: Attempt, entries: Iterable[Entry]) -> tuple[float, float]:
+    """Returns how long a node was queued, and how long it ran. An `inline` one was never queued."""
+    node, claimed_at = attempt.node, attempt.node.claimed_at or 0
+    own = (entry for entry in entries if (entry.run_id, entry.node_id) == (node.run.id, node.id))
+    sent_at = next((NodeRecord.unpack(entry.node_record).sent_at for entry in own), None)
+    return claimed_at - (sent_at or claimed_at), attempt.now - claimed_at
+
+
 def offer_gauges(runtime: Runtime, queues: Callable[[], Iterable[str]]) -> None:
     if (metrics := telemetry.metrics(set_up=False)) is None:
         return
     pid = os.getpid()
 
-    def here(read: Callable[[], Readings]) -> Callable[[], Readings]:
+    def only_here(read: Callable[[], Readings]) -> Callable[[], Readings]:
         # Pool processes inherit the callbacks.
         return lambda: read() if os.getpid() == pid else []
 
     def runs(state: RunState) -> Callable[[], Readings]:
-        return here(partial(runtime.read, partial(_runs, list(runtime.registry.runnables), state)))
+        return only_here(
+            partial(runtime.read, partial(_runs, list(runtime.registry.runnables), state))
+        )
 
     def waiting() -> Readings:
         backlogs = {queue: runtime.scheduler.publisher.backlog(queue) for queue in queues()}
@@ -52,7 +87,7 @@ def offer_gauges(runtime: Runtime, queues: Callable[[], Iterable[str]]) -> None:
 
     metrics.observe(
         {
-            "tsumugi.work.waiting": here(waiting),
+            "tsumugi.work.waiting": only_here(waiting),
             "tsumugi.runs.delayed": runs(RunState.SCHEDULED),
             "tsumugi.runs.active": runs(RunState.RUNNING),
             "tsumugi.runs.failed": runs(RunState.FAILED),

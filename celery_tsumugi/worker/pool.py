@@ -1,8 +1,12 @@
-"""What a process of the pool knows of its worker, and the session that it commits through."""
+"""What a process of the pool knows of its worker, and the session that it commits through.
+
+Only such a session calls the callbacks of runs that are under way. It notes each call on the
+process's scratchpad, so that the main process can tell what a dead or stuck process was doing.
+"""
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +20,7 @@ from celery_tsumugi.worker.supervision import close_old_connections, is_awaited,
 T = TypeVar("T")
 
 # The key under which a worker's main process adds a `WorkerInfo` to the request.
-WORKER_INFO = "tsumugi_station"
+WORKER_INFO = "tsumugi_worker"
 
 
 class WorkerInfo(NamedTuple):
@@ -41,47 +45,41 @@ class PoolSession(Session):
     def __init__(
         self, runtime: Runtime, worker_info: WorkerInfo, scratchpad: Scratchpad | None
     ) -> None:
-        home = runtime.scheduler.settings.scheduler_queue
+        scheduler = runtime.scheduler
+        home = scheduler.settings.scheduler_queue
         home = home if home in worker_info.queues else next(iter(worker_info.queues), home)
-        super().__init__(
-            runtime.scheduler, endless_retries, home_queue=home, supervise=self._supervise
-        )
+        super().__init__(scheduler, endless_retries, home_queue=home, supervise=self._supervise)
         self.callback_seconds = 0.0
         self._scratchpad = scratchpad
         self._has_workers = runtime.has_workers
-        self._last_subject: Ref | None = None
+        # The node or schedule whose callback was called last, until the follow-ups are done.
+        self._subject: Ref | None = None
 
-    def follow_up(self, rider: Rule[T | None] = lambda draft: None) -> T | None:
+    def follow_up(self, then: Rule[T | None] = lambda draft: None) -> T | None:
         try:
-            return super().follow_up(rider)
+            return super().follow_up(then) if self.follow_ups else None
         finally:
-            self._turn_to(None)
-
-    def _turn_to(self, subject: Ref | None) -> None:
-        """Checks Django's connections around the callbacks of one node, as around a task.
-
-        Not between the chunks of a fan-out: ``QuerySet.iterator()`` needs its cursor until the end.
-        """
-        if subject != self._last_subject and self._has_workers:
-            close_old_connections()
-        self._last_subject = subject
+            if self._subject:
+                self._subject = None
+                close_old_connections()
 
     @contextmanager
     def _supervise(self, subject: Ref) -> Iterator[None]:
-        scratchpad, claims = self._scratchpad, self.stakes
+        # Django's connections are checked around the callbacks of one node, as around a task. Not
+        # between the chunks of a fan-out: `QuerySet.iterator()` needs its cursor until the end.
+        if self._has_workers and subject != self._subject:
+            self._subject = subject
+            close_old_connections()
+        scratchpad, began, is_exiting = self._scratchpad, time.monotonic(), False
         # A result on the scratchpad matters more than the name of the callback.
         writes_note = not self.world.trusted_run
         if scratchpad and writes_note:
-            scratchpad.write(Note(subject.name, claims=list(claims.items())))
-        self._turn_to(subject)
-        began, is_exiting = time.monotonic(), False
+            scratchpad.write(Note(subject.name, claims=list(self.active_claims.items())))
+        if scratchpad and self._has_workers:
+            scratchpad.callback_began[0] = began
+        check = partial(is_awaited, self.scheduler, self.active_claims)
         try:
-            if not self._has_workers:
-                yield
-                return
-            if scratchpad:
-                scratchpad.callback_began[0] = began
-            with supervised(partial(is_awaited, self.scheduler, claims)):
+            with supervised(check) if self._has_workers else nullcontext():
                 yield
         except (SystemExit, KeyboardInterrupt):
             # The main process needs the note, to tell whose callback was cut short.

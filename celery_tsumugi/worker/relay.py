@@ -21,7 +21,7 @@ _FRESH = 0.1
 
 
 class BackgroundRelay(Relay):
-    """A message that a full topic refuses is dropped: its timer has it sent again."""
+    """If too many jobs are waiting, a message is dropped, and its timer has it sent again."""
 
     def __init__(
         self, scheduler: Scheduler, background: Background, report: Callable[[Rule[None]], None]
@@ -30,9 +30,9 @@ class BackgroundRelay(Relay):
         self._publisher = scheduler.publisher
         self._background = background
         self._report = report
-        # By queue: when the last probe that has answered began, and what it found.
+        # By queue: when the latest reading was asked for, and the number of messages.
         self._backlogs: dict[str, tuple[float, int | None]] = {}
-        self._probing: set[str] = set()
+        self._measuring: set[str] = set()
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         by_task = defaultdict(list)
@@ -51,12 +51,13 @@ class BackgroundRelay(Relay):
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (-math.inf, None))
         age = self._scheduler.elapsed() - asked_at
-        if age > _FRESH and queue not in self._probing:
-            self._probing.add(queue)
-            self._background.submit("backlog", partial(self._probe, queue))
+        if age > _FRESH and queue not in self._measuring:
+            self._measuring.add(queue)
+            self._background.submit("backlog", partial(self._measure, queue))
         return count if age <= self._scheduler.settings.lease / 2 else None
 
     def announce(self, notice: Notice) -> None:
+        # A handler that hangs must not hold up the signals of other flows.
         topic = "log" if notice.signal == LOG else f"the signals of {notice.flow}"
         if not self._background.submit(topic, partial(self._scheduler.announce, notice)):
             logger.warning("A handler hangs, so the signal %s is dropped.", notice.signal)
@@ -68,9 +69,9 @@ class BackgroundRelay(Relay):
         if receipts := self._publisher.send(messages):
             self._report(partial(delivery.after_send, receipts=receipts))
 
-    def _probe(self, queue: str) -> None:
+    def _measure(self, queue: str) -> None:
         asked_at = self._scheduler.elapsed()
         try:
             self._backlogs[queue] = asked_at, self._publisher.backlog(queue)
         finally:
-            self._probing.discard(queue)
+            self._measuring.discard(queue)

@@ -1,4 +1,7 @@
-"""The thread that renews a worker's lease. It never publishes, and runs no callback."""
+"""The thread that renews a worker's lease, which lists the messages that the worker holds.
+
+If the lease runs out, other workers take over that work. So this thread does nothing else.
+"""
 
 import logging
 import threading
@@ -30,7 +33,7 @@ class Renewer(threading.Thread):
         super().__init__(name="tsumugi-renewer", daemon=True)
         self._scheduler = runtime.scheduler
         self._session = Session(runtime.scheduler, no_retries)
-        self._code = runtime.definitions
+        self._definitions = runtime.definitions
         self._capabilities = self._advertised = runtime.definitions.capabilities()
         self._boot = boot
         self._worker_lease = worker_lease
@@ -38,32 +41,32 @@ class Renewer(threading.Thread):
         self._stopping = threading.Event()
         self._renewed_at = self._unbroken_since = self._booted_at = time.monotonic()
         self._failing = self._has_tried = False
-        self._turns = ForkGuard()
+        self._fork_guard = ForkGuard()
 
     @property
     def confidence(self) -> Confidence:
-        """Others get a lease to report back after an outage or a freeze of this process.
+        """Says how far the keeper may conclude from other workers' silence.
 
-        So they do after a step of the store's clock, by which their leases may have run out.
+        After an outage, a freeze of this process or a jump of the store's clock, their leases may
+        have run out through no fault of theirs. They then get one more lease to report back.
         """
-        now, scheduler = time.monotonic(), self._scheduler
-        upsets = scheduler.last_outage, scheduler.last_clock_step
-        is_upset = any(at is not None and now - at < self._lease for at in upsets)
-        if is_upset or now - self._renewed_at > self._lease:
+        now, outage = time.monotonic(), self._scheduler.last_outage
+        had_outage = outage is not None and now - outage < self._lease
+        if had_outage or self._scheduler.has_clock_jumped() or now - self._renewed_at > self._lease:
             return Confidence.NONE
         if now - self._unbroken_since >= self._lease:
             return Confidence.SURE
         return Confidence.STEADY if self._unbroken_since == self._booted_at else Confidence.NONE
 
     def advertise(self) -> None:
-        """With the next renewal."""
-        self._capabilities = self._code.capabilities()
+        """Has the next renewal list the tasks and flows that this worker has now."""
+        self._capabilities = self._definitions.capabilities()
 
     def run(self) -> None:
         interval = self._lease / _RENEWALS_PER_LEASE
         while not self._stopping.wait(min(interval, 0.25) if self._failing else interval):
             try:
-                with self._turns:
+                with self._fork_guard:
                     self.renew()
             except Exception:
                 logger.exception("Could not renew the worker's lease.")
@@ -100,12 +103,6 @@ class Renewer(threading.Thread):
             Session(self._scheduler, no_retries).commit(partial(workers.remove, boot=self._boot))
 
     def _rule(self, capabilities: Capabilities, draft: Draft) -> None:
-        # The worker lease is taken after the draft's time, so it lists all that was claimed by
-        # then.
-        workers.renew(
-            draft,
-            self._boot,
-            self._worker_lease(),
-            capabilities,
-            changed=capabilities != self._advertised,
-        )
+        # The lease is made after the draft's time, so it lists all that was claimed by then.
+        changed = capabilities != self._advertised
+        workers.renew(draft, self._boot, self._worker_lease(), capabilities, changed=changed)

@@ -24,14 +24,14 @@ from celery_tsumugi.model.outcomes import Outcome, Raised, Succeeded
 logger = logging.getLogger("celery_tsumugi")
 
 # In leases, before each further try.
-_PAUSES = 0, 1 / 32, 1 / 8, 1 / 4, 1 / 2
+_DELAYS = 0, 1 / 32, 1 / 8, 1 / 4, 1 / 2
 
 
 @dataclass
 class Report:
     attempt: Attempt
     outcome: Outcome
-    # Rides on the outcome's commit, to claim the next node.
+    # Runs at the end of the outcome's commit, to claim the next node. `answer` is what it returned.
     then: Callable[[Draft], Any]
     answer: Any = None
     # Why not even the node's failure could be stored.
@@ -48,8 +48,8 @@ class Report:
         except Exception:
             logger.exception("Could not store the outcome of %s; trying again.", node.ref.name)
         session.world.trusted_run = None
-        for pause in _PAUSES:
-            session.scheduler.sleep(pause * min(session.scheduler.settings.lease, 30))
+        for delay in _DELAYS:
+            session.scheduler.sleep(delay * min(session.scheduler.settings.lease, 30))
             try:
                 self._commit(self.outcome)
                 return

@@ -1,8 +1,8 @@
-"""The main process's side of a message: deaths that the pool's process cannot report.
+"""Reports what a pool process cannot: that it died, ran out of time, or was revoked.
 
-This runs in the worker's event loop, which must never wait for the store. Celery's own handling of
-a death calls the task's hooks, and those need the real arguments from the store. So for a node it
-runs in a background thread.
+`NodeRequest` is mixed into each task's request class, and runs in the worker's event loop, which
+must never wait for the store. Celery's own handling of a death calls the task's hooks, and those
+need the real arguments from the store. So for a node that handling runs in a background thread.
 """
 
 import logging
@@ -71,11 +71,11 @@ def _combined(base: type) -> type:
     return type(base.__name__, (NodeRequest, base), {})
 
 
-class _Scene(NamedTuple):
+class _LastWork(NamedTuple):
     """What a dead process was doing."""
 
     # The task of the node whose body it was running, if there was one.
-    victim: str | None
+    task: str | None
     # The Celery task id of that node, unless it is the message's own.
     carried_id: str | None = None
     # The message's first node had ended well before.
@@ -84,12 +84,10 @@ class _Scene(NamedTuple):
 
 class NodeRequest(compat.Request):
     entries: Sequence[Entry] = ()
-    # What the worker's worker lease lists while it holds this message. Empty for a task outside
-    # runs.
+    # The worker's lease lists them while it holds this message. Empty for a task outside runs.
     dispatch_ids: Sequence[str] = ()
-    _death: Death | None = None
-    _note: Note | None = None
-    _scene: _Scene | None = None
+    _has_died = False
+    _last_work: _LastWork | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -129,7 +127,7 @@ class NodeRequest(compat.Request):
             self._died(lost)
             go_on()
         elif self.entries and isinstance(error, WorkerLostError | SystemExit):
-            self._died(lost, partial(self._tell_of_loss, exc_info, failure))
+            self._died(lost, partial(self._announce_loss, exc_info, failure))
         else:
             self._died(TimedOut(failure) if isinstance(error, TimeLimitExceeded) else lost, go_on)
 
@@ -155,72 +153,66 @@ class NodeRequest(compat.Request):
     def _died(self, outcome: Outcome, then: Callable[[], object] = lambda: None) -> None:
         """Reports the death, once, and has Celery go on with it in the background."""
         host = hosts[self.hostname]
-        if self._death is None:
+        topic = f"task {self.id}"
+        if not self._has_died:
+            self._has_died = True
             # Under gevent, `worker_pid` names a greenlet.
             pid = self.worker_pid if host.scratchpads else None
-            note = self._note = host.scratchpads.take(pid) if host.scratchpads and pid else None
+            note = host.scratchpads.take(pid) if host.scratchpads and pid else None
             running = note.ref if note and note.task_id else None
             calling = note.ref if note and not note.task_id else None
             death = Death(
                 host.boot, self.dispatch_ids[0], pid, outcome, self.entries, running, calling
             )
-            self._death = death
             if note and note.token:
                 host.report(partial(store_saved_result, note))
-            host.background.submit(f"task {self.id}", partial(self._examine, host, death))
-        host.background.submit(f"task {self.id}", then)
+            host.background.submit(topic, partial(self._report_death, host, death, note))
+        host.background.submit(topic, then)
 
-    def _examine(self, host: Host, death: Death) -> None:
+    def _report_death(self, host: Host, death: Death, note: Note | None) -> None:
         try:
             if self.entries:
-                self._show_real_arguments(host, death)
+                self._load_last_work(host.runtime, death, note or Note(""))
         except TsumugiError as error:
             logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)
         finally:
             host.report(partial(deaths.report, death=death))
 
-    def _show_real_arguments(self, host: Host, death: Death) -> None:
-        """Those of the running node, for the hooks that Celery is about to call in this process."""
-        first, note = self.entries[0], self._note
+    def _load_last_work(self, runtime: Runtime, death: Death, note: Note) -> None:
+        """Finds the node that was running, and gives its arguments to the hooks that come next."""
 
         def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, str | None]:
-            own = draft.records.locate(first.run_id, first.node_id)
-            victim = deaths.running_node(draft, death)
-            shown = victim if victim and victim.task == self.task.name else own
-            return (
-                own,
-                victim,
-                draft.data.peek(keys.payload(shown.run.id, shown.id)) if shown else None,
-            )
+            first = draft.records.locate(self.entries[0].run_id, self.entries[0].node_id)
+            running = deaths.running_node(draft, death)
+            shown = running if running and running.task == self.task.name else first
+            payload = draft.data.peek(keys.payload(shown.run.id, shown.id)) if shown else None
+            return first, running, payload
 
-        own, victim, payload = Session(host.runtime.scheduler, no_retries).commit(read)
+        first, running, payload = Session(runtime.scheduler, no_retries).commit(read)
         # Its result may be on the scratchpad, and not yet in the store.
-        was_deposited = bool(note and note.token and note.task_id == self.id)
-        self._scene = _Scene(
-            victim.task if victim and not (note and note.token) else None,
-            note.task_id if note and note.task_id not in ("", self.id) else None,
-            was_deposited or bool(own and (own.work_done or own.state is NodeState.WAITING)),
+        was_saved = bool(note.token and note.task_id == self.id)
+        self._last_work = _LastWork(
+            running.task if running and not note.token else None,
+            note.task_id if note.task_id not in ("", self.id) else None,
+            was_saved or bool(first and (first.work_done or first.state is NodeState.WAITING)),
         )
-        arguments = host.runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
+        arguments = runtime.registry.arguments(self.task.name, payload or "[[],{},[]]")
         self.set_arguments(*message_format.with_additions(self.request_dict["kwargs"], *arguments))
 
-    def _tell_of_loss(self, exc_info: Any, failure: Failure) -> None:
+    def _announce_loss(self, exc_info: Any, failure: Failure) -> None:
         """Celery would blame the message's first node, which may have ended long before."""
-        scene = self._scene or _Scene(self.task.name)
-        blames_first = bool(scene.victim and not scene.carried_id)
-        if scene.victim == self.task.name:
+        work = self._last_work or _LastWork(self.task.name)
+        blames_first = bool(work.task and not work.carried_id)
+        if work.task == self.task.name:
             super().on_failure(exc_info, send_failed_event=blames_first)
         else:
-            logger.error(
-                "A process was lost while it served a message for %s: %s",
-                self.name,
-                failure.summary,
-            )
+            lost = "A process was lost while it served a message for %s: %s"
+            logger.error(lost, self.name, failure.summary)
             self.acknowledge()
         failed = {"exception": failure.summary, "traceback": ""}
-        if scene.victim and scene.carried_id and self.eventer:
-            self.eventer.send("task-failed", uuid=scene.carried_id, **failed)
-        if not blames_first and scene.first_ended_well:
+        if work.task and work.carried_id and self.eventer:
+            self.eventer.send("task-failed", uuid=work.carried_id, **failed)
+        if not blames_first and work.first_ended_well:
             self.send_event("task-succeeded", result="'its process was lost later'", runtime=0)
         elif not blames_first:
             self.send_event("task-failed", **failed)

@@ -7,7 +7,6 @@ nodes, which may hang or kill it. So the result and those nodes can go into one 
 
 import json
 import mmap
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 from zlib import crc32
@@ -20,9 +19,6 @@ from celery_tsumugi.model.keys import Ref
 SCRATCHPAD_SIZE = 2**18
 # The main process stores a result that has been on a scratchpad for this many seconds.
 RESULT_WAIT = 0.2
-# The writer's process id, and the length and checksum of the note, which may be read half-written.
-_HEADER = struct.Struct("III")
-_BLANK = bytes(_HEADER.size)
 # For processes that `pool_grow` adds.
 _SPARE = 16
 
@@ -52,31 +48,32 @@ class Scratchpad:
         """``pid`` is that of the process which may write it."""
         # Its one item is the time at which the current callback began, or zero.
         self.callback_began = memory[:8].cast("d")
-        self._memory = memory[8:]
+        # The writer's process id, and the note's length and checksum. It may be read half-written.
+        self._header = memory[8:20].cast("I")
+        self._body = memory[20:]
         self._pid = pid
-
-    @property
-    def writer(self) -> int:
-        return int(_HEADER.unpack_from(self._memory)[0])
 
     def write(self, note: Note) -> bool:
         """Returns False if the note does not fit, or that of a dead process is yet to be read."""
         data = dumps(tuple(note)).encode()
-        size = _HEADER.size + len(data)
-        if size > len(self._memory) or self.writer not in (0, self._pid):
+        if len(data) > len(self._body) or self._header[0] not in (0, self._pid):
             return False
-        self._memory[:size] = _HEADER.pack(self._pid, len(data), crc32(data)) + data
+        self._body[: len(data)] = data
+        self._header[2], self._header[1], self._header[0] = crc32(data), len(data), self._pid
         return True
 
+    @property
+    def writer(self) -> int:
+        return self._header[0]
+
     def read(self) -> Note | None:
-        pid, size, checksum = _HEADER.unpack_from(self._memory)
-        data = bytes(self._memory[_HEADER.size : _HEADER.size + size])
-        return Note(*json.loads(data)) if pid and size and crc32(data) == checksum else None
+        pid, size, checksum = self._header
+        data = bytes(self._body[:size]) if pid else b""
+        return Note(*json.loads(data)) if data and crc32(data) == checksum else None
 
     def wipe(self) -> None:
-        if self.writer == self._pid:
-            self._memory[: _HEADER.size] = _BLANK
-            self.callback_began[0] = 0
+        if self._header[0] == self._pid:
+            self._header[0] = self.callback_began[0] = 0
 
 
 class Scratchpads:

@@ -1,7 +1,7 @@
-"""Runs a callback in a pool process with the care that Celery gives a task.
+"""Interrupts a callback once nobody waits for its answer, so that it frees its process.
 
-It is interrupted once nobody waits for its answer, such as after a cancel or past
-`tsumugi_callback_timeout`, so that it frees its process.
+That happens after a cancel, or past `tsumugi_callback_timeout`. `PoolSession` puts `supervised`
+around each callback. What cannot be interrupted is left to `pool_monitor`.
 """
 
 import _thread
@@ -40,9 +40,9 @@ def close_old_connections() -> None:
 
 
 @contextmanager
-def supervised(is_wanted: Callable[[], bool]) -> Iterator[None]:
+def supervised(is_still_awaited: Callable[[], bool]) -> Iterator[None]:
     try:
-        with interrupting_at(_Watch(is_wanted).remaining):
+        with interrupting_at(_Watch(is_still_awaited).remaining):
             yield
     except Interrupted:
         raise Abandoned from None
@@ -53,13 +53,13 @@ def supervised(is_wanted: Callable[[], bool]) -> Iterator[None]:
 
 
 class _Watch:
-    def __init__(self, is_wanted: Callable[[], bool]) -> None:
-        self._is_wanted = is_wanted
+    def __init__(self, is_still_awaited: Callable[[], bool]) -> None:
+        self._is_still_awaited = is_still_awaited
         self._check_at = time.monotonic() + CHECK_INTERVAL
         self._is_checking = self._is_abandoned = False
 
     def remaining(self) -> float:
-        """Runs in a signal handler or in gevent's hub, so it must neither wait nor take a lock."""
+        """It runs in a signal handler or in gevent's hub, so it must not wait or take a lock."""
         now = time.monotonic()
         if now >= self._check_at and not self._is_checking:
             self._is_checking, self._check_at = True, now + CHECK_INTERVAL
@@ -69,5 +69,5 @@ class _Watch:
     def _check(self) -> None:
         # If the store cannot tell, the callback goes on.
         with suppress(Exception):
-            self._is_abandoned = not self._is_wanted()
+            self._is_abandoned = not self._is_still_awaited()
         self._is_checking = False

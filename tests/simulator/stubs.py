@@ -17,17 +17,9 @@ from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.limits import arrivals, lanes
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, packing, transaction
-from celery_tsumugi.scheduler import session, timers
+from celery_tsumugi.scheduler import cache, session, timers
 from celery_tsumugi.store import memory
-from celery_tsumugi.worker import (
-    executor,
-    keeper,
-    pool,
-    pool_monitor,
-    renewer,
-    scratchpads,
-    supervision,
-)
+from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer, scratchpads
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
@@ -38,8 +30,8 @@ _SMALL = [
     (retention, "_SETS_PER_COMMIT", [2]),
     (retention, "_CHILD_RUNS_PER_COMMIT", [2]),
     (session, "_FOLLOW_UPS_HERE", [1, 3]),
-    (session, "_CELLS_KEPT", [8]),
-    (session, "_READS_PER_CALL", [3]),
+    (cache, "_CELLS_KEPT", [8]),
+    (cache, "_READS_PER_CALL", [3]),
     (timers, "_BATCH", [3]),
     # Here all processes share what they have written, which real ones would have to parse.
     (packing, "_TEXTS_KEPT", [0]),
@@ -101,7 +93,7 @@ def stubbed(world):
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
         patch.setattr(packing, "_recent", {})
-        patch.setattr(supervision, "before_slow_callbacks", set())
+        patch.setattr(executor, "before_slow_callbacks", set())
         patch.setattr(scratchpads, "_SPARE", 0)
         if world.random.random() < 0.7:
             page = world.random.randint(2, 3)
