@@ -119,7 +119,7 @@ __all__ = [
 ]
 
 # Every `celery` command imports this package for its entry point, so names load at first use.
-# A name comes from the first of these modules that has it. The light ones lead.
+# A name comes from the first of these modules that has it. Quick imports come first.
 _MODULES = (
     "errors",
     "model.states",

@@ -8,7 +8,7 @@ class TsumugiError(Exception):
 
 
 class ConfigurationError(TsumugiError):
-    """The settings or the result backend cannot serve."""
+    """A setting is wrong, or the result backend cannot keep runs."""
 
 
 class FlowDefinitionError(TsumugiError, ValueError):

@@ -1,4 +1,7 @@
-"""JSON for front ends: reading what comes in, and showing values with their secrets masked."""
+"""Converts values to and from JSON, for the admin, the REST API and the command line.
+
+Whatever they show of a run must pass through `plain` or `plain_text`, which mask secrets.
+"""
 
 import base64
 import dataclasses
@@ -54,7 +57,7 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Loses types on purpose: times become ISO 8601, durations seconds, and bytes base64."""
+    """Returns JSON's types, with secrets masked. Times become ISO 8601, and bytes base64."""
     match value:
         case SecretStr() | SecretBytes() | Secret():
             return MASK
@@ -103,7 +106,7 @@ def _field(owner: Any, name: str, item: object) -> object:
 
 
 def plain_text(text: str) -> str:
-    """With no URL passwords, and no lone surrogates, which UTF-8 cannot carry."""
+    """Masks the passwords in URLs, and escapes lone surrogates, which UTF-8 cannot carry."""
     return mask_passwords(text).encode(errors="backslashreplace").decode()
 
 
@@ -113,18 +116,18 @@ def _key(key: object) -> str:
 
 
 def shortened(line: str, most: int) -> str:
-    """Mask it first, since half a URL no longer looks like one."""
+    """Cuts a line. Mask it first, since half a URL no longer looks like one."""
     return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
 def tone_of(status: RunStatus | NodeStatus) -> str:
-    """The state in lower case, or ``partial`` for one that completed with failed children."""
+    """Names a colour: the state in lower case, or ``partial`` if it completed with failures."""
     partial = status.state == "COMPLETED" and status.failed_children
     return "partial" if partial else status.state.lower()
 
 
 def seconds_between(start: datetime, end: datetime | None) -> float:
-    """Until now if there is no end. Never negative, since the store's clock is not ours."""
+    """With no end it counts until now. It is never negative, though clocks may differ."""
     return max(0, ((end or datetime.now(UTC)) - start).total_seconds())
 
 

@@ -9,7 +9,7 @@ from celery_tsumugi import ConfigurationError, Tsumugi
 
 
 def get_tsumugi() -> Tsumugi:
-    """The one that ``TSUMUGI_APP`` names, or else that of the current Celery app."""
+    """Returns the `Tsumugi` that ``TSUMUGI_APP`` names, or else the current Celery app's."""
     name = getattr(settings, "TSUMUGI_APP", None)
     try:
         named = resolve_name(name) if isinstance(name, str) else name

@@ -6,7 +6,7 @@ from django.db import models
 
 
 class NoRows(models.Manager[Any]):
-    """So that ``dumpdata`` and the like do not look for a table."""
+    """Keeps ``dumpdata`` and the like from looking for a table."""
 
     def get_queryset(self) -> models.QuerySet[Any]:
         return super().get_queryset().none()

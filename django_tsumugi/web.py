@@ -38,19 +38,19 @@ _STATUSES: list[tuple[type[TsumugiError], int]] = [
 
 
 def may(request: HttpRequest, verb: Verb) -> bool:
-    """As elsewhere in the admin, who may change may also view."""
+    """As elsewhere in the admin, the permission to change includes that to view."""
     verbs = ("view", "change") if verb == "view" else (verb,)
     user: Any = request.user
     return any(user.has_perm(f"django_tsumugi.{each}_run") for each in verbs)
 
 
 def status_of(error: TsumugiError) -> int:
-    """The rest are not the caller's fault: an outage, or a wrong set-up."""
+    """An error that is not listed is an outage or a wrong set-up, and not the caller's fault."""
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), UNAVAILABLE)
 
 
 def declared(name: str) -> Flow[Any, Any] | Workflow[Any, Any]:
-    """The only way from a name to something to start, since `Tsumugi.start` takes tasks too."""
+    """Finds a flow or a workflow. `Tsumugi.start` would let a web user start any task by name."""
     try:
         return get_tsumugi().flows[name]
     except KeyError:

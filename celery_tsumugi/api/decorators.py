@@ -1,42 +1,69 @@
-"""The decorators that are called with options, as type checkers need to see them."""
+"""What the decorators of `Tsumugi` need: their types, and a check of their order."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar, overload
+from functools import partial
+from types import FunctionType
+from typing import Any, Protocol, TypeVar, overload
+
+from celery import Celery
 
 from celery_tsumugi.api.flow import Flow, Workflow
 from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
+from celery_tsumugi.errors import FlowDefinitionError
 
 J = TypeVar("J")
 R = TypeVar("R")
 
 
-class FlowDecorator:
-    """``tsumugi.flow(...)``, waiting for its function."""
-
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self._make = make
-
+class FlowDecorator(Protocol):
     @overload
     def __call__(self, function: Callable[[FlowBuilder[J]], Node[R]], /) -> Flow[J, R]: ...
     @overload
     def __call__(self, function: Callable[[FlowBuilder[J]], None], /) -> Flow[J, None]: ...
-    def __call__(self, function: Any, /) -> Any:
-        return self._make(function)
 
 
-class WorkflowDecorator:
-    """``tsumugi.workflow(...)``, waiting for its function."""
-
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self._make = make
-
+class WorkflowDecorator(Protocol):
     @overload
     def __call__(
         self, function: Callable[[J, Step], Coroutine[Any, Any, R]], /
     ) -> Workflow[J, R]: ...
     @overload
     def __call__(self, function: Callable[[J, Step], R], /) -> Workflow[J, R]: ...
-    def __call__(self, function: Any, /) -> Any:
-        return self._make(function)
+
+
+class DecoratorOrder:
+    """Refuses a task decorator above ours, which would make a second task or lose its options."""
+
+    def __init__(self, app: Celery) -> None:
+        # By `id`, since hashing a lazy task would evaluate it. The registry keeps each one alive.
+        self._errors: dict[int, str] = {}
+        self._task = app.task
+        app.task = self._checked_task
+
+    def add_performer(self, task: object, name: str) -> None:
+        self._errors[id(task)] = (
+            f"the decorators of {name!r} are in the wrong order: "
+            "put @tsumugi.performer above @app.task or @shared_task"
+        )
+
+    def add_flow(self, flow: object, name: str) -> None:
+        self._errors[id(flow)] = (
+            f"{name!r} is a flow or a workflow, and cannot be a Celery task too: remove the "
+            "@app.task or @shared_task above its @tsumugi.flow or @tsumugi.workflow"
+        )
+
+    def _checked_task(self, *args: Any, **options: Any) -> Any:
+        if args:
+            return self._checked(self._task, *args, **options)
+        return partial(self._checked, self._task(**options))
+
+    def _checked(self, make_task: Callable[..., Any], fun: Any, *args: Any, **options: Any) -> Any:
+        inner = fun
+        # Other decorators may stand between the two. `isinstance` would evaluate a lazy task.
+        while type(inner) is FunctionType:
+            inner = getattr(inner, "__wrapped__", None)
+        if error := self._errors.get(id(inner)):
+            raise FlowDefinitionError(error)
+        return make_task(fun, *args, **options)

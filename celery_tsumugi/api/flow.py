@@ -1,4 +1,4 @@
-"""Flows and workflows as users hold them: things to start and to schedule."""
+"""`Flow` and `Workflow`, which add starting and scheduling to the classes of `definition`."""
 
 from collections.abc import Callable, Mapping
 from datetime import tzinfo
@@ -15,13 +15,12 @@ from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowDefinition
-from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import cron as cron_times
 from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.names import Id, check_id, check_text
 from celery_tsumugi.model.options import check_option
-from celery_tsumugi.model.records import RunRecord, ScheduleRecord
+from celery_tsumugi.model.records import ScheduleRecord
 from celery_tsumugi.runtime import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +64,7 @@ class Startable(Runnable[I, R_co]):
         runtime.change(lambda draft: schedules.upsert(draft, self.name, schedule_id, wanted))
 
     def remove_schedule(self, id: Id) -> bool:
-        """Tells whether there was one. Its runs go on."""
+        """Removes a schedule, and returns whether there was one. Its runs go on."""
         schedule_id = _schedule_id(id)
         return self.runtime().change(lambda draft: schedules.remove(draft, self.name, schedule_id))
 
@@ -77,16 +76,9 @@ class Startable(Runnable[I, R_co]):
         runtime, schedule_id = self.runtime(), _schedule_id(id)
         with refusing(InvalidInputError):
             ending = "" if suffix is None else check_id(suffix, "suffix")
-
-        def rule(draft: Draft) -> tuple[RunRecord, bool]:
-            run = schedules.fire_now(draft, self.name, schedule_id, ending)
-            return run, run.nonce == draft.nonce
-
-        record, created = runtime.change(rule)
-        # An expired run of this id is in the way, and each try deletes more of it.
-        while record.deleting:
-            record, created = runtime.change(rule)
-        return Run(runtime, record, created=created)
+        return starting.create(
+            runtime, lambda d: schedules.fire_now(d, self.name, schedule_id, ending)
+        )
 
     def schedules(self) -> list[ScheduleStatus]:
         return self.runtime().read(partial(overview.schedules, runnable=self))

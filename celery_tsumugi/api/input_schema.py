@@ -1,4 +1,7 @@
-"""An input's JSON Schema, in which every secret is ``writeOnly`` and no default holds one."""
+"""Makes the JSON Schema of a flow's input, which the admin, REST and the command line show.
+
+Every secret in it is marked ``writeOnly``, and no default in it holds a secret.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -38,7 +41,7 @@ class _WithoutSecrets(GenerateJsonSchema):
         return super().default_schema(schema)
 
     def _parts(self, part: Any, seen: set[int]) -> Iterator[Any]:
-        """All that lies within a core schema, its default included."""
+        """Yields every part of a core schema, including the parts of its default."""
         if id(part) in seen:
             return
         seen.add(id(part))
@@ -58,7 +61,7 @@ class _WithoutSecrets(GenerateJsonSchema):
 
 
 def _is_secret(part: Any) -> bool:
-    """A secret type's core schema, or an object with a secret field."""
+    """Whether this is the core schema of a secret type, or an object with a secret field."""
     if not isinstance(part, dict):
         kind: type = type(part)
         return _is_object(part) and bool(secret_fields(kind))

@@ -1,4 +1,4 @@
-"""Reads across runs: lists of runs, schedules, limits, workers and the store."""
+"""Reads what spans many runs, for `Tsumugi`: lists of runs, schedules, limits and workers."""
 
 import json
 import math
@@ -8,27 +8,21 @@ from functools import partial
 from typing import Any
 
 from celery_tsumugi.api.readers import Detail, run_status
-from celery_tsumugi.api.status import (
-    LimitStatus,
-    RunPage,
-    RunStatus,
-    ScheduleStatus,
-    StoreStatus,
-    WorkerStatus,
-)
+from celery_tsumugi.api.run import MAX_PAGE, check_run_id
+from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, ScheduleStatus, WorkerStatus
 from celery_tsumugi.codec.secret_fields import wrap_secrets
 from celery_tsumugi.codec.values import decode
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.definition.runnable import Runnable
+from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, pauses
-from celery_tsumugi.errors import RunNotFoundError
+from celery_tsumugi.errors import InvalidInputError, RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.names import as_datetime
+from celery_tsumugi.model.names import as_datetime, check_count, check_text, suggestion
 from celery_tsumugi.model.node_fields import Lane
 from celery_tsumugi.model.records import ScheduleRecord
 from celery_tsumugi.model.shape import Kind
@@ -36,24 +30,33 @@ from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import PAGE, Member, Range, Size
 from celery_tsumugi.runtime import Runtime
 
-_MOST = 10_000
+_MAX_PAUSES = 10_000
 
 
 def runs(
     runtime: Runtime,
-    flow: str | None,
-    state: RunState | None,
-    group: str | None,
-    before: str | None,
+    flow: str | Runnable[Any, Any] | None,
+    state: RunState | str | None,
+    group: str | int | None,
     limit: int,
+    before: str | None,
     detail: Detail,
-    budget: float,
+    max_scanned: float,
 ) -> RunPage:
-    """Newest first. A group's runs are sifted for the other filters, about ``budget`` at most."""
+    """Newest first. No index combines a group with other filters, so a group's runs are scanned."""
+    with refusing(InvalidInputError):
+        check_count(limit, "limit", most=MAX_PAGE)
+        flow = None if flow is None else check_text(runtime.registry.name_of(flow), "flow")
+        group = None if group is None else check_text(group, "group")
+        if state is not None and state not in list(RunState):
+            hint = suggestion(str(state).upper(), map(str, RunState))
+            raise ValueError(f"unknown state {state!r}{hint}")
+    state = None if state is None else RunState(state)
     index = keys.index(flow, state) if group is None else keys.group_index(group)
     below = math.inf
     if before is not None:
-        below = runtime.read(lambda draft: draft.data.peek(Member(keys.index(), before)))
+        cursor = Member(keys.index(), check_run_id(before))
+        below = runtime.read(lambda draft: draft.data.peek(cursor))
         if below is None:
             raise RunNotFoundError(f"no run {before!r} to list the runs before; it may be deleted")
 
@@ -80,7 +83,7 @@ def runs(
         if len(members) < size:
             return RunPage(found, None)
         last, below = members[-1]
-        if (budget := budget - size) <= 0:
+        if (max_scanned := max_scanned - size) <= 0:
             return RunPage(found, last)
 
 
@@ -91,31 +94,27 @@ def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus
     ]
     draft.data.need(keys.schedule(flow, schedule_id) for schedule_id in ids)
     texts = {schedule_id: draft.data.peek(keys.schedule(flow, schedule_id)) for schedule_id in ids}
+    records = {i: ScheduleRecord.unpack(text) for i, text in texts.items() if text}
     return [
-        _schedule(runnable, i, ScheduleRecord.unpack(text)) for i, text in texts.items() if text
+        ScheduleStatus(
+            id=schedule_id,
+            flow=flow,
+            cron=record.cron,
+            tz=record.tz,
+            # Version 0.1.0 stored some secrets' defaults as plain text.
+            input=wrap_secrets(decode(record.input), runnable.input_type),
+            group=record.group,
+            next_run_at=as_datetime(record.next_run_at),
+            last_fired_at=as_datetime(record.last_fired_at),
+            last_run_id=record.last_run_id,
+            skipped=record.skipped,
+        )
+        for schedule_id, record in records.items()
     ]
 
 
-def _schedule(
-    runnable: Runnable[Any, Any], schedule_id: str, record: ScheduleRecord
-) -> ScheduleStatus:
-    return ScheduleStatus(
-        id=schedule_id,
-        flow=runnable.name,
-        cron=record.cron,
-        tz=record.tz,
-        # Version 0.1.0 stored some secrets' defaults as plain text.
-        input=wrap_secrets(decode(record.input), runnable.input_type),
-        group=record.group,
-        next_run_at=as_datetime(record.next_run_at),
-        last_fired_at=as_datetime(record.last_fired_at),
-        last_run_id=record.last_run_id,
-        skipped=record.skipped,
-    )
-
-
 def pause_revisions(draft: Draft) -> dict[str, str]:
-    members = sorted(draft.data.peek(Range(keys.PAUSED, _MOST)))
+    members = sorted(draft.data.peek(Range(keys.PAUSED, _MAX_PAUSES)))
     return {name: pauses.revision(score) for name, score in members}
 
 
@@ -156,10 +155,6 @@ def worker_statuses(draft: Draft) -> list[WorkerStatus]:
         )
         for boot, capabilities in workers.capabilities_of(draft, live).items()
     ]
-
-
-def store_status(runtime: Runtime) -> StoreStatus:
-    return StoreStatus(*runtime.scheduler.store.describe())
 
 
 def queues(registry: Registry, flow: Runnable[Any, Any]) -> dict[str, str | None]:

@@ -1,4 +1,7 @@
-"""Builds the statuses of runs and nodes from the store."""
+"""Builds the statuses of runs and nodes from their stored records, for `Run` and `overview`.
+
+These reads set no guards on nodes or counters, so that a busy run cannot starve a reader.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -101,13 +104,13 @@ def _run_waits_for(run: RunRecord) -> str | None:
         return f"its nodes to end, since {run.abort.reason}"
     if run.parked:
         return f"group {run.group!r}"
-    return f"its start, at {_clock(run.due)}" if run.state is RunState.SCHEDULED else None
+    return f"its start, at {_time_text(run.due)}" if run.state is RunState.SCHEDULED else None
 
 
 def node_statuses(
     draft: Draft, registry: Registry, run: RunRecord, node_ids: Sequence[str], detail: Detail
 ) -> list[NodeStatus]:
-    """Unknown ids are left out. The nodes are not guarded, so a busy run cannot starve a reader."""
+    """Unknown ids are left out."""
     parts = [keys.node] if detail == "none" else _PARTS
     draft.data.need(part(run.id, node_id) for node_id in node_ids for part in parts)
     nodes = filter(None, (draft.records.peek(run, node_id) for node_id in node_ids))
@@ -130,10 +133,8 @@ def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRec
     if node.children:
         counter, failed = keys.open_children(run_id, node.id), keys.failed_children(run_id, node.id)
         draft.data.need((counter, Size(failed)))
-        open_children, failed_children = (
-            draft.counters.value(counter, exact=False),
-            draft.data.peek(Size(failed)),
-        )
+        open_children = draft.counters.value(counter, exact=False)
+        failed_children = draft.data.peek(Size(failed))
     return NodeStatus(
         id=node.id,
         kind=node.kind,
@@ -231,7 +232,7 @@ def _node_waits_for(node: NodeRecord) -> str | None:
     if node.note or node.finished:
         return node.note
     if node.state is NodeState.SCHEDULED:
-        return f"its next attempt, at {_clock(node.due)}" if node.due else None
+        return f"its next attempt, at {_time_text(node.due)}" if node.due else None
     if node.state is NodeState.QUEUED:
         return f"a worker on queue {node.queue!r}"
     if node.state is not NodeState.WAITING:
@@ -240,7 +241,7 @@ def _node_waits_for(node: NodeRecord) -> str | None:
         return "its children" if node.pending_state else f"run {node.child_run!r}"
     causes = [f"the event {name!r}" for name in node.awaits_events]
     causes += [f"node {child_id!r}" for child_id in node.awaits_children]
-    causes += [f"the time {_clock(node.due)}"] if node.due else []
+    causes += [f"the time {_time_text(node.due)}"] if node.due else []
     return " or ".join(causes)
 
 
@@ -248,5 +249,5 @@ def _time(seconds: float) -> datetime:
     return datetime.fromtimestamp(min(max(seconds, _EARLIEST), _LATEST), UTC)
 
 
-def _clock(seconds: float | None) -> str:
+def _time_text(seconds: float | None) -> str:
     return f"{_time(seconds or 0):%Y-%m-%d %H:%M:%S} UTC"

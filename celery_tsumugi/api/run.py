@@ -1,4 +1,8 @@
-"""The handle of a run."""
+"""`Run`, the handle through which users wait for a run, read it and change it.
+
+A handle belongs to one run. If that is deleted and its id is used again, the handle raises
+`ResultExpiredError` and never touches the new run.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +24,7 @@ from celery_tsumugi.errors import (
     ResultExpiredError,
     RunCancelledError,
     RunFailedError,
+    RunNotFoundError,
 )
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -41,6 +46,13 @@ R_co = TypeVar("R_co", covariant=True)
 
 _PAGE = 100
 MAX_PAGE = 1000
+_MAX_RUN_ID = 1000
+
+
+def check_run_id(run_id: object) -> str:
+    if not isinstance(run_id, str) or not run_id.isprintable() or len(run_id) > _MAX_RUN_ID:
+        raise RunNotFoundError("no such run: a run's id is short text, like 'name:id'")
+    return run_id
 
 
 class Run(Generic[R_co]):
@@ -61,7 +73,7 @@ class Run(Generic[R_co]):
         return f"<Run {self.id}>"
 
     def wait(self, timeout: Duration | None = None) -> R_co:
-        """Gives the result. An outage of the store is waited out."""
+        """Waits for the run's end, also through outages of the store, and returns its result."""
         with refusing(InvalidInputError):
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
         return wait_for(self._runtime, self.id, self._outcome, seconds)  # type: ignore[no-any-return]
@@ -80,7 +92,7 @@ class Run(Generic[R_co]):
         raise NodeNotFoundError(f"run {self.id!r} has no node {node_id!r}{hint}")
 
     def nodes(self, *, detail: Detail = "all") -> Iterator[NodeStatus]:
-        """All of them: as declared, each followed by its descendants."""
+        """Yields the declared nodes in their order, each followed by its descendants."""
         # No recursion, since spawned trees have no bound on their depth.
         stack = [self._all_children(None, detail)]
         while stack:
@@ -126,7 +138,7 @@ class Run(Generic[R_co]):
         self._change(lambda draft, run: resume.resume(draft, run, node_id), if_revision)
 
     def send(self, name: str, value: object = None, *, if_revision: str | None = None) -> None:
-        """The value is kept until the run asks for it."""
+        """Sends an event. Its value is kept until the run asks for it."""
         with refusing(InvalidInputError):
             name = check_text(name, "an event's name")
         limit = self._runtime.registry.settings.max_value_size

@@ -1,10 +1,16 @@
-"""Starting a run: checking the call, and then one commit."""
+"""Starts a run, for `Tsumugi.start` and the `start` of flows and workflows.
+
+Checking the call is apart from storing the run, so that `start_on_commit` can refuse a bad call at
+once and store the run later.
+"""
 
 import json
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal, TypedDict
 
 from celery.app.task import Context as CeleryRequest
@@ -59,7 +65,7 @@ class NodeStart(_RunStart, NodeOptions, total=False):
 def prepare(
     runtime: Runtime, target: Any, value: object, options: Mapping[str, Any]
 ) -> Callable[[], Run[Any]]:
-    """All that can be refused is refused here, before the returned function stores anything."""
+    """Checks the call, and returns the function that stores the run."""
     registry = runtime.registry
     target = _resolve(registry, target, value)
     name = registry.name_of(target)
@@ -87,9 +93,7 @@ def prepare(
             registry, name, _task_input(registry, name, value), node_options
         )
     launch = replace(launch, **overrides)
-    return lambda: _start_for_caller(
-        runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise"
-    )
+    return partial(_start, runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise")
 
 
 def _resolve(registry: Registry, target: Any, value: object) -> Any:
@@ -157,31 +161,30 @@ def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
     return json.loads(text) or None
 
 
-def _start_for_caller(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
-    app, name = runtime.registry.app, launch.shape.name
-    with tenants.starting(app, name, run_id, launch.headers) as headers:
-        own = launch if headers is launch.headers else replace(launch, headers=headers)
-        return _start(runtime, run_id, own, must_create)
-
-
 def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
-    if (tracing := telemetry.tracing()) is None:
-        return _store(runtime, run_id, launch, must_create)
-    with tracing.starting(launch.shape.name, run_id, launch.headers) as headers:
-        return _store(runtime, run_id, replace(launch, headers=headers), must_create)
+    app, name, tracing = runtime.registry.app, launch.shape.name, telemetry.tracing()
+    with (
+        tenants.starting(app, name, run_id, launch.headers) as headers,
+        tracing.starting(name, run_id, headers) if tracing else nullcontext(headers) as headers,
+    ):
+        launch = replace(launch, headers=headers)
+        run = create(runtime, lambda draft: lifecycle.start_once(draft, run_id, launch))
+        if must_create and not run.created:
+            raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")
+        return run
 
 
-def _store(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
+def create(runtime: Runtime, start: Callable[[Draft], RunRecord]) -> Run[Any]:
+    """Commits ``start``, which returns the new run or the one that already has its id."""
+
     def rule(draft: Draft) -> tuple[RunRecord, bool]:
-        run = lifecycle.start_once(draft, run_id, launch)
+        run = start(draft)
         return run, run.nonce == draft.nonce
 
     record, created = runtime.change(rule)
     # An expired run of this id is in the way, and each try deletes more of it.
     while record.deleting:
         record, created = runtime.change(rule)
-    if must_create and not created:
-        raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")
     return Run(runtime, record, created=created)
 
 

@@ -1,4 +1,4 @@
-"""Snapshots of runs, nodes, schedules, limits and workers."""
+"""The read-only snapshots that the API returns. The REST API's replies have the same fields."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

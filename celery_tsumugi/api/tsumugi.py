@@ -1,4 +1,8 @@
-"""`Tsumugi`, which a Celery app gets all the rest from."""
+"""`Tsumugi`, the entry point. Users define, start and inspect everything through it.
+
+Its methods check their arguments, and hand the work to a runtime: the cluster's, or one in this
+process under ``task_always_eager`` and `run_locally`.
+"""
 
 import inspect
 import math
@@ -11,11 +15,10 @@ from celery import Celery
 
 from celery_tsumugi import compat
 from celery_tsumugi.api import overview, starting
-from celery_tsumugi.api.decorator_order import DecoratorOrder
-from celery_tsumugi.api.decorators import FlowDecorator, WorkflowDecorator
+from celery_tsumugi.api.decorators import DecoratorOrder, FlowDecorator, WorkflowDecorator
 from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
-from celery_tsumugi.api.run import MAX_PAGE, Run
+from celery_tsumugi.api.run import MAX_PAGE, Run, check_run_id
 from celery_tsumugi.api.starting import NodeStart
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, StoreStatus, WorkerStatus
 from celery_tsumugi.backends.opening import open_store
@@ -33,10 +36,9 @@ from celery_tsumugi.errors import (
     FlowDefinitionError,
     FlowNotFoundError,
     InvalidInputError,
-    RunNotFoundError,
 )
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.names import check_count, check_text, suggestion
+from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.states import RunState
@@ -48,8 +50,6 @@ J = TypeVar("J")
 R = TypeVar("R")
 P = ParamSpec("P")
 S = TypeVar("S", bound=Startable[Any, Any])
-
-_MAX_RUN_ID = 1000
 
 
 class Tsumugi:
@@ -107,7 +107,7 @@ class Tsumugi:
         def make(function: Any) -> Flow[Any, Any]:
             return self._add(Flow(self._registry, function, _name(name, function), **options))
 
-        return FlowDecorator(make) if function is None else make(function)
+        return make if function is None else make(function)
 
     @overload
     def workflow(self, function: Callable[[J, Step], Coroutine[Any, Any, R]]) -> Workflow[J, R]: ...
@@ -125,7 +125,7 @@ class Tsumugi:
             workflow.handle(function)
             return workflow
 
-        return WorkflowDecorator(make) if function is None else make(function)
+        return make if function is None else make(function)
 
     def define_workflow(
         self,
@@ -191,7 +191,7 @@ class Tsumugi:
 
     def run(self, run_id: str) -> Run[Any]:
         runtime = self._runtime()
-        return Run(runtime, runtime.read(partial(lifecycle.existing, run_id=_check_run_id(run_id))))
+        return Run(runtime, runtime.read(partial(lifecycle.existing, run_id=check_run_id(run_id))))
 
     def runs(
         self,
@@ -204,7 +204,8 @@ class Tsumugi:
         detail: Detail = "own",
     ) -> list[RunStatus]:
         """A page of runs, newest first. For the next, pass the last one's id as ``before``."""
-        return self._runs(flow, state, group, limit, before, detail, math.inf).runs
+        page = overview.runs(self._runtime(), flow, state, group, limit, before, detail, math.inf)
+        return page.runs
 
     def page_of_runs(
         self,
@@ -217,29 +218,7 @@ class Tsumugi:
         detail: Detail = "own",
     ) -> RunPage:
         """As `runs`, but it reads a bounded amount even where few of a group's runs match."""
-        return self._runs(flow, state, group, limit, before, detail, MAX_PAGE)
-
-    def _runs(
-        self,
-        flow: str | Runnable[Any, Any] | None,
-        state: RunState | str | None,
-        group: str | int | None,
-        limit: int,
-        before: str | None,
-        detail: Detail,
-        budget: float,
-    ) -> RunPage:
-        with refusing(InvalidInputError):
-            check_count(limit, "limit", most=MAX_PAGE)
-            name = None if flow is None else check_text(self._registry.name_of(flow), "flow")
-            group = None if group is None else check_text(group, "group")
-            if state is not None and state not in list(RunState):
-                raise ValueError(
-                    f"unknown state {state!r}{suggestion(str(state).upper(), map(str, RunState))}"
-                )
-        wanted = None if state is None else RunState(state)
-        before = None if before is None else _check_run_id(before)
-        return overview.runs(self._runtime(), name, wanted, group, before, limit, detail, budget)
+        return overview.runs(self._runtime(), flow, state, group, limit, before, detail, MAX_PAGE)
 
     # Operating.
 
@@ -248,7 +227,7 @@ class Tsumugi:
         return self._runtime().change(partial(pauses.pause, task=self._pausable(name)))
 
     def unpause(self, name: Any, *, if_revision: str | None = None) -> bool:
-        """False, with nothing changed, if it has no pause, or one with another revision."""
+        """Ends the pause. Returns False if there is none, or it has another revision."""
         task = self._pausable(name)
         return self._runtime().change(partial(pauses.unpause, task=task, if_revision=if_revision))
 
@@ -256,14 +235,14 @@ class Tsumugi:
         return list(self.pause_revisions())
 
     def pause_revisions(self) -> dict[str, str]:
-        """By the names that are paused. Each pause of a task has a revision of its own."""
+        """Maps each paused name to the revision of its pause, which a later pause will not have."""
         return self._runtime().read(overview.pause_revisions)
 
     def limits(self) -> list[LimitStatus]:
         return self._runtime().read(partial(overview.limit_statuses, registry=self._registry))
 
     def workers(self) -> list[WorkerStatus]:
-        """Those whose lease is running."""
+        """The live workers: those whose lease has not expired."""
         return self._runtime().read(overview.worker_statuses)
 
     def move_broker(self) -> None:
@@ -271,15 +250,15 @@ class Tsumugi:
         self._cluster.move_broker()
 
     def store_status(self) -> StoreStatus:
-        """Asks the server, so it raises `StoreUnavailableError` if that is away."""
-        return overview.store_status(self._runtime())
+        """Asks the server, and so raises `StoreUnavailableError` during an outage."""
+        return StoreStatus(*self._runtime().scheduler.store.describe())
 
     def queues(self, flow: Runnable[Any, Any]) -> dict[str, str | None]:
         """For each node that runs a task, its queue; None where that depends on the input."""
         return overview.queues(self._registry, flow)
 
     def _pausable(self, target: Any) -> str:
-        """A misspelt name would pause nothing, and leave the operator none the wiser."""
+        """Returns the target's name. An unknown one is refused, since it would pause nothing."""
         with refusing(InvalidInputError):
             self._registry.check_target(target)
         name = self._registry.name_of(target)
@@ -291,8 +270,8 @@ class Tsumugi:
             nodes = (node for flow in self._flows.values() for node in flow.shape.nodes)
             known.update(n.task for n in nodes if n.task and not is_flow(self._flows.get(n.task)))
         if name not in known:
-            theirs = (each for each in known if not each.startswith(("celery.", "tsumugi.")))
-            raise FlowNotFoundError(f"no task or workflow {name!r}{suggestion(name, theirs)}")
+            users = (each for each in known if not each.startswith(("celery.", "tsumugi.")))
+            raise FlowNotFoundError(f"no task or workflow {name!r}{suggestion(name, users)}")
         return name
 
     def _add(self, flow: S) -> S:
@@ -316,9 +295,3 @@ def _name(given: str | None, function: Any) -> str:
     if as_runnable(function) or not callable(function):
         raise FlowDefinitionError(f"expected a function, not {function!r}; give a name as name=...")
     return str(function.__name__) if given is None else given
-
-
-def _check_run_id(run_id: object) -> str:
-    if not isinstance(run_id, str) or not run_id.isprintable() or len(run_id) > _MAX_RUN_ID:
-        raise RunNotFoundError("no such run: a run's id is short text, like 'name:id'")
-    return run_id

@@ -1,4 +1,4 @@
-"""Waiting for a run's end, for no longer than the caller said, whatever the store does."""
+"""Implements `Run.wait`, which must end at the caller's timeout whatever the store does."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""From what is typed to the project's `Tsumugi`, its flows and runs, and values."""
+"""Turns a command's arguments into the project's `Tsumugi`, a flow, a run or a JSON value."""
 
 import sys
 from difflib import get_close_matches
@@ -16,7 +16,7 @@ _MAX_TIMEOUT = 10**9
 
 
 def _check_timeout(ctx: click.Context, option: click.Parameter, seconds: float | None) -> Any:
-    """Now, since the wait comes only after the run has been started."""
+    """The API would refuse a bad timeout only after the run had been started."""
     if seconds is not None and not 0 <= seconds <= _MAX_TIMEOUT:
         raise click.BadParameter(f"give 0 to {_MAX_TIMEOUT:,} seconds")
     return seconds
@@ -47,7 +47,7 @@ def load_tsumugi() -> Tsumugi:
 
 
 def task_names(tsumugi: Tsumugi) -> set[str]:
-    """Without Celery's own and ours."""
+    """Returns the names of the user's tasks, without Celery's and ours."""
     return {name for name in tsumugi.app.tasks if not name.startswith(("celery.", "tsumugi."))}
 
 

@@ -1,11 +1,11 @@
-"""The commands that change something."""
+"""The commands that start, cancel, resume, send to, pause or move something."""
 
 from difflib import get_close_matches
 from typing import Any
 
 import click
 
-from celery_tsumugi import Kind, Run, RunCancelledError, RunFailedError, RunStatus
+from celery_tsumugi import Kind, Run, RunCancelledError, RunFailedError
 from celery_tsumugi.cli.arguments import (
     find_run,
     load_tsumugi,
@@ -55,7 +55,9 @@ def cancel(run_id: str, grace: float | None) -> None:
     """Cancel a run."""
     run = find_run(load_tsumugi(), run_id)
     run.cancel(grace)
-    _say_state(run.status(detail="none"))
+    status = run.status(detail="none")
+    reason = f", and waits for {status.waiting_for}" if status.waiting_for else ""
+    say(f"{status.id} is {status.state}{reason}.")
 
 
 @click.command()
@@ -113,11 +115,6 @@ def move_broker() -> None:
 def _check_timeout(wait: bool, timeout: float | None) -> None:
     if timeout is not None and not wait:
         raise Refusal("--timeout limits the waiting, so it needs --wait")
-
-
-def _say_state(status: RunStatus) -> None:
-    reason = f", and waits for {status.waiting_for}" if status.waiting_for else ""
-    say(f"{status.id} is {status.state}{reason}.")
 
 
 def _print_result(run: Run[Any], timeout: float | None) -> None:

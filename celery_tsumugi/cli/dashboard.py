@@ -1,4 +1,4 @@
-"""`dashboard`."""
+"""The `dashboard` command. It imports Django only when it runs, since Django is optional."""
 
 import errno
 import signal

@@ -1,4 +1,4 @@
-"""What `show` prints beside the tree: a run's facts, and all about one node."""
+"""Formats what `show` prints beside the tree: a run's details, or those of one node."""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,4 +1,4 @@
-"""How a command ends: its exit code, and one line for whatever went wrong."""
+"""Turns whatever ends a command into an exit code and a one-line message."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ class Exit(IntEnum):
     WRONG_CALL = 2
     CANCELLED = 3
     TIMED_OUT = 4
-    STORE_AWAY = 5
+    STORE_UNAVAILABLE = 5
     UNEXPECTED = 6
     # What a shell reports for SIGINT and SIGPIPE.
     INTERRUPTED = 130
@@ -36,7 +36,7 @@ class Refusal(click.ClickException):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns a hint to append to a message about an unknown name."""
     names = sorted(known)
     # A task's name is easily typed without its module.
     whole = [each for each in names if each.endswith(f".{name}")]
@@ -61,7 +61,7 @@ def one_line_errors() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise click.exceptions.Exit(Exit.PIPE_CLOSED.value) from None
     except celery_tsumugi.StoreUnavailableError as error:
-        raise Refusal(f"the store is unavailable: {error}", Exit.STORE_AWAY) from None
+        raise Refusal(f"the store is unavailable: {error}", Exit.STORE_UNAVAILABLE) from None
     except celery_tsumugi.TsumugiError as error:
         raise Refusal(str(error)) from None
     except Exception as error:

@@ -1,8 +1,9 @@
-"""`flows`, `runs` and `schedules`."""
+"""The commands that print a table: `flows`, `runs` and `schedules`."""
 
 from typing import Any
 
 import click
+from rich.text import Text
 
 from celery_tsumugi import Flow, RunStatus, Workflow
 from celery_tsumugi.cli import output
@@ -66,23 +67,17 @@ def runs(flow: str | None, state: str | None, as_json: bool, **filters: Any) -> 
         output.print_json(page)
         return
     if page.runs:
-        output.print_table(
-            ("RUN", "STATE", "CREATED (UTC)", "TIME", "NOTE"),
-            (
-                (
-                    run.id,
-                    output.state_of(run),
-                    clock(run.created_at),
-                    output.elapsed(run.started_at, run.finished_at),
-                    _note(run),
-                )
-                for run in page.runs
-            ),
-        )
+        headings = "RUN", "STATE", "CREATED (UTC)", "TIME", "NOTE"
+        output.print_table(headings, map(_run_row, page.runs))
     if page.next:
         output.say(f"For older runs, add --before {page.next}")
     elif not page.runs:
         output.say("No runs.")
+
+
+def _run_row(run: RunStatus) -> tuple[Text | str, ...]:
+    took = output.elapsed(run.started_at, run.finished_at)
+    return run.id, output.state_of(run), clock(run.created_at), took, _note(run)
 
 
 def _note(run: RunStatus) -> str:
@@ -104,20 +99,12 @@ def schedules(name: str | None, as_json: bool) -> None:
     if as_json:
         output.print_json(found)
     elif found:
+        rows = (
+            (s.flow, s.id, s.cron, s.tz, clock(s.next_run_at), str(s.skipped), s.last_run_id or "")
+            for s in found
+        )
         output.print_table(
-            ("FLOW", "ID", "CRON", "ZONE", "NEXT (UTC)", "SKIPPED", "LAST RUN"),
-            (
-                (
-                    s.flow,
-                    s.id,
-                    s.cron,
-                    s.tz,
-                    clock(s.next_run_at),
-                    str(s.skipped),
-                    s.last_run_id or "",
-                )
-                for s in found
-            ),
+            ("FLOW", "ID", "CRON", "ZONE", "NEXT (UTC)", "SKIPPED", "LAST RUN"), rows
         )
     else:
         output.say("No schedules.")

@@ -1,4 +1,4 @@
-"""Reads the part of a run that is worth showing, in a bounded number of rows."""
+"""Reads the nodes that `tree` draws. It reads a bounded number, however large the run is."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ _DECLARED = 200
 # Children, and the nodes of subflows, over the whole run.
 _DESCENDANTS = 100
 # A node with more children than this shows only some failed ones.
-_UNFOLDED = 8
+_ALL_SHOWN = 8
 _FAILED = 5
 _DEPTH = 4
 # Nodes whose progress and steps are read.
@@ -21,7 +21,7 @@ _DETAILED = 30
 class Branch:
     nodes: list[tuple[NodeStatus, "Branch"]] = field(default_factory=list)
     # Siblings that were not read.
-    folded: int = 0
+    omitted: int = 0
 
 
 def outline(tsumugi: Tsumugi, run: Run[Any]) -> Branch:
@@ -41,8 +41,8 @@ class _Reader:
 
     def _detailed(self, run: Run[Any], node: NodeStatus) -> NodeStatus:
         # The only node of a workflow has nothing to show but its steps.
-        telling = node.state not in (NodeState.COMPLETED, NodeState.QUEUED) or len(run.graph) == 1
-        if node.kind is Kind.TASK and node.attempts and telling and self._details:
+        wanted = node.state not in (NodeState.COMPLETED, NodeState.QUEUED) or len(run.graph) == 1
+        if node.kind is Kind.TASK and node.attempts and wanted and self._details:
             self._details -= 1
             # A resume may have dropped it meanwhile.
             with suppress(NotFoundError):
@@ -52,8 +52,8 @@ class _Reader:
     def _below(self, run: Run[Any], node: NodeStatus, depth: int) -> Branch:
         if depth <= _DEPTH and self._rows > 0:
             if node.children and (node.open_children or node.failed_children):
-                failed = node.children > _UNFOLDED
-                limit = min(_FAILED if failed else _UNFOLDED, self._rows)
+                failed = node.children > _ALL_SHOWN
+                limit = min(_FAILED if failed else _ALL_SHOWN, self._rows)
                 nodes = run.children(node.id, failed=failed, limit=limit, detail="none")
                 self._rows -= len(nodes)
                 return self.branch(run, nodes, node.children, depth)

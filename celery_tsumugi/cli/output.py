@@ -1,4 +1,4 @@
-"""Printing. Whatever comes from users passes through `safe`, and is never read as markup."""
+"""Prints for all commands. Users' text must pass through `safe`, and is never read as markup."""
 
 import io
 import json
@@ -27,7 +27,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 # Control characters, line separators, and the marks that reorder a line.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 # By state: its sign and its style.
-LOOKS = {
+STYLES = {
     "PENDING": ("·", "dim"),
     "SCHEDULED": ("○", "cyan"),
     "QUEUED": ("○", "cyan"),
@@ -59,7 +59,7 @@ def safe(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """A remark for the reader, kept out of what a script captures."""
+    """Prints to standard error, so that a script does not capture it."""
     click.echo(safe(message), file=sys.stderr)
 
 
@@ -76,7 +76,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Text | str]]) -
 
 
 def aligned(rows: Iterable[Sequence[Text | str]]) -> list[Text]:
-    """Columns that never cut or wrap a cell, so that an id can be copied. Empty ones vanish."""
+    """Pads cells into columns, and drops empty ones. No cell is cut, so that ids can be copied."""
     table = [[Text(safe(c)) if isinstance(c, str) else c for c in row] for row in rows]
     columns = zip_longest(*table, fillvalue=Text())
     widths = [max(cell.cell_len for cell in column) for column in columns]
@@ -92,7 +92,7 @@ def aligned(rows: Iterable[Sequence[Text | str]]) -> list[Text]:
 
 
 def style_of(status: RunStatus | NodeStatus) -> str:
-    return "yellow" if tone_of(status) == "partial" else LOOKS[status.state][1]
+    return "yellow" if tone_of(status) == "partial" else STYLES[status.state][1]
 
 
 def state_of(status: RunStatus | NodeStatus) -> Text:

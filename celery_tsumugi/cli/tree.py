@@ -8,40 +8,40 @@ from rich.text import Text
 from celery_tsumugi import NodeState, NodeStatus, RunStatus, StepStatus
 from celery_tsumugi.cli import output
 from celery_tsumugi.cli.outline import Branch
-from celery_tsumugi.cli.output import LOOKS, brief, counted, elapsed, first_line, safe
+from celery_tsumugi.cli.output import STYLES, brief, counted, elapsed, first_line, safe
 
 _BAR = 20
 _STEPS = 8
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 # The node state that a step's state looks like. The others wait.
-_STEP_LOOKS = {"done": "COMPLETED", "raised": "FAILED", "timed out": "FAILED"}
-_AT_REST = (NodeState.COMPLETED, NodeState.SKIPPED, NodeState.PENDING)
+_STEP_STATES = {"done": "COMPLETED", "raised": "FAILED", "timed out": "FAILED"}
+_ROUTINE = (NodeState.COMPLETED, NodeState.SKIPPED, NodeState.PENDING)
 
 
 class _Row(NamedTuple):
     cells: tuple[Text | str, ...]
-    # The first to go where the screen is too short.
-    dull: bool
+    # Such rows are hidden first if the screen is too short.
+    routine: bool
 
 
 def draw(
     status: RunStatus, branch: Branch, frame: int | None = None, height: int | None = None
 ) -> list[Text]:
-    """``frame`` turns the spinners."""
-    running = LOOKS["RUNNING"][0] if frame is None else _SPINNER[frame % len(_SPINNER)]
+    """``frame`` numbers the redraws, for the spinners. ``height`` limits the lines."""
+    running = STYLES["RUNNING"][0] if frame is None else _SPINNER[frame % len(_SPINNER)]
     rows = list(_rows(branch, [], "", running))
-    head, foot = [*_heading(status)], [Text(), tally(status)]
+    head, foot = [*_heading(status)], [Text(), state_counts(status)]
     if height and (excess := len(head) + len(rows) + len(foot) - height) > 0:
-        by_interest = sorted(range(len(rows)), key=lambda index: not rows[index].dull)
+        by_interest = sorted(range(len(rows)), key=lambda index: not rows[index].routine)
         hidden = set(by_interest[:excess])
         rows = [row for index, row in enumerate(rows) if index not in hidden]
         foot[0] = Text(f"… {counted(len(hidden), 'line')} hidden", "dim")
     return [*head, *output.aligned(row.cells for row in rows), *foot]
 
 
-def tally(status: RunStatus) -> Text:
+def state_counts(status: RunStatus) -> Text:
     return Text(" · ").join(
-        Text(f"{count:,} {state.lower()}", LOOKS[state][1])
+        Text(f"{count:,} {state.lower()}", STYLES[state][1])
         for state in NodeState
         if (count := status.counts.get(state))
     )
@@ -60,7 +60,7 @@ def _heading(status: RunStatus) -> Iterator[Text]:
 
 
 def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) -> Iterator[_Row]:
-    left = len(steps[-_STEPS:]) + len(branch.nodes) + bool(branch.folded)
+    left = len(steps[-_STEPS:]) + len(branch.nodes) + bool(branch.omitted)
 
     def guide() -> tuple[str, str]:
         nonlocal left
@@ -70,20 +70,20 @@ def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) ->
     if earlier := len(steps[:-_STEPS]):
         yield _Row((Text(f"{indent}├─ … {counted(earlier, 'earlier step')}", "dim"),), True)
     for step in steps[-_STEPS:]:
-        sign, style = LOOKS[_STEP_LOOKS.get(step.state, "WAITING")]
+        sign, style = STYLES[_STEP_STATES.get(step.state, "WAITING")]
         name = Text.assemble(guide(), (sign, style), " ", first_line(step.name, 40))
         note = Text(first_line(step.error), "red")
         yield _Row((name, Text(step.state, style), "", note), step.state == "done")
     for node, below in branch.nodes:
-        sign = running if node.state is NodeState.RUNNING else LOOKS[node.state][0]
+        sign = running if node.state is NodeState.RUNNING else STYLES[node.state][0]
         name = Text.assemble(guide(), (sign, output.style_of(node)), " ", safe(node.id))
         time = Text(elapsed(node.started_at, node.finished_at), "dim")
-        dull = node.state in _AT_REST and not node.failed_children
-        yield _Row((name, output.state_of(node), time, Text("  ").join(_notes(node))), dull)
+        routine = node.state in _ROUTINE and not node.failed_children
+        yield _Row((name, output.state_of(node), time, Text("  ").join(_notes(node))), routine)
         yield from _rows(below, node.steps, indent + ("│  " if left else "   "), running)
     # A bar stands for children of which none is shown.
-    if branch.folded and branch.nodes:
-        yield _Row((Text.assemble(guide(), (f"… {branch.folded:,} more", "dim")),), True)
+    if branch.omitted and branch.nodes:
+        yield _Row((Text.assemble(guide(), (f"… {branch.omitted:,} more", "dim")),), True)
 
 
 def _notes(node: NodeStatus) -> Iterator[Text]:

@@ -1,4 +1,4 @@
-"""`show`, `watch` and `graph`."""
+"""The commands that display one run or flow: `show`, `watch` and `graph`."""
 
 import math
 import time
@@ -85,19 +85,19 @@ def watch(ctx: click.Context, run_id: str, timeout: float | None, as_json: bool)
 def _follow(
     run: Run[Any], timeout: float | None, tsumugi: Tsumugi | None = None
 ) -> Iterator[tuple[RunStatus, Branch]]:
-    """Until the end or the timeout, and through outages. With ``tsumugi`` it reads nodes too."""
+    """Polls until the run ends or time is up. With ``tsumugi`` it reads the nodes too."""
     give_up = time.monotonic() + (math.inf if timeout is None else timeout)
-    away = False
+    in_outage = False
     while True:
         try:
             status = run.status(detail="none")
             branch = outline(tsumugi, run) if tsumugi else Branch()
         except StoreUnavailableError as error:
-            if not away:
+            if not in_outage:
                 output.say(f"Waiting for the store. {error}")
-            away = True
+            in_outage = True
         else:
-            away = False
+            in_outage = False
             yield status, branch
             if status.state in _ENDS:
                 return
@@ -110,7 +110,7 @@ def _print_change(status: RunStatus, as_json: bool) -> None:
     if as_json:
         output.print_json(status, indent=None)
     else:
-        output.print_lines([Text("  ").join([output.state_of(status), tree.tally(status)])])
+        output.print_lines([Text("  ").join([output.state_of(status), tree.state_counts(status)])])
 
 
 def _print_run(status: RunStatus, branch: Branch) -> None:

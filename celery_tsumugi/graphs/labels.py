@@ -1,4 +1,4 @@
-"""What a node's box says, and its colours. Colour never stands alone: the state is written too."""
+"""The text and colours of a node's box, in all formats. A state is always written out too."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple

@@ -12,12 +12,12 @@ from statistics import fmean, median
 from celery_tsumugi.model.shape import NodeShape
 
 _SWEEPS = 4
-_LANE = 16.0
+_WAYPOINT = 16.0
 
 
 @dataclass(eq=False)
 class Slot:
-    """A place in a layer: a node's, or a lane for edges that pass through."""
+    """A place in a layer: a node's, or a waypoint of edges that pass through."""
 
     layer: int
     node: NodeShape | None = None
@@ -43,12 +43,12 @@ class Layout:
         """Sets the slots' centres, giving each node ``size``. Returns the extent of the whole."""
 
         def room(slot: Slot) -> float:
-            return size if slot.node else _LANE
+            return size if slot.node else _WAYPOINT
 
-        def settle(layer: list[Slot], wishes: list[float]) -> None:
+        def settle(layer: list[Slot], targets: list[float]) -> None:
             gaps = ((room(a) + room(b)) / 2 for a, b in pairwise(layer))
             offsets = list(accumulate(gaps, initial=0.0))
-            bases = _ascending([w - o for w, o in zip(wishes, offsets, strict=False)])
+            bases = _ascending([w - o for w, o in zip(targets, offsets, strict=False)])
             for slot, base, offset in zip(layer, bases, offsets, strict=False):
                 slot.position = base + offset
 
@@ -66,19 +66,19 @@ class Layout:
         return max((slot.position + room(slot) / 2 for slot in slots), default=0)
 
     def _route(self, edges: list[tuple[str, str]]) -> dict[tuple[str, str], list[Slot]]:
-        """Long edges share lanes with those of their busier end, which keeps them few."""
+        """Long edges share waypoints with those of their busier end, which keeps them few."""
         long = [(a, b) for a, b in edges if self.slots[b].layer - self.slots[a].layer > 1]
         leaving, arriving = Counter(a for a, _ in long), Counter(b for _, b in long)
-        lanes: dict[tuple[str, str, int], Slot] = {}
+        waypoints: dict[tuple[str, str, int], Slot] = {}
         routes = {}
         for source, target in edges:
             owner = ("from", source) if leaving[source] > arriving[target] else ("to", target)
             route = [self.slots[source]]
             for layer in range(route[0].layer + 1, self.slots[target].layer):
-                if (key := (*owner, layer)) not in lanes:
-                    lanes[key] = Slot(layer)
-                    self.layers[layer].append(lanes[key])
-                route.append(lanes[key])
+                if (key := (*owner, layer)) not in waypoints:
+                    waypoints[key] = Slot(layer)
+                    self.layers[layer].append(waypoints[key])
+                route.append(waypoints[key])
             routes[source, target] = [*route, self.slots[target]]
         for a, b in dict.fromkeys(hop for route in routes.values() for hop in pairwise(route)):
             a.after.append(b)
@@ -114,7 +114,7 @@ def _number(layer: list[Slot]) -> None:
 
 
 def _middle(slot: Slot, neighbours: list[Slot]) -> float:
-    """Nodes line up with nodes and lanes with lanes, so that chains and long edges run straight."""
+    """A slot lines up with others of its kind, so that chains and long edges run straight."""
     alike = [other for other in neighbours if (other.node is None) == (slot.node is None)]
     return median(other.position for other in alike or neighbours or [slot])
 

@@ -74,7 +74,7 @@ class _Canvas:
         self.size = self._point(start - gap, extent)
 
     def edges(self) -> Iterator[str]:
-        """Edges share lanes, so each hop between two layers is drawn once."""
+        """Edges share waypoints, so each hop between two layers is drawn once."""
         hops: dict[tuple[Slot, Slot], bool] = {}
         for route in self.layout.routes.values():
             dashed = route[-1].node is not None and route[-1].node.trigger != "success"

@@ -1,4 +1,4 @@
-"""`fake_context`."""
+"""`fake_context`, which lets a test call a task's or a workflow's function with no run."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""`run_locally`."""
+"""`run_locally`, which runs a flow's real tasks in the test's process, on a store in memory."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -62,7 +62,7 @@ def simulate_flow(
             raise NodeNotFoundError(f"flow {flow.name!r} has no node {node_id!r}{hint}")
     runtime = _Simulator(flow, results or {}, set(fails))
     launch = binding.launch_runnable(flow.owner, flow, flow.validate(input))
-    launch = replace(launch, shape=_opaque(flow.shape), deadline=None)
+    launch = replace(launch, shape=_as_tasks(flow.shape), deadline=None)
     run: Run[Any] = Run(
         runtime, runtime.change(partial(lifecycle.start, run_id=runtime.run_id, launch=launch))
     )
@@ -71,7 +71,7 @@ def simulate_flow(
     return Simulation(status.state, status.result, sorted(nodes, key=_finishing_order(flow.shape)))
 
 
-def _opaque(shape: Shape) -> Shape:
+def _as_tasks(shape: Shape) -> Shape:
     """Subflows and events become tasks, and nothing waits or is retried."""
     nodes = tuple(
         replace(
@@ -102,13 +102,13 @@ def _finishing_order(shape: Shape) -> Callable[[NodeStatus], tuple[int, int, boo
     return lambda node: (*places[node.parent or node.id], node.parent is None)
 
 
-class _OpaqueDefinitions(RegistryDefinitions):
+class _TaskDefinitions(RegistryDefinitions):
     def __init__(self, registry: Registry, shape: Shape) -> None:
         super().__init__(registry)
-        self._real, self._opaque = shape.by_id, _opaque(shape)
+        self._real, self._simulated = shape.by_id, _as_tasks(shape)
 
     def shape(self, flow: str) -> Shape:
-        return self._opaque
+        return self._simulated
 
     def has(self, flow: str, node: NodeShape) -> bool:
         return True
@@ -139,7 +139,7 @@ class _OpaqueDefinitions(RegistryDefinitions):
 class _Simulator(LocalRuntime):
     def __init__(self, flow: FlowDefinition[Any, Any], results: Results, fails: set[str]) -> None:
         super().__init__(flow.owner)
-        self.definitions = _OpaqueDefinitions(flow.owner, flow.shape)
+        self.definitions = _TaskDefinitions(flow.owner, flow.shape)
         self.run_id = f"{flow.name}:simulation"
         self._flow = flow
         self._results = results

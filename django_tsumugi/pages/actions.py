@@ -182,7 +182,7 @@ def _change_run(
     status, back = run.status(detail="none"), link(request, "run_detail", run.id)
     seen = _seen(request, status.revision)
     if seen != status.revision and not form.is_bound:
-        return _turn_back(
+        return _refuse(
             request, f"The run has changed since you saw it. It is now {status.state}.", back
         )
 
@@ -207,13 +207,13 @@ def _confirm(
     back: str,
     **context: Any,
 ) -> Reply:
-    """``act`` gives the address to go on to."""
+    """Shows the form, or performs a valid one. ``act`` returns the address to redirect to."""
     if form.is_valid():
         try:
             return HttpResponseRedirect(once.perform(request, act))
         except (RunChangedError, _PauseChangedError) as error:
             # Not the form again, which could only be refused again.
-            return _turn_back(request, _sentence(error), back)
+            return _refuse(request, _sentence(error), back)
         except TsumugiError as error:
             if status_of(error) == UNAVAILABLE:
                 raise
@@ -222,7 +222,7 @@ def _confirm(
     return Page("confirm", f"{verb} {subject}", **context)
 
 
-def _turn_back(request: HttpRequest, why: str, back: str) -> HttpResponse:
+def _refuse(request: HttpRequest, why: str, back: str) -> HttpResponse:
     messages.error(request, why)
     return HttpResponseRedirect(back)
 

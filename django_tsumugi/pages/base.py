@@ -1,4 +1,4 @@
-"""What every page goes through: the permission, the admin's frame, and errors as pages."""
+"""Wraps every page: checks the permission, adds the admin's context, and renders our errors."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

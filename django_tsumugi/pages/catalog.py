@@ -1,4 +1,4 @@
-"""Flows, schedules and limits."""
+"""The pages that list flows, schedules and limits."""
 
 from django.http import HttpRequest
 from django.utils.safestring import mark_safe

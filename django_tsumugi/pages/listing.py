@@ -36,7 +36,7 @@ def run_list(request: HttpRequest) -> Page:
 
 
 def _search(tsumugi: Tsumugi, query: str) -> list[RunStatus]:
-    """By a whole id, or by the part after the colon. Anything looser would take a scan."""
+    """Matches a whole id, or its part after the colon. Anything looser would take a scan."""
     found = []
     for run_id in query, *(f"{name}:{query}" for name in tsumugi.flows):
         with suppress(RunNotFoundError):

@@ -28,7 +28,7 @@ _SALT = "django_tsumugi.pages.once"
 _TOKEN_LIFE = timedelta(days=7)
 # Longer than a token's, since the clocks of web processes differ.
 _ROW_LIFE = _TOKEN_LIFE + timedelta(days=1)
-_PATIENCE = timedelta(seconds=30)
+_MAX_WAIT = timedelta(seconds=30)
 _POLL = 0.05
 
 
@@ -45,7 +45,7 @@ def key_of(request: HttpRequest) -> str:
 
 
 def perform(request: HttpRequest, act: Callable[[], str]) -> str:
-    """Gives the address to go on to, which ``act`` gives. If that raises, it may be tried again."""
+    """Calls ``act`` once, and returns its address. If it raises, the form may be posted again."""
     _check_token(request)
     key = key_of(request)
     # Not on a replica, which may not have the row yet.
@@ -74,12 +74,12 @@ def _check_token(request: HttpRequest) -> None:
 
 def _claim(rows: QuerySet[Submission], key: str) -> str | None:
     """None if this request is to act; otherwise the address that an earlier one led to."""
-    _forget_old(rows)
+    _delete_old(rows)
     while True:
         row, is_first = rows.get_or_create(key=key)
         if is_first or row.led_to:
             return row.led_to or None
-        if timezone.now() - row.received_at > _PATIENCE:
+        if timezone.now() - row.received_at > _MAX_WAIT:
             raise InvalidStateError(
                 "this form had already been submitted, and that request has not ended. It may or "
                 "may not have taken effect, so look before you submit it again."
@@ -87,7 +87,7 @@ def _claim(rows: QuerySet[Submission], key: str) -> str | None:
         time.sleep(_POLL)
 
 
-def _forget_old(rows: QuerySet[Submission]) -> None:
+def _delete_old(rows: QuerySet[Submission]) -> None:
     try:
         with transaction.atomic(rows.db):
             rows.filter(received_at__lt=timezone.now() - _ROW_LIFE).delete()

@@ -1,4 +1,4 @@
-"""One run, and one node. Neither reads more than a page of nodes."""
+"""The pages of one run and of one node. Neither reads more than a page of nodes."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -25,7 +25,7 @@ _THINNEST_BAR = 0.6
 
 class Row(NamedTuple):
     node: NodeStatus
-    # Of its bar, as percentages. Empty if it has not started.
+    # The place of the node's bar, as percentages. They are empty if it has not started.
     start: str = ""
     width: str = ""
 
@@ -45,7 +45,7 @@ def run(request: HttpRequest, run_id: str) -> Page:
     return Page(
         "run",
         run.id,
-        **_about(status),
+        **_run_context(status),
         graph=graph,
         declared=len(run.graph),
         flow_is_known=run.flow in get_tsumugi().flows,
@@ -65,7 +65,7 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
     return Page(
         "node",
         node.id,
-        **_about(status),
+        **_run_context(status),
         parents=[(run.id, link(request, "run_detail", run.id))],
         node=node,
         after=next((shape.after for shape in run.graph if shape.id == node.id), ()),
@@ -82,7 +82,7 @@ def from_log_entry(request: HttpRequest, object_id: str) -> HttpResponse:
     return HttpResponseRedirect(link(request, "run_detail", unquote(object_id)))
 
 
-def _about(status: RunStatus) -> dict[str, Any]:
+def _run_context(status: RunStatus) -> dict[str, Any]:
     is_root = status.parent_id is None
     return {
         "run": status,
@@ -95,7 +95,7 @@ def _about(status: RunStatus) -> dict[str, Any]:
 def _children(
     run: Run[Any], parent: str | None, after: str | None, limit: int, failed: bool = False
 ) -> tuple[list[NodeStatus], str | None]:
-    """A page, and the ``after`` of the next one."""
+    """Returns a page of nodes, and the ``after`` of the next page."""
     nodes = run.children(parent, failed=failed, after=after or None, limit=limit + 1, detail="none")
     return nodes[:limit], nodes[limit - 1].id if nodes[limit:] else None
 

@@ -1,4 +1,4 @@
-"""Who may call. It is settled before the request's parameters are looked at."""
+"""Authenticates a REST call by token or session, before its parameters are looked at."""
 
 from hashlib import sha256
 from hmac import compare_digest

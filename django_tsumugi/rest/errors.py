@@ -1,4 +1,4 @@
-"""Every refusal has one shape: ``detail``, and ``problems`` by field."""
+"""Turns every error of a REST call into one kind of reply: ``detail``, and ``problems``."""
 
 from collections.abc import Iterable
 

@@ -1,11 +1,23 @@
-"""The bodies of requests and replies, for validation and for the OpenAPI document."""
+"""The bodies of requests and replies.
+
+Requests are validated with these models. Those of replies serve only the OpenAPI document, and
+take their fields from the statuses that the routes return.
+"""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
-from pydantic import AwareDatetime, BaseModel, Field, StrictInt
+from pydantic import AwareDatetime, BaseModel, Field, StrictInt, create_model
 
-from celery_tsumugi import Kind, NodeState, RunState
+from celery_tsumugi import (
+    AttemptStatus,
+    Kind,
+    NodeStatus,
+    RunState,
+    RunStatus,
+    ScheduleStatus,
+    StepStatus,
+)
 
 
 class Request(BaseModel, extra="forbid"):
@@ -75,27 +87,6 @@ class Flow(BaseModel):
     nodes: list[DeclaredNode]
 
 
-class Run(BaseModel):
-    id: str
-    flow: str
-    state: RunState
-    input: Any = Field(description="Filled only by `GET runs/<id>`, like `result`.")
-    result: Any
-    error: str | None
-    error_node: str | None
-    counts: dict[NodeState, int]
-    failed_children: int
-    parent_id: str | None
-    group: str | None
-    waiting_for: str | None
-    resumes: int
-    revision: str = Field(description="Send it as `if_revision` to act only on the run as it is.")
-    created_at: datetime
-    started_at: datetime | None
-    finished_at: datetime | None
-    scheduled_for: datetime | None
-
-
 class Started(BaseModel):
     """No more than this, since who may start a run need not be allowed to view one."""
 
@@ -104,72 +95,38 @@ class Started(BaseModel):
     created: bool
 
 
-class Runs(BaseModel):
-    runs: list[Run]
-    next: str | None = Field(description="The `before` of the next page; null at the end.")
-
-
-class Attempt(BaseModel):
-    number: int
-    outcome: str
-    worker: str | None
-    error: str | None
-    started_at: datetime
-    finished_at: datetime | None
-
-
 class LogLine(BaseModel):
     at: datetime
     attempt: int
     text: str
 
 
-class Step(BaseModel):
-    name: str
-    state: str
-    result: Any
-    error: str | None
-    at: datetime | None
+def _reply(name: str, status: type, **overrides: Any) -> Any:
+    fields: dict[str, Any] = get_type_hints(status) | overrides
+    return create_model(name, **fields)
 
 
-class Node(BaseModel):
-    id: str
-    kind: Kind
-    task: str | None
-    state: NodeState
-    parent: str | None
-    payload: dict[str, Any] | None
-    result: Any
-    error: str | None
-    waiting_for: str | None
-    queue: str | None
-    attempts: int
-    history: list[Attempt]
-    logs: list[LogLine]
-    progress: Any
-    steps: list[Step]
-    child_run_id: str | None
-    children: int
-    open_children: int
-    failed_children: int
-    created_at: datetime | None
-    started_at: datetime | None
-    finished_at: datetime | None
+def _described(hint: object, description: str) -> tuple[object, object]:
+    return hint, Field(description=description)
+
+
+Run = _reply(
+    "Run",
+    RunStatus,
+    input=_described(Any, "Filled only by `GET runs/<id>`, like `result`."),
+    revision=_described(str, "Send it as `if_revision` to act only on the run as it is."),
+)
+Schedule = _reply("Schedule", ScheduleStatus)
+Attempt = _reply("Attempt", AttemptStatus)
+Step = _reply("Step", StepStatus)
+Node = _reply("Node", NodeStatus, history=list[Attempt], logs=list[LogLine], steps=list[Step])  # type: ignore[valid-type]
+
+
+class Runs(BaseModel):
+    runs: list[Run]  # type: ignore[valid-type]
+    next: str | None = Field(description="The `before` of the next page; null at the end.")
 
 
 class Nodes(BaseModel):
-    nodes: list[Node]
+    nodes: list[Node]  # type: ignore[valid-type]
     next: str | None = Field(description="The `after` of the next page; null at the end.")
-
-
-class Schedule(BaseModel):
-    id: str
-    flow: str
-    cron: str
-    tz: str
-    input: Any
-    group: str
-    next_run_at: datetime | None
-    last_fired_at: datetime | None
-    last_run_id: str | None
-    skipped: int

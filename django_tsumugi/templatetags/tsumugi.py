@@ -97,7 +97,7 @@ def moment(at: datetime | None) -> str:
 
 @register.filter
 def duration(status: Any) -> str:
-    """Of a run, a node or an attempt; so far, if it has not finished."""
+    """How long a run, a node or an attempt took, or has taken so far."""
     if status.started_at is None:
         return "-"
     seconds = seconds_between(status.started_at, status.finished_at)
@@ -115,20 +115,18 @@ def badge(status: RunStatus | NodeStatus) -> str:
 
 @register.filter
 def progress(run: RunStatus) -> str:
-    """A bar with a stretch for each state, and how many nodes have finished."""
+    """A bar with a segment for each state, and how many nodes have finished."""
     total = sum(run.counts.values())
     states = [s for s in dict.fromkeys((*_FINISHED, *reversed(NodeState))) if run.counts.get(s)]
-    stretches, start = [], 0.0
+    segments, start = [], 0.0
     for state in states:
         share = 100 * run.counts[state] / total
-        stretches.append((state.lower(), f"{start:.2f}", f"{share:.2f}"))
+        segments.append((state.lower(), f"{start:.2f}", f"{share:.2f}"))
         start += share
     return format_html(
         '<span class="progress" title="{}"><svg aria-hidden="true">{}</svg> {}/{}</span>',
         ", ".join(f"{run.counts[state]:,} {state.lower()}" for state in states),
-        format_html_join(
-            "", '<rect class="tone-{}" x="{}%" width="{}%" height="100%"/>', stretches
-        ),
+        format_html_join("", '<rect class="tone-{}" x="{}%" width="{}%" height="100%"/>', segments),
         number(sum(run.counts.get(state, 0) for state in _FINISHED)),
         number(total),
     )

@@ -95,7 +95,7 @@ def test_a_start_that_an_outage_left_in_doubt_can_be_posted_again(
 
 
 def test_a_repeat_does_not_act_while_the_first_request_hangs(shop, operator, monkeypatch):
-    monkeypatch.setattr("django_tsumugi.pages.once._PATIENCE", timedelta(seconds=0.1))
+    monkeypatch.setattr("django_tsumugi.pages.once._MAX_WAIT", timedelta(seconds=0.1))
     tab = Tab(operator, f"{RUNS}add/remind/")
     second = during_commit(shop.rig, tab.submit)
     tab.submit()
