@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.urls import URLPattern, path
 
 from django_tsumugi import models
-from django_tsumugi.pages import actions, catalog, listing, runs
+from django_tsumugi.pages import actions, catalog, runs
 from django_tsumugi.pages.base import View, as_admin_view
 from django_tsumugi.web import Verb, may
 
@@ -37,7 +37,7 @@ class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 class RunAdmin(PagesAdmin):
     # A task's name, and so a run's id, may hold a slash. The widest route comes last.
     routes = [
-        ("", "changelist", "view", listing.run_list),
+        ("", "changelist", "view", runs.run_list),
         ("add/", "add", "add", actions.choose_flow),
         ("add/<flow>/", "start", "add", actions.start),
         ("bulk/", "bulk", "change", actions.bulk),

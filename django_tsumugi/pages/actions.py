@@ -19,7 +19,7 @@ from celery_tsumugi import InvalidStateError, NotFoundError, Run, RunChangedErro
 from celery_tsumugi.plain import plain_text
 from django_tsumugi import models
 from django_tsumugi.conf import get_tsumugi
-from django_tsumugi.pages import forms, listing, once
+from django_tsumugi.pages import forms, once, runs
 from django_tsumugi.pages.base import Page, link
 from django_tsumugi.pages.start_form import StartForm
 from django_tsumugi.web import UNAVAILABLE, declared, may, start_run, status_of
@@ -139,8 +139,8 @@ def unpause(request: HttpRequest, name: str) -> Reply:
 def bulk(request: HttpRequest) -> Reply:
     action, run_ids = request.POST.get("action", ""), request.POST.getlist("run")
     back = f"{link(request, 'run_changelist')}?{request.GET.urlencode()}".removesuffix("?")
-    if action not in _BULK or not 0 < len(run_ids) <= listing.PAGE:
-        messages.warning(request, f"Choose an action, and 1 to {listing.PAGE} runs.")
+    if action not in _BULK or not 0 < len(run_ids) <= runs.RUNS:
+        messages.warning(request, f"Choose an action, and 1 to {runs.RUNS} runs.")
         return HttpResponseRedirect(back)
     done, note = _BULK[action]
     # As the list showed them.

@@ -1,6 +1,7 @@
-"""The pages of one run and of one node. Neither reads more than a page of nodes."""
+"""The list of runs, and the pages of one run and of one node. Each reads a bounded amount."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -10,13 +11,14 @@ from django.contrib.contenttypes.models import ContentType
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.safestring import mark_safe
 
-from celery_tsumugi import NodeStatus, Run, RunState, RunStatus
+from celery_tsumugi import NodeStatus, Run, RunNotFoundError, RunState, RunStatus, Tsumugi
 from celery_tsumugi.graphs import to_svg
 from django_tsumugi import models
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages.base import Page, link
 
 MAX_DRAWN = 500
+RUNS = 50
 CHILDREN = 50
 STEPS = 200
 _LIVE = (RunState.SCHEDULED, RunState.RUNNING)
@@ -28,6 +30,39 @@ class Row(NamedTuple):
     # The place of the node's bar, as percentages. They are empty if it has not started.
     start: str = ""
     width: str = ""
+
+
+def run_list(request: HttpRequest) -> Page:
+    tsumugi = get_tsumugi()
+    flow, state, group, before = (
+        request.GET.get(name) or None for name in ("flow", "state", "group", "before")
+    )
+    if query := request.GET.get("q", "").strip():
+        runs, older = _search(tsumugi, query), None
+    else:
+        page = tsumugi.page_of_runs(
+            flow=flow, state=state, group=group, before=before, limit=RUNS, detail="none"
+        )
+        runs, older = page.runs, page.next
+    return Page(
+        "runs",
+        "Runs",
+        runs=runs,
+        older=older,
+        query=query,
+        chosen={"flow": flow, "state": state, "group": group, "before": before},
+        flows=sorted({*tsumugi.flows, *filter(None, [flow])}),
+        states=[state.value for state in RunState],
+    )
+
+
+def _search(tsumugi: Tsumugi, query: str) -> list[RunStatus]:
+    """Matches a whole id, or its part after the colon. Anything looser would take a scan."""
+    found = []
+    for run_id in query, *(f"{name}:{query}" for name in tsumugi.flows):
+        with suppress(RunNotFoundError):
+            found.append(tsumugi.run(run_id).status(detail="none"))
+    return found
 
 
 def run(request: HttpRequest, run_id: str) -> Page:
