@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery_tsumugi.broker.overrides import changes
+from celery_tsumugi.broker import changes
 from celery_tsumugi.model.messages import Entry
 
 Arguments = changes.Arguments

@@ -11,12 +11,11 @@ from celery import Task, uuid
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.broker import destinations, message_format, tenants
+from celery_tsumugi.broker import calls, changes, destinations, message_format, overrides, tenants
+from celery_tsumugi.broker.calls import Call, is_overridden
 from celery_tsumugi.broker.connections import Connections, Publication
-from celery_tsumugi.broker.overrides import capture, changes, override
-from celery_tsumugi.broker.overrides.capture import Call, is_overridden
-from celery_tsumugi.broker.overrides.deferring import Transactions
-from celery_tsumugi.broker.overrides.override import Asking, Commit, Holdup
+from celery_tsumugi.broker.overrides import Asking, Commit, Holdup
+from celery_tsumugi.broker.transactions import Transactions
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.errors import StoreUnavailableError
@@ -72,7 +71,7 @@ class CeleryPublisher:
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
-        capture.install()
+        calls.install()
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         messages = self._split(messages)
@@ -130,7 +129,7 @@ class CeleryPublisher:
             return
         if (task := self._registry.task(details["task"])) and is_overridden(task):
             where = details["run_id"], details["node_id"]
-            override.release_abandoned(self._registry, self._commit, task, *where)
+            overrides.release_abandoned(self._registry, self._commit, task, *where)
 
     def close(self) -> None:
         self._connections.close()
@@ -148,7 +147,7 @@ class CeleryPublisher:
     def _ask(self, message: Message, *, is_alone: bool) -> _Answer | None:
         """None if the node no longer needs the message."""
         task, asking = self._registry.task(message.task), None
-        arguments = override.arguments_of(self._registry, message.task, message.payload)
+        arguments = overrides.arguments_of(self._registry, message.task, message.payload)
         new_call = partial(Call, self._app, message, arguments, self._connections.template)
         transactions = Transactions()
         if task and is_overridden(task):
@@ -165,7 +164,7 @@ class CeleryPublisher:
             call.on_publication = self._publish_now if is_alone else None
             send = task.apply_async if task else partial(self._app.send_task, message.task)
             options = {"origin": call.origin(), "queue": message.queue or None}
-            has_message, holdup = override.holdup(call, partial(send, *arguments, **options))
+            has_message, holdup = overrides.holdup(call, partial(send, *arguments, **options))
         if isinstance(holdup, Declined) and transactions.take_over(
             partial(self._send_after_commit, asking, call),
             partial(self._report, _rollback(message)),
@@ -188,7 +187,7 @@ class CeleryPublisher:
     def _send_after_commit(
         self, asking: Asking | None, call: Call, callbacks: Callable[[], object]
     ) -> None:
-        answer = _Answer(call, asking, *override.holdup(call, callbacks))
+        answer = _Answer(call, asking, *overrides.holdup(call, callbacks))
         self._report(*self._finish([answer], is_late=True))
 
     def _send_late(self, asking: Asking | None, call: Call) -> None:

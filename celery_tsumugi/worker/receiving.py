@@ -10,9 +10,8 @@ from celery.exceptions import Ignore
 
 from celery_tsumugi import compat
 from celery_tsumugi.body.attempt import current_attempt
-from celery_tsumugi.broker import message_format
-from celery_tsumugi.broker.overrides import locks, override
-from celery_tsumugi.broker.overrides.capture import is_overridden
+from celery_tsumugi.broker import locks, message_format, overrides
+from celery_tsumugi.broker.calls import is_overridden
 from celery_tsumugi.compat import Tracer
 from celery_tsumugi.engine.cluster import approvals, delivery
 from celery_tsumugi.engine.cluster.approvals import Approval
@@ -56,13 +55,13 @@ def deliver(
     if compat.state_in(result) in _UNFINISHED:
         # Whoever has cancelled the node may lack the task.
         run_id, node_id, *_ = entries[0]
-        override.release_abandoned(runtime.registry, runtime.read, own, run_id, node_id)
+        overrides.release_abandoned(runtime.registry, runtime.read, own, run_id, node_id)
     return result
 
 
 def _refuse_stray(runtime: Runtime, task: Task, request: dict[str, Any]) -> Any:
     """An outbox table, for one, hands the call to another process, which knows of no run."""
-    failure = override.refusal(task.name, "leaves the sending to another process")
+    failure = overrides.refusal(task.name, "leaves the sending to another process")
     entries = filter(None, [message_format.stray_entry(task.name, request)])
     rule = partial(delivery.refused, entries=list(entries), state=NodeState.FAILED, failure=failure)
     Session(runtime.scheduler, endless_retries).commit(rule)
@@ -74,9 +73,9 @@ def _trace(tracer: Tracer, task_id: str, args: Any, kwargs: Any, request: Any) -
     assert attempt is not None
     run_id, node_id, task = attempt.node.run.id, attempt.node.id, attempt.task
     payload = attempt.session.view(lambda draft: draft.data.peek(keys.payload(run_id, node_id)))
-    given = override.arguments_of(attempt.registry, task.name, payload)
-    fallback = Approval(task_id, override.fingerprint(given), retries=attempt.node.retries)
-    fallback.call = override.bare_call(given, (args, kwargs))
+    given = overrides.arguments_of(attempt.registry, task.name, payload)
+    fallback = Approval(task_id, overrides.fingerprint(given), retries=attempt.node.retries)
+    fallback.call = overrides.bare_call(given, (args, kwargs))
     with suppress(Exception):
         fallback.lock = locks.holder(task, (args, kwargs))
     # A session of its own, since the attempt's holds what the claim has fetched.

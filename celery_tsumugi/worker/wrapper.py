@@ -16,8 +16,7 @@ from celery_tsumugi import compat
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt
 from celery_tsumugi.body.coroutines import run_to_end
-from celery_tsumugi.broker import message_format
-from celery_tsumugi.broker.overrides import capture
+from celery_tsumugi.broker import calls, message_format
 from celery_tsumugi.errors import NonRecoverableError
 from celery_tsumugi.model import keys
 
@@ -80,7 +79,7 @@ def _attempt_of(task: Task) -> Attempt | None:
 
 
 def _call(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
-    capture.refuse_body(task)
+    calls.refuse_body(task)
     attempt = _attempt_of(task)
     if attempt is None or attempt.entered:
         return original(*args, **kwargs)
@@ -92,7 +91,7 @@ def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -
     """``retry()`` sends this signature before it raises. In a run, a timer does the sending."""
     signature = original(*args, **kwargs)
     if attempt := _attempt_of(task):
-        if capture.is_overridden(task):
+        if calls.is_overridden(task):
             _undo_changes(attempt, signature)
         signature.apply_async = lambda: setattr(attempt, "retry", signature)
     elif message_format.is_node(signature.kwargs):

@@ -4,8 +4,7 @@ import json
 import subprocess
 import sys
 
-from celery_tsumugi.broker import message_format
-from celery_tsumugi.broker.overrides import changes
+from celery_tsumugi.broker import changes, message_format
 from celery_tsumugi.model.messages import Entry
 from tests.upgrade.test_rolling import old_root  # noqa: F401
 

@@ -17,9 +17,8 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import OperationalError
 from kombu.utils import json
 
-from celery_tsumugi.broker import message_format
-from celery_tsumugi.broker.overrides import changes, locks
-from celery_tsumugi.broker.overrides.capture import Call
+from celery_tsumugi.broker import changes, locks, message_format
+from celery_tsumugi.broker.calls import Call
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import approvals
