@@ -169,7 +169,7 @@ def _is_finished(ref: Ref, draft: Draft) -> bool:
 
 
 def _tracer_of(task: Task) -> compat.Tracer:
-    wrapper.fit(task)
+    wrapper.patch(task)
     return compat.eager_tracer(task)
 
 

@@ -116,4 +116,4 @@ class ClusterRuntime(Runtime):
 
     def _announce(self, notice: Notice) -> None:
         announce(notice)
-        self._publisher.hear(notice)
+        self._publisher.on_notice(notice)

@@ -64,7 +64,7 @@ class Tsumugi:
         self.app = app
         app.tsumugi = self
         self._registry = Registry(app)
-        self._cluster = ClusterRuntime(self._registry, wrapper.fit)
+        self._cluster = ClusterRuntime(self._registry, wrapper.patch)
         self._flows: dict[str, Flow[Any, Any] | Workflow[Any, Any]] = {}
         self._decorator_order = DecoratorOrder(app)
         bootstep.join(self._cluster)

@@ -17,7 +17,7 @@ _PREFIXES = "global_keyprefix", "queue_name_prefix"
 
 
 def broker_of(app: Celery) -> str:
-    """What tells it from another. A host name does not, since one server has many."""
+    """Describes the app's broker. It leaves out the host name, since one server has many."""
     connection = app.connection_for_write()
     kind = connection.get_transport_cls().driver_type
     place = str(connection.virtual_host or "").strip("/")
@@ -34,7 +34,7 @@ def broker_of(app: Celery) -> str:
 class AdmittedScheduler(Scheduler):
     """Checks the broker before its first write, which may come long after the process began."""
 
-    # None once it has been checked.
+    # The broker's description, or None once it has been checked.
     broker: str | None = None
 
     def transact(self, transaction: Transaction) -> Reply:

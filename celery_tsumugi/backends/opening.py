@@ -1,4 +1,7 @@
-"""Finds the store behind a Celery result backend."""
+"""Opens the store behind Celery's result backend, or behind ``tsumugi_store_url``.
+
+It connects to nothing yet. No error that it raises may quote the URL, which holds a password.
+"""
 
 import re
 from contextlib import suppress
@@ -16,7 +19,7 @@ from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT, Store, UnsupportedSto
 
 # Drivers are imported where they are used: each takes long to load, and most apps need one.
 
-_CURE = (
+_ADVICE = (
     "Use redis://, rediss://, sentinel://, db+sqlite://, db+postgresql:// or django-db as the "
     "result backend, or set tsumugi_store_url to one of them."
 )
@@ -26,7 +29,7 @@ _MALFORMED = "it is malformed, perhaps by a password that is not percent-encoded
 def open_store(app: Celery, settings: Settings) -> Store:
     source = settings.store_url or app.backend_cls or app.conf.result_backend
     if not source or source == "disabled":
-        raise ConfigurationError(f"the app has no result backend to keep runs in. {_CURE}")
+        raise ConfigurationError(f"the app has no result backend to keep runs in. {_ADVICE}")
     # Without a scheme, a password may come first.
     kind = re.split("[:+]", re.sub("^[^/]*@", "", source))[0] if isinstance(source, str) else source
     if kind == "django-db" or re.fullmatch(
@@ -35,7 +38,7 @@ def open_store(app: Celery, settings: Settings) -> Store:
         from celery_tsumugi.backends.django_db import open_django_store
 
         return open_django_store(f"{settings.namespace}:")
-    refusal = ConfigurationError(f"runs cannot be kept in the backend {kind!r}. {_CURE}")
+    refusal = ConfigurationError(f"runs cannot be kept in the backend {kind!r}. {_ADVICE}")
     try:
         backend_class, url = by_url(source, app.loader)
     except (ImportError, AttributeError, ImproperlyConfigured):
@@ -51,7 +54,7 @@ def open_store(app: Celery, settings: Settings) -> Store:
     except ValueError as error:
         # A parser's message may quote a part of the password.
         problem = str(error) if isinstance(error, UnsupportedStoreError) else _MALFORMED
-        raise ConfigurationError(f"the store's URL cannot serve: {problem}. {_CURE}") from None
+        raise ConfigurationError(f"the store's URL cannot serve: {problem}. {_ADVICE}") from None
     raise refusal
 
 
@@ -84,7 +87,7 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
     if "protocol" in backend.connparams:
         ours["protocol"] = backend.connparams["protocol"]
     if "ssl_cert_reqs" in backend.connparams:
-        ours["redis_connect_func"] = _greet
+        ours["redis_connect_func"] = _connect_and_ping
     # Celery gives sentinels no timeout. They are asked in turn, so they share one.
     sentinels = len(backend.connparams.get("hosts") or ()) or 1
     shares = {name: seconds / sentinels for name, seconds in timeouts.items()}
@@ -93,8 +96,8 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
     return RedisStore(client, f"{global_prefix}tsumugi:{{{settings.namespace}}}:")
 
 
-def _greet(connection: Any) -> None:
-    """Waits for an answer. TLS sends session tickets first, which look like stray data."""
+def _connect_and_ping(connection: Any) -> None:
+    """Reads the session tickets that TLS sends first, which the pool takes for stray data."""
     from redis import ResponseError
 
     connection.on_connect()

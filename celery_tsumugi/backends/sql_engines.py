@@ -1,4 +1,4 @@
-"""The SQL stores behind Celery's ``db+`` backend."""
+"""Opens the SQL stores behind Celery's ``db+`` backend. SQLAlchemy only makes the connections."""
 
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -20,7 +20,7 @@ from celery_tsumugi.store.postgres.store import PostgresStore
 from celery_tsumugi.store.postgres.watchdog import watching
 from celery_tsumugi.store.sqlite import SQLiteStore
 
-# It lasts until the connection that is being made is ready.
+# Holds the watchdog's timeout until the connection that is being made is ready.
 _connecting: ContextVar[ExitStack] = ContextVar("tsumugi_connecting")
 
 

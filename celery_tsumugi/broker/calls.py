@@ -1,32 +1,44 @@
 """Calls a task's ``apply_async`` for a node, and catches the message that comes out.
 
-Overrides, routers, signals and monitors all see the real arguments. Whatever an override does with
-its options, it ends in ``Celery.send_task``. A patch there recognises the node's call and hands
-Celery a producer that wraps the body in the node's envelope. Other calls pass straight through.
+The publisher makes one `Call` for each message. Overrides, routers, signals and monitors all see
+the node's real arguments. Whatever an override does with its options, it ends in
+``Celery.send_task``. A patch there recognises the node's call and gives Celery a producer that
+replaces the body with the node's envelope. Calls outside runs pass straight through.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
-from celery import Celery, Task
+from celery import Celery, Task, uuid
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
 from kombu.exceptions import OperationalError
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import destinations, message_format, tenants
+from celery_tsumugi.broker import changes, destinations, locks, message_format, tenants
+from celery_tsumugi.broker.changes import Arguments
 from celery_tsumugi.broker.connections import Publication
-from celery_tsumugi.model.messages import Message
+from celery_tsumugi.broker.transactions import Transactions
+from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.messages import Declined, Deferred, Message
 
-T = TypeVar("T")
+logger = logging.getLogger("celery_tsumugi")
+
+# Why a call has no message to send. None stands for an outage, as in a `Receipt`.
+Reason = Failure | Declined | Deferred | None
 
 _current: ContextVar["Call | None"] = ContextVar("tsumugi_call", default=None)
 
 
 class _Marked:
-    """Leads back to its call, also when an override keeps it and sends it later."""
+    """A value that leads back to its call, also when an override keeps it and sends it later."""
 
     call: "Call"
 
@@ -48,46 +60,74 @@ def is_overridden(task: Task) -> bool:
     return type(task).apply_async is not Task.apply_async or "apply_async" in vars(task)
 
 
+def arguments_of(registry: Registry, name: str, payload: str) -> Arguments:
+    try:
+        return registry.arguments(name, payload)
+    except InvalidInputError:
+        # The worker that runs the task may have other types, so it decides.
+        return decode_payload(payload)
+
+
+def refusal(name: str, fault: str) -> Failure:
+    return Failure(
+        f"the apply_async of {name!r} {fault}, but a node needs exactly one message of its own "
+        "task. Use a task without that override as the node."
+    )
+
+
 class Call:
-    """One call of ``apply_async``. To Celery it is the producer."""
+    """One call of a plain ``apply_async``. To Celery it is the producer."""
 
     def __init__(
         self,
-        app: Celery,
+        registry: Registry,
         message: Message,
-        arguments: message_format.Arguments,
         connection: Connection,
-        task_id: str,
-        envelop: Callable[["Call"], dict[str, Any]],
+        on_late: Callable[["Call"], None],
     ) -> None:
-        self.app = app
-        self.message = message
-        self.task_id = task_id
-        self.arguments = arguments
-        self.connection = connection
-        self._envelop = envelop
+        """``on_late`` is called if the message comes after ``apply_async`` has returned."""
+        self.message, self.connection, self._on_late = message, connection, on_late
+        self.app, self.task, self.task_id = registry.app, registry.task(message.task), uuid()
+        self.arguments = arguments_of(registry, message.task, message.payload)
+        self.transactions = Transactions()
         # Headers that take the place of the override's.
         self.headers: Mapping[str, Any] = {}
-        # Called with each letter, before Celery's `after_task_publish`.
-        self.on_publication: Callable[[Publication], None] | None = None
-        # Called when the message comes after `apply_async` has returned.
-        self.on_late: Callable[[Call], None] = lambda call: None
-        # What reached `send_task`, and what came of it.
+        # If set, it publishes at once, before Celery's `after_task_publish`.
+        self.publish_now: Callable[[Publication], None] | None = None
+        # What has reached `send_task`, and what came of it.
         self.sends = 0
         self.options: dict[str, Any] = {}
         self.own_connection: Connection | None = None
-        self.sent = arguments
-        self.envelope: dict[str, Any] = {}
+        self.sent = self.arguments
         self.publications: list[Publication] = []
-        self.error: BaseException | None = None
-        # The ids of other tasks that the override has sent.
-        self.others: list[str] = []
+        self.other_task_ids: list[str] = []
         self.has_called_body = False
-        self.has_returned = False
-        self.lock = threading.RLock()
+        self._error: BaseException | None = None
+        # The result of `run`.
+        self.has_message = False
+        self.reason: Reason = None
+        self._has_returned = False
+        self._lock = threading.RLock()
 
-    def marked(self) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments to give to an override."""
+    def make(self) -> None:
+        self._given = changes.as_sent(self.task, self.arguments)
+        name, queue = self.message.task, self.message.queue or None
+        send = self.task.apply_async if self.task else partial(self.app.send_task, name)
+        self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
+
+    def envelope(self) -> dict[str, Any]:
+        """Without an override, only a signal's handler may have changed the arguments."""
+        found = {} if self.sent == self._given else changes.between(self._given, self.sent)
+        return message_format.envelope(self.message.entries, found)
+
+    def settle(self) -> bool:
+        """Comes last before the publishing, and tells whether there is a message to publish."""
+        if isinstance(self.reason, Declined) and self.reason.error:
+            # With no override, it is Celery that objects, and it always will.
+            self.reason = self.reason.error
+        return self.has_message
+
+    def marked_arguments(self) -> Arguments:
         args, kwargs = _Args(self.arguments[0]), _Kwargs(self.arguments[1])
         args.call = kwargs.call = self
         return args, kwargs
@@ -98,38 +138,72 @@ class Call:
         origin.call = self
         return origin
 
-    def run(self, function: Callable[[], T]) -> T:
-        self.has_returned = False
+    def run(self, function: Callable[[], object]) -> None:
+        """Calls a function that should send the message, and sets `has_message` and `reason`."""
+        result, raised, self._has_returned = None, None, False
         token = _current.set(self)
         try:
-            return function()
+            result = function()
+        except Exception as error:
+            raised = error
         finally:
             _current.reset(token)
+        # Another thread of the override's may be sending.
+        with self._lock:
+            self._has_returned = True
+            self.has_message, self.reason = self._judge(result, raised)
+
+    def _judge(self, result: object, raised: Exception | None) -> tuple[bool, Reason]:
+        name = self.message.task
+        if isinstance(raised, SoftTimeLimitExceeded):
+            return bool(self.publications), None
+        if self.has_called_body:
+            return False, refusal(name, "runs the task itself")
+        if self.sends > 1:
+            return False, refusal(name, "sends the task more than once")
+        if self._error:
+            is_outage = isinstance(self._error, OSError | OperationalError | SoftTimeLimitExceeded)
+            return False, None if is_outage else Failure.of(self._error)
+        if self.publications:
+            if raised:
+                logger.error(
+                    "The apply_async of %s raised after it had sent.", name, exc_info=raised
+                )
+            return True, None
+        if self.sends:
+            fault = "goes to an amqp class that ignores the producer it is given"
+            return False, refusal(name, fault)
+        if raised:
+            failure = Failure.of(raised)
+            if locks.is_decline(raised):
+                return False, Declined(f"declined to send it: {failure.summary}")
+            return False, Declined(f"raised {failure.summary}", failure)
+        if getattr(result, "id", None) in self.other_task_ids:
+            return False, refusal(name, "sends another task in its place")
+        return False, Declined("declined to send it, as it does while another call holds its lock")
 
     def send_task(self, send: Callable[..., Any], app: Celery, options: dict[str, Any]) -> Any:
-        """Raises nothing: an override must not take the broker's trouble for its own."""
-        with self.lock:
-            is_late = self.has_returned
+        """Raises nothing, since an override must not take the broker's trouble for its own."""
+        with self._lock:
+            is_late, result = self._has_returned, None
             self.sends += 1
-            result = None
             if self.sends == 1:
                 token = _current.set(None)
                 try:
-                    options = self._complete(app, options)
-                    result = tenants.send(app, self.message, lambda: send(**options))
+                    send = partial(send, **self._complete(app, options))
+                    result = tenants.send(app, self.message, send)
                 except Exception as error:
                     # kombu wraps whatever looks like an error of its transport.
-                    self.error = (
-                        (error.__cause__ or error) if isinstance(error, OperationalError) else error
-                    )
+                    cause = error.__cause__ if isinstance(error, OperationalError) else None
+                    self._error = cause or error
                 finally:
                     _current.reset(token)
         if is_late and self.sends == 1:
-            self.on_late(self)
+            self._on_late(self)
         return result or app.AsyncResult(self.task_id)
 
     def _complete(self, app: Celery, options: dict[str, Any]) -> dict[str, Any]:
-        """Puts back what an override has dropped, and takes over the way to the broker."""
+        """Puts back the options that an override has dropped, and makes this the producer."""
         message = self.message
         producer = options.pop("producer", None) or options.pop("publisher", None)
         self.own_connection = options.pop("connection", None) or (producer and producer.connection)
@@ -137,9 +211,8 @@ class Call:
             self.own_connection = app.connection_for_write()
         self.task_id = options["task_id"] = options.get("task_id") or self.task_id
         own = options.pop("headers", None) or {}
-        headers = {**(message.headers or {}), **own, **self.headers}
         # Even empty ones would take the place of the route's.
-        if headers:
+        if headers := {**(message.headers or {}), **own, **self.headers}:
             options["headers"] = headers
         self.options = options
         ours = {"producer": self, "ignore_result": True, "add_to_parent": False}
@@ -156,25 +229,24 @@ class Call:
         # The `task-sent` event comes this way too.
         if isinstance(body, tuple):
             self.sent = list(body[0]), dict(body[1])
-            self.envelope = self._envelop(self)
-            body = (), self.envelope, body[2]
+            body = (), self.envelope(), body[2]
             options["declare"] = destinations.to_declare(self.app, options)
         self.publications.append(publication := Publication(body, options))
-        if self.on_publication:
-            self.on_publication(publication)
+        if self.publish_now:
+            self.publish_now(publication)
 
 
 def refuse_body(task: Task) -> None:
-    """An override that runs the task itself would run it outside the run."""
+    """Stops an override that runs the task itself, which would be outside the run."""
     if (call := _current.get()) and call.message.task == task.name:
         call.has_called_body = True
         raise RuntimeError(f"the apply_async of {task.name!r} may not run the task of a node")
 
 
-def _find(name: str, args: Any, kwargs: Any, origin: Any) -> Call | None:
+def _find(name: str, *values: object) -> Call | None:
     if (call := _current.get()) and call.message.task == name:
         return call
-    for value in origin, kwargs, args:
+    for value in values:
         if isinstance(value, _Marked) and value.call.message.task == name:
             return value.call
     return None
@@ -190,13 +262,13 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
         app: Celery, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
     ) -> Any:
         origin = options.pop("origin") if isinstance(options.get("origin"), _Origin) else None
-        if call := _find(name, args, kwargs, origin):
+        if call := _find(name, origin, kwargs, args):
             options |= zip(("countdown", "eta", "task_id", "producer"), more, strict=False)
             send = partial(original, app, name, list(args or ()), dict(kwargs or {}))
             return call.send_task(send, app, options)
         result = original(app, name, args, kwargs, *more, **options)
         if call := _current.get():
-            call.others.append(result.id)
+            call.other_task_ids.append(result.id)
         return result
 
     return send_task

@@ -1,4 +1,4 @@
-"""What an override or a signal's handler has done to a node's arguments.
+"""Finds what an override or a signal's handler has done to a node's arguments, and repeats it.
 
 Only the difference travels in the message. The rest comes from the store, with its types.
 """
@@ -22,13 +22,13 @@ CHANGED = "changed"
 
 
 def as_sent(task: Task | None, arguments: Arguments) -> Arguments:
-    """What Celery's own ``apply_async`` makes of them."""
+    """Gives the arguments as Celery's own ``apply_async`` would send them."""
     args, kwargs = compat.dumped_arguments(task, *arguments)
     return list(args), dict(kwargs)
 
 
 def text_of(value: object) -> str:
-    """For comparing, since ``==`` takes 1 for True, and some objects have none."""
+    """Gives a text to compare, since ``==`` takes 1 for True, and some objects have none."""
     try:
         return encode(value, sys.maxsize, "an argument")
     except UnstorableValueError:

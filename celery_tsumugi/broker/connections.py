@@ -1,6 +1,7 @@
-"""Connections to the broker on which every call has a timeout.
+"""Keeps the publisher's connections to the broker, on which every call has a timeout.
 
-They are apart from Celery's pool, so that the user's own messages keep the user's settings.
+They are apart from Celery's pool, so that the user's own messages keep the user's settings. A
+connection on which a call has failed is never used again.
 """
 
 import os
@@ -34,11 +35,9 @@ class Publication(NamedTuple):
 
 
 class _Pool:
-    """Of one process."""
-
     def __init__(self, limit: int | None) -> None:
         # As in Celery, no limit also means that no connection is kept.
-        self.places = threading.BoundedSemaphore(limit) if limit else None
+        self.slots = threading.BoundedSemaphore(limit) if limit else None
         self.idle: list[tuple[float, Any]] = []
 
 
@@ -51,47 +50,43 @@ class Connections:
 
     @cached_property
     def template(self) -> Connection:
-        """Never connected."""
+        """A connection that is only cloned, and never connected."""
         like = self._like or self._app.connection_for_write()
-        # A connection from Celery's pool cannot clone itself.
         settings = compat.connection_settings(like)
         settings["transport_options"] = transports.with_timeouts(like)
         return self._app.amqp.Connection(**settings)
 
     def publish(self, groups: Sequence[Sequence[Publication]]) -> dict[int, Exception]:
-        """Gives the groups that can never be sent, by index. It raises in an outage."""
-        return self._use(partial(_publish, groups))
-
-    def lend(self, work: Callable[[Any], object]) -> None:
-        """Calls ``work`` with a producer."""
-        self._use(work)
+        """Raises in an outage. Gives the errors of the groups that can never be sent, by index."""
+        return self.use(partial(_publish, groups))
 
     def count(self, queue: str) -> int:
         if not transports.can_count(self.template):
             return UNKNOWN
-        return self._use(partial(_count, queue))
+        return self.use(partial(_count, queue))
 
     def close(self) -> None:
         pool = self._pools.pop(os.getpid(), None)
-        polite_until = time.monotonic() + transports.TIMEOUT
+        deadline = time.monotonic() + transports.TIMEOUT
         while pool and pool.idle:
             _, producer = pool.idle.pop()
-            if time.monotonic() < polite_until:
+            if time.monotonic() < deadline:
                 _close(producer)
             else:
                 transports.drop(producer.connection)
 
-    def _use(self, work: Callable[[Any], T]) -> T:
+    def use(self, work: Callable[[Any], T]) -> T:
+        """Calls ``work`` with a producer."""
         if (pool := self._pools.get(os.getpid())) is None:
             pool = self._pools.setdefault(os.getpid(), _Pool(self._app.conf.broker_pool_limit))
-        if pool.places and not pool.places.acquire(timeout=transports.TIMEOUT):
+        if pool.slots and not pool.slots.acquire(timeout=transports.TIMEOUT):
             raise LimitExceeded("all connections that broker_pool_limit allows are busy")
         try:
             with fork_lock() if self._is_sql else nullcontext():
                 return self._use_pool(pool, work)
         finally:
-            if pool.places:
-                pool.places.release()
+            if pool.slots:
+                pool.slots.release()
 
     @cached_property
     def _is_sql(self) -> bool:
@@ -102,18 +97,18 @@ class Connections:
         try:
             used_at, producer = pool.idle.pop()
         except IndexError:
-            return _lend(pool, self._connect(), work)
+            return _work_with(pool, self._connect(), work)
         if time.monotonic() - used_at > _LONGEST_IDLE:
             transports.drop(producer.connection)
         else:
             try:
-                return _lend(pool, producer, work)
+                return _work_with(pool, producer, work)
             except Exception:
                 # The others have been idle for longer.
                 with suppress(IndexError):
                     while True:
                         transports.drop(pool.idle.pop()[1].connection)
-        return _lend(pool, self._connect(), work)
+        return _work_with(pool, self._connect(), work)
 
     def _connect(self) -> Any:
         connection = self.template.clone()
@@ -125,13 +120,13 @@ class Connections:
             raise
 
 
-def _lend(pool: _Pool, producer: Any, work: Callable[[Any], T]) -> T:
+def _work_with(pool: _Pool, producer: Any, work: Callable[[Any], T]) -> T:
     try:
         value = work(producer)
     except BaseException:
         transports.drop(producer.connection)
         raise
-    if pool.places:
+    if pool.slots:
         pool.idle.append((time.monotonic(), producer))
     else:
         _close(producer)

@@ -35,7 +35,7 @@ def to_declare(app: Celery, options: dict[str, Any]) -> list[Queue]:
 
 
 def options_for(destination: Destination) -> dict[str, Any]:
-    """Sends a task down a destination, whatever the routers say."""
+    """Gives the options that send a task to a destination, whatever the routers say."""
     return {
         "exchange": destination.exchange,
         "routing_key": destination.queue or destination.routing_key,

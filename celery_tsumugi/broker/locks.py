@@ -1,14 +1,16 @@
 """Reads and releases the lock that an ``apply_async`` override has taken.
 
-celery_once and celery_singleton are recognised by their methods, so that neither is imported.
+The tasks of celery_once and celery_singleton are recognised by their methods, so that neither
+package is imported. For any other override, we call the task's ``after_return`` hook.
 """
 
 import logging
 import re
+from contextlib import suppress
 
 from celery import Task, states
 
-from celery_tsumugi.broker.message_format import Arguments
+from celery_tsumugi.broker.changes import Arguments
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -34,12 +36,19 @@ def holder(task: Task, arguments: Arguments) -> str | None:
     return None
 
 
-def release(task: Task, task_id: str, mark: str | None, arguments: Arguments) -> None:
-    """For a message that the override let through, and whose hooks will never run."""
+def mark(task: Task, arguments: Arguments) -> str | None:
+    """As `holder`, but None also if the lock's server fails."""
+    with suppress(Exception):
+        return holder(task, arguments)
+    return None
+
+
+def release(task: Task, task_id: str, own_mark: str | None, arguments: Arguments) -> None:
+    """Releases the lock of a message whose hooks will never run, unless another holds it now."""
     try:
         if (found := holder(task, arguments)) is None:
             task.after_return(states.REVOKED, None, task_id, *arguments, None)
-        elif found and found in (mark, task_id):
+        elif found and found in (own_mark, task_id):
             if holds_task_id(task):
                 task.release_lock(*arguments)
             else:

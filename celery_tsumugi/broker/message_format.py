@@ -1,6 +1,6 @@
-"""A node's message.
+"""Writes and reads the envelope, which is the body of a node's message.
 
-It is a Celery message under the task's own name, whose one argument is called ``self``. Celery's
+The message goes under the task's own name, and its one argument is called ``self``. Celery's
 ``Task.__call__(self, ...)`` cannot take that, so a worker without `Tsumugi` never reaches the
 body, whatever the task's signature. The real arguments come from the store, with the claim.
 """
@@ -12,8 +12,6 @@ from typing import Any
 from celery_tsumugi.broker import changes
 from celery_tsumugi.model.messages import Entry
 
-Arguments = changes.Arguments
-
 ARGUMENT = "self"
 ADVANCE = "tsumugi.advance"
 # Begins the `origin` that an override is given. That is taken off when the message becomes a
@@ -24,14 +22,14 @@ _KEY = "needs Tsumugi(app) on this worker"
 # Marks a message that no `apply_async` override has seen. Those of version 0.1.0 lack it.
 _UNASKED = "unasked"
 # A worker of version 0.1.0 would miss a change of arguments, so it is shown a stale dispatch id.
-_DISGUISE = "changed:"
+_CHANGED_PREFIX = "changed:"
 
 
 def envelope(
     entries: Sequence[Entry], made: Mapping[str, Any] | None = None, *, asked: bool = False
 ) -> dict[str, Any]:
     """All entries are of one run. ``made`` holds the `changes` to their arguments."""
-    prefix = _DISGUISE if made and changes.CHANGED in made else ""
+    prefix = _CHANGED_PREFIX if made and changes.CHANGED in made else ""
     nodes = [(entry.node_id, prefix + entry.dispatch_id, entry.node_record) for entry in entries]
     content: dict[str, Any] = {changes.ADDED: ((), (), {})} if asked else {_UNASKED: True}
     content[_KEY] = [entries[0].run_id, entries[0].run_record, nodes]
@@ -42,21 +40,14 @@ def is_unasked(message: Mapping[str, Any]) -> bool:
     return _UNASKED in message[ARGUMENT]
 
 
-def changes_in(message: Mapping[str, Any]) -> dict[str, Any]:
-    content = message[ARGUMENT]
-    if changes.CHANGED in content:
-        return {changes.CHANGED: content[changes.CHANGED]}
-    return {changes.ADDED: content[changes.ADDED]} if any(content.get(changes.ADDED, ())) else {}
-
-
 def has_additions(message: Mapping[str, Any]) -> bool:
-    """Whether it serves its own node alone, as it does if an override has agreed to it."""
+    """Whether an override or a handler has seen the message, which then serves one node alone."""
     return changes.ADDED in message[ARGUMENT] or changes.CHANGED in message[ARGUMENT]
 
 
 def with_additions(
     message: Mapping[str, Any], args: list[Any], kwargs: dict[str, Any]
-) -> Arguments:
+) -> changes.Arguments:
     return changes.apply(message[ARGUMENT], args, kwargs)
 
 
@@ -81,6 +72,6 @@ def stray_entry(task: str, request: Mapping[str, Any] | None) -> Entry | None:
 def entries(kwargs: Mapping[str, Any]) -> list[Entry]:
     run_id, run_record, nodes = kwargs[ARGUMENT][_KEY]
     return [
-        Entry(run_id, node_id, dispatch_id.removeprefix(_DISGUISE), run_record, text)
+        Entry(run_id, node_id, dispatch_id.removeprefix(_CHANGED_PREFIX), run_record, text)
         for node_id, dispatch_id, text in nodes
     ]

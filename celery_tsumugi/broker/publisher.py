@@ -1,21 +1,25 @@
-"""Sends messages through Celery: ``apply_async`` makes each, and our connections carry them."""
+"""The scheduler's publisher: it sends the messages of a commit, and says what became of each.
+
+``apply_async`` makes each message (see `calls`), and our own connections carry it. Nothing here
+raises for the broker's sake. A timer sends again what its receipt says has not left.
+"""
 
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
-from celery import Task, uuid
+from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.broker import calls, changes, destinations, message_format, overrides, tenants
+from celery_tsumugi.broker import calls, destinations, message_format, overrides, tenants
 from celery_tsumugi.broker.calls import Call, is_overridden
 from celery_tsumugi.broker.connections import Connections, Publication
-from celery_tsumugi.broker.overrides import Asking, Commit, Holdup
-from celery_tsumugi.broker.transactions import Transactions
+from celery_tsumugi.broker.overrides import Commit, OverriddenCall
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.errors import StoreUnavailableError
@@ -34,7 +38,7 @@ from celery_tsumugi.model.states import NodeState
 
 logger = logging.getLogger("celery_tsumugi")
 
-_BACKLOG_TRUST = 0.1
+_BACKLOG_MAX_AGE = 0.1
 _REFS_PER_MESSAGE = 10
 _WARNING_INTERVAL = 30
 _ROLLED_BACK = Failure(
@@ -48,23 +52,14 @@ def is_limited(task: Task) -> bool:
     return bool(is_overridden(task) or task.rate_limit or task.time_limit or task.soft_time_limit)
 
 
-class _Answer(NamedTuple):
-    """What came of a call of ``apply_async``."""
-
-    call: Call
-    asking: Asking | None
-    has_message: bool
-    holdup: Holdup
-
-
 class _OutageError(OSError):
     """Keeps Celery from announcing a message that has not left."""
 
 
 class CeleryPublisher:
-    def __init__(self, registry: Registry, commit: Commit, fit: Callable[[Task], None]) -> None:
-        """``fit`` prepares a task whose override is asked, so that it cannot run the body."""
-        self._fit = fit
+    def __init__(self, registry: Registry, commit: Commit, patch: Callable[[Task], None]) -> None:
+        """``patch`` keeps a task's override from running the body itself."""
+        self._patch = patch
         self._registry = registry
         self._app = registry.app
         self._commit = commit
@@ -75,19 +70,19 @@ class CeleryPublisher:
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         messages = self._split(messages)
-        answers, receipts = [], []
+        made, receipts = [], []
         for message in messages:
             tracing = telemetry.tracing()
             try:
                 with tracing.within(message.headers) if tracing else nullcontext():
-                    answer = self._ask(message, is_alone=len(messages) == 1)
-                answers += [answer] if answer else []
+                    if call := self._call(message, is_alone=len(messages) == 1):
+                        made.append(call)
             except (StoreUnavailableError, SoftTimeLimitExceeded):
                 receipts.append(Receipt(message, None))
             except Exception as error:
                 failure = Failure.of(error)
                 receipts.append(Receipt(message, Declined(f"raised {failure.summary}", failure)))
-        return receipts + self._finish(answers)
+        return receipts + self._finish(made)
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         queue = queue or self._registry.settings.scheduler_queue
@@ -103,7 +98,7 @@ class CeleryPublisher:
 
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (0.0, None))
-        if time.monotonic() - asked_at > _BACKLOG_TRUST:
+        if time.monotonic() - asked_at > _BACKLOG_MAX_AGE:
             try:
                 count = self._connections.count(queue)
             except Exception as error:
@@ -118,11 +113,11 @@ class CeleryPublisher:
             dispatcher.publish(kind, fields, producer)
 
         try:
-            self._connections.lend(publish)
+            self._connections.use(publish)
         except Exception as error:
             self._note_outage(error)
 
-    def hear(self, notice: Notice) -> None:
+    def on_notice(self, notice: Notice) -> None:
         """Frees the lock of a node that has ended with no hook to do so."""
         details = notice.details
         if notice.signal != "node_finished" or details["state"] is NodeState.COMPLETED:
@@ -144,36 +139,24 @@ class CeleryPublisher:
                 parts.append(message)
         return parts
 
-    def _ask(self, message: Message, *, is_alone: bool) -> _Answer | None:
-        """None if the node no longer needs the message."""
-        task, asking = self._registry.task(message.task), None
-        arguments = overrides.arguments_of(self._registry, message.task, message.payload)
-        new_call = partial(Call, self._app, message, arguments, self._connections.template)
-        transactions = Transactions()
-        if task and is_overridden(task):
-            self._fit(task)
-            asking = Asking(self._registry, self._commit, task, message)
-            if not asking.is_needed():
+    def _call(self, message: Message, *, is_alone: bool) -> Call | None:
+        """Calls ``apply_async``. Gives None if the node no longer needs the message."""
+        parts = self._registry, message, self._connections.template, self._send_late
+        call: Call
+        if (task := self._registry.task(message.task)) and is_overridden(task):
+            self._patch(task)
+            call = OverriddenCall(self._commit, *parts)
+            if not call.is_needed():
                 return None
-            call = new_call(asking.task_id, asking.envelop)
-            call.on_late = partial(self._send_late, asking)
-            has_message, holdup = asking.ask(call, transactions.has_new_callbacks)
         else:
-            call = new_call(uuid(), partial(_envelop, changes.as_sent(task, arguments)))
-            call.on_late = partial(self._send_late, None)
-            call.on_publication = self._publish_now if is_alone else None
-            send = task.apply_async if task else partial(self._app.send_task, message.task)
-            options = {"origin": call.origin(), "queue": message.queue or None}
-            has_message, holdup = overrides.holdup(call, partial(send, *arguments, **options))
-        if isinstance(holdup, Declined) and transactions.take_over(
-            partial(self._send_after_commit, asking, call),
-            partial(self._report, _rollback(message)),
+            call = Call(*parts)
+            call.publish_now = self._publish_now if is_alone else None
+        call.make()
+        if isinstance(call.reason, Declined) and call.transactions.take_over(
+            partial(self._send_late, call), partial(self._report, [_rollback(message)])
         ):
-            holdup = Deferred()
-        elif asking is None and isinstance(holdup, Declined):
-            # With no override, it is Celery that objects, and it always will.
-            holdup = holdup.error or holdup
-        return _Answer(call, asking, has_message, holdup)
+            call.reason = Deferred()
+        return call
 
     def _publish_now(self, publication: Publication) -> None:
         try:
@@ -184,59 +167,53 @@ class CeleryPublisher:
         if refused:
             raise refused[0]
 
-    def _send_after_commit(
-        self, asking: Asking | None, call: Call, callbacks: Callable[[], object]
-    ) -> None:
-        answer = _Answer(call, asking, *overrides.holdup(call, callbacks))
-        self._report(*self._finish([answer], is_late=True))
+    def _send_late(self, call: Call, on_commit: Callable[[], object] = lambda: None) -> None:
+        """Publishes a message that ``apply_async`` has left to a transaction or a thread."""
+        call.run(on_commit)
+        self._report(self._finish([call], is_late=True))
 
-    def _send_late(self, asking: Asking | None, call: Call) -> None:
-        self._send_after_commit(asking, call, lambda: None)
-
-    def _report(self, *receipts: Receipt) -> None:
+    def _report(self, receipts: Sequence[Receipt]) -> None:
         try:
             self._commit(partial(delivery.after_send, receipts=receipts))
         except Exception as error:
             logger.warning("Could not store what became of a deferred message: %s", error)
 
-    def _finish(self, answers: Sequence[_Answer], *, is_late: bool = False) -> list[Receipt]:
-        """Publishes the messages that there are."""
-        receipts, calls = [], []
-        for call, asking, has_message, holdup in answers:
-            if not has_message:
-                if asking:
-                    asking.give_up(call)
-                receipts.append(Receipt(call.message, holdup))
-            elif asking is None or asking.keep_approval(call):
-                calls.append(call)
-        results = {call: self._sent(call) for call in calls if call.on_publication}
-        results |= self._publish(
-            self._connections, [c for c in calls if not (c.on_publication or c.own_connection)]
-        )
-        for call in calls:
-            if call.own_connection and not call.on_publication:
-                connections = Connections(self._app, call.own_connection)
-                results |= self._publish(connections, [call])
-                connections.close()
+    def _finish(self, made: Sequence[Call], *, is_late: bool = False) -> list[Receipt]:
+        """Publishes what the calls have made. A message that goes as expected needs no receipt."""
+        receipts, together = [], []
+        results: dict[Call, Sent | Failure | None] = {}
+        for call in made:
+            if not call.settle():
+                if not call.has_message:
+                    receipts.append(Receipt(call.message, call.reason))
+            elif call.publish_now:
+                results[call] = self._sent(call)
+            elif call.own_connection:
+                with closing(Connections(self._app, call.own_connection)) as connections:
+                    results |= self._publish(connections, [call])
+            else:
+                together.append(call)
+        if together:
+            results |= self._publish(self._connections, together)
         for call, result in results.items():
             if is_late or result != Sent(Destination(call.message.queue)):
                 receipts.append(Receipt(call.message, result))
         return receipts
 
     def _publish(
-        self, connections: Connections, calls: Sequence[Call]
+        self, connections: Connections, made: Sequence[Call]
     ) -> dict[Call, Sent | Failure | None]:
         try:
-            refused = connections.publish([call.publications for call in calls]) if calls else {}
+            refused = connections.publish([call.publications for call in made])
         except Exception as error:
             self._note_outage(error)
-            return dict.fromkeys(calls)
+            return dict.fromkeys(made)
         return {
             call: Failure.of(refused[index]) if index in refused else self._sent(call)
-            for index, call in enumerate(calls)
+            for index, call in enumerate(made)
         }
 
-    def _sent(self, call: Call) -> Sent | Failure | None:
+    def _sent(self, call: Call) -> Sent:
         sent = destinations.of(self._app, call.message.queue, call.publications[0].options)
         own = call.own_connection
         if own and own.as_uri() != self._connections.template.as_uri():
@@ -245,17 +222,14 @@ class CeleryPublisher:
         return sent
 
     def _send_advance(self, kwargs: dict[str, Any], options: dict[str, Any]) -> bool:
-        producer = _Producer(self._connections.template, self._publish_now)
+        # Celery uses no more of a producer than this.
+        producer = SimpleNamespace(
+            connection=self._connections.template,
+            publish=lambda body, **options: self._publish_now(Publication(body, options)),
+        )
+        ours = {"producer": producer, "ignore_result": True, "add_to_parent": False}
         try:
-            self._app.send_task(
-                message_format.ADVANCE,
-                (),
-                kwargs,
-                producer=producer,
-                ignore_result=True,
-                add_to_parent=False,
-                **options,
-            )
+            self._app.send_task(message_format.ADVANCE, (), kwargs, **ours, **options)
         except Exception as error:
             self._note_outage(error)
             return False
@@ -266,22 +240,6 @@ class CeleryPublisher:
             self._quiet_until = time.monotonic() + _WARNING_INTERVAL
             problem = mask_passwords(f"{type(error).__name__}: {error}")
             logger.warning("The broker is unavailable; workers will send later. %s", problem)
-
-
-class _Producer(NamedTuple):
-    """As much of a producer as Celery uses."""
-
-    connection: Any
-    on_publication: Callable[[Publication], None]
-
-    def publish(self, body: Any, **options: Any) -> None:
-        self.on_publication(Publication(body, options))
-
-
-def _envelop(given: message_format.Arguments, call: Call) -> dict[str, Any]:
-    """For a task with no override, whose arguments only a signal's handler may have changed."""
-    found = {} if call.sent == given else changes.between(given, call.sent)
-    return message_format.envelope(call.message.entries, found)
 
 
 def _rollback(message: Message) -> Receipt:

@@ -12,7 +12,7 @@ Callback = Callable[[], object]
 
 
 class Transactions:
-    """Those that are open in this thread, before ``apply_async`` is called."""
+    """The transactions that are open in this thread, before ``apply_async`` is called."""
 
     def __init__(self) -> None:
         self._open: list[tuple[Any, int]] = []
@@ -20,7 +20,7 @@ class Transactions:
             connections = db.connections.all(initialized_only=True)
             self._open = [(c, len(c.run_on_commit)) for c in connections if c.in_atomic_block]
 
-    def has_new_callbacks(self) -> bool:
+    def has_callbacks(self) -> bool:
         return any(connection.run_on_commit[count:] for connection, count in self._open)
 
     def take_over(self, on_commit: Callable[[Callback], None], on_rollback: Callback) -> bool:

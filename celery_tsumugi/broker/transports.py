@@ -1,4 +1,4 @@
-"""What differs between kombu's transports, and what a worker mends in them."""
+"""Knows what differs between kombu's transports: their timeouts, queue lengths and errors."""
 
 import re
 from contextlib import suppress
@@ -21,11 +21,11 @@ _SQLITE_POLL = 0.02
 _UNCOUNTED = "kafka", "gcpubsub"
 _MALFORMED = EncodeError, SerializerNotInstalled, FrameSyntaxError, TypeError, ValueError
 _TOO_LARGE = re.compile(r"too.?large|larger than|SizeExceeded|UndefinedQueue", re.IGNORECASE)
-_PASSING = re.compile(r"throttl|limit|quota|expired|timeout|unavailable|exist", re.IGNORECASE)
+_TRANSIENT = re.compile(r"throttl|limit|quota|expired|timeout|unavailable|exist", re.IGNORECASE)
 
 
 def with_timeouts(connection: Connection) -> dict[str, Any]:
-    """Its transport options, with a timeout wherever the user has set none."""
+    """Gives the transport options, with a timeout wherever the user has set none."""
     options = dict(connection.transport_options)
 
     def fill(within: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def connect(connection: Connection) -> None:
 
 
 def drop(connection: Connection) -> None:
-    """Closes it without a word to a broker that may not answer."""
+    """Closes a connection without waiting for the broker, which may not answer."""
     with suppress(Exception):
         compat.drop_socket(connection)
     with suppress(Exception):
@@ -82,11 +82,11 @@ def is_refusal(error: Exception) -> bool:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
         code = response.get("Error", {}).get("Code", "")
         is_servers = status >= 500 or status in (408, 429) or code.startswith("Internal")
-        return not is_servers and not _PASSING.search(code)
+        return not is_servers and not _TRANSIENT.search(code)
     return False
 
 
-def mend(app: Celery) -> None:
+def prepare_worker(app: Celery) -> None:
     compat.survive_lost_redis_broker()
     if str(app.conf.broker_read_url).startswith(("sqla+sqlite:", "sqlalchemy+sqlite:")):
         compat.poll_sql_broker_every(_SQLITE_POLL)

@@ -1,4 +1,8 @@
-"""Joins a Celery worker: fits its tasks, and runs the renewer and the keeper beside it."""
+"""The bootstep that joins us to a Celery worker.
+
+`Tsumugi` calls `join`. When a worker starts, the step patches its tasks, and starts two threads in
+its main process: the renewer, which keeps the worker's lease, and the keeper, which fires timers.
+"""
 
 import os
 import secrets
@@ -38,24 +42,23 @@ def join(runtime: ClusterRuntime) -> None:
         # A spawned process runs a copy of the app, beside the one that it imports.
         running = compat.running_app()
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
-            _fit_tasks(runtime, running)
+            _patch_tasks(runtime, running)
             # Such a copy has made its tracers before it had our task.
             compat.tracer_of(running.tasks[message_format.ADVANCE])
 
     compat.hide_setting("tsumugi_store_url")
     app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
-    app.on_after_finalize.connect(
-        lambda **_: advance.register(app, runtime, _scratchpad_of), weak=False
-    )
+    register = partial(advance.register, app, runtime, _scratchpad_of)
+    app.on_after_finalize.connect(lambda **_: register(), weak=False)
     if app.finalized:
-        advance.register(app, runtime, _scratchpad_of)
+        register()
     # The signal holds its receiver weakly; this way it lives as long as the app.
     setattr(app, _RECEIVER, on_process_init)
     signals.worker_process_init.connect(on_process_init)
     app.steps["worker"].add(ShutdownStep)
 
 
-def _fit_tasks(runtime: Runtime, app: Celery) -> None:
+def _patch_tasks(runtime: Runtime, app: Celery) -> None:
     advance.register(app, runtime, _scratchpad_of)
     observing.tag_log_records()
     for task in list(app.tasks.values()):
@@ -66,10 +69,9 @@ def _fit_tasks(runtime: Runtime, app: Celery) -> None:
 def _deliver(
     runtime: Runtime, task: Task, task_id: str, kwargs: dict[str, Any], request: dict[str, Any]
 ) -> Any:
-    scratchpad = (
-        _scratchpad_of(WorkerInfo(*request[WORKER_INFO])) if WORKER_INFO in request else None
-    )
-    return receiving.deliver(runtime, compat.tracer_of, task, task_id, kwargs, request, scratchpad)
+    info = request.get(WORKER_INFO)
+    scratchpad = _scratchpad_of(WorkerInfo(*info)) if info else None
+    return receiving.deliver(runtime, task, task_id, kwargs, request, scratchpad)
 
 
 def _scratchpad_of(worker_info: WorkerInfo) -> Scratchpad | None:
@@ -92,8 +94,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._newly_limited: tuple[str, ...] = ()
 
     def create(self, worker: Any) -> None:
-        """Before the pool starts. A store that cannot serve stops the worker here."""
-        _fit_tasks(self.runtime, worker.app)
+        """Runs before the pool starts. A store that cannot serve stops the worker here."""
+        _patch_tasks(self.runtime, worker.app)
         if worker.pool_cls.__module__ == "celery.concurrency.prefork":
             self.scratchpads = _scratchpads[self.boot] = Scratchpads(self._slots())
         self._renewer = Renewer(self.runtime, self.boot, self._worker_lease)
@@ -101,7 +103,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self.runtime.admit()
         requests.hosts[worker.hostname] = self
         signals.task_unknown.connect(unknown_tasks.on_task_unknown)
-        transports.mend(worker.app)
+        transports.prepare_worker(worker.app)
 
     def start(self, worker: Any) -> None:
         renewer = self._renewer
@@ -126,7 +128,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         signals.worker_shutdown.connect(self._on_shutdown)
 
     def _on_reload(self, renewer: Renewer) -> None:
-        _fit_tasks(self.runtime, self._worker.app)
+        _patch_tasks(self.runtime, self._worker.app)
         renewer.advertise()
 
     def _on_rate_limits(self, at_start: set[str]) -> None:

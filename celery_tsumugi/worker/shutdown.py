@@ -25,7 +25,7 @@ from celery_tsumugi.scheduler import retries
 
 # How long a warm shutdown waits for the store. It is not the lease, which may be shorter than a
 # restart of the store, or longer than any supervisor waits.
-WARM_PATIENCE = 30.0
+WARM_SHUTDOWN_WAIT = 30.0
 
 
 class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -46,7 +46,7 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def close(self, worker: Any) -> None:
         """Every shutdown passes here, outside the signal handler and before any step stops."""
         signals.worker_shutting_down.disconnect(self._on_signal)
-        retries.set_limit(WARM_PATIENCE)
+        retries.set_limit(WARM_SHUTDOWN_WAIT)
         if self._drain:
             self._drain()
 
@@ -55,7 +55,11 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_signal(self, how: str, **_: Any) -> None:
         """The solo pool reaches `close` only when its task has ended."""
-        retries.set_limit(0 if how == "Cold" else WARM_PATIENCE)
+        retries.set_limit(0 if how == "Cold" else WARM_SHUTDOWN_WAIT)
+        pool = self._worker.pool
+        if how == "Cold" and not self._drain and (compat.is_solo(pool) or compat.is_threads(pool)):
+            # Celery 5.3 and 5.4 only set a flag, and leave these pools running without our lease.
+            self._on_cold_shutdown(cancel=lambda: None)
 
     def _on_cold_shutdown(self, cancel: Callable[[], object]) -> None:
         retries.set_limit(0)

@@ -1,4 +1,4 @@
-"""Fits a Celery task to run as a node. Outside a run, every patch passes straight through.
+"""Patches a Celery task so that it can run as a node. Outside a run, the task behaves as before.
 
 The claim goes around Celery's *tracer*, so that a dropped delivery fires no hook or signal, and
 all hooks see the real arguments. The outcome is taken around ``__call__``, inside the tracer, so
@@ -22,18 +22,18 @@ from celery_tsumugi.model import keys
 
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
 
-_FITTED = "_tsumugi_fitted"
+_PATCHED = "_tsumugi_patched"
 
 
-def fit(task: Task) -> None:
-    """Idempotent. Tracers that Celery builds afterwards call the wrapper."""
+def patch(task: Task) -> None:
+    """May be called again. Only tracers that Celery builds afterwards call the patches."""
     cls = type(task)
-    if _FITTED not in vars(cls):
-        setattr(cls, _FITTED, True)
-        for name, patch in _PATCHES.items():
-            setattr(cls, name, _patched(cls, name, patch))
-    if _FITTED not in vars(task):
-        vars(task)[_FITTED] = True
+    if _PATCHED not in vars(cls):
+        setattr(cls, _PATCHED, True)
+        for name, around in _PATCHES.items():
+            setattr(cls, name, _patched(cls, name, around))
+    if _PATCHED not in vars(task):
+        vars(task)[_PATCHED] = True
         if compat.has_default_pydantic_dump(task):
             # No dump gives back every model as it was. Whoever has said how to dump wants the dump.
             compat.wrap_pydantic_function(task, partial(_noting, task, "undumped"))
@@ -47,7 +47,7 @@ def fit(task: Task) -> None:
 
 def intercept(task: Task, deliver: Deliver) -> None:
     """Has ``deliver`` handle the node messages that reach this task."""
-    fit(task)
+    patch(task)
 
     def around(
         task: Task, tracer: compat.Tracer, uuid: str, args: Any, kwargs: Any, request: Any = None
@@ -59,13 +59,13 @@ def intercept(task: Task, deliver: Deliver) -> None:
     compat.intercept_tracer(task, around)
 
 
-def _patched(cls: type, name: str, patch: Callable[..., Any]) -> Callable[..., Any]:
+def _patched(cls: type, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
     own = vars(cls).get(name)
 
     def method(self: Task, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up late, because a worker patches `Task.__call__` too.
         original = own.__get__(self, cls) if own else getattr(super(cls, self), name)
-        return patch(self, original, args, kwargs)
+        return around(self, original, args, kwargs)
 
     method.__name__ = name
     return method

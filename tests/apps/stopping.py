@@ -16,7 +16,7 @@ kit = Kit()
 app = kit.app
 tsumugi = Tsumugi(app)
 
-shutdown.WARM_PATIENCE = app.conf.get("warm_patience", shutdown.WARM_PATIENCE)
+shutdown.WARM_SHUTDOWN_WAIT = app.conf.get("warm_patience", shutdown.WARM_SHUTDOWN_WAIT)
 
 
 def _work(gate):
