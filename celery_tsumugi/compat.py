@@ -48,7 +48,7 @@ _ATTRIBUTES = (
     "celery.worker.request:Request._announce_cancelled",
     "celery.worker.request:Request._announce_revoked",
     "celery.worker.state:active_requests",
-    "celery.worker.state:requests",
+    "celery.worker.state:reserved_requests",
     "kombu:Connection._info",
     "kombu.transport.virtual:Channel._size",
     "kombu.transport.virtual.exchange:STANDARD_EXCHANGE_TYPES",
@@ -269,7 +269,7 @@ class Request(request.Request):  # type: ignore[misc]
         go_on()
 
     def on_hard_timeout(self, timeout: float) -> None:
-        """Also calls the task's hooks, which may release a lock. Celery does that only from 5.7."""
+        """Also calls the task's hooks, which may release a lock. Celery does so only from 5.7."""
         super().on_timeout(False, timeout)
         error, task = TimeLimitExceeded(timeout), self.task
         if "on_failure" not in _TIMEOUT_NAMES:
@@ -302,7 +302,9 @@ def held_requests(consumer: Any) -> list[Any]:
     """All that the worker has received. ``inspect`` would need the broker and the event loop."""
     while True:
         try:
-            held = [*state.active_requests, *state.requests.values()]
+            # Not `state.requests`: before 5.7, it keeps those that a lost connection has dropped.
+            held = [*state.reserved_requests, *state.active_requests]
+            held += getattr(state, "scheduled_requests", ())
             # Tasks with a `rate_limit` wait here.
             for bucket in getattr(consumer, "task_buckets", {}).values():
                 held += [waiting for waiting, _ in bucket.contents] if bucket else []
