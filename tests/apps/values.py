@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, SecretStr
 
 from celery_tsumugi import Args, Backoff, FlowBuilder, Tsumugi, context
 from tests.apps.kit import Kit
@@ -48,3 +48,12 @@ def _opaque():
 retried = tsumugi.performer(max_attempts=3, backoff=Backoff.fixed(0))
 promising = retried(app.task(name="promising")(_opaque))
 ignoring = retried(app.task(name="ignoring", ignore_result=True)(_opaque))
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+@app.task(pydantic=True, autoretry_for=(OSError,))
+def log_in() -> Login:
+    return Login(password="abc")

@@ -92,7 +92,7 @@ def test_no_call_hangs_under_a_rabbitmq_disk_alarm(connect):
 def test_a_call_that_finds_every_connection_busy_gives_up(connect, redis_server):
     tsumugi = connect(redis_server.url, broker_pool_limit=1)
     connections = tsumugi._cluster.scheduler.publisher._connections
-    assert connections._use(lambda producer: start(tsumugi)) == OUTAGE
+    assert connections.use(lambda producer: start(tsumugi)) == OUTAGE
     assert start(tsumugi) != OUTAGE
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cli.conftest import invoke
+from tests.support import features
 from tests.support.cluster import settle
 
 
@@ -34,3 +35,8 @@ def test_a_task_from_the_command_line(c):
     assert json.loads(printed) == "(Decimal('12345678901234567.89'), datetime.date(2030, 1, 2), 3)"
     refused = invoke(c.app, "start", "bill", "--input", given.replace('"3"', '"many"'), code=2)
     assert "count: Input should be a valid integer" in refused.stderr
+
+
+@features.needs_pydantic_tasks
+def test_a_secret_that_a_pydantic_task_returns_is_stored_as_it_is(c):
+    assert c.tsumugi.start(c.log_in).wait(60).password.get_secret_value() == "abc"
