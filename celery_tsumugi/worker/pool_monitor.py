@@ -81,6 +81,8 @@ class PoolMonitor:
             is_stuck = (scratchpad.writer, scratchpad.callback_began[0]) == (pid, began)
             os.kill(pid, signal.SIGKILL if is_stuck else signal.SIGCONT)
             if is_stuck:
+                # The pool may take seconds to notice the death.
+                scratchpad.callback_began[0] = 0
                 place = "after" if note.token else "of", note.subject
                 self._background.submit("log", partial(logger.error, _KILLED, pid, *place))
 

@@ -33,6 +33,7 @@ def test_a_process_that_is_blocked_in_c_is_killed_once_nobody_waits_for_its_call
         for _ in range(2):
             c.blocks.delay()
         eventually(lambda: len(c.kit.effects("blocking")) == 2)
+    assert worker.log.count("Killed pool process") == 2
     assert states(run) == {"first": "COMPLETED", "second": "CANCELLED"}
     assert (len(c.kit.effects("ran", "first")), len(c.kit.effects("calling"))) == (1, 2)
 
