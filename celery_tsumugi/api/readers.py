@@ -40,6 +40,7 @@ Detail = Literal["all", "own", "none"]
 # Users' times may lie at the very ends of the calendar, where a change of zone overflows.
 _EARLIEST = datetime(1, 1, 2, tzinfo=UTC).timestamp()
 _LATEST = datetime(9999, 12, 30, tzinfo=UTC).timestamp()
+_NODE_KEYS = keys.node, keys.payload, keys.result, keys.history, keys.log, keys.progress
 
 
 def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: bool = True) -> Any:
@@ -111,20 +112,10 @@ def node_statuses(
     draft: Draft, registry: Registry, run: RunRecord, node_ids: Sequence[str], detail: Detail
 ) -> list[NodeStatus]:
     """Unknown ids are left out."""
-    parts = [keys.node] if detail == "none" else _PARTS
+    parts = (keys.node,) if detail == "none" else _NODE_KEYS
     draft.data.need(part(run.id, node_id) for node_id in node_ids for part in parts)
     nodes = filter(None, (draft.records.peek(run, node_id) for node_id in node_ids))
     return each(nodes, partial(_node_status, draft, registry, detail))
-
-
-_PARTS: list[Callable[[str, str], Any]] = [
-    keys.node,
-    keys.payload,
-    keys.result,
-    keys.history,
-    keys.log,
-    keys.progress,
-]
 
 
 def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRecord) -> NodeStatus:

@@ -1,6 +1,7 @@
 """The routes. Every reply goes through `plain`, which masks secrets."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 from django.http import HttpRequest, JsonResponse
@@ -20,12 +21,6 @@ Limit = Annotated[int, Query(ge=1, le=500)]
 _STARTED = {200: schemas.Started, 201: schemas.Started}
 
 
-class _API(NinjaAPI):
-    def get_openapi_operation_id(self, operation: Any) -> str:
-        """Generated clients name their methods by it."""
-        return str(operation.view_func.__name__)
-
-
 class _Parser(Parser):
     def parse_body(self, request: HttpRequest) -> Any:
         """Django's test client sends an empty form where no body is given."""
@@ -33,7 +28,7 @@ class _Parser(Parser):
         return {} if is_empty and not request.FILES else parse_json(request.body)
 
 
-api = _API(
+api = NinjaAPI(
     parser=_Parser(),
     title="celery-tsumugi",
     version=__version__,
@@ -48,7 +43,9 @@ for handled in errors.HANDLED:
 def _route(method: str, path: str, verb: Verb, replies: dict[int, Any]) -> Callable[[V], V]:
     refusals = [401, 403, 404, 422, 503, *((409, 413) if method == "POST" else ())]
     responses = replies | dict.fromkeys(refusals, schemas.Error)
-    return api.api_operation([method], path, auth=access(verb), response=responses)
+    register = partial(api.api_operation, [method], path, auth=access(verb), response=responses)
+    # Generated clients name their methods by the operation's id.
+    return lambda view: register(operation_id=view.__name__)(view)
 
 
 def _json(value: object, status: int = 200) -> JsonResponse:
