@@ -9,7 +9,7 @@ from celery import Celery
 from celery.utils.imports import symbol_by_name
 from sqlalchemy import create_engine, event
 from sqlalchemy.engine import Engine, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, NoSuchModuleError
 from sqlalchemy.pool import NullPool
 
 from celery_tsumugi.errors import ConfigurationError
@@ -30,6 +30,10 @@ def open_sql_store(app: Celery, url: str, settings: Settings) -> Store:
     inherits = settings.store_url is None
     try:
         engine = _create_engine(url, app.conf.database_engine_options if inherits else None)
+    except NoSuchModuleError:
+        raise UnsupportedStoreError(
+            "SQLAlchemy does not know its driver (psycopg needs SQLAlchemy 2; 1.4 has psycopg2)"
+        ) from None
     except ArgumentError as error:
         raise ValueError(error) from None
     except ImportError as error:

@@ -6,6 +6,7 @@ from django.test import override_settings
 
 from celery_tsumugi import Tsumugi
 from tests.django_tsumugi.shop import RUNS, links_of, next_page, submit, text_of
+from tests.support.features import POSTGRES_DRIVER
 from tests.support.servers import free_port
 
 ADMIN = "/admin/django_tsumugi/"
@@ -177,7 +178,7 @@ def test_what_is_unknown_is_said(shop, operator, path, status, said):
 
 
 def test_a_store_that_is_down_gives_a_clear_page(operator):
-    backend = f"db+postgresql+psycopg://me:hunter2@127.0.0.1:{free_port()}/shop"
+    backend = f"db+postgresql+{POSTGRES_DRIVER}://me:hunter2@127.0.0.1:{free_port()}/shop"
     tsumugi = Tsumugi(Celery(backend=backend, set_as_current=False))
     tsumugi.define_workflow("remind")
     with override_settings(TSUMUGI_APP=tsumugi):
