@@ -106,15 +106,11 @@ def _reply(name: str, status: type, **overrides: Any) -> Any:
     return create_model(name, **fields)
 
 
-def _described(hint: object, description: str) -> tuple[object, object]:
-    return hint, Field(description=description)
-
-
 Run = _reply(
     "Run",
     RunStatus,
-    input=_described(Any, "Filled only by `GET runs/<id>`, like `result`."),
-    revision=_described(str, "Send it as `if_revision` to act only on the run as it is."),
+    input=(Any, Field(description="Filled only by `GET runs/<id>`, like `result`.")),
+    revision=(str, Field(description="Send it as `if_revision` to act only on the run as it is.")),
 )
 Schedule = _reply("Schedule", ScheduleStatus)
 Attempt = _reply("Attempt", AttemptStatus)
