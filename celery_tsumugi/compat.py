@@ -50,6 +50,7 @@ _ATTRIBUTES = (
     "celery.worker.state:active_requests",
     "celery.worker.state:reserved_requests",
     "kombu:Connection._info",
+    "kombu.transport.redis:QoS.restore_unacked",
     "kombu.transport.virtual:Channel._size",
     "kombu.transport.virtual.exchange:STANDARD_EXCHANGE_TYPES",
 )
@@ -69,7 +70,8 @@ def check() -> None:
     missing = [path for path in _ATTRIBUTES if _find(path) is None]
     has_pydantic_tasks = any("pydantic" in _names_in(method) for method in vars(Celery).values())
     for path, names in (_MENTIONS | (_PYDANTIC_MENTIONS if has_pydantic_tasks else {})).items():
-        missing += [f"{name} in {path}" for name in names if name not in _names_in(_find(path))]
+        if not _is_replaced(function := _find(path)):
+            missing += [f"{name} in {path}" for name in names if name not in _names_in(function)]
     if missing:
         raise ConfigurationError(
             f"celery-tsumugi cannot work with the installed Celery, which lacks "
@@ -84,11 +86,16 @@ def _find(path: str) -> Any:
         return None
 
 
-def _names_in(function: object) -> tuple[str, ...]:
-    if not inspect.isfunction(function):
-        return ()
-    code = inspect.unwrap(function).__code__
-    return (*code.co_names, *code.co_varnames, *code.co_cellvars)
+def _is_replaced(function: Any) -> bool:
+    """Whether another library, such as a monitoring agent, has hidden Celery's own code."""
+    if function is None:
+        return False
+    return not getattr(inspect.unwrap(function), "__module__", "").startswith("celery.")
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (*code.co_names, *code.co_varnames, *code.co_cellvars) if code else ()
 
 
 # Apps.

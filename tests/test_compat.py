@@ -129,6 +129,7 @@ def test_a_celery_that_lacks_something_is_refused_at_once(
     if not hasattr(owner, name):
         pytest.skip(f"this Celery has no {name}")
     if replacement:
+        replacement.__module__ = owner.__name__
         monkeypatch.setattr(owner, name, replacement)
     else:
         monkeypatch.delattr(owner, name)
@@ -138,3 +139,10 @@ def test_a_celery_that_lacks_something_is_refused_at_once(
         Tsumugi(app)
     assert not app.finalized
     assert not hasattr(app, "tsumugi")
+
+
+def test_a_function_that_a_monitoring_agent_has_replaced_is_no_reason_to_refuse(monkeypatch):
+    original = trace.trace_task
+    monkeypatch.setattr(trace, "trace_task", lambda *args, **kwargs: original(*args, **kwargs))
+    app = Celery(set_as_current=False)
+    assert Tsumugi(app) is app.tsumugi
