@@ -74,7 +74,9 @@ def encode(value: object, limit: int, what: str, *, validated: bool = False) -> 
 
 
 def decode(text: str | None) -> Any:
-    return None if text is None else _decode_json(text)[0]
+    if text is None:
+        return None
+    return (_decode_tagged if '"$"' in text else _decode_plain)(text)[0]
 
 
 class _Encoder:
@@ -349,4 +351,5 @@ def _revive(data: dict[str, Any]) -> Any:
     return READERS[tag](content)
 
 
-_decode_json = json.JSONDecoder(object_hook=_revive).raw_decode
+_decode_plain = json.JSONDecoder().raw_decode
+_decode_tagged = json.JSONDecoder(object_hook=_revive).raw_decode

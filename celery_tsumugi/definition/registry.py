@@ -46,6 +46,7 @@ class Registry:
         self.app = app
         self.runnables: dict[str, Runnable[Any, Any]] = {}
         self._workflows: dict[str, WorkflowDefinition[Any, Any]] = {}
+        self.workflow = self._workflows.get
         self._declared_performers: list[tuple[Any, CheckedOptions]] = []
         self._options: dict[str, CheckedOptions] = {}
         self.routes = Routes(app, self.task)
@@ -79,9 +80,6 @@ class Registry:
     @cached_property
     def performers(self) -> Mapping[str, CheckedOptions]:
         return {task.name: options for task, options in self._declared_performers}
-
-    def workflow(self, name: str) -> WorkflowDefinition[Any, Any] | None:
-        return self._workflows.get(name)
 
     def task(self, name: str) -> Task | None:
         return self.tasks.get(name)

@@ -32,8 +32,8 @@ class World:
     # By version. Shapes never change, so they outlive slices.
     shapes: MutableMapping[str, Shape]
     confidence: Confidence = Confidence.NONE
-    # Forward steps of the store's clock: its time after each, and the seconds skipped.
-    leaps: tuple[tuple[float, float], ...] = ()
+    # Forward jumps of the store's clock: its time after each, and the seconds skipped.
+    clock_jumps: tuple[tuple[float, float], ...] = ()
     is_keeper: bool = False
     # The rest is for `nodes.callbacks`. This run's callbacks may be called without a claim.
     trusted_run: str | None = None
@@ -47,4 +47,4 @@ class World:
 
     def skipped_since(self, time: float | None) -> float:
         """Seconds that the store's clock has skipped do not count against a time limit."""
-        return sum(seconds for at, seconds in self.leaps if at > (time or 0))
+        return sum(seconds for at, seconds in self.clock_jumps if at > (time or 0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from celery_tsumugi.errors import ConfigurationError
@@ -38,7 +38,7 @@ class Settings:
     def callback_seconds(self) -> float:
         return self.callback_timeout or 10 * self.lease
 
-    @property
+    @cached_property
     def fallback_delay(self) -> float:
         """How long work that a process or a message should do at once waits for a keeper."""
         return min(self.lease / 2, 2)

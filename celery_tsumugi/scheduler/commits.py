@@ -84,7 +84,7 @@ class Committer:
         """Runs the rule until it has all its reads. Returns None if stale ones made it raise."""
         # Taken before the reads, so that what they show is never older than the draft's time.
         now = self.scheduler.now()
-        self.world.leaps = tuple(self.scheduler.clock_jumps)
+        self.world.clock_jumps = tuple(self.scheduler.clock_jumps)
         if self.world.confidence and self.scheduler.has_clock_jumped():
             # The confidence may have been judged just before the jump.
             self.world.confidence = Confidence.NONE

@@ -68,7 +68,7 @@ def heartbeat(
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
-    grace_until = node.abort.grace_until if node.abort else None
+    grace_until = abort.grace_until if (abort := node.abort) else None
     if grace_until is not None and draft.now >= grace_until:
         end(draft, node, Stopped("it was still running when the grace time had passed"))
         return

@@ -62,7 +62,8 @@ def script_arguments(transaction: Transaction, prefix: str) -> list[str]:
         argv += "4", "HINCRBY", prefix + key, field, str(amount)
         if alarm:
             argv += "alarm", prefix + alarm.key, alarm.name, _number(alarm_at)
-    _add_reads(argv, transaction, prefix)
+    if transaction.reads:
+        _add_reads(argv, transaction, prefix)
     return [str(len(keys)), *keys, *argv]
 
 
