@@ -32,6 +32,7 @@ Tracer = Callable[..., Any]
 _ATTRIBUTES = (
     "billiard.einfo:ExceptionInfo",
     "billiard.einfo:ExceptionWithTraceback",
+    "celery.app.base:Celery._task_from_fun",
     "celery.app.routes:MapRoute",
     "celery.app.task:Task._get_exec_options",
     "celery.app.trace:TraceInfo",
@@ -110,6 +111,24 @@ def registered_tasks(app: Celery) -> dict[str, Task]:
     """``app.tasks`` would finalize the app, which may not be configured yet."""
     tasks: dict[str, Task] = app._tasks
     return tasks
+
+
+def check_task_functions(app: Celery, check: Callable[[Any], None]) -> None:
+    """Shows ``check`` each function that is to become a task. Celery has no hook that can refuse.
+
+    ``@app.task`` is checked at once. ``@shared_task`` reaches an app only when that is finalized.
+    """
+    task = app.task
+
+    def checked(make_task: Function, fun: Any, *args: Any, **options: Any) -> Any:
+        check(fun)
+        return make_task(fun, *args, **options)
+
+    def checked_task(*args: Any, **options: Any) -> Any:
+        return checked(task, *args, **options) if args else partial(checked, task(**options))
+
+    app.task = checked_task
+    app._task_from_fun = partial(checked, app._task_from_fun)
 
 
 def has_static_routes(app: Celery) -> bool:

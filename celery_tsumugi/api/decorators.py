@@ -1,12 +1,12 @@
 """What the decorators of `Tsumugi` need: their types, and a check of their order."""
 
 from collections.abc import Callable, Coroutine
-from functools import partial
 from types import FunctionType
 from typing import Any, Protocol, TypeVar, overload
 
 from celery import Celery
 
+from celery_tsumugi import compat
 from celery_tsumugi.api.flow import Flow, Workflow
 from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.builder import FlowBuilder
@@ -39,8 +39,7 @@ class DecoratorOrder:
     def __init__(self, app: Celery) -> None:
         # By `id`, since hashing a lazy task would evaluate it. The registry keeps each one alive.
         self._errors: dict[int, str] = {}
-        self._task = app.task
-        app.task = self._checked_task
+        compat.check_task_functions(app, self._check)
 
     def add_performer(self, task: object, name: str) -> None:
         self._errors[id(task)] = (
@@ -54,16 +53,9 @@ class DecoratorOrder:
             "@app.task or @shared_task above its @tsumugi.flow or @tsumugi.workflow"
         )
 
-    def _checked_task(self, *args: Any, **options: Any) -> Any:
-        if args:
-            return self._checked(self._task, *args, **options)
-        return partial(self._checked, self._task(**options))
-
-    def _checked(self, make_task: Callable[..., Any], fun: Any, *args: Any, **options: Any) -> Any:
-        inner = fun
+    def _check(self, function: object) -> None:
         # Other decorators may stand between the two. `isinstance` would evaluate a lazy task.
-        while type(inner) is FunctionType:
-            inner = getattr(inner, "__wrapped__", None)
-        if error := self._errors.get(id(inner)):
+        while type(function) is FunctionType:
+            function = getattr(function, "__wrapped__", None)
+        if error := self._errors.get(id(function)):
             raise FlowDefinitionError(error)
-        return make_task(fun, *args, **options)

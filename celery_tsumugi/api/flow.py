@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from datetime import tzinfo
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from celery_tsumugi.api import input_schema, overview, starting
 from celery_tsumugi.api.run import Run
@@ -28,6 +28,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Startable(Runnable[I, R_co]):
     runtime: Callable[[], Runtime]
+
+    # A bare `@shared_task` takes only callables, and `DecoratorOrder` must get to see the mistake.
+    if not TYPE_CHECKING:
+        # Django's templates would otherwise call it.
+        do_not_call_in_templates = True
+
+        def __call__(self, *args, **kwargs):
+            raise TypeError(f"{self!r} cannot be called; use its start(), or testing.run_locally()")
 
     def input_schema(self) -> dict[str, Any]:
         """The input's JSON Schema. It allows anything for a type that JSON cannot describe."""

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from celery import Celery
+from celery import Celery, shared_task
 
 from celery_tsumugi import FlowDefinitionError, Tsumugi
 
@@ -47,6 +47,23 @@ def test_app_task_is_refused_at_import(app, make, said, options, finalized):
         apply(app.task, options, made)
 
 
+@ours
+@with_options
+def test_shared_task_is_refused_when_the_app_loads_its_tasks(app, make, said, options):
+    apply(shared_task, options, make(app.tsumugi))
+    with pytest.raises(FlowDefinitionError, match=said):
+        app.finalize()
+
+
+@ours
+@with_options
+def test_shared_task_is_refused_at_import_once_the_app_is_finalized(app, make, said, options):
+    app.finalize()
+    made = make(app.tsumugi)
+    with pytest.raises(FlowDefinitionError, match=said):
+        apply(shared_task, options, made)
+
+
 def test_a_decorator_between_the_two_hides_nothing(app):
     with pytest.raises(FlowDefinitionError, match="decorators of 'charge'"):
         app.task(functools.wraps(app.tsumugi.performer(charge))(lambda: None))
@@ -60,3 +77,8 @@ def test_the_right_order_keeps_the_options_and_leaves_the_app_lazy(app):
 
     assert not app.finalized
     assert (charge(), app.tsumugi.performers) == ("charge", ["charge"])
+
+
+def test_calling_a_workflow_names_the_cure(app):
+    with pytest.raises(TypeError, match=r"use its start\(\)"):
+        app.tsumugi.workflow(name="w")(lambda i, step: None)(1)
