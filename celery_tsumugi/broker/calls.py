@@ -114,6 +114,10 @@ class Call:
         name, queue = self.message.task, self.message.queue or None
         send = self.task.apply_async if self.task else partial(self.app.send_task, name)
         self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
+        if self.task and isinstance(self.reason, Declined):
+            # During a deploy, the arguments may be meant for another version of the task.
+            send = _without_argument_check(self.task).apply_async
+            self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
 
     def envelope(self) -> dict[str, Any]:
         """Without an override, only a signal's handler may have changed the arguments."""
@@ -234,6 +238,13 @@ class Call:
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:
             self.publish_now(publication)
+
+
+def _without_argument_check(task: Task) -> Task:
+    # Other threads use the task, and `copy` would give the same object.
+    twin = object.__new__(type(task))
+    vars(twin).update(vars(task), typing=False)
+    return twin
 
 
 def refuse_body(task: Task) -> None:

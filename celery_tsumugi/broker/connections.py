@@ -82,15 +82,15 @@ class Connections:
         if pool.slots and not pool.slots.acquire(timeout=transports.TIMEOUT):
             raise LimitExceeded("all connections that broker_pool_limit allows are busy")
         try:
-            with fork_lock() if self._is_sql else nullcontext():
+            with fork_lock() if self._is_sqlite else nullcontext():
                 return self._use_pool(pool, work)
         finally:
             if pool.slots:
                 pool.slots.release()
 
     @cached_property
-    def _is_sql(self) -> bool:
-        return bool(self.template.get_transport_cls().driver_type == "sql")
+    def _is_sqlite(self) -> bool:
+        return str(self.template.hostname).startswith(("sqlite:", "sqlite+"))
 
     def _use_pool(self, pool: _Pool, work: Callable[[Any], T]) -> T:
         """A connection that was kept may have gone stale, so a new one gets a second try."""

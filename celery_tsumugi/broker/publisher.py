@@ -69,7 +69,16 @@ class CeleryPublisher:
         calls.install()
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
-        messages = self._split(messages)
+        """Tasks with an override come last and by themselves, since an override may hang."""
+        groups: dict[str, list[Message]] = {"": []}
+        for message in self._split(messages):
+            task = self._registry.task(message.task)
+            groups.setdefault(message.task if task and is_overridden(task) else "", []).append(
+                message
+            )
+        return [receipt for group in groups.values() for receipt in self._send_together(group)]
+
+    def _send_together(self, messages: Sequence[Message]) -> list[Receipt]:
         made, receipts = [], []
         for message in messages:
             tracing = telemetry.tracing()

@@ -34,7 +34,7 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
         self._worker = worker
-        self._drain: Callable[[], object] | None = None
+        self._postponed: list[Callable[[], object]] = []
 
     def create(self, worker: Any) -> None:
         retries.reset_limit()
@@ -47,8 +47,8 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """Every shutdown passes here, outside the signal handler and before any step stops."""
         signals.worker_shutting_down.disconnect(self._on_signal)
         retries.set_limit(WARM_SHUTDOWN_WAIT)
-        if self._drain:
-            self._drain()
+        for call in self._postponed:
+            call()
 
     def terminate(self, worker: Any) -> None:
         retries.set_limit(0)
@@ -57,18 +57,22 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """The solo pool reaches `close` only when its task has ended."""
         retries.set_limit(0 if how == "Cold" else WARM_SHUTDOWN_WAIT)
         pool = self._worker.pool
-        if how == "Cold" and not self._drain and (compat.is_solo(pool) or compat.is_threads(pool)):
+        is_in_process = compat.is_solo(pool) or compat.is_threads(pool)
+        if how == "Cold" and is_in_process and not self._postponed:
             # Celery 5.3 and 5.4 only set a flag, and leave these pools running without our lease.
             self._on_cold_shutdown(cancel=lambda: None)
 
     def _on_cold_shutdown(self, cancel: Callable[[], object]) -> None:
         retries.set_limit(0)
         pool = self._worker.pool
-        self._drain = compat.postpone_stop(pool)
+        self._postponed = [compat.postpone_stop(pool)]
         if compat.is_solo(pool) and _runs_a_node():
             # Celery's ``NotImplementedError`` would fail the node, as if its body had raised it.
             raise WorkerTerminate
-        if not compat.is_threads(pool):
+        if pool.is_green:
+            # The handler runs in gevent's hub, where nothing may block.
+            self._postponed.insert(0, cancel)
+        elif not compat.is_threads(pool):
             cancel()
 
 

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import sys
 
-from celery import signals
+from celery import Task, signals
 
 from celery_tsumugi import Args, Tsumugi, context
 from celery_tsumugi.worker import pool_monitor
@@ -34,6 +34,27 @@ if not app.conf.get("is_old"):
     def added():
         return "new"
 
+    @app.task
+    def widened(first, second):
+        return first + second
+
+else:
+
+    @app.task
+    def widened(first):
+        return first
+
+
+class Hanging(Task):
+    def apply_async(self, *args, **options):
+        kit.pass_gate("gate")
+        return super().apply_async(*args, **options)
+
+
+@app.task(base=Hanging)
+def hanging():
+    pass
+
 
 @signals.task_unknown.connect
 def note_unknown(**_):
@@ -54,3 +75,10 @@ def blocked(f):
 @tsumugi.flow
 def exiting(f):
     f.node("second", echo, after=[f.node("first", echo)], when=lambda i, d: sys.exit(3))
+
+
+@tsumugi.flow
+def beside_a_hanging_override(f):
+    first = f.node("first", echo)
+    f.node("hanging", hanging, after=[first])
+    f.node("plain", echo, after=[first])

@@ -77,6 +77,17 @@ def test_a_body_that_a_quit_cuts_short_on_the_solo_pool_is_lost_and_not_failed(n
     assert run.status().state == "RUNNING"
 
 
+def test_a_quit_stops_a_gevent_worker_that_runs_a_node(new_cluster):
+    c = new_cluster("stopping", tsumugi_lease=2)
+    worker = c.worker("-P", "gevent")
+    run = began(c, c.tsumugi.start(c.safe, Args("gate")))
+    worker.stop(QUIT)
+    assert "BlockingSwitchOutError" not in worker.log
+    c.kit.open("gate")
+    c.worker()
+    assert settle(run).state == "COMPLETED"
+
+
 @pytest.fixture
 def store():
     with Redis(*Redis.DURABLE) as server:

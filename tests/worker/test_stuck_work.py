@@ -13,7 +13,7 @@ from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.worker import background, pool_monitor
 from celery_tsumugi.worker.relay import BackgroundRelay
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad
-from tests.support.cluster import settle, states
+from tests.support.cluster import reaches, settle, states
 from tests.support.servers import eventually
 
 
@@ -67,6 +67,24 @@ def test_a_message_that_an_old_worker_discards_reaches_a_new_one(new_cluster):
     eventually(lambda: len(c.kit.effects("unknown")) >= 3)
     c.kit.open("gate")
     assert run.wait(60) == "new"
+
+
+def test_arguments_for_a_newer_task_wait_for_its_worker(new_cluster):
+    c = new_cluster("stuck")
+    c.worker(is_old=True)
+    run = c.tsumugi.start(c.widened, Args(1, 2))
+    eventually(lambda: "takes its arguments" in (run.node("main").waiting_for or ""))
+    c.worker()
+    assert (run.wait(60), run.node("main").attempts) == (3, 1)
+
+
+def test_an_override_that_hangs_holds_back_no_other_tasks_message(new_cluster):
+    c = new_cluster("stuck", tsumugi_lease=3600)
+    c.worker()
+    run = c.beside_a_hanging_override.start()
+    reaches(run, "plain", "COMPLETED")
+    c.kit.open("gate")
+    assert settle(run).state == "COMPLETED"
 
 
 def test_a_message_is_not_passed_round_if_every_worker_lacks_its_task(memory_rig):

@@ -99,11 +99,12 @@ def _reconcile_unsent(draft: Draft, node: NodeRecord, sending: SendState) -> Non
             "hour. If the transaction did commit, resume the run."
         )
         transitions.fail(draft, node, Failure(message))
+    elif sending.declined_since is not None:
+        messages.send(draft, node)
     elif draft.data.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
         draft.timers.set(node.ref, draft.now + min(draft.settings.lease / 4, 5))
     else:
-        if sending.declined_since is None:
-            node.note = None
+        node.note = None
         messages.send(draft, node)
 
 
