@@ -118,14 +118,11 @@ class _DjangoSQLiteStore(SQLiteStore):
     """SQLite has one writer, so inside the caller's transaction there is no choice but to join."""
 
     def __init__(self, alias: str, prefix: str) -> None:
-        super().__init__(self._connect_like_django, prefix)
-        self._alias = alias
+        def connect() -> Any:
+            return sqlite3.connect(**connections[alias].get_connection_params())
 
-    def _connect_like_django(self) -> sqlite3.Connection:
-        connection: sqlite3.Connection = sqlite3.connect(
-            **connections[self._alias].get_connection_params()
-        )
-        return connection
+        super().__init__(connect, prefix)
+        self._alias = alias
 
     @contextmanager
     def _isolated(self, writes: bool) -> Iterator[sqlite3.Connection]:

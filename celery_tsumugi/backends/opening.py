@@ -77,13 +77,9 @@ def _open_redis(backend_class: type, app: Celery, url: str | None, settings: Set
         raise
     # A pool of our own: the backend's belongs to one thread, is capped, and waits two minutes.
     timeouts = _redis_timeouts(url or "")
-    ours: dict[str, Any] = {
-        "decode_responses": True,
-        "max_connections": 2**31,
-        "retry_on_timeout": False,
-    }
     # A proxy may hang up on HELLO and CLIENT SETINFO, which we can do without.
-    ours |= compat.plain_redis_handshake()
+    ours = compat.plain_redis_handshake()
+    ours |= {"decode_responses": True, "max_connections": 2**31, "retry_on_timeout": False}
     if "protocol" in backend.connparams:
         ours["protocol"] = backend.connparams["protocol"]
     if "ssl_cert_reqs" in backend.connparams:
