@@ -1,4 +1,4 @@
-"""Every private name of Celery, kombu, billiard and redis-py that we use, and every patch on them.
+"""Every private name of Celery, kombu, billiard and redis-py that we use, and every patch on one.
 
 Each function says why no public way serves. Where versions differ, it looks for the feature and
 never at a version number. `check` refuses a later Celery that lacks something, so that a new name
@@ -59,11 +59,14 @@ _ATTRIBUTES = (
 _MENTIONS = {
     "celery.app.autoretry:add_autoretry_behaviour": ["_orig_run"],
     "celery.app.base:Celery.tasks.func": ["_tasks"],
+    "celery.app.task:Task.apply_async": ["__header__"],
     "celery.app.trace:trace_task": ["__trace__"],
+    "celery.worker.consumer:Consumer.reset_rate_limits": ["task_buckets"],
     "celery.worker.request:Request.args.fget": ["_args"],
     "celery.worker.request:Request.kwargs.fget": ["_kwargs"],
 }
 _PYDANTIC_MENTIONS = {"celery.app.base:pydantic_wrapper": ["task_fun", "context", "dump_kwargs"]}
+_CANCEL_NAMES = "cancel_active_requests", "cancel_all_unacked_requests"
 
 
 def check() -> None:
@@ -73,6 +76,9 @@ def check() -> None:
     for path, names in (_MENTIONS | (_PYDANTIC_MENTIONS if has_pydantic_tasks else {})).items():
         if not _is_replaced(function := _find(path)):
             missing += [f"{name} in {path}" for name in names if name not in _names_in(function)]
+    cancels = (_find(f"celery.worker.consumer:Consumer.{name}") for name in _CANCEL_NAMES)
+    if _find("celery.worker.worker:WorkController.wait_for_soft_shutdown") and not any(cancels):
+        missing.append(f"Consumer.{_CANCEL_NAMES[0]}")
     if missing:
         raise ConfigurationError(
             f"celery-tsumugi cannot work with the installed Celery, which lacks "
@@ -297,6 +303,9 @@ class Request(request.Request):  # type: ignore[misc]
     def on_hard_timeout(self, timeout: float) -> None:
         """Also calls the task's hooks, which may release a lock. Celery does so only from 5.7."""
         super().on_timeout(False, timeout)
+        if _is_replaced(request.Request.on_timeout):
+            # What Celery does cannot be seen, and a hook must not run twice.
+            return
         error, task = TimeLimitExceeded(timeout), self.task
         if "on_failure" not in _TIMEOUT_NAMES:
             exc_info = trace_result(error, states.FAILURE).retval
@@ -367,7 +376,7 @@ def intercept_cold_shutdown(consumer: Any, around: Callable[[Function], object])
 
     It does so from 5.5, under either name, and sends a signal only when it has finished.
     """
-    for name in "cancel_active_requests", "cancel_all_unacked_requests":
+    for name in _CANCEL_NAMES:
         if cancel := getattr(consumer, name, None):
             setattr(consumer, name, partial(around, cancel))
 

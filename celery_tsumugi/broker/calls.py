@@ -114,7 +114,8 @@ class Call:
         name, queue = self.message.task, self.message.queue or None
         send = self.task.apply_async if self.task else partial(self.app.send_task, name)
         self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
-        if self.task and isinstance(self.reason, Declined):
+        error = self.reason.error if isinstance(self.reason, Declined) else None
+        if self.task and error and error.type == "TypeError":
             # During a deploy, the arguments may be meant for another version of the task.
             send = _without_argument_check(self.task).apply_async
             self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))

@@ -132,6 +132,9 @@ class RegistryDefinitions:
         workflow = self.registry.workflow(task)
         return workflow.deadline if workflow else None
 
+    def has_task(self, task: str) -> bool:
+        return self.registry.task(task) is not None
+
     def signature(self, task: str) -> str | None:
         # A task whose signature cannot be read must not keep its worker from starting.
         with suppress(Exception):

@@ -46,12 +46,12 @@ def reconcile(draft: Draft, ref: Ref) -> None:
 
 
 def reconcile_woken(draft: Draft) -> None:
-    agenda = draft.timers.woken
+    woken = draft.timers.woken
     for _ in range(_RECONCILES_PER_COMMIT):
-        if not agenda or draft.data.is_full:
+        if not woken or draft.data.is_full:
             break
-        ref = next(iter(agenda))
-        del agenda[ref]
+        ref = next(iter(woken))
+        del woken[ref]
         if ref in draft.set_aside:
             draft.timers.soon(ref)
             continue
@@ -62,9 +62,9 @@ def reconcile_woken(draft: Draft) -> None:
             _gather(draft, missing)
             raise
         draft.reconciling = None
-    for ref in agenda:
+    for ref in woken:
         draft.timers.soon(ref)
-    agenda.clear()
+    woken.clear()
 
 
 def _gather(draft: Draft, missing: Missing) -> None:

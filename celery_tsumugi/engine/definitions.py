@@ -55,6 +55,8 @@ class Definitions(Protocol):
     def deadline(self, task: str) -> float | None:
         """Gives the deadline of the workflow of this name, if it is known here."""
 
+    def has_task(self, task: str) -> bool: ...
+
     def signature(self, task: str) -> str | None:
         """A digest of the task's parameters, if it is known here."""
 

@@ -99,6 +99,8 @@ class AssignmentFields(Record):
     options: Mapping[str, Any] | None = stored("o", None)
     # The performer's options as the claimant knew them, for workers that lack the task.
     policy: Mapping[str, Any] | None = stored("po", None, until=_FINISHED)
+    # The performer has option functions, which the process that first sent the node lacked.
+    lacks_options: bool = stored("lt", False, until=_NEXT_STATE)
     group_lane: Lane | None = stored("gl", None, Lane.parse)
 
 
@@ -133,7 +135,7 @@ class MessageFields(Record):
     resends: int = stored("rs", 0, until=_NEXT_STATE)
     # When it first seemed lost.
     suspected_at: float | None = stored("su", None, until=_NEXT_STATE)
-    # It is a `tsumugi.advance`, which asks for a pool process with the right code.
+    # That message is a `tsumugi.advance`, which asks for a pool process with the right code.
     advance_sent: bool = stored("df", False, until=_NEXT_STATE)
 
 

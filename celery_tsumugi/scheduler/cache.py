@@ -68,12 +68,12 @@ class ReadCache:
 def _split(reads: Iterable[Read]) -> Iterator[list[Read]]:
     """Splits reads so that no call keeps the store for long."""
     part: list[Read] = []
-    weight = 0
+    cost = 0
     for read in reads:
         part.append(read)
-        weight += min(read.limit, PAGE) if isinstance(read, Range) else 1
-        if weight >= _READS_PER_CALL:
+        cost += min(read.limit, PAGE) if isinstance(read, Range) else 1
+        if cost >= _READS_PER_CALL:
             yield part
-            part, weight = [], 0
+            part, cost = [], 0
     if part:
         yield part

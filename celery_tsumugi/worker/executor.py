@@ -33,6 +33,7 @@ from celery_tsumugi.errors import InvalidInputError, StoreFormatError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Lost, Outcome, Raised, Stopped, Succeeded, TimedOut
 from celery_tsumugi.model.records import NodeRecord, RunRecord
@@ -141,7 +142,10 @@ class Delivery:
 
     def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> NodeRecord | None:
         """Stores the outcome. Returns the next node, if that commit or a follow-up claims one."""
-        session, report = self._session, Report(attempt, outcome, partial(self._claim_next, carry))
+        session, report = (
+            self._session,
+            Report(attempt, outcome, partial(self._claim_next, carry, None)),
+        )
         # Threads that the body left behind may still be using the session.
         with attempt.lock, self._claiming_callbacks():
             attempt.lost, node, waited = True, attempt.node, session.callback_seconds
@@ -160,12 +164,12 @@ class Delivery:
 
     def _follow_up(self, claim: Claim | None, *, carry: bool) -> NodeRecord | None:
         """Does what a commit has left to do, and returns the node to run next."""
-        if claim and self._unclaimed and not claim.displaced:
-            self._unclaimed.popleft()
+        is_dealt_with = claim and self._unclaimed and not claim.displaced
+        entry = self._unclaimed.popleft() if is_dealt_with else None
         node = claim.node if claim else None
         if node is None:
             # A join, or the successor of a fan-out, is decided only now.
-            claim_inline = partial(self._claim_next, carry and not self._unclaimed)
+            claim_inline = partial(self._claim_next, carry and not self._unclaimed, entry)
             with self._claiming_callbacks():
                 claim = self._session.follow_up(claim_inline)
             node = claim.node if claim else None
@@ -178,12 +182,19 @@ class Delivery:
     def _may_carry(self) -> bool:
         return time.monotonic() < self._carry_until
 
-    def _claim_next(self, carry: bool, draft: Draft) -> Claim | None:
-        """Claims the next entry of the batch, or else an `inline` node of this draft."""
+    def _claim_next(self, carry: bool, last: Entry | None, draft: Draft) -> Claim | None:
+        """Claims the next entry of the batch, or else an `inline` node of this draft.
+
+        The ``last`` entry comes first, if its own claim had to wait for callbacks.
+        """
         # A claimed node's timeout is running, so it must not wait for callbacks.
-        if not carry or draft.calls.claims:
+        if draft.calls.claims or not (carry or last):
             return None
         claimant = self._claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
+        if last and (node := claims.claim_after_options(draft, last, claimant)):
+            return Claim(node)
+        if not carry:
+            return None
         if self._unclaimed:
             return claims.claim(draft, self._unclaimed[0], claimant)
         node = claims.claim_inline(draft, claimant, self._may_inline)

@@ -46,7 +46,7 @@ class PoolMonitor:
         self._abandoned: dict[tuple[int, float], float] = {}
 
     def late_results(self) -> Iterator[Rule[None]]:
-        """Yields a rule that stores each, once."""
+        """Yields a rule for each result that has waited too long on a scratchpad, to store it."""
         since = time.monotonic() - RESULT_WAIT
         notes = filter(None, (scratchpad.read() for scratchpad in self._scratchpads))
         late = {note.token: note for note in notes if note.token and note.saved_at < since}

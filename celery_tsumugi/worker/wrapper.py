@@ -35,7 +35,7 @@ def patch(task: Task) -> None:
     if _PATCHED not in vars(task):
         vars(task)[_PATCHED] = True
         if compat.has_default_pydantic_dump(task):
-            # No dump gives back every model as it was. Whoever has said how to dump wants the dump.
+            # A dump loses secrets and types, so the run stores the returned model itself.
             compat.wrap_pydantic_function(task, partial(_noting, task, "undumped"))
             compat.wrap_inner_run(task, partial(_noting, task, "dumped"))
         is_async = inspect.iscoroutinefunction

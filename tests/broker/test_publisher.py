@@ -135,3 +135,10 @@ def test_an_outage_is_reported_once_and_then_forgotten(broker, connect, caplog):
     start(tsumugi, 2)
     assert (waits, broker.client.llen("celery")) == ({"the broker to come back"}, 2)
     assert caplog.text.count("The broker is unavailable") == 1
+
+
+def test_an_app_that_has_yet_to_send_is_not_asked_twice(connect):
+    tsumugi = connect()
+    with mock.patch.object(tsumugi.app, "send_task") as send_task:
+        [run] = start(tsumugi)
+    assert (send_task.call_count, run.node("main").state) == (1, "QUEUED")

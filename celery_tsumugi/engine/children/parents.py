@@ -146,7 +146,7 @@ def _release(draft: Draft, node: NodeRecord) -> None:
             places.join_window(child, node, size)
     if exhausted:
         _end_scan(draft, node)
-        # New children may all have finished, or there may have been none to revive.
+        # New children may all have finished, or there may have been none to retry.
         if draft.counters.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
             draft.timers.wake(node.ref)
     elif node.built < node.chunks or len(chosen) == page_size or not node.window:

@@ -64,8 +64,8 @@ def _reconcile_sent(
         destination = Destination.parse(sending.destination)
     is_visible = destination.queue or destination.exchange
     # Where nothing can be seen of the queue, only ever longer waits keep copies few.
-    patience = lease * (min(2**node.resends, _SLOWEST) if is_visible else 4 ** (node.resends + 1))
-    look_at = node.suspected_at + lease / 2 if node.suspected_at else sent_at + patience
+    delay = lease * (min(2**node.resends, _SLOWEST) if is_visible else 4 ** (node.resends + 1))
+    look_at = node.suspected_at + lease / 2 if node.suspected_at else sent_at + delay
     if now < look_at or draft.world.confidence is Confidence.NONE:
         return max(look_at, now + lease / 8)
     live = workers.live(draft)

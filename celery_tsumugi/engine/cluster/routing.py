@@ -23,8 +23,8 @@ from celery_tsumugi.model.workers import Capabilities, WorkerLease
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
 # worker once had was removed. Code that none ever had is more likely being deployed.
-_PATIENCE_IF_REMOVED = 2
-_PATIENCE_IF_NEW = 120
+_WAIT_IF_REMOVED = 2
+_WAIT_IF_NEW = 120
 # Brokers serve their consumers in turn, so a message is passed on so often before a pause.
 _BOUNCES = 4
 
@@ -71,7 +71,7 @@ def _runs_version(draft: Draft, node: NodeRecord, shape: NodeShape, own: Shape) 
         # It may be on its way. Waiting pays only where this node itself has changed.
         mine = own.by_id[shape.id]
         changed = (mine.after, mine.task) != (shape.after, shape.task)
-        expected_until = run.created_at + draft.settings.lease * _PATIENCE_IF_NEW
+        expected_until = run.created_at + draft.settings.lease * _WAIT_IF_NEW
         is_expected = own.version in served and own_since <= run.created_at
         return need if changed and is_expected and draft.now < expected_until else None
     if own_since > served[run.version]:
@@ -100,7 +100,7 @@ def other_may_accept(draft: Draft, node: NodeRecord, waited: float, is_expected:
     """
     if newer_version(draft, node.task, queue=node.queue):
         return True
-    if waited > draft.settings.lease * _PATIENCE_IF_NEW:
+    if waited > draft.settings.lease * _WAIT_IF_NEW:
         return False
     others = workers.signatures(draft, _consumers(draft, node.queue), node.task)
     return is_expected or bool(others - {draft.definitions.signature(node.task)})
@@ -137,13 +137,13 @@ def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
     else:
         live = workers.live(draft)
         # Workers of remote tasks alone prove nothing: those with the flows may just be down.
-        witnesses = [
+        candidates = [
             worker
             for boot, worker in workers.capabilities_of(draft, live).items()
             if node.run.flow in worker.flows or draft.settings.scheduler_queue in live[boot].queues
         ]
-        removed = any(worker.flows for worker in witnesses)
-        give_up_on(draft, node, need, is_lacking=bool(witnesses), may_be_removed=removed)
+        removed = any(worker.flows for worker in candidates)
+        give_up_on(draft, node, need, is_lacking=bool(candidates), may_be_removed=removed)
 
 
 def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = None) -> bool:
@@ -152,7 +152,7 @@ def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = 
     if not subject.advance_sent and not draft.world.is_keeper:
         # It spares a look at the workers, and is nearly always right.
         messages.send_advance(draft, subject, first_queue or settings.scheduler_queue)
-        draft.timers.set(ref, draft.now + _patience(draft, subject))
+        draft.timers.set(ref, draft.now + _resend_delay(draft, subject))
         return True
     if (queue := _queue_for(draft, need)) is None:
         draft.timers.set(ref, draft.now + settings.lease / 2)
@@ -163,11 +163,11 @@ def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = 
         draft.timers.set(ref, draft.now + min(subject.resends / 20, settings.lease / 2))
     elif draft.world.holder or _needs_message(draft, subject, queue):
         messages.send_advance(draft, subject, queue, again=True)
-        draft.timers.set(ref, draft.now + _patience(draft, subject))
+        draft.timers.set(ref, draft.now + _resend_delay(draft, subject))
     return True
 
 
-def _patience(draft: Draft, subject: Claimable) -> float:
+def _resend_delay(draft: Draft, subject: Claimable) -> float:
     """It grows, since a message that a busy worker has prefetched looks lost."""
     doubled: float = draft.settings.fallback_delay * 2 ** min(subject.resends, 10)
     return min(doubled, 4 * draft.settings.lease)
@@ -175,14 +175,14 @@ def _patience(draft: Draft, subject: Claimable) -> float:
 
 def _needs_message(draft: Draft, subject: Claimable, queue: str) -> bool:
     """Tells whether the last message seems lost. If not, it sets the timer for the next look."""
-    settings, patience = draft.settings, _patience(draft, subject)
+    settings, delay = draft.settings, _resend_delay(draft, subject)
     if subject.sent_at is None or (not subject.resends and queue != settings.scheduler_queue):
         return True
-    if (waited := draft.now - subject.sent_at) < patience:
-        draft.timers.set(subject.ref, subject.sent_at + patience)
+    if (waited := draft.now - subject.sent_at) < delay:
+        draft.timers.set(subject.ref, subject.sent_at + delay)
         return False
     if (backlog := draft.data.peek(Backlog(queue))) is None:
-        draft.timers.set(subject.ref, draft.now + min(settings.lease / 4, patience))
+        draft.timers.set(subject.ref, draft.now + min(settings.lease / 4, delay))
         return False
     draft.timers.set(subject.ref, draft.now + settings.lease)
     return bool(backlog == 0 or waited >= settings.lease * 4 ** min(subject.resends + 1, 3))
@@ -211,11 +211,8 @@ def give_up_on(
     node.unroutable_since = node.unroutable_since or draft.now
     run = node.run
     removed = may_be_removed and run.version in workers.served(draft, run.flow)
-    patience = draft.settings.lease * (_PATIENCE_IF_REMOVED if removed else _PATIENCE_IF_NEW)
-    if (
-        draft.world.confidence is not Confidence.SURE
-        or draft.now < node.unroutable_since + patience
-    ):
+    delay = draft.settings.lease * (_WAIT_IF_REMOVED if removed else _WAIT_IF_NEW)
+    if draft.world.confidence is not Confidence.SURE or draft.now < node.unroutable_since + delay:
         return False
     message = (
         f"no live worker's code has {need.what} any more. "

@@ -36,8 +36,13 @@ def learn_policy(draft: Draft, node: NodeRecord) -> None:
     node.policy = draft.definitions.policy(node.task)
 
 
+def note_late_options(draft: Draft, node: NodeRecord) -> None:
+    node.lacks_options = bool(draft.definitions.late_options(node))
+
+
 def add_options(node: NodeRecord, computed: Mapping[str, Any]) -> None:
     node.options = {**(node.options or {}), **computed}
+    node.lacks_options = False
 
 
 def options_of(draft: Draft, node: NodeRecord) -> Options:

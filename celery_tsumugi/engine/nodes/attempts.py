@@ -44,7 +44,7 @@ _HISTORY_WORDS = {
 
 
 def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome) -> None:
-    """Ends the attempt, unless the token is stale. The worker has judged whether it was late."""
+    """Ends the attempt, unless the token is stale. The worker has checked its `timeout`."""
     if node := holders.held(draft, run_id, node_id, token):
         end(draft, node, outcome)
 

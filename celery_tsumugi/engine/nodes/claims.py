@@ -62,6 +62,14 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     return Claim(take(draft, better or node, claimant), displaced=better is not None)
 
 
+def claim_after_options(draft: Draft, entry: Entry, claimant: Claimant) -> NodeRecord | None:
+    """Claims the entry's node after all, if this draft has called its option functions."""
+    ref = Ref("node", entry.run_id, entry.node_id)
+    if ref in draft.calls.permitted and ref in draft.effects.outbox:
+        return take(draft, draft.effects.outbox[ref][0], claimant)
+    return None
+
+
 def claim_inline(
     draft: Draft, claimant: Claimant, may_run: Callable[[str, str], bool]
 ) -> NodeRecord | None:
@@ -106,6 +114,7 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
         places.leave_after_attempt(draft, node)
         places.free_window_slot(draft, node)
         transitions.schedule(draft, node, due)
+        assignments.note_late_options(draft, node)
         return None
     if full := places.take(draft, node, options):
         dispatch.park(draft, node, full)

@@ -44,17 +44,19 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
         return
     if node.due is not None and draft.now < node.due:
         draft.timers.set(node.ref, node.due)
-    elif _ask_late_options(draft, node):
+    elif not node.lacks_options or _ask_late_options(draft, node):
         _through_lanes(draft, node, assignments.options_of(draft, node))
 
 
 def _ask_late_options(draft: Draft, node: NodeRecord) -> bool:
     """Calls the performer's option functions, which the process that first sent the node lacked."""
-    if node.policy is None or not (names := draft.definitions.late_options(node)):
-        return True
+    if not draft.definitions.has_task(node.task):
+        routing.defer(draft, node, routing.task(node.task))
+        return False
     if not callbacks.may_call(draft, node, routing.task(node.task)):
         return False
     payload = draft.data.peek(keys.payload(node.run.id, node.id))
+    names = draft.definitions.late_options(node)
     late = callbacks.call(
         draft, node.ref, draft.definitions.compute_options, node.task, names, payload
     )
@@ -107,5 +109,9 @@ def park(draft: Draft, node: NodeRecord, lane: Lane) -> None:
 
 
 def note_yield(draft: Draft, node: NodeRecord) -> None:
-    """Changes the record so that only one try of this commit lands. Another may choose anew."""
+    """Notes that the node's message has claimed a more urgent node in its place.
+
+    If the reply is lost, a second try might pick a third node. Since this changes the record that
+    both tries guard on, only one of them can be stored.
+    """
     node.yielded_in = draft.nonce

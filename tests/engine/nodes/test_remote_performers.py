@@ -1,9 +1,14 @@
 """Options that only the worker which claims a node knows of."""
 
+from functools import partial
+
 import pytest
 from pydantic import BaseModel
 
 from celery_tsumugi import Args
+from celery_tsumugi.engine.nodes import claims
+from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.scheduler.session import Session
 from tests.support.cluster import states
 
 
@@ -97,3 +102,32 @@ def test_a_workflows_key_function_takes_the_input(rig, remote):
     call_functions(remote)
     remote.claim()
     assert states(run) == {"0": "RUNNING", "1": "SCHEDULED"}
+
+
+def test_a_batch_stays_one_message_though_its_functions_are_called_late(rig, remote):
+    @remote.performer(timeout=lambda account: 5)
+    def pay(account): ...
+
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", "pay", over=lambda i, d: range(6), batch=3)
+
+    run = flow.start()
+    rig.advance()
+    remote.drain()
+    assert (run.status().state, len(rig.broker.sent)) == ("COMPLETED", 2)
+
+
+def test_a_node_that_lacks_its_options_waits_for_a_worker_with_the_functions(rig, remote):
+    @remote.performer(timeout=lambda account: 5)
+    def pay(account): ...
+
+    run = start_payments(rig, "a")
+    entry = rig.take_message().entries[0]
+    claimant = claims.Claimant(Holder("second", entry.dispatch_id, 1), "second")
+    # As under a time limit, where a process may not claim callbacks.
+    Session(remote.runtime.scheduler).commit(partial(claims.claim, entry=entry, claimant=claimant))
+    rig.advance()
+    assert (rig.queued, states(run)) == ([], {"0": "SCHEDULED"})
+    remote.pass_time(60)
+    assert run.status().state == "COMPLETED"
