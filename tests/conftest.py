@@ -63,6 +63,12 @@ def new_shared_cluster(request, tmp_path_factory):
         yield partial(_cluster, request, stack, tmp_path_factory)
 
 
+def pytest_collection_modifyitems(items):
+    """Files of few, long tests come first, so that no process is left alone with one at the end."""
+    long = {"worker", "upgrade", "broker", "soak", "manual", "simulator"}
+    items.sort(key=lambda item: item.path.parent.name not in long)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

@@ -45,8 +45,11 @@ def in_fixed_order(text: str, modules: list[str], *, bound_arguments: bool = Fal
             opening, parts = stack.pop()
             items = ["".join(part) for part in parts]
             if all(map(_NUMBER.fullmatch, items)):
-                # Numbers have the same hash everywhere.
+                # Numbers have the same hash everywhere. But a set's order also depends on how it
+                # was filled, which differs between a module's first import and its cached code.
                 unordered = False
+                if opening == "{":
+                    items.sort(key=lambda number: (len(number), number))
             elif opening == "Literal[":
                 unordered = items != sorted(items) and not _is_written(items, modules)
             else:

@@ -57,6 +57,7 @@ class Priced(BaseModel):
 WITH_SETS = {
     "partial": checked(REGIONS),
     "nested": checked({"a": [frozenset(REGIONS), {("x", r) for r in REGIONS}]}),
+    "numbers": checked({10, 2, 1}),
     "members": checked(set(Size)),
     "method": Annotated[str, AfterValidator(Checker(frozenset(REGIONS)).check)],
     "literal": Literal[tuple(REGIONS)] | None,
@@ -67,7 +68,6 @@ WITHOUT_SETS = {
     "written": Literal["us", "eu", "a, {b}"] | None,
     "alias": Trigger | str,
     "statement": Size | Literal[Size.SMALL, Size.HUGE],
-    "numbers": checked({10, 2, 1}),
     "text": Annotated[str, Field(pattern="[{z, y}]|eu")],
 }
 # A list may have been made from a set. Only the version leaves its order out.

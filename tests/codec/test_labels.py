@@ -12,6 +12,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field, create_model, model_validator
 
 from celery_tsumugi import Args, FlowBuilder, InvalidInputError
+from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import Stored
 from tests.apps import labelled
 from tests.codec.test_values import round_trip
@@ -50,6 +51,12 @@ def test_what_0_1_0_stored_under_another_seed_is_not_validated_again(name):
     labelled.validated.clear()
     order = labelled.tsumugi.flows[name].restore_input(Stored(OLD[name][1]))
     assert (type(order).__name__, order.cents, labelled.validated) == (name, 500, [])
+
+
+def test_a_set_of_numbers_gives_one_version_however_it_was_filled():
+    one, other = (set(numbers) for numbers in ([10, 2], [2, 10]))
+    assert repr(one) != repr(other)
+    assert len({type_digest(labelled.checked(each), __name__) for each in (one, other)}) == 1
 
 
 class Invoice(BaseModel):
