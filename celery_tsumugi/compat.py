@@ -51,6 +51,7 @@ _ATTRIBUTES = (
     "celery.worker.state:active_requests",
     "celery.worker.state:reserved_requests",
     "kombu:Connection._info",
+    "kombu.transport.redis:Channel.conn_or_acquire",
     "kombu.transport.redis:QoS.restore_unacked",
     "kombu.transport.virtual:Channel._size",
     "kombu.transport.virtual.exchange:STANDARD_EXCHANGE_TYPES",
@@ -412,6 +413,15 @@ def drop_socket(connection: Connection) -> None:
 def batch(producer: Any) -> AbstractContextManager[object]:
     """From kombu 5.7, the messages that are published within it share a round trip to Redis."""
     return producer.batch() if hasattr(producer, "batch") else nullcontext()
+
+
+def keep_redis_client(channel: Any) -> None:
+    """kombu builds a Redis client for each message, which costs more than sending it.
+
+    This gives the channel one client with one connection, so only one thread may use it at a time.
+    """
+    client = channel.Client(connection_pool=channel.pool, single_connection_client=True)
+    channel.conn_or_acquire = lambda given=None: nullcontext(given or client)
 
 
 def has_queue_lengths(transport: Any) -> bool:

@@ -114,6 +114,8 @@ class Connections:
         connection = self.template.clone()
         try:
             transports.connect(connection)
+            if connection.transport.driver_type == "redis":
+                compat.keep_redis_client(connection.default_channel)
             return self._app.amqp.Producer(connection, auto_declare=False)
         except BaseException:
             transports.drop(connection)
