@@ -6,8 +6,9 @@ process dies, another fires the timer again.
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 
-from celery_tsumugi.engine.cluster import workers
+from celery_tsumugi.engine.cluster import routing, workers
 from celery_tsumugi.engine.data import Snapshot
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
@@ -32,6 +33,7 @@ class Timers:
         self.work: deque[FollowUp] = deque()
         self._scheduler = scheduler
         # Workers of 0.1.0 put there what they lack the code for.
+        self._boot = boot
         self._inbox = keys.inbox(boot)
         self._new_session = new_session
         self._on_error = on_error
@@ -56,6 +58,10 @@ class Timers:
             committed, _, found, _ = self._scheduler.transact(lease)
             if committed:
                 self.add(Ref.parse(member.name) for member in lease.members)
+                if refs := [Ref.parse(name) for name, _ in handed]:
+                    self._new_session().commit(
+                        partial(routing.pass_to_pool, boot=self._boot, refs=refs)
+                    )
                 break
             # Another keeper has taken some.
             due = {m: at for m, at in zip(due, found, strict=True) if at == due[m]}

@@ -7,7 +7,7 @@ for long enough, the node fails.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from celery_tsumugi.engine.cluster import messages, workers
@@ -16,6 +16,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Claimable
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import NodeShape, Shape
@@ -165,6 +166,17 @@ def ask(draft: Draft, subject: Claimable, need: Need, first_queue: str | None = 
         messages.send_advance(draft, subject, queue, again=True)
         draft.timers.set(ref, draft.now + _resend_delay(draft, subject))
     return True
+
+
+def pass_to_pool(draft: Draft, boot: str, refs: Sequence[Ref]) -> None:
+    """Sends what a worker of 0.1.0 has put in this worker's inbox on to its pool.
+
+    That worker may have taken our message for it, and would never pass the message on.
+    """
+    live = workers.live(draft)
+    if boot in live and live[boot].queues:
+        queue = min(live[boot].queues, key=lambda q: sum(q in w.queues for w in live.values()))
+        draft.effects.advances.update(dict.fromkeys(refs, queue))
 
 
 def _resend_delay(draft: Draft, subject: Claimable) -> float:

@@ -6,6 +6,7 @@ from typing import Literal
 import pytest
 
 from celery_tsumugi import Args, FlowBuilder
+from celery_tsumugi.model import keys
 from tests.support.cluster import states
 
 
@@ -276,3 +277,20 @@ def test_arguments_that_no_worker_takes_fail_the_node(memory_rig, checked, secon
     )
     memory_rig.pass_time(seconds)
     assert "TypeError" in run.status().error
+
+
+def test_what_a_worker_of_0_1_0_hands_over_goes_to_this_workers_pool_at_once(memory_rig):
+    rig, old = memory_rig, memory_rig.twin()
+
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", rig.echo, over=lambda i, d: [1])
+
+    rig.queues = ["celery", "own"]
+    rig.worker_lease(), old.worker_lease()
+    flow.start()
+    ref, sent = rig.broker.refs.pop(), []
+    rig.broker.advance = lambda refs, queue=None: sent.append((refs, queue))
+    rig.commit(lambda draft: draft.data.insert(keys.inbox(rig.boot), ref.name, 0))
+    rig.fire_timers()
+    assert sent == [([ref], "own")]
