@@ -1,10 +1,8 @@
 """Brokers that say nothing, throttle, or refuse a message."""
 
 import json
-import os
-import signal
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
@@ -49,22 +47,13 @@ def backlog(tsumugi):
     return tsumugi._cluster.scheduler.publisher.backlog(tsumugi.app.conf.task_default_queue)
 
 
-@contextmanager
-def frozen(server):
-    os.killpg(server.process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.killpg(server.process.pid, signal.SIGCONT)
-
-
 @pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
 def test_no_call_hangs_on_a_frozen_broker(connect, request, kind):
     server = request.getfixturevalue(f"{kind}_server")
     sending, counting, closing, new = (connect(server.url) for _ in range(4))
     for tsumugi in sending, counting, closing:
         servers.eventually(lambda tsumugi=tsumugi: start(tsumugi) != OUTAGE)
-    with frozen(server):
+    with servers.frozen(server):
         # A queue that is yet to be declared needs an answer, as a plain AMQP publish does not.
         assert start(sending, queue=unique()) == OUTAGE
         assert start(new) == OUTAGE

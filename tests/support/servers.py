@@ -273,3 +273,12 @@ class RabbitMQ(Server):
         if self.epmd:
             self.epmd.kill()
             self.epmd.wait()
+
+
+@contextmanager
+def frozen(server):
+    os.killpg(server.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.killpg(server.process.pid, signal.SIGCONT)

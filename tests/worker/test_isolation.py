@@ -1,8 +1,6 @@
 """One run's trouble, or the store's, stays where it is."""
 
-import os
 import re
-import signal
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ import pytest
 
 from celery_tsumugi import Args, ConfigurationError, InvalidStateError
 from tests.support.cluster import reaches, settle, states, unique
-from tests.support.servers import Redis, eventually
+from tests.support.servers import Redis, eventually, frozen
 
 LEASE = 2
 
@@ -114,15 +112,6 @@ def test_a_worker_that_does_not_consume_the_schedulers_queue_calls_callbacks(new
     c = new_cluster("isolation", task_routes={"*": {"queue": queue}})
     c.worker("-Q", queue)
     assert settle(c.carried.start()).state == "COMPLETED"
-
-
-@contextmanager
-def frozen(server):
-    os.kill(server.process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server.process.pid, signal.SIGCONT)
 
 
 def test_deadlines_pass_while_the_broker_is_frozen(new_cluster):
