@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from pkgutil import resolve_name
+from traceback import walk_tb
 from types import CellType
-from typing import Any
+from typing import Any, Literal
 
 from billiard import einfo
 from celery import Celery, Task, current_app, states
@@ -41,6 +42,7 @@ _ATTRIBUTES = (
     "celery.app.utils:HIDDEN_SETTINGS",
     "celery.backends.redis:RedisBackend._create_client",
     "celery.backends.redis:RedisBackend._transport_options",
+    "celery.concurrency.prefork:TaskPool",
     "celery.local:Proxy._get_current_object",
     "celery.worker.consumer:Consumer.reset_rate_limits",
     "celery.worker.consumer:Consumer.update_strategies",
@@ -50,6 +52,7 @@ _ATTRIBUTES = (
     "celery.worker.request:Request._announce_revoked",
     "celery.worker.state:active_requests",
     "celery.worker.state:reserved_requests",
+    "celery.worker.state:task_ready",
     "kombu:Connection._info",
     "kombu.transport.redis:Channel.conn_or_acquire",
     "kombu.transport.redis:QoS.restore_unacked",
@@ -314,6 +317,10 @@ class Request(request.Request):  # type: ignore[misc]
         if "after_return" not in _TIMEOUT_NAMES:
             task.after_return(states.FAILURE, error, self.id, self.args, self.kwargs, None)
 
+    def mark_ready(self) -> None:
+        """Ends the worker's hold on it. Celery does so only in the handling that we defer."""
+        state.task_ready(self)
+
     def set_arguments(self, args: Any, kwargs: Any) -> None:
         """For the hooks that Celery calls in this process. The properties are read-only."""
         self._args, self._kwargs = args, kwargs
@@ -332,6 +339,18 @@ def exception_in(exc_info: Any) -> Any:
     """billiard wraps an exception that has come from another process."""
     error = exc_info.exception
     return error.exc if isinstance(error, einfo.ExceptionWithTraceback) else error
+
+
+def raising_module(error: BaseException) -> str | None:
+    """The name of the module that raised it. In a pool process, billiard wraps ``sys.exit``."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
+    return [place for place in places if place != ("billiard.pool", "exit")][-1][0]
+
+
+def active_requests() -> list[Any]:
+    """Those that are running. ``inspect`` would need the broker and the event loop."""
+    return list(state.active_requests)
 
 
 def held_requests(consumer: Any) -> list[Any]:
@@ -386,6 +405,11 @@ def postpone_stop(pool: Any) -> Callable[[], object]:
     """Makes ``pool.stop`` do nothing, and returns the real one. The handler calls it next."""
     pool.stop = lambda: None
     return partial(type(pool).stop, pool)
+
+
+def is_prefork(pool_class: type) -> bool:
+    """Celery has no flag for a pool that forks, and a subclass may make processes in other ways."""
+    return pool_class.__module__ == "celery.concurrency.prefork"
 
 
 def is_solo(pool: Any) -> bool:
@@ -465,7 +489,12 @@ def survive_lost_redis_broker() -> None:
     QoS.restore_unacked = restore_unless_collected
 
 
-# The Redis result backend.
+# Result backends.
+
+
+def is_backend(backend_class: type, kind: Literal["redis", "database"]) -> bool:
+    """Goes by the names of Celery's modules, since importing one needs its driver."""
+    return any(cls.__module__ == f"celery.backends.{kind}" for cls in backend_class.__mro__)
 
 
 def redis_client(backend: Any, options: Mapping[str, Any], for_sentinels: Mapping[str, Any]) -> Any:

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 LIBRARIES = "celery", "kombu", "billiard", "redis"
 INTERNAL_MODULES = re.compile(
     r"billiard|kombu\.transport|celery\.(app\.(trace|routes|utils|autoretry)|backends|concurrency)\b"
-    r"|(celery|kombu|redis)\b.*\._"
+    r"|celery\.worker\.state|(celery|kombu|redis)\b.*\._"
 )
 # Those of Python's named tuples.
 PUBLIC = {"_asdict", "_fields", "_make", "_replace"}
@@ -70,6 +70,8 @@ def offences(source, namespace):
                 yield f"{owner}.{name}"
             case ast.Attribute(attr=name) | ast.Constant(str(name)) if name in foreign:
                 yield name
+            case ast.Constant(str(text)) if "." in text and INTERNAL_MODULES.match(text):
+                yield text
             case ast.ClassDef(name) if name in namespace:
                 bases = [c for c in namespace[name].__mro__ if is_theirs(c.__module__)]
                 inherited = private_names_in("".join(map(source_of, bases)))

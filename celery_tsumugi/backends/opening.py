@@ -43,11 +43,10 @@ def open_store(app: Celery, settings: Settings) -> Store:
         backend_class, url = by_url(source, app.loader)
     except (ImportError, AttributeError, ImproperlyConfigured):
         raise refusal from None
-    ancestry = {cls.__module__ for cls in backend_class.__mro__}
     try:
-        if "celery.backends.redis" in ancestry:
+        if compat.is_backend(backend_class, "redis"):
             return _open_redis(backend_class, _without_redis_settings(app, settings), url, settings)
-        if "celery.backends.database" in ancestry:
+        if compat.is_backend(backend_class, "database"):
             from celery_tsumugi.backends.sql_engines import open_sql_store
 
             return open_sql_store(app, url or app.conf.database_url, settings)

@@ -70,21 +70,18 @@ class CeleryPublisher:
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         """Tasks with an override come last and by themselves, since an override may hang."""
-        groups: dict[str, list[Message]] = {"": []}
+        groups: dict[Task | None, list[Message]] = {None: []}
         for message in self._split(messages):
-            task = self._registry.task(message.task)
-            groups.setdefault(message.task if task and is_overridden(task) else "", []).append(
-                message
-            )
-        return [receipt for group in groups.values() for receipt in self._send_together(group)]
+            groups.setdefault(self._overridden(message.task), []).append(message)
+        return [each for task, group in groups.items() for each in self._send_together(group, task)]
 
-    def _send_together(self, messages: Sequence[Message]) -> list[Receipt]:
+    def _send_together(self, messages: Sequence[Message], overridden: Task | None) -> list[Receipt]:
         made, receipts = [], []
         for message in messages:
             tracing = telemetry.tracing()
             try:
                 with tracing.within(message.headers) if tracing else nullcontext():
-                    if call := self._call(message, is_alone=len(messages) == 1):
+                    if call := self._call(message, overridden, is_alone=len(messages) == 1):
                         made.append(call)
             except (StoreUnavailableError, SoftTimeLimitExceeded):
                 receipts.append(Receipt(message, None))
@@ -131,12 +128,16 @@ class CeleryPublisher:
         details = notice.details
         if notice.signal != "node_finished" or details["state"] is NodeState.COMPLETED:
             return
-        if (task := self._registry.task(details["task"])) and is_overridden(task):
+        if task := self._overridden(details["task"]):
             where = details["run_id"], details["node_id"]
             overrides.release_abandoned(self._registry, self._commit, task, *where)
 
     def close(self) -> None:
         self._connections.close()
+
+    def _overridden(self, name: str) -> Task | None:
+        task = self._registry.task(name)
+        return task if task and is_overridden(task) else None
 
     def _split(self, messages: Sequence[Message]) -> list[Message]:
         parts = []
@@ -148,12 +149,12 @@ class CeleryPublisher:
                 parts.append(message)
         return parts
 
-    def _call(self, message: Message, *, is_alone: bool) -> Call | None:
+    def _call(self, message: Message, overridden: Task | None, *, is_alone: bool) -> Call | None:
         """Calls ``apply_async``. Gives None if the node no longer needs the message."""
         parts = self._registry, message, self._connections.template, self._send_late
         call: Call
-        if (task := self._registry.task(message.task)) and is_overridden(task):
-            self._patch(task)
+        if overridden:
+            self._patch(overridden)
             call = OverriddenCall(self._commit, *parts)
             if not call.is_needed():
                 return None

@@ -1,7 +1,7 @@
 """An error as it is stored: text only, bounded, with no URL passwords."""
 
 import re
-from traceback import format_exception, walk_tb
+from traceback import format_exception
 from typing import NamedTuple
 
 MAX_MESSAGE = 4_000
@@ -30,7 +30,7 @@ class Failure(NamedTuple):
         except Exception:
             message = "<the exception cannot be printed>"
         frames = error.__traceback__
-        while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__")):
+        while frames and frames.tb_next and is_plumbing(frames.tb_frame.f_globals.get("__name__")):
             frames = frames.tb_next
         traceback = "".join(format_exception(type(error), error, frames)) if frames else ""
         return cls(clip(message, MAX_MESSAGE), type(error).__name__, clip(traceback, MAX_TRACEBACK))
@@ -44,17 +44,8 @@ class Failure(NamedTuple):
         return f"{self.summary}\n\n{self.traceback}".rstrip()
 
 
-def is_users(error: BaseException) -> bool:
-    """Tells whether the user's code raised it, and not one of the worker's signal handlers."""
-    places = [
-        (f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in walk_tb(error.__traceback__)
-    ]
-    # In a pool process, billiard has wrapped `sys.exit`.
-    *_, (module, _) = (place for place in places if place != ("billiard.pool", "exit"))
-    return not _is_plumbing(module)
-
-
-def _is_plumbing(module: object) -> bool:
+def is_plumbing(module: object) -> bool:
+    """Tells whether the module only leads to the user's code, and is no part of it."""
     return str(module).partition(".")[0] in ("billiard", "celery", "celery_tsumugi", "contextlib")
 
 

@@ -96,7 +96,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> None:
         """Runs before the pool starts. A store that cannot serve stops the worker here."""
         _patch_tasks(self.runtime, worker.app)
-        if worker.pool_cls.__module__ == "celery.concurrency.prefork":
+        if compat.is_prefork(worker.pool_cls):
             self.scratchpads = _scratchpads[self.boot] = Scratchpads(self._slots())
         self._renewer = Renewer(self.runtime, self.boot, self._worker_lease)
         with suppress(StoreUnavailableError):

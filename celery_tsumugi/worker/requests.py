@@ -14,7 +14,6 @@ from celery import Task
 from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
-from celery.worker.state import task_ready
 
 from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
@@ -104,7 +103,7 @@ class NodeRequest(compat.Request):
             super().on_timeout(soft, timeout)
             return
         failure = Failure.of(TimeLimitExceeded(timeout))
-        task_ready(self)
+        self.mark_ready()
         self._died(TimedOut(failure), partial(self.on_hard_timeout, timeout))
 
     def on_failure(
@@ -121,7 +120,7 @@ class NodeRequest(compat.Request):
             return
         failure = Failure.of(error)
         lost = Lost(f"its worker process was lost ({failure.summary})")
-        task_ready(self)
+        self.mark_ready()
         if isinstance(error, MemoryError):
             # Celery raises it here, to stop the worker.
             self._died(lost)
@@ -135,12 +134,12 @@ class NodeRequest(compat.Request):
         if not self.dispatch_ids:
             go_on()
             return
-        task_ready(self)
+        self.mark_ready()
         self._died(Lost(f"worker {self.hostname} gave up the task"), go_on)
 
     def on_revoked(self, go_on: Callable[[], object], terminated: bool, expired: bool) -> None:
         if self.dispatch_ids and terminated:
-            task_ready(self)
+            self.mark_ready()
             self._died(Stopped("its Celery task was revoked and terminated"), go_on)
             return
         if self.entries:

@@ -18,7 +18,6 @@ from typing import Any
 
 from celery import bootsteps, signals
 from celery.exceptions import WorkerTerminate
-from celery.worker import state
 
 from celery_tsumugi import compat
 from celery_tsumugi.scheduler import retries
@@ -77,4 +76,4 @@ class ShutdownStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
 
 def _runs_a_node() -> bool:
-    return any(getattr(request, "dispatch_ids", None) for request in state.active_requests)
+    return any(getattr(request, "dispatch_ids", None) for request in compat.active_requests())

@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+from celery_tsumugi import compat
 from celery_tsumugi.body.timeouts import Interrupted, interrupting_at
 from celery_tsumugi.engine.definitions import Abandoned, CallbackError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.failure import Failure, is_users
+from celery_tsumugi.model.failure import Failure, is_plumbing
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.transaction import Transaction
 from celery_tsumugi.scheduler.core import Scheduler
@@ -47,7 +48,8 @@ def supervised(is_still_awaited: Callable[[], bool]) -> Iterator[None]:
     except Interrupted:
         raise Abandoned from None
     except SystemExit as error:
-        if not is_users(error):
+        if is_plumbing(compat.raising_module(error)):
+            # One of the worker's signal handlers has raised it.
             raise
         raise CallbackError(Failure.of(error)) from error
 

@@ -6,8 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -155,3 +156,17 @@ def settle(run, timeout=60):
 
 def states(run):
     return {node.id: node.state for node in run.nodes(detail="none")}
+
+
+@contextmanager
+def task_events(c):
+    events, listening = [], threading.Event()
+    with c.app.connection_for_read() as connection:
+        receiver = c.app.events.Receiver(connection, handlers={"*": events.append})
+        receiver.on_iteration = listening.set
+        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False}, daemon=True)
+        thread.start()
+        listening.wait(60)
+        yield events
+        receiver.should_stop = True
+        thread.join(60)

@@ -1,14 +1,12 @@
 """One run's trouble, or the store's, stays where it is."""
 
 import re
-import threading
 from collections import Counter
-from contextlib import contextmanager
 
 import pytest
 
 from celery_tsumugi import Args, ConfigurationError, InvalidStateError
-from tests.support.cluster import reaches, settle, states, unique
+from tests.support.cluster import reaches, settle, states, task_events, unique
 from tests.support.servers import Redis, eventually, frozen
 
 LEASE = 2
@@ -185,20 +183,6 @@ def test_failures_that_no_task_raised_are_in_the_workers_log(new_cluster):
     for run, node in (raising, "second"), (overdue, "never"):
         eventually(lambda run=run, node=node: re.search(f"ERROR.*{run.id}.*{node}", worker.log))
     assert "1 / 0" in worker.log
-
-
-@contextmanager
-def task_events(c):
-    events, listening = [], threading.Event()
-    with c.app.connection_for_read() as connection:
-        receiver = c.app.events.Receiver(connection, handlers={"*": events.append})
-        receiver.on_iteration = listening.set
-        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False}, daemon=True)
-        thread.start()
-        listening.wait(60)
-        yield events
-        receiver.should_stop = True
-        thread.join(60)
 
 
 def test_a_plain_worker_publishes_no_task_event(new_cluster):

@@ -3,25 +3,18 @@
 import subprocess
 import sys
 import textwrap
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from tempfile import TemporaryDirectory
 
 from celery_tsumugi import Args
-from tests.support.cluster import ROOT, unique
+from tests.support.cluster import ROOT, task_events, unique
 from tests.support.servers import Postgres, Redis, eventually
 
 
 def test_every_pass_of_a_body_has_its_task_events(new_cluster):
     c = new_cluster("flows")
-    events, listening = [], threading.Event()
-    with c.app.connection_for_read() as connection:
-        receiver = c.app.events.Receiver(connection, handlers={"*": events.append})
-        receiver.on_iteration = listening.set
-        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False}, daemon=True)
-        thread.start()
-        listening.wait(60)
+    with task_events(c) as events:
         c.worker("-E")
         for run in c.inlined.start(), c.sleeper.start(0.05):
             run.wait(60)
@@ -30,8 +23,6 @@ def test_every_pass_of_a_body_has_its_task_events(new_cluster):
             return Counter(e["type"] for e in events if e["type"].startswith("task-"))
 
         eventually(lambda: counts()["task-succeeded"] >= 7)
-        receiver.should_stop = True
-        thread.join(60)
     assert counts() == {"task-received": 7, "task-started": 7, "task-succeeded": 7}
 
 
