@@ -31,8 +31,7 @@ from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.runtime import Runtime, announce
-from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Publisher
+from celery_tsumugi.scheduler.core import Publisher, Scheduler
 from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.scheduler.timers import Timers
 from celery_tsumugi.store.memory import MemoryStore

@@ -12,7 +12,7 @@ from celery_tsumugi.api.status import ScheduleStatus
 from celery_tsumugi.body.context import context
 from celery_tsumugi.body.execution import IncompatibleInputError
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.flows import FlowDefinition
+from celery_tsumugi.definition.builder import FlowDefinition
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.engine.runs import cron as cron_times

@@ -12,13 +12,13 @@ from celery_tsumugi.api.run import MAX_PAGE, check_run_id
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, ScheduleStatus, WorkerStatus
 from celery_tsumugi.codec.secret_fields import wrap_secrets
 from celery_tsumugi.codec.values import decode
-from celery_tsumugi.definition.flows import FlowDefinition
+from celery_tsumugi.definition.builder import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.limits import lanes, pauses
+from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.errors import InvalidInputError, RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
@@ -115,7 +115,7 @@ def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus
 
 def pause_revisions(draft: Draft) -> dict[str, str]:
     members = sorted(draft.data.peek(Range(keys.PAUSED, _MAX_PAUSES)))
-    return {name: pauses.revision(score) for name, score in members}
+    return {name: lanes.pause_revision(score) for name, score in members}
 
 
 def limit_statuses(draft: Draft, registry: Registry) -> list[LimitStatus]:

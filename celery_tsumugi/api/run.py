@@ -4,22 +4,28 @@ A handle belongs to one run. If that is deleted and its id is used again, the ha
 `ResultExpiredError` and never touches the new run.
 """
 
+import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
-from celery_tsumugi.api.waiting import wait_for
 from celery_tsumugi.codec.numbers import unrounded
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.eager import driving
+from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import events, lifecycle, resume, revisions
 from celery_tsumugi.errors import (
+    ConfigurationError,
     InvalidInputError,
+    InvalidStateError,
     NodeNotFoundError,
     ResultExpiredError,
     RunCancelledError,
@@ -41,12 +47,21 @@ from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import Member, Range
 from celery_tsumugi.runtime import Runtime
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.store import OUTAGES
+from celery_tsumugi.store.waiting import deadline
 
 R_co = TypeVar("R_co", covariant=True)
 
 _PAGE = 100
 MAX_PAGE = 1000
 _MAX_RUN_ID = 1000
+logger = logging.getLogger("celery_tsumugi")
+
+# Notifications may be lost.
+_POLL = 1.0
+_PAUSE_IN_OUTAGE = 0.25
 
 
 def check_run_id(run_id: object) -> str:
@@ -76,7 +91,7 @@ class Run(Generic[R_co]):
         """Waits for the run's end, also through outages of the store, and returns its result."""
         with refusing(InvalidInputError):
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
-        return wait_for(self._runtime, self.id, self._outcome, seconds)  # type: ignore[no-any-return]
+        return _wait_for(self._runtime, self.id, self._outcome, seconds)  # type: ignore[no-any-return]
 
     def status(self, *, detail: Detail = "all") -> RunStatus:
         registry = self._runtime.registry
@@ -207,3 +222,42 @@ class Run(Generic[R_co]):
             if len(page) < _PAGE:
                 return
             after = page[-1].id
+
+
+def _wait_for(
+    runtime: Runtime, run_id: str, outcome: Callable[[Draft], tuple[bool, Any]], seconds: float
+) -> Any:
+    """Ends in time whatever the store does. ``outcome`` gives ``(finished, result)``."""
+    give_up = time.monotonic() + seconds
+    has_warned = False
+    with deadline(give_up), runtime.scheduler.store.listen(run_id) as pause:
+        while True:
+            try:
+                finished, result = Session(runtime.scheduler, no_retries).commit(outcome)
+                if finished:
+                    return result
+                trouble = ""
+            except OUTAGES as error:
+                trouble = f" ({error})"
+                if isinstance(error, ConfigurationError) and not has_warned:
+                    logger.warning("The store refuses; waiting until that is mended. %s", error)
+                    has_warned = True
+            if driving.get() is runtime:
+                raise InvalidStateError(
+                    f"run {run_id!r} goes on only after the task that waits for it, since "
+                    "both run in this process. Use step.do(name, flow, input) or a subflow."
+                )
+            if (left := give_up - time.monotonic()) <= 0:
+                trouble = trouble or _lack_of_workers(runtime)
+                raise TimeoutError(f"run {run_id!r} has not finished in {seconds:g} s{trouble}")
+            if trouble:
+                time.sleep(min(left, _PAUSE_IN_OUTAGE))
+            else:
+                pause(min(left, _POLL))
+
+
+def _lack_of_workers(runtime: Runtime) -> str:
+    with suppress(*OUTAGES):
+        if not Session(runtime.scheduler, no_retries).commit(workers.live):
+            return "; no `celery worker` with Tsumugi(app) is running on this store"
+    return ""

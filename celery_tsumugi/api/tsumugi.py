@@ -8,14 +8,13 @@ import inspect
 import math
 from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property, partial
-from types import MappingProxyType
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from types import FunctionType, MappingProxyType
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from celery import Celery
 
 from celery_tsumugi import compat
 from celery_tsumugi.api import overview, starting
-from celery_tsumugi.api.decorators import DecoratorOrder, FlowDecorator, WorkflowDecorator
 from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.run import MAX_PAGE, Run, check_run_id
@@ -29,7 +28,7 @@ from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, i
 from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions
 from celery_tsumugi.eager import LocalRuntime, driving
-from celery_tsumugi.engine.limits import pauses
+from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import (
     ConfigurationError,
@@ -50,6 +49,50 @@ J = TypeVar("J")
 R = TypeVar("R")
 P = ParamSpec("P")
 S = TypeVar("S", bound=Startable[Any, Any])
+
+
+class FlowDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[[FlowBuilder[J]], Node[R]], /) -> Flow[J, R]: ...
+    @overload
+    def __call__(self, function: Callable[[FlowBuilder[J]], None], /) -> Flow[J, None]: ...
+
+
+class WorkflowDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[[J, Step], Coroutine[Any, Any, R]], /
+    ) -> Workflow[J, R]: ...
+    @overload
+    def __call__(self, function: Callable[[J, Step], R], /) -> Workflow[J, R]: ...
+
+
+class DecoratorOrder:
+    """Refuses a task decorator above ours, which would make a second task or lose its options."""
+
+    def __init__(self, app: Celery) -> None:
+        # By `id`, since hashing a lazy task would evaluate it. The registry keeps each one alive.
+        self._errors: dict[int, str] = {}
+        compat.check_task_functions(app, self._check)
+
+    def add_performer(self, task: object, name: str) -> None:
+        self._errors[id(task)] = (
+            f"the decorators of {name!r} are in the wrong order: "
+            "put @tsumugi.performer above @app.task or @shared_task"
+        )
+
+    def add_flow(self, flow: object, name: str) -> None:
+        self._errors[id(flow)] = (
+            f"{name!r} is a flow or a workflow, and cannot be a Celery task too: remove the "
+            "@app.task or @shared_task above its @tsumugi.flow or @tsumugi.workflow"
+        )
+
+    def _check(self, function: object) -> None:
+        # Other decorators may stand between the two. `isinstance` would evaluate a lazy task.
+        while type(function) is FunctionType:
+            function = getattr(function, "__wrapped__", None)
+        if error := self._errors.get(id(function)):
+            raise FlowDefinitionError(error)
 
 
 class Tsumugi:
@@ -224,12 +267,12 @@ class Tsumugi:
 
     def pause(self, name: Any) -> bool:
         """No node of this task or workflow starts until `unpause`. False if it was paused."""
-        return self._runtime().change(partial(pauses.pause, task=self._pausable(name)))
+        return self._runtime().change(partial(lanes.begin_pause, task=self._pausable(name)))
 
     def unpause(self, name: Any, *, if_revision: str | None = None) -> bool:
         """Ends the pause. Returns False if there is none, or it has another revision."""
         task = self._pausable(name)
-        return self._runtime().change(partial(pauses.unpause, task=task, if_revision=if_revision))
+        return self._runtime().change(partial(lanes.end_pause, task=task, if_revision=if_revision))
 
     def paused(self) -> list[str]:
         return list(self.pause_revisions())

@@ -2,19 +2,20 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, Unpack
 
 from celery_tsumugi.body.attempt import Attempt, current_scope
-from celery_tsumugi.body.result_pages import read_results
 from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.runnable import refusing
-from celery_tsumugi.engine.nodes import journal
+from celery_tsumugi.engine.data import Snapshot
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import journal, results
 from celery_tsumugi.errors import (
     InvalidInputError,
     InvalidStateError,
@@ -22,15 +23,25 @@ from celery_tsumugi.errors import (
     NonRecoverableError,
     NotInRunError,
 )
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import clip
 from celery_tsumugi.model.names import Id, as_datetime, check_id, suggestion
 from celery_tsumugi.model.options import NodeOptions
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import PAGE, Read, Transaction
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.scheduler.retries import endless_retries
+from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi.node")
 
 MAX_SPAWNS = 100_000
 _CANCEL_POLL = 0.1
+# A subflow's result is found through its run, so the store cannot cut such a read by size.
+_SUBFLOWS_AT_ONCE = 8
 
 
 class Context(ABC):
@@ -150,5 +161,54 @@ class NodeContext(Context):
             raise NodeNotFoundError(f"flow {shape.name!r} has no fan-out {fan_out_id!r}{hint}")
         fan_out = fan_outs[fan_out_id]
         rebuild = partial(self._attempt.registry.rebuild_result, fan_out.task, fan_out.child_kind)
-        for key, value in read_results(self._attempt.session.scheduler, self.run_id, fan_out_id):
+        for key, value in _read_results(self._attempt.session.scheduler, self.run_id, fan_out_id):
             yield key, rebuild(value)
+
+
+def _read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator[tuple[str, Any]]:
+    """Reads a few results at a time, since each may be megabytes. It waits through outages."""
+
+    def fan_out(draft: Draft) -> NodeRecord:
+        node = draft.records.locate(run_id, fan_out_id)
+        if node is None or not node.finished:
+            raise InvalidStateError(
+                f"the fan-out {fan_out_id!r} has not finished; list it in `after`"
+            )
+        return node
+
+    def page(first: int, draft: Draft) -> tuple[int, list[NodeRecord]]:
+        node = fan_out(draft)
+        children = results.children_page(draft, node, first)
+        return node.children, [child for child in children if child.state is NodeState.COMPLETED]
+
+    def results_of(children: Sequence[NodeRecord], draft: Draft) -> list[Any]:
+        # Had it been redone or deleted meanwhile, its results would read as None.
+        fan_out(draft)
+        return results.results_of(draft, children)
+
+    first, total = 0, 1
+    while first < total:
+        total, children = Session(scheduler, endless_retries).commit(partial(page, first))
+        first += PAGE
+        while children:
+            session = Session(scheduler, endless_retries)
+            if children[0].child_run:
+                count = _SUBFLOWS_AT_ONCE
+            else:
+                session.cache.known = _read_some(
+                    scheduler, [keys.result(run_id, c.id) for c in children]
+                )
+                count = len(session.cache.known)
+            some, children = children[:count], children[count:]
+            for child, value in zip(some, session.commit(partial(results_of, some)), strict=True):
+                yield child.id.rpartition(":")[2], value
+
+
+def _read_some(scheduler: Scheduler, reads: list[Read]) -> Snapshot:
+    pauses = iter(endless_retries())
+    while True:
+        try:
+            reply = scheduler.transact(Transaction(reads=reads, may_cut=True))
+            return dict(zip(reads, reply.values, strict=False))
+        except OUTAGES:
+            scheduler.sleep(next(pauses))

@@ -7,6 +7,7 @@ replaces the body with the node's envelope. Calls outside runs pass straight thr
 """
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -19,9 +20,9 @@ from kombu import Connection
 from kombu.exceptions import OperationalError
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import changes, destinations, locks, message_format, tenants
-from celery_tsumugi.broker.changes import Arguments
+from celery_tsumugi.broker import destinations, message_format, tenants
 from celery_tsumugi.broker.connections import Publication
+from celery_tsumugi.broker.message_format import Arguments
 from celery_tsumugi.broker.transactions import Transactions
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import InvalidInputError
@@ -34,6 +35,7 @@ logger = logging.getLogger("celery_tsumugi")
 # Why a call has no message to send. None stands for an outage, as in a `Receipt`.
 Reason = Failure | Declined | Deferred | None
 
+_DECLINING = re.compile("Already|Duplicate|Lock")
 _current: ContextVar["Call | None"] = ContextVar("tsumugi_call", default=None)
 
 
@@ -110,7 +112,7 @@ class Call:
         self._lock = threading.RLock()
 
     def make(self) -> None:
-        self._given = changes.as_sent(self.task, self.arguments)
+        self._given = message_format.as_sent(self.task, self.arguments)
         name, queue = self.message.task, self.message.queue or None
         send = self.task.apply_async if self.task else partial(self.app.send_task, name)
         self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
@@ -122,7 +124,11 @@ class Call:
 
     def envelope(self) -> dict[str, Any]:
         """Without an override, only a signal's handler may have changed the arguments."""
-        found = {} if self.sent == self._given else changes.between(self._given, self.sent)
+        found = (
+            {}
+            if self.sent == self._given
+            else message_format.changes_between(self._given, self.sent)
+        )
         return message_format.envelope(self.message.entries, found)
 
     def settle(self) -> bool:
@@ -180,7 +186,7 @@ class Call:
             return False, refusal(name, fault)
         if raised:
             failure = Failure.of(raised)
-            if locks.is_decline(raised):
+            if _is_decline(raised):
                 return False, Declined(f"declined to send it: {failure.summary}")
             return False, Declined(f"raised {failure.summary}", failure)
         if getattr(result, "id", None) in self.other_task_ids:
@@ -284,3 +290,8 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return send_task
+
+
+def _is_decline(error: Exception) -> bool:
+    """Whether an override's exception says that another call holds the lock."""
+    return any(_DECLINING.search(kind.__name__) for kind in type(error).__mro__)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import click
@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from celery_tsumugi import NodeStatus, Run, RunState, RunStatus, StoreUnavailableError, Tsumugi
-from celery_tsumugi.cli import details, output, tree
+from celery_tsumugi.cli import output, tree
 from celery_tsumugi.cli.arguments import (
     find_flow,
     find_run,
@@ -19,8 +19,8 @@ from celery_tsumugi.cli.arguments import (
     timeout_option,
 )
 from celery_tsumugi.cli.exits import Exit, Refusal
-from celery_tsumugi.cli.outline import Branch, outline
-from celery_tsumugi.cli.output import json_option
+from celery_tsumugi.cli.output import brief, clock, first_line, json_option, safe
+from celery_tsumugi.cli.tree import Branch, outline
 from celery_tsumugi.graphs import to_dot, to_mermaid, to_svg
 
 _POLL = 0.25
@@ -30,6 +30,8 @@ _ENDS = {
     RunState.FAILED: Exit.FAILED,
     RunState.CANCELLED: Exit.CANCELLED,
 }
+_LAST = 50
+_VALUE = 500
 
 
 @click.command()
@@ -45,7 +47,7 @@ def show(run_id: str, node_id: str | None, as_json: bool) -> None:
     if as_json:
         output.print_json(status)
     elif isinstance(status, NodeStatus):
-        output.print_lines(details.of_node(status))
+        output.print_lines(_node_details(status))
     else:
         _print_run(status, outline(tsumugi, run))
 
@@ -119,7 +121,7 @@ def _print_run(status: RunStatus, branch: Branch) -> None:
         # A wrapped line would break the tree's guides.
         for line in lines:
             line.truncate(console.width, overflow="ellipsis")
-    output.print_lines([heading, *lines, Text(), *details.of_run(status)])
+    output.print_lines([heading, *lines, Text(), *_run_details(status)])
 
 
 @click.command()
@@ -153,3 +155,60 @@ def graph(name: str, language: str, as_json: bool) -> None:
         text = (to_dot if language == "dot" else to_mermaid)(nodes, statuses)
     # All three formats are UTF-8, whatever the terminal's encoding.
     click.echo(text.encode(), nl=False)
+
+
+def _run_details(status: RunStatus) -> Iterator[Text]:
+    yield from _facts(
+        {
+            "created": f"{clock(status.created_at)} UTC",
+            "group": status.group,
+            "parent": status.parent_id,
+            "resumes": status.resumes,
+            "input": status.input is not None and brief(status.input, _VALUE),
+            "result": status.result is not None and brief(status.result, _VALUE),
+            "failed at": status.error_node,
+        }
+    )
+    yield from _error(status.error)
+
+
+def _node_details(node: NodeStatus) -> Iterator[Text]:
+    yield Text.assemble((safe(node.id), "bold"), "  ", output.state_of(node))
+    children = f"{node.children:,}: {node.open_children:,} open, {node.failed_children:,} failed"
+    yield from _facts(
+        {
+            "task": node.task,
+            "queue": node.queue,
+            "waits for": node.waiting_for,
+            "child run": node.child_run_id,
+            "children": node.children and children,
+            "payload": node.payload and brief(node.payload, _VALUE),
+            "progress": node.progress is not None and brief(node.progress, _VALUE),
+            "result": node.result is not None and brief(node.result, _VALUE),
+        }
+    )
+    sections: dict[str, list[tuple[str, ...]]] = {
+        "Attempts": [
+            (str(a.number), a.outcome, clock(a.started_at), a.worker or "", first_line(a.error))
+            for a in node.history
+        ],
+        "Steps": [(s.name, s.state, first_line(s.error) or brief(s.result)) for s in node.steps],
+        "Log": [(clock(line.at), str(line)) for line in node.logs],
+    }
+    for title, rows in sections.items():
+        if rows:
+            cut = f" (the last {_LAST} of {len(rows):,})" if rows[_LAST:] else ""
+            yield Text(f"\n{title}{cut}", "bold")
+            yield from output.aligned(rows[-_LAST:])
+    yield from _error(node.error)
+
+
+def _facts(facts: Mapping[str, object]) -> list[Text]:
+    return output.aligned((Text(name, "dim"), str(fact)) for name, fact in facts.items() if fact)
+
+
+def _error(error: str | None) -> Iterator[Text]:
+    if error:
+        summary, *traceback = map(safe, error.split("\n"))
+        yield Text(f"\n{summary}", "red")
+        yield from map(Text, traceback)

@@ -13,20 +13,18 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.builder import Declaration
+from celery_tsumugi.definition.builder import Declaration, FlowDefinition
 from celery_tsumugi.definition.deps import Deps
-from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.engine.definitions import CallbackError
+from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.names import check_id, check_seconds
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
-from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.records import Capabilities, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
-from celery_tsumugi.model.workers import Capabilities
 
 
 @contextmanager

@@ -4,21 +4,21 @@ Everything is looked up by name, since a run's records hold only names. A lookup
 a worker need not have the code of every task and flow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, TypeGuard
 
 from celery import Celery, Signature, Task
 from celery.local import Proxy
 
+from celery_tsumugi import compat
 from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.fan_outs import FanOut, map_results
-from celery_tsumugi.definition.routes import Routes
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.definition.signatures import TaskSignature
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.errors import FlowDefinitionError
-from celery_tsumugi.model.args import decode_payload
+from celery_tsumugi.model.args import Args, decode_payload
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
@@ -26,6 +26,35 @@ from celery_tsumugi.model.shape import Kind, NodeShape
 _AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
 # With any of these, Celery itself may run a task twice.
 _REPEATING = ("acks_late", "retry_on_worker_lost")
+_ROUTES_KEPT = 1000
+
+
+class Routes:
+    """Asks Celery's router where a node's messages go."""
+
+    def __init__(self, app: Celery, find_task: Callable[[str], Task | None]) -> None:
+        self._app = app
+        self._find_task = find_task
+        self._known: dict[tuple[str, str | None], str] = {}
+
+    @cached_property
+    def are_static(self) -> bool:
+        """No router is a function of the user's."""
+        return compat.has_static_routes(self._app)
+
+    def queue_of(self, name: str, arguments: Args[...], queue: str | None) -> str:
+        """The queue's name, or nothing for a route that names only an exchange."""
+        if (found := self._known.get((name, queue))) is not None:
+            return found
+        task = self._find_task(name)
+        options = compat.exec_options(task) if task else {}
+        if queue:
+            options["queue"] = queue
+        route = self._app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
+        found = str(route["queue"].name) if route.get("queue") else ""
+        if task and self.are_static and len(self._known) < _ROUTES_KEPT:
+            self._known[name, queue] = found
+        return found
 
 
 def is_task(target: object) -> bool:

@@ -1,8 +1,19 @@
-"""Reads a Celery task's signature, to check, name and convert the arguments of its nodes."""
+"""Reads a Celery task's signature, to check, name and convert the arguments of its nodes.
 
-from collections.abc import Sequence
+`inspect.signature` looks through ``functools.wraps`` and gives the inner function's parameters.
+That is wrong where the wrapper keeps an argument for itself, such as ``self``, or adds one, such as
+a session. A wrapper of ``(*args, **kwargs)`` shows this only in its source, so we read its call of
+the inner function there. Without the source, it is taken to pass everything on.
+"""
+
+import ast
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
-from inspect import Parameter
+from inspect import Parameter, Signature
+from itertools import takewhile
+from textwrap import dedent
 from types import GenericAlias
 from typing import Any
 
@@ -13,7 +24,6 @@ from celery_tsumugi.codec import hints, restoring, sizes, validation
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import decode, encode
-from celery_tsumugi.definition import wrappers
 from celery_tsumugi.errors import (
     FlowDefinitionError,
     InvalidInputError,
@@ -29,10 +39,10 @@ class TaskSignature:
     def __init__(self, task: Task) -> None:
         self._task = task
         function = compat.inner_run(task)
-        self._signature = wrappers.signature_of(function)
+        self._signature = signature_of(function)
         annotations = hints.hints_of(function)
         parameters = self._signature.parameters.values()
-        self.positional = [p.name for p in wrappers.positional(self._signature)]
+        self.positional = [p.name for p in positional(self._signature)]
         self._variadic = {p.kind: p.name for p in parameters if p.kind in _VARIADIC}
         self.returns = annotations.pop("return", Any)
         self._annotations = annotations
@@ -157,3 +167,40 @@ class TaskSignature:
                 raise
             # With `pydantic=True` Celery validates next, with the task's own context.
             return value
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    if inspect.ismethod(function):
+        return _without_first(1, signature_of(function.__func__))
+    wrapped = getattr(function, "__wrapped__", None)
+    if wrapped is None or not inspect.isfunction(function) or hasattr(function, "__signature__"):
+        return inspect.signature(function)
+    inner = signature_of(wrapped)
+    own = positional(inspect.signature(function, follow_wrapped=False))
+    # The source may be missing, and the two lists of parameters may not make a valid one.
+    with suppress(OSError, SyntaxError, ValueError):
+        counts = _count_passed(function, wrapped)
+        if len(counts) == 1 and (count := counts.pop()) != len(own):
+            rest = _without_first(count, inner).parameters.values()
+            names = {parameter.name for parameter in own}
+            return inner.replace(parameters=own + [p for p in rest if p.name not in names])
+    return inner
+
+
+def positional(signature: Signature) -> list[Parameter]:
+    return [p for p in signature.parameters.values() if p.kind < Parameter.VAR_POSITIONAL]
+
+
+def _without_first(count: int, signature: Signature) -> Signature:
+    taken = len(positional(signature)[:count])
+    return signature.replace(parameters=list(signature.parameters.values())[taken:])
+
+
+def _count_passed(wrapper: Any, wrapped: object) -> set[int]:
+    """For each call of ``wrapped``, the number of positional arguments before any ``*args``."""
+    closure = inspect.getclosurevars(wrapper).nonlocals
+    return {
+        len(list(takewhile(lambda argument: not isinstance(argument, ast.Starred), call.args)))
+        for call in ast.walk(ast.parse(dedent(inspect.getsource(wrapper.__code__))))
+        if isinstance(call, ast.Call) and closure.get(getattr(call.func, "id", "")) is wrapped
+    }

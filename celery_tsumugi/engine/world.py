@@ -1,15 +1,83 @@
-"""What a rule knows of the process that it runs in. The scheduler fills it in."""
+"""What a rule knows of the process that it runs in, and may ask of the user's code there.
 
-from collections.abc import Callable, MutableMapping
+The scheduler fills in the `World`, and `definition.callbacks` implements its `Definitions`. A
+process may have only some of the flows and tasks, or another version of them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any, Protocol
 
-from celery_tsumugi.engine.definitions import Definitions
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Inputs, Job, Launch
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.model.shape import Shape
+from celery_tsumugi.model.shape import NodeShape, Shape
+
+
+class CallbackError(Exception):
+    """A callback raised, or returned something that cannot be used. Its node fails."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+class Abandoned(BaseException):
+    """A callback was interrupted, because nobody waits for its answer any more."""
+
+
+class Definitions(Protocol):
+    def has(self, flow: str, node: NodeShape) -> bool:
+        """Tells whether this process defines the node. The next six methods need that."""
+
+    def calls_back(self, flow: str, node: NodeShape) -> bool:
+        """Tells whether deciding the node runs callbacks, validators or routers."""
+
+    def shape(self, flow: str) -> Shape:
+        """Gives this process's shape of the flow, which need not be the run's."""
+
+    def has_condition(self, flow: str, node: NodeShape) -> bool: ...
+
+    def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool: ...
+
+    def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job: ...
+
+    def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]: ...
+
+    def version(self, flow: str) -> str | None:
+        """Gives the version of a flow or workflow, or None if it is not known here."""
+
+    def launch_calls_back(self, flow: str) -> bool:
+        """Whether `launch` runs any of the user's code."""
+
+    def launch(self, flow: str, value: Stored) -> Launch:
+        """Validates a stored input for a flow or workflow that is known here."""
+
+    def deadline(self, task: str) -> float | None:
+        """Gives the deadline of the workflow of this name, if it is known here."""
+
+    def has_task(self, task: str) -> bool: ...
+
+    def signature(self, task: str) -> str | None:
+        """A digest of the task's parameters, if it is known here."""
+
+    def policy(self, task: str) -> Mapping[str, Any]:
+        """The performer's options over the defaults, in stored form."""
+
+    def late_options(self, node: NodeRecord) -> tuple[str, ...]:
+        """Names the options that the performer's functions have yet to give for this node."""
+
+    def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
+        """Calls those functions."""
+
+    def backoff(self, node: NodeRecord) -> Callable[[int], float] | None:
+        """The node's backoff function, or None if it is not known here."""
 
 
 class Confidence(IntEnum):
@@ -25,8 +93,6 @@ class Confidence(IntEnum):
 
 @dataclass(slots=True)
 class World:
-    """All that a rule knows of the process that it runs in."""
-
     settings: Settings
     definitions: Definitions
     # By version. Shapes never change, so they outlive slices.

@@ -5,19 +5,18 @@ reply may have been stored all the same, so the next one first looks for the com
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
 
-from celery_tsumugi.engine.data import Missing, Snapshot
+from celery_tsumugi.engine.data import Backlog, Missing, Question, Snapshot
 from celery_tsumugi.engine.decide import decide
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.world import Confidence, World
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.transaction import Transaction
-from celery_tsumugi.scheduler.cache import ReadCache
+from celery_tsumugi.model.transaction import PAGE, Cell, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.retries import Retries
 from celery_tsumugi.store import OUTAGES
@@ -30,6 +29,65 @@ Rule = Callable[[Draft], T]
 Decision = tuple[Draft, T]
 
 _FAILURES_BEFORE_WARNING = 3
+_READS_PER_CALL = 1000
+_CELLS_KEPT = 300
+
+
+class ReadCache:
+    """What a session has read from the store, kept so that its next commit needs fewer round trips.
+
+    Anything in it may be stale. That is safe, since a commit is guarded by what its rule has read,
+    and the store's refusal brings the true values.
+    """
+
+    def __init__(self, scheduler: Scheduler, backlog: Callable[[str], int | None]) -> None:
+        self._scheduler = scheduler
+        self._backlog = backlog
+        self.known: Snapshot = {}
+        # What the store said in its latest answer.
+        self.fresh: Iterable[Question] = ()
+        # What the latest claim brought along. Unlike `known`, it outlasts a refusal.
+        self.fetched: Snapshot = {}
+
+    def load(self, questions: Iterable[Question]) -> None:
+        reads: list[Read] = []
+        for question in dict.fromkeys(questions):
+            if isinstance(question, Backlog):
+                self.known[question] = self._backlog(question.queue)
+            else:
+                reads.append(question)
+        for part in _split(reads):
+            while part:
+                values = self._scheduler.transact(Transaction(reads=part, may_cut=True)).values
+                self.fresh, part = part[: len(values)], part[len(values) :]
+                self.known.update(zip(self.fresh, values, strict=True))
+
+    def write_through(self, transaction: Transaction) -> Reply | None:
+        """Sends a transaction to the store. Returns None if it only checks what was just read."""
+        has_effect = transaction.writes or transaction.reads
+        if not has_effect and transaction.guards.keys() <= set(self.fresh):
+            return None
+        reply = self._scheduler.transact(transaction)
+        if not reply.committed:
+            # What was read without a guard may be stale as well, so it is forgotten.
+            self.known = dict(zip(transaction.guards, reply.values, strict=True))
+            self.fresh = transaction.guards
+        return reply
+
+    def remember(self, transaction: Transaction, reply: Reply) -> None:
+        """Takes in a commit. It keeps cells only, since sets change with everyone's commits."""
+        # A claim fetches all that its node needs, so what earlier nodes needed can go.
+        afresh = transaction.reads or len(self.known) >= _CELLS_KEPT
+        known = transaction.guards if afresh else self.known
+        self.known = {}
+        if len(transaction.cells) < _CELLS_KEPT:
+            if not transaction.clears:
+                self.known = {cell: text for cell, text in known.items() if type(cell) is Cell}
+            self.known.update(transaction.cells.items())
+        self.known.update(zip(transaction.counters, map(str, reply.totals), strict=True))
+        if transaction.reads:
+            self.fetched = dict(zip(transaction.reads, reply.values, strict=True))
+            self.known.update(self.fetched)
 
 
 @dataclass
@@ -129,3 +187,17 @@ class Committer:
         self.cache.known = found
         self.cache.fetched = {read: found[read] for read in tries[best].reads} or self.cache.fetched
         return unanswered[best]
+
+
+def _split(reads: Iterable[Read]) -> Iterator[list[Read]]:
+    """Splits reads so that no call keeps the store for long."""
+    part: list[Read] = []
+    cost = 0
+    for read in reads:
+        part.append(read)
+        cost += min(read.limit, PAGE) if isinstance(read, Range) else 1
+        if cost >= _READS_PER_CALL:
+            yield part
+            part, cost = [], 0
+    if part:
+        yield part

@@ -8,16 +8,16 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from celery_tsumugi.engine.definitions import Definitions
-from celery_tsumugi.model.messages import Notice
+from celery_tsumugi.engine.world import Definitions
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import Message, Notice, Receipt
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.transaction import Reply, Transaction
-from celery_tsumugi.scheduler.ports import Publisher
 from celery_tsumugi.store import OUTAGES, Store
 
 logger = logging.getLogger("celery_tsumugi")
@@ -27,6 +27,41 @@ _CLOCK_TRUST = 10.0
 # Two sound clocks drift apart by less than this share of the time.
 _DRIFT = 0.001
 _MAX_SHAPES = 1000
+
+
+class Publisher(Protocol):
+    """What the scheduler needs from the broker's side.
+
+    No method raises in an outage: timers make up for whatever is not sent.
+    Several threads may call it at once, and a call that is stuck must not hold up the others.
+    """
+
+    def send(self, messages: Sequence[Message]) -> list[Receipt]: ...
+
+    def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
+        """Asks a worker on a queue, by default the scheduler's, to reconcile these."""
+
+    def send_probe(self, queue: str, sent_at: float) -> None:
+        """Sends a probe down a queue, or down the `Destination` of that name."""
+
+    def send_event(self, kind: str, hostname: str, fields: dict[str, Any]) -> None:
+        """Sends one of Celery's events to its monitors."""
+        return None
+
+    def backlog(self, queue: str) -> int | None:
+        """How many messages wait in a queue. The reading may be up to half a lease old.
+
+        None means that there is no answer right now, so the caller looks again soon.
+        `UNKNOWN` means that the transport can never tell.
+        """
+
+
+class Relay(Publisher, Protocol):
+    """Takes over a commit's messages, signals and logging, for a session that must not wait."""
+
+    def announce(self, notice: Notice) -> None: ...
+
+    def log_failure(self, work: str, error: BaseException) -> None: ...
 
 
 class _Reading(NamedTuple):

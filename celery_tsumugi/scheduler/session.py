@@ -6,26 +6,23 @@ fit into it as *follow-ups*. Each has a timer in the store too, so dropping one 
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from celery_tsumugi.engine.children import expansion
+from celery_tsumugi.engine.children import expansion, staging
 from celery_tsumugi.engine.cluster import delivery, messages
 from celery_tsumugi.engine.data import Missing
 from celery_tsumugi.engine.decide import reconcile, reconcile_woken
-from celery_tsumugi.engine.definitions import Abandoned
-from celery_tsumugi.engine.draft import Draft, Soon
-from celery_tsumugi.engine.world import World
+from celery_tsumugi.engine.draft import Draft, Expansion, Soon
+from celery_tsumugi.engine.world import Abandoned, CallbackError, World
 from celery_tsumugi.errors import StoreFormatError
+from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.scheduler.cache import ReadCache
-from celery_tsumugi.scheduler.commits import Committer
+from celery_tsumugi.scheduler.commits import Committer, ReadCache
 from celery_tsumugi.scheduler.commits import Rule as Rule
-from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.expander import Expander
-from celery_tsumugi.scheduler.ports import Relay
+from celery_tsumugi.scheduler.core import Relay, Scheduler
 from celery_tsumugi.scheduler.retries import Retries, brief_retries, no_retries
 from celery_tsumugi.store import OUTAGES
 
@@ -34,6 +31,42 @@ logger = logging.getLogger("celery_tsumugi")
 T = TypeVar("T")
 
 _FOLLOW_UPS_HERE = 20
+
+
+class Expander:
+    """Scans a fan-out's items, one chunk for each commit, so that memory stays flat."""
+
+    def __init__(self, world: World, work: Expansion) -> None:
+        self.work = work
+        self._world = world
+        self._chunks: Iterator[list[Job]] = staging.chunks(
+            world.definitions.children(work.flow, work.node, work.inputs)
+        )
+        self._ahead: list[Job] | None = None
+        self._count = 0
+        self._number = -1
+
+    def __str__(self) -> str:
+        return self.work.ref.name
+
+    def next_rule(self) -> Callable[[Draft], bool | None]:
+        """Calls the callbacks for one chunk. The rule stores it, and tells whether more follow."""
+        try:
+            with self._world.supervise(self.work.ref):
+                chunk = next(self._chunks, []) if self._ahead is None else self._ahead
+                self._ahead = next(self._chunks, [])
+        except CallbackError as error:
+            return partial(expansion.fail, work=self.work, error=error)
+        self._count += len(chunk)
+        self._number += 1
+        return partial(
+            expansion.stage,
+            work=self.work,
+            number=self._number,
+            chunk=chunk,
+            count=self._count,
+            last=not self._ahead,
+        )
 
 
 class ClaimedCallbacks(NamedTuple):

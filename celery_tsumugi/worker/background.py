@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from celery_tsumugi.store.forks import ForkGuard
-from celery_tsumugi.worker.supervision import close_old_connections
+from celery_tsumugi.worker.pool import close_old_connections
 
 logger = logging.getLogger("celery_tsumugi")
 

@@ -17,10 +17,10 @@ from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format, transports
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.errors import StoreUnavailableError
-from celery_tsumugi.model.workers import WorkerLease
+from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, receiving, requests, unknown_tasks, wrapper
+from celery_tsumugi.worker import advance, observing, receiving, requests, wrapper
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
@@ -102,7 +102,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         with suppress(StoreUnavailableError):
             self.runtime.admit()
         requests.hosts[worker.hostname] = self
-        signals.task_unknown.connect(unknown_tasks.on_task_unknown)
+        signals.task_unknown.connect(requests.on_task_unknown)
         transports.prepare_worker(worker.app)
 
     def start(self, worker: Any) -> None:

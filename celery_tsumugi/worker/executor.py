@@ -41,10 +41,15 @@ from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
 from celery_tsumugi.worker import observing
 from celery_tsumugi.worker.advance import attempt_ended
-from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
+from celery_tsumugi.worker.pool import (
+    CHECK_INTERVAL,
+    WORKER_INFO,
+    PoolSession,
+    WorkerInfo,
+    before_slow_callbacks,
+)
 from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note, Scratchpad
-from celery_tsumugi.worker.supervision import CHECK_INTERVAL, before_slow_callbacks
 
 logger = logging.getLogger("celery_tsumugi")
 

@@ -2,7 +2,7 @@
 
 A slow callback must neither delay the result of the node before it, nor keep its process for ever.
 So the monitor stores a result that has waited too long. It also kills a process that stays in a
-callback which nobody waits for: a callback that is blocked in C code ignores `supervision`.
+callback which nobody waits for: a callback that is blocked in C code cannot be interrupted.
 """
 
 import logging
@@ -20,8 +20,8 @@ from celery_tsumugi.model.outcomes import Succeeded
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker.background import Background
+from celery_tsumugi.worker.pool import CHECK_INTERVAL, before_slow_callbacks, is_awaited
 from celery_tsumugi.worker.scratchpads import RESULT_WAIT, Note, Scratchpad
-from celery_tsumugi.worker.supervision import CHECK_INTERVAL, before_slow_callbacks, is_awaited
 
 logger = logging.getLogger("celery_tsumugi")
 

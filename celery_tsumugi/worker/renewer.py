@@ -14,7 +14,7 @@ from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.errors import ConfigurationError
-from celery_tsumugi.model.workers import Capabilities, WorkerLease
+from celery_tsumugi.model.records import Capabilities, WorkerLease
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.retries import no_retries
 from celery_tsumugi.scheduler.session import Session

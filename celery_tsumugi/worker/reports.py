@@ -15,9 +15,9 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.engine.children import staging
 from celery_tsumugi.engine.decide import reconcile_woken
-from celery_tsumugi.engine.definitions import Abandoned
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts
+from celery_tsumugi.engine.world import Abandoned
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.outcomes import Outcome, Raised, Succeeded
 

@@ -7,6 +7,7 @@ need the real arguments from the store. So for a node that handling runs in a ba
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ from celery import Task
 from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
+from kombu.utils.functional import LRUCache
 
 from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format
@@ -36,6 +38,11 @@ from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.scratchpads import Note, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
+# The pause grows, since this worker gets every copy while those that have the task are busy.
+_FIRST_PAUSE = 0.05
+_GROWTH = 1.5
+# The next pause, by dispatch id.
+_pauses = LRUCache(10_000)
 
 
 class Host(Protocol):
@@ -215,3 +222,22 @@ class NodeRequest(compat.Request):
             self.send_event("task-succeeded", result="'its process was lost later'", runtime=0)
         elif not blames_first:
             self.send_event("task-failed", **failed)
+
+
+def on_task_unknown(sender: Any, message: Any, **_: Any) -> None:
+    """Has a node's message sent again when this worker has discarded it for lack of its task.
+
+    During a deploy, old and new workers consume one queue, and only the new ones have a new task.
+    The node's timer would find the message lost too, but only after more than a lease.
+    """
+    kwargs = None
+    # The message may be anybody's, in any format.
+    with suppress(Exception):
+        kwargs = message.decode()[1]
+    if kwargs and message_format.is_node(kwargs) and (host := hosts.get(sender.hostname)):
+        entries = message_format.entries(kwargs)
+        pause = _pauses.get(entries[0].dispatch_id, _FIRST_PAUSE)
+        _pauses[entries[0].dispatch_id] = min(
+            pause * _GROWTH, host.runtime.scheduler.settings.lease / 2
+        )
+        sender.timer.call_after(pause, host.report, (partial(delivery.discarded, entries=entries),))

@@ -1,24 +1,57 @@
 """The routes. Every reply goes through `plain`, which masks secrets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any
 
+from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, JsonResponse
 from ninja import NinjaAPI, Query
+from ninja.errors import AuthenticationError, HttpError, ValidationError
 from ninja.parser import Parser
 
-from celery_tsumugi import ResultExpiredError, Run, RunState, Workflow, __version__
+from celery_tsumugi import ResultExpiredError, Run, RunState, TsumugiError, Workflow, __version__
 from celery_tsumugi.plain import parse_json, plain
 from django_tsumugi import web
 from django_tsumugi.conf import get_tsumugi
-from django_tsumugi.rest import errors, schemas
+from django_tsumugi.rest import schemas
 from django_tsumugi.rest.auth import access
-from django_tsumugi.web import V, Verb, declared
+from django_tsumugi.web import V, Verb, declared, status_of
 
 Limit = Annotated[int, Query(ge=1, le=500)]
 
 _STARTED = {200: schemas.Started, 201: schemas.Started}
+# `AuthenticationError` is an `HttpError` only since ninja 1.4.
+HANDLED = (TsumugiError, ValidationError, AuthenticationError, HttpError, RequestDataTooBig)
+
+
+def refusal(request: HttpRequest, error: object) -> JsonResponse:
+    """Turns every error of a call into one kind of reply: ``detail``, and ``problems``."""
+    match error:
+        case TsumugiError():
+            problems = getattr(error, "problems", ())
+            placed = ((f"input.{field}".removesuffix("."), text) for field, text in problems)
+            return _reply(status_of(error), str(error), placed)
+        case ValidationError():
+            # Ninja puts the source and the argument's name before a body's field.
+            places = (e["loc"][2 if e["loc"][0] == "body" else 1 :] for e in error.errors)
+            fields = (".".join(map(str, place)) for place in places)
+            texts = (problem["msg"] for problem in error.errors)
+            return _reply(422, "the request is invalid", zip(fields, texts, strict=True))
+        case AuthenticationError():
+            return _reply(401, "Unauthorized")
+        case HttpError(status_code=400):
+            return _reply(422, "the body is not valid JSON")
+        case HttpError():
+            return _reply(error.status_code, error.message)
+    return _reply(413, "the body is larger than Django's DATA_UPLOAD_MAX_MEMORY_SIZE")
+
+
+def _reply(status: int, detail: str, problems: Iterable[tuple[str, str]] = ()) -> JsonResponse:
+    listed = [{"field": field, "message": message} for field, message in problems]
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    body = plain({"detail": detail, "problems": listed})
+    return JsonResponse(body, status=status, headers=headers)
 
 
 class _Parser(Parser):
@@ -36,8 +69,8 @@ api = NinjaAPI(
     # The document is served below, behind access control. Ninja's viewer would need a CDN.
     openapi_url=None,
 )
-for handled in errors.HANDLED:
-    api.add_exception_handler(handled, errors.refusal)
+for handled in HANDLED:
+    api.add_exception_handler(handled, refusal)
 
 
 def _route(method: str, path: str, verb: Verb, replies: dict[int, Any]) -> Callable[[V], V]:

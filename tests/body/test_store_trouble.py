@@ -7,7 +7,7 @@ import pytest
 from celery_tsumugi import ConfigurationError, StoreRefusedError, StoreUnavailableError, context
 from celery_tsumugi.body import attempt
 from celery_tsumugi.engine.world import Confidence
-from celery_tsumugi.model.workers import WorkerLease
+from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.worker import renewer
 
 LEASE = 30

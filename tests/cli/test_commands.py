@@ -6,7 +6,7 @@ from celery import Celery
 
 from celery_tsumugi import Run, StoreUnavailableError, Tsumugi
 from celery_tsumugi.cli import tree
-from celery_tsumugi.cli.outline import outline
+from celery_tsumugi.cli.tree import outline
 from celery_tsumugi.plain import plain
 from tests.cli.conftest import invoke
 from tests.support.cluster import reaches, settle, unique

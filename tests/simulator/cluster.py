@@ -15,11 +15,10 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.messages import UNKNOWN, Declined, Message, Receipt
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Lost
+from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.model.transaction import Range
-from celery_tsumugi.model.workers import WorkerLease
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Publisher
+from celery_tsumugi.scheduler.core import Publisher, Scheduler
 from celery_tsumugi.store.memory import MemoryStore
 from celery_tsumugi.worker.advance import advance
 from celery_tsumugi.worker.executor import Delivery

@@ -3,7 +3,7 @@
 import json
 
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.workers import Capabilities, WorkerLease
+from celery_tsumugi.model.records import Capabilities, WorkerLease
 from tests.simulator import model
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 

@@ -174,7 +174,8 @@ class Storm(Stage):
                         self._handle(view).send(name, "sent")
 
     def _pause(self, task, paused):
-        self.cluster.runtime().change(partial(lanes.set_paused, task=task, paused=paused))
+        rule = lanes.begin_pause if paused else partial(lanes.end_pause, if_revision=None)
+        self.cluster.runtime().change(partial(rule, task=task))
 
     def _with_runtime(self, name):
         runnable = self.program.runnables[name]

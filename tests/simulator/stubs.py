@@ -14,10 +14,10 @@ from celery_tsumugi.body import attempt, execution
 from celery_tsumugi.body.steps import step
 from celery_tsumugi.engine import decide
 from celery_tsumugi.engine.children import parents
-from celery_tsumugi.engine.limits import arrivals, lanes
+from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, packing, transaction
-from celery_tsumugi.scheduler import cache, session, timers
+from celery_tsumugi.scheduler import commits, session, timers
 from celery_tsumugi.store import memory
 from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer, scratchpads
 
@@ -25,13 +25,13 @@ from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer,
 _SMALL = [
     (parents, "MIN_WINDOW", [2, 4]),
     (lanes, "_PAGE", [1, 2]),
-    (arrivals, "_PAGE", [1]),
+    (groups, "_PAGE", [1]),
     (decide, "_RECONCILES_PER_COMMIT", [2, 5, 12]),
     (retention, "_SETS_PER_COMMIT", [2]),
     (retention, "_CHILD_RUNS_PER_COMMIT", [2]),
     (session, "_FOLLOW_UPS_HERE", [1, 3]),
-    (cache, "_CELLS_KEPT", [8]),
-    (cache, "_READS_PER_CALL", [3]),
+    (commits, "_CELLS_KEPT", [8]),
+    (commits, "_READS_PER_CALL", [3]),
     (timers, "_BATCH", [3]),
     # Here all processes share what they have written, which real ones would have to parse.
     (packing, "_TEXTS_KEPT", [0]),

@@ -7,7 +7,7 @@ import pytest
 from celery_tsumugi.engine.cluster import holders, messages
 from celery_tsumugi.engine.data import Data
 from celery_tsumugi.engine.limits import lanes
-from celery_tsumugi.engine.nodes import assignments, journal, redo, transitions, triggers
+from celery_tsumugi.engine.nodes import assignments, declared, journal, redo, transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Next
 from tests.simulator import test_model
@@ -99,7 +99,7 @@ def test_the_simulator_finds(monkeypatch, plant, symptom):
 
 
 def test_the_model_finds_a_wrong_trigger(monkeypatch):
-    monkeypatch.setitem(triggers.TRIGGERS, "none_failed", triggers.TRIGGERS["success"])
+    monkeypatch.setitem(declared._TRIGGERS, "none_failed", declared._TRIGGERS["success"])
     with pytest.raises(AssertionError, match=r"resumes left|should have run"):
         for seed in range(500):
             test_model.check(seed)

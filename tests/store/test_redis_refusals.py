@@ -17,7 +17,7 @@ from celery_tsumugi.model.transaction import (
     Size,
     Transaction,
 )
-from celery_tsumugi.store.redis.errors import is_from_replica, translate
+from celery_tsumugi.store.redis.store import is_from_replica, translate
 from tests.support.servers import Redis, Twemproxy, eventually, free_port
 from tests.support.stores import OpenStore
 

@@ -21,12 +21,10 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Raised, Succeeded
-from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.records import NodeRecord, WorkerLease
 from celery_tsumugi.model.transaction import Range, Transaction
-from celery_tsumugi.model.workers import WorkerLease
 from celery_tsumugi.runtime import Runtime, announce
-from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.scheduler.ports import Publisher
+from celery_tsumugi.scheduler.core import Publisher, Scheduler
 from celery_tsumugi.scheduler.retries import no_retries
 from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.scheduler.timers import Timers

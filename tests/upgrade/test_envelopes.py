@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from celery_tsumugi.broker import changes, message_format
+from celery_tsumugi.broker import message_format
 from celery_tsumugi.model.messages import Entry
 from tests.upgrade.test_rolling import old_root  # noqa: F401
 
@@ -20,7 +20,9 @@ def test_an_old_worker_reads_a_message_rightly_or_takes_it_for_stale(old_root): 
     entries = [Entry("run", "node", "ticket", "{}", "{}")]
     sent = [([1], {}), (["acme", 1], {"by": "me"}), ([2], {})]
     messages = [message_format.envelope(entries)] + [
-        message_format.envelope(entries, changes.between(([1], {}), each), asked=True)
+        message_format.envelope(
+            entries, message_format.changes_between(([1], {}), each), asked=True
+        )
         for each in sent
     ]
     command = [sys.executable, "-c", READ]

@@ -11,7 +11,7 @@ from celery_tsumugi import Args
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.worker import background, pool_monitor
-from celery_tsumugi.worker.relay import BackgroundRelay
+from celery_tsumugi.worker.keeper import BackgroundRelay
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad
 from tests.support.cluster import reaches, settle, states
 from tests.support.servers import eventually

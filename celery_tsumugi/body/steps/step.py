@@ -1,4 +1,7 @@
-"""Implements `Step`, the ``step`` of a workflow and of ``context()``."""
+"""Implements `Step`, the ``step`` of a workflow and of ``context()``.
+
+A step that is a task or a flow runs as a child node, while the workflow is suspended.
+"""
 
 import math
 from collections.abc import Callable, Coroutine, Mapping
@@ -16,26 +19,32 @@ from celery_tsumugi import telemetry
 from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps import caught
-from celery_tsumugi.body.steps.child_steps import run_as_child
 from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import Stored, decode
-from celery_tsumugi.definition.registry import as_runnable, is_task
+from celery_tsumugi.definition import binding
+from celery_tsumugi.definition.registry import as_runnable, is_flow, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
-from celery_tsumugi.engine.nodes import journal
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import journal, transitions
 from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
+from celery_tsumugi.engine.nodes.results import results_of
 from celery_tsumugi.engine.runs import events
 from celery_tsumugi.errors import (
     AttemptTimeoutError,
     EventTimeoutError,
     InvalidInputError,
     NonRecoverableError,
+    StepFailedError,
 )
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.names import Duration, check_seconds, check_time
+from celery_tsumugi.model.names import Duration, check_seconds, check_time, is_id
 from celery_tsumugi.model.outcomes import Outcome, Suspended
-from celery_tsumugi.model.records import StepRecord
+from celery_tsumugi.model.records import NodeRecord, StepRecord
+from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.states import NodeState
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -81,7 +90,7 @@ class Step:
                 self._raise_again(record)
             # An aborted run starts no child, so a clean-up calls a task like any function.
             if (is_task(fn) and not self._replay.is_cleaning_up) or as_runnable(fn):
-                return run_as_child(self._replay, full, record, fn, Args(*args, **kwargs))
+                return _run_as_child(self._replay, full, record, fn, Args(*args, **kwargs))
             if record is None or record.kind != "done":
                 record = self._call(full, partial(fn, *args, **kwargs))
         except Retry:
@@ -275,3 +284,57 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
         [key for wait in waits for key in wait.children],
         [job for wait in waits for job in wait.starts],
     )
+
+
+class FinalStepError(StepFailedError, NonRecoverableError):
+    """Only a resume runs the step again: it may have had its effect, or was ended on purpose."""
+
+
+def _child_key(step_name: str) -> str:
+    return step_name if is_id(step_name) else f"step-{digest(step_name)[:16]}"
+
+
+def _run_as_child(
+    replay: Replay, name: str, record: StepRecord | None, target: Any, given: Args[...]
+) -> Any:
+    attempt, registry, key = replay.attempt, replay.attempt.registry, _child_key(name)
+    kind = Kind.SUBFLOW if is_flow(target) else Kind.TASK
+    rebuild = partial(registry.rebuild_result, registry.name_of(target), kind)
+    if record and record.kind == "done" and record.value:
+        return rebuild(Stored(record.value))
+    result: Any
+    child, result = attempt.commit(partial(_read_child, key)) or (None, None)
+    if child and child.state is NodeState.COMPLETED:
+        # A flow's result may be a huge fan-out, so it stays where it is.
+        copy = None if kind is Kind.SUBFLOW else result.text or "null"
+        if not (record and record.kind == "done"):
+            replay.store(name, "done", copy)
+        return rebuild(result)
+    replay.halt_unless_running()
+    if child and not child.finished:
+        replay.halt(Suspended(children=[key]))
+    if child:
+        message = f"step {name!r} failed: {child.error.text if child.error else child.state}"
+        if attempt.commit(lambda draft, _: not transitions.may_restart(draft, child)):
+            raise FinalStepError(message)
+        if child.started_in == attempt.node.attempts:
+            raise StepFailedError(message)
+    value = _input_of(name, given) if as_runnable(target) else given
+    job = binding.child_job(registry, key, target, value, {})
+    if record is None:
+        replay.store(name, "child")
+    replay.halt(Suspended(children=[key], starts=[job]))
+
+
+def _input_of(name: str, given: Args[...]) -> object:
+    if given.kwargs or len(given.args) > 1:
+        raise InvalidInputError(
+            f"step {name!r}: a flow or a workflow takes one argument, its input"
+        )
+    return given.args[0] if given.args else None
+
+
+def _read_child(key: str, draft: Draft, node: NodeRecord) -> tuple[NodeRecord | None, Any]:
+    child_id = f"{node.id}:{key}"
+    child = draft.records.find(node.run, child_id)
+    return child, results_of(draft, [child])[0] if child else None

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders
-from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft, Expansion
 from celery_tsumugi.engine.nodes import callbacks, transitions
 from celery_tsumugi.engine.runs import lifecycle
+from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job
 from celery_tsumugi.model.records import NodeRecord

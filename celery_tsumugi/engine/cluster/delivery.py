@@ -11,8 +11,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.cluster import messages, routing, send_states, workers
-from celery_tsumugi.engine.cluster.send_states import SendState
+from celery_tsumugi.engine.cluster import messages, routing, workers
+from celery_tsumugi.engine.cluster.messages import SendState
 from celery_tsumugi.engine.data import Backlog
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
@@ -29,9 +29,8 @@ from celery_tsumugi.model.messages import (
     Receipt,
     Sent,
 )
-from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.records import NodeRecord, WorkerLease
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.workers import WorkerLease
 
 # In leases: the longest wait between two looks, or between two probes.
 _SLOWEST = 8
@@ -45,7 +44,7 @@ _LONGEST_TRANSACTION = 3600
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
-    sending = send_states.read(draft, node)
+    sending = messages.send_state(draft, node)
     if sending.expires_at is not None and draft.now >= sending.expires_at:
         transitions.fail(draft, node, Failure("its message expired"))
     elif node.sent_at is None:
@@ -184,7 +183,7 @@ def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
 def _note_result(
     draft: Draft, node: NodeRecord, result: Sent | Declined | Deferred | Failure | None
 ) -> None:
-    sending = send_states.read(draft, node)
+    sending = messages.send_state(draft, node)
     sending.awaits_commit = isinstance(result, Deferred)
     if isinstance(result, Failure):
         transitions.fail(draft, node, result)
@@ -206,7 +205,7 @@ def _note_sent(draft: Draft, node: NodeRecord, sent: Sent, expires_at: float | N
     sending = SendState(
         node.dispatch_id, sent.destination.name, sent.due_in and now + sent.due_in, expires_at
     )
-    send_states.write(draft, node, sending)
+    messages.set_send_state(draft, node, sending)
     node.note, sent_at = None, node.sent_at or now
     messages.set_sent(node, sent_at)
     draft.timers.set(node.ref, sent_at + draft.settings.lease, expires_at)
@@ -238,7 +237,7 @@ def _hold(
     """Notes that the message has not left, and when to look at it again."""
     node.note, sending.ask_at = waiting_for, draft.now + seconds
     messages.set_sent(node, None)
-    send_states.write(draft, node, sending)
+    messages.set_send_state(draft, node, sending)
     draft.timers.set(node.ref, sending.ask_at)
 
 

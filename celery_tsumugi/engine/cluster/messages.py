@@ -4,11 +4,13 @@ Nothing is published before the commit. A message that then fails to leave is ma
 timer that was set with it.
 """
 
+import json
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import asdict, dataclass, fields
 from itertools import islice
 
-from celery_tsumugi.engine.cluster import send_states
+from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.messages import Entry, Message
@@ -58,7 +60,7 @@ def of(draft: Draft) -> Iterator[Message]:
             entries = [_entry(draft, node) for node, _ in batch]
             # Signal handlers and tasks may change them.
             headers = first.run.headers and deepcopy(first.run.headers)
-            expires_in = send_states.expires_in(draft, batch[0][0])
+            expires_in = _expires_in(draft, batch[0][0])
             yield Message(first.task, first.queue, batch[0][1], headers, entries, expires_in)
 
 
@@ -69,3 +71,43 @@ def _entry(draft: Draft, node: NodeRecord) -> Entry:
         draft.records.text_of(keys.node(run_id, node.id)),
     )
     return Entry(run_id, node.id, node.dispatch_id or "", *records)
+
+
+@dataclass
+class SendState:
+    """What is known of a queued node's message beyond its record. An ordinary node has none."""
+
+    # What was stored for another dispatch id no longer counts.
+    dispatch_id: str | None
+    # The name of the `Destination` that the message took, unless that is simply the node's queue.
+    destination: str | None = None
+    not_before: float = 0
+    expires_at: float | None = None
+    # While the task's `apply_async` holds the message back.
+    declined_since: float | None = None
+    ask_at: float = 0
+    errors: int = 0
+    failing_since: float | None = None
+    awaits_commit: bool = False
+
+
+def send_state(draft: Draft, node: NodeRecord) -> SendState:
+    return _parse_state(node, draft.data.peek(keys.send_state(node.run.id, node.id)))
+
+
+def _expires_in(draft: Draft, node: NodeRecord) -> float | None:
+    """Costs no read. A rule that sends a message again has read it; a first sending has none."""
+    text = draft.data.known.get(keys.send_state(node.run.id, node.id))
+    expires_at = _parse_state(node, text).expires_at if text else None
+    return max(expires_at - draft.now, 0) if expires_at else None
+
+
+def set_send_state(draft: Draft, node: NodeRecord, sending: SendState) -> None:
+    draft.data.put(keys.send_state(node.run.id, node.id), dumps(asdict(sending)))
+
+
+def _parse_state(node: NodeRecord, text: str | None) -> SendState:
+    stored = json.loads(text) if text else {}
+    if not stored or stored["dispatch_id"] != node.dispatch_id:
+        return SendState(node.dispatch_id)
+    return SendState(**{each.name: stored[each.name] for each in fields(SendState)})

@@ -18,9 +18,8 @@ from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Claimable
-from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.records import Capabilities, NodeRecord, WorkerLease
 from celery_tsumugi.model.shape import NodeShape, Shape
-from celery_tsumugi.model.workers import Capabilities, WorkerLease
 
 # In leases: how long live workers must lack a node's code before the node fails. Code that some
 # worker once had was removed. Code that none ever had is more likely being deployed.

@@ -1,6 +1,9 @@
-"""Each worker's lease, and its capabilities: the flows and tasks that it has.
+"""Each worker's lease, its capabilities (the flows and tasks that it has), and their one broker.
 
 A worker renews its lease four times in each `tsumugi_lease`, and lists the messages that it holds.
+
+Any worker may fire any timer of its namespace, and sends the node to its own broker. So a namespace
+is tied to one broker, or two installations that shared it would run each other's nodes.
 """
 
 import json
@@ -10,10 +13,11 @@ from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.data import Backlog, Question
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.world import Confidence
+from celery_tsumugi.errors import ConfigurationError, InvalidStateError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.records import Capabilities, WorkerLease
 from celery_tsumugi.model.transaction import Range
-from celery_tsumugi.model.workers import Capabilities, WorkerLease
 
 _MAX_WORKERS = 10_000
 _VERSIONS_REMEMBERED = 20
@@ -103,3 +107,27 @@ def served(draft: Draft, flow: str) -> dict[str, float]:
 
 def _removal_time(record: WorkerLease) -> float:
     return record.expires_at + record.lease
+
+
+def admit_broker(draft: Draft, broker: str) -> None:
+    """The first process that writes to the namespace settles its broker."""
+    if (settled := draft.data.read(keys.BROKER)) is None:
+        draft.data.put(keys.BROKER, broker)
+        draft.data.transaction.frees_space = True
+    elif settled != broker:
+        raise ConfigurationError(
+            f"the namespace {draft.settings.namespace!r} of this store belongs to an installation "
+            f"whose broker is {settled}, and this process has {broker}. Give each installation a "
+            "tsumugi_namespace of its own. If the broker has moved, stop the old workers and run "
+            "`celery tsumugi move-broker`."
+        )
+
+
+def move_broker(draft: Draft, broker: str) -> None:
+    if draft.data.read(keys.BROKER) not in (None, broker) and (alive := live(draft)):
+        names = ", ".join(sorted(record.hostname for record in alive.values())[:10])
+        raise InvalidStateError(
+            f"workers still use the old broker: {names}. Stop them first; a killed one counts "
+            "until its lease has run out."
+        )
+    draft.data.put(keys.BROKER, broker)

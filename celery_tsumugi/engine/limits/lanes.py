@@ -12,6 +12,7 @@ that they wait in. Hence no two wait for each other.
 import json
 from collections.abc import Iterable, Sequence
 
+from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
@@ -49,17 +50,6 @@ def pause(task: str) -> Lane:
 def is_paused(draft: Draft, task: str) -> bool:
     draft.data.assume(keys.paused(task), None)
     return draft.data.read(keys.paused(task)) is not None
-
-
-def set_paused(draft: Draft, task: str, paused: bool) -> None:
-    lane = pause(task)
-    if paused:
-        draft.data.insert(*keys.paused(task), 0)
-    else:
-        draft.data.remove(*keys.paused(task))
-        # A lane with no limit lets all its waiters go.
-        draft.timers.soon(Ref("lane", lane.name))
-    draft.data.put(keys.lane_limit(lane.name), dumps(lane) if paused else None)
 
 
 def enter(draft: Draft, ref: Ref, lanes: Sequence[Lane], priority: int = 0) -> Lane | None:
@@ -192,3 +182,32 @@ def _admit(draft: Draft, member: str, lane: Lane) -> None:
         draft.data.insert(
             keys.lane(lane.name, "promised"), member, draft.now + draft.settings.lease
         )
+
+
+def begin_pause(draft: Draft, task: str) -> bool:
+    """Gives False if the task was paused already."""
+    # Small enough for every store to keep it exactly.
+    own = int(digest(draft.nonce)[:10], 16)
+    if (score := draft.data.read(keys.paused(task))) is not None:
+        # An earlier try of this commit may have got no reply.
+        return bool(score == own)
+    draft.data.put(keys.lane_limit(pause(task).name), dumps(pause(task)))
+    draft.data.insert(*keys.paused(task), own)
+    return True
+
+
+def end_pause(draft: Draft, task: str, if_revision: str | None) -> bool:
+    if (score := draft.data.read(keys.paused(task))) is None:
+        return draft.in_doubt
+    if if_revision not in (None, pause_revision(score)):
+        return False
+    draft.data.remove(*keys.paused(task))
+    # A lane with no limit lets all its waiters go.
+    draft.data.put(keys.lane_limit(pause(task).name), None)
+    draft.timers.soon(Ref("lane", pause(task).name))
+    return True
+
+
+def pause_revision(score: float) -> str:
+    """A pause's score in the set of pauses tells it from a later pause of the task."""
+    return f"{int(score):x}"

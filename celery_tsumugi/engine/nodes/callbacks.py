@@ -14,9 +14,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from celery_tsumugi.engine.cluster import holders, messages, routing
-from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.world import Confidence
+from celery_tsumugi.engine.world import CallbackError, Confidence
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Claimable

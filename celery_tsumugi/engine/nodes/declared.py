@@ -4,7 +4,7 @@ The trigger and the `when` condition may skip it. Otherwise its `input` callback
 node starts in the way of its kind. The reconciler calls this for a PENDING node.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.engine.children import expansion, parents
@@ -13,12 +13,12 @@ from celery_tsumugi.engine.data import Missing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import assignments, callbacks, dispatch, redo, sleeps, transitions
 from celery_tsumugi.engine.nodes.results import results_of
-from celery_tsumugi.engine.nodes.triggers import TRIGGERS, Skip
+from celery_tsumugi.engine.nodes.transitions import Skip
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import Kind, NodeShape
-from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.shape import Kind, NodeShape, Trigger
+from celery_tsumugi.model.states import FAILED, NodeState
 
 
 def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
@@ -29,7 +29,7 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     held_back = run.abort and not run.finalizing and node.state is NodeState.PENDING
     if held_back or not all(dependency.finished for dependency in after):
         draft.timers.set(node.ref)
-    elif skip := TRIGGERS[shape.trigger](after):
+    elif skip := _TRIGGERS[shape.trigger](after):
         transitions.skip(draft, node, skip)
     elif need := routing.lacking(draft, node, shape):
         routing.defer(draft, node, need)
@@ -86,3 +86,38 @@ def _start(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> 
             draft, node, callbacks.call(draft, node.ref, draft.definitions.job, flow, shape, inputs)
         )
         dispatch.begin(draft, node)
+
+
+def _upstream_failure(after: Sequence[NodeRecord]) -> Skip | None:
+    for node in after:
+        if node.state in FAILED:
+            return Skip(f"{node.id!r} is {node.state}", upstream_failed=True)
+        if node.upstream_failed:
+            return Skip(
+                f"{node.id!r} was skipped because of a failure upstream", upstream_failed=True
+            )
+    return None
+
+
+def _success(after: Sequence[NodeRecord]) -> Skip | None:
+    skipped = (Skip(f"{n.id!r} was skipped") for n in after if n.state is NodeState.SKIPPED)
+    return _upstream_failure(after) or next(skipped, None)
+
+
+def _failure(after: Sequence[NodeRecord]) -> Skip | None:
+    return None if any(node.state in FAILED for node in after) else Skip("no dependency failed")
+
+
+def _none_failed(after: Sequence[NodeRecord]) -> Skip | None:
+    completed = any(node.state is NodeState.COMPLETED for node in after)
+    return _upstream_failure(after) or (None if completed else Skip("no dependency completed"))
+
+
+# Each says why a node is skipped, given how the nodes in its `after` ended, or gives None.
+_TRIGGERS: dict[Trigger, Callable[[Sequence[NodeRecord]], Skip | None]] = {
+    "success": _success,
+    "failure": _failure,
+    "none_failed": _none_failed,
+    "always": lambda after: None,
+    "finally": lambda after: None,
+}

@@ -6,7 +6,6 @@ unfinished node with a timer, or waiting for something that will wake it.
 
 from celery_tsumugi.engine.children import parents, staging, subflows
 from celery_tsumugi.engine.cluster import delivery, holders
-from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import (
@@ -19,6 +18,7 @@ from celery_tsumugi.engine.nodes import (
     sleeps,
     transitions,
 )
+from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import NodeRecord

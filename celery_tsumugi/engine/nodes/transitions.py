@@ -5,10 +5,11 @@ ended too, `finish_or_undo` lets an abort run the clean-ups of its steps. `finis
 last state, and wakes its parent or its successors.
 """
 
+from typing import NamedTuple
+
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, places
 from celery_tsumugi.engine.nodes import history
-from celery_tsumugi.engine.nodes.triggers import Skip
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
@@ -21,6 +22,11 @@ _IN_WINDOW = frozenset({NodeState.PENDING, NodeState.SCHEDULED, NodeState.QUEUED
 
 _UNTIL_NEXT_STATE = NodeRecord.lasting(Until.NEXT_STATE)
 _UNTIL_FINISHED = NodeRecord.lasting(Until.FINISHED)
+
+
+class Skip(NamedTuple):
+    reason: str
+    upstream_failed: bool = False
 
 
 def move(draft: Draft, node: NodeRecord, state: NodeState, due: float | None = None) -> None:

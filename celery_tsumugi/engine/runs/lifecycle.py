@@ -7,7 +7,7 @@ missed deadline or too many nodes. It wakes every node, and each then stops itse
 from collections.abc import Sequence
 
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.limits import arrivals, groups, lanes
+from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.nodes import assignments
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
@@ -85,7 +85,7 @@ def create(
         run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
         run.under = () if parent.is_finalizer else (*parent.run.under, parent.run.id)
         if run.group is not None:
-            run.group_lane = groups.lent_lane(draft, parent, arrivals.lane_of(run))
+            run.group_lane = groups.lent_lane(draft, parent, groups.lane_of(run))
         draft.data.insert(keys.child_runs(parent.run.id), run_id, 0)
     draft.records.create_run(run)
     retention.hold_shape(draft, shape)
@@ -131,24 +131,24 @@ def reconcile(draft: Draft, ref: Ref) -> None:
 
 def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
     if run.due is not None and draft.now < run.due:
-        arrivals.expect(draft, run, run.due)
+        groups.expect_arrival(draft, run, run.due)
         draft.timers.set(run.ref, run.due)
         return
-    ahead, more = arrivals.ahead_of(draft, run)
+    ahead, more = groups.ahead_of(draft, run)
     for other in ahead:
         _arrive(draft, other)
     if more:
-        arrivals.expect(draft, run, draft.now)
+        groups.expect_arrival(draft, run, draft.now)
         draft.timers.soon(run.ref)
     else:
         _arrive(draft, run)
 
 
 def _arrive(draft: Draft, run: RunRecord) -> None:
-    arrivals.forget(draft, run)
+    groups.forget_arrival(draft, run)
     run.due = None
     if run.group is not None:
-        lane = arrivals.lane_of(run)
+        lane = groups.lane_of(run)
         if run.parked:
             run.parked = lanes.is_parked(draft, run.ref, lane.name)
         else:
@@ -213,7 +213,7 @@ def _close(draft: Draft, run: RunRecord) -> None:
         if first:
             run.error, run.error_node = first.error, first.id
     if run.group is not None:
-        lanes.leave(draft, run.ref, [arrivals.lane_of(run)])
+        lanes.leave(draft, run.ref, [groups.lane_of(run)])
     set_state(draft, run, state)
     run.finished_at, run.parked = draft.now, False
     retention.keep(draft, run)
@@ -295,7 +295,7 @@ def abort(
             return
         state, reason = run.abort.state, run.abort.reason
     run.abort, run.due = Abort(state, reason, give_up_at), None
-    arrivals.forget(draft, run)
+    groups.forget_arrival(draft, run)
     draft.data.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
         draft.timers.wake(Ref("node", run.id, node_id))

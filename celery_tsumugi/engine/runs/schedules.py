@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.engine.cluster import routing
-from celery_tsumugi.engine.definitions import CallbackError
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import callbacks
 from celery_tsumugi.engine.runs import cron, lifecycle
+from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.errors import InvalidInputError, NotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure

@@ -4,6 +4,7 @@ We keep no state in a session, since a pooler may run each statement on another 
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.resources import files
@@ -12,7 +13,13 @@ from zlib import crc32
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.errors import ConfigurationError, StoreUnavailableError
+from celery_tsumugi.errors import (
+    ConfigurationError,
+    StoreRefusedError,
+    StoreUnavailableError,
+    TsumugiError,
+)
+from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.transaction import (
     BAND,
     CLEAR_LIMIT,
@@ -30,13 +37,6 @@ from celery_tsumugi.model.transaction import (
 )
 from celery_tsumugi.store import LONGEST_TIMEOUT, OUTAGES
 from celery_tsumugi.store.postgres.connections import Connections
-from celery_tsumugi.store.postgres.errors import (
-    CANCELLED,
-    NOT_INSTALLED,
-    READ_ONLY,
-    state_of,
-    translate,
-)
 
 _SCHEMA = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
 _TRANSACT = "SELECT tsumugi_transact_1(%s::jsonb)"
@@ -68,6 +68,27 @@ _MORE_TIME = f"SET LOCAL statement_timeout = '{LONGEST_TIMEOUT}s'; "
 # PostgreSQL's lock table is small, so keys share locks.
 _LOCKS = 1024
 _MOST_READS = 1000
+NOT_INSTALLED = {"42883", "42P01"}
+CANCELLED = "57014"
+READ_ONLY = "25006"
+
+_CURES = {
+    "42501": "The role needs CREATE on the schema once, and after that full access to the tables "
+    "tsumugi_cells and tsumugi_members.",
+    "3F000": "Set search_path to a schema that exists, and that the role may use.",
+    "P0001": "Inside a TestCase, Django's isolation_level must be that too.",
+}
+# Not supported, authorization, database, schema, and objects that are not as we made them.
+_CONFIGURATION_CLASSES = {"0A", "28", "3D", "3F", "42"}
+# Data, and the limits of the program.
+_PERMANENT_CLASSES = {"22", "54"}
+# A refusal to connect comes with no code.
+_REFUSED_LOGIN = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|does not exist|no such (user|data)"
+    r"|permission denied for|not permitted to log in|unsupported startup parameter"
+    r"|invalid (connection option|\w+ value|value for)|unrecognized configuration"
+    r"|conversion between"
+)
 
 
 class PostgresStore:
@@ -276,3 +297,21 @@ class PostgresStore:
 
 def _decode_read(read: Read, value: Any) -> Any:
     return list(map(tuple, value)) if isinstance(read, Range) else value
+
+
+def state_of(error: BaseException) -> str:
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+
+
+def translate(error: Exception) -> TsumugiError:
+    """Sorts it into one of the three errors that a store may raise."""
+    state = state_of(error)
+    # Later lines may quote the users' values.
+    text = "PostgreSQL: " + mask_passwords(str(error).partition("\n")[0])
+    if state in _CURES:
+        return ConfigurationError(f"{text}. {_CURES[state]}")
+    if state[:2] in _CONFIGURATION_CLASSES or (not state and _REFUSED_LOGIN.search(text)):
+        return ConfigurationError(f"{text}. Check the settings of the store's database.")
+    if state[:2] in _PERMANENT_CLASSES or "invalid memory alloc" in text or "NUL" in text:
+        return StoreRefusedError(f"{text}. It cannot take this change.")
+    return StoreUnavailableError(text)

@@ -1,16 +1,23 @@
 """Implements the store on Redis. A transaction is one call of the script ``transact.lua``."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import redis
+from redis import exceptions
 from redis.exceptions import NoScriptError, RedisError
 
-from celery_tsumugi.errors import ConfigurationError
+from celery_tsumugi.errors import (
+    ConfigurationError,
+    StoreRefusedError,
+    StoreUnavailableError,
+    TsumugiError,
+)
+from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.transaction import Reply, Transaction
 from celery_tsumugi.store.redis.connections import Connections
-from celery_tsumugi.store.redis.errors import is_from_replica, translate
 from celery_tsumugi.store.redis.script import (
     SCRATCH,
     SCRIPT,
@@ -22,6 +29,14 @@ from celery_tsumugi.store.waiting import in_time
 
 # As a script with a key, it reaches the right server behind a proxy. Some services hide INFO.
 _INFO = "local info = redis.pcall('INFO', ARGV[1]) return type(info) == 'string' and info or ''"
+# Redis 6 puts a prefix before an error that arises in a script, so these are searched for.
+_TRANSIENT = re.compile(r"\b(OOM|READONLY|MISCONF|NOREPLICAS|MASTERDOWN|BUSY|Script killed)\b")
+_FORBIDDEN = re.compile(
+    r"NOPERM|user executing the script|ACL failure|DB index|SELECT is not allowed"
+    r"|(unknown|unsupported) (redis )?command",
+    re.IGNORECASE,
+)
+_PERMANENT = re.compile(r"user_script|Protocol error|too (large|big)|size exceed", re.IGNORECASE)
 
 
 class RedisStore:
@@ -85,3 +100,46 @@ class RedisStore:
                 "point tsumugi_store_url at another store."
             )
         self._policy_checked = True
+
+
+def translate(error: exceptions.RedisError) -> TsumugiError:
+    """Sorts it into one of the three errors that a store may raise."""
+    text = mask_passwords(str(error))
+    if text.startswith("FOREIGN "):
+        return StoreRefusedError(
+            f"the Redis key {text.removeprefix('FOREIGN ')!r} holds something that celery-tsumugi "
+            "did not write. Delete it, and keep other programs away from this prefix."
+        )
+    # Older versions of redis-py have classes for a cluster's errors only in their cluster client.
+    if text.startswith("MOVED "):
+        error = exceptions.MovedError(text.removeprefix("MOVED "))
+    if isinstance(error, exceptions.MovedError):
+        return ConfigurationError(
+            "this Redis is a node of a cluster, and the keys of this tsumugi_namespace belong to "
+            f"the node {error.host}:{error.port}. Redirections are not followed: point "
+            "tsumugi_store_url at that node, at a proxy for the cluster, or at a plain Redis."
+        )
+    if isinstance(error, exceptions.ClusterCrossSlotError) or text.startswith("CROSSSLOT "):
+        return ConfigurationError(
+            "this Redis cluster spreads the keys of one namespace over several slots. "
+            "Take the empty braces out of global_keyprefix."
+        )
+    if isinstance(error, exceptions.AuthenticationError):
+        return ConfigurationError(
+            f"Redis refuses: {text} Check the user and the password in the store's URL."
+        )
+    if isinstance(error, exceptions.NoPermissionError) or _FORBIDDEN.search(text):
+        return ConfigurationError(
+            f"Redis refuses: {text}. Name a database that exists, and a user who may run scripts, "
+            "in the store's URL. The user needs +@scripting +@hash +@sortedset +exists +unlink "
+            "+time, on all keys that match *tsumugi:*."
+        )
+    # Those that the client knows by their code have classes of their own, and may all pass.
+    is_unknown = type(error) is exceptions.ResponseError and not _TRANSIENT.search(text)
+    if is_unknown and _PERMANENT.search(text):
+        return StoreRefusedError(f"Redis cannot take this change: {text}")
+    return StoreUnavailableError(f"Redis: {text}")
+
+
+def is_from_replica(error: exceptions.RedisError) -> bool:
+    return isinstance(error, exceptions.ReadOnlyError) or "READONLY" in str(error)
