@@ -15,12 +15,6 @@ FORMAT = 1
 # What reading a spoilt record, or one of a newer format, may raise.
 UNREADABLE = StoreFormatError, LookupError, TypeError, ValueError
 
-# A commit mostly reads what the one before it read or wrote. Records of one text share their
-# fields' values through this, so those are replaced, never changed.
-_recent: dict[tuple[type, str], dict[str, Any]] = {}
-_TEXTS_KEPT = 256
-
-_parse = json.JSONDecoder().raw_decode
 
 T = TypeVar("T")
 
@@ -88,24 +82,24 @@ class Record:
         for name, value in self.__dict__.items():
             if (each := fields.get(name)) and value != each.default:
                 data[each.key] = value if each.simplify is None else each.simplify(value)
-        text = dumps(data)
-        _keep(type(self), text, self.__dict__.copy())
-        return text
+        return dumps(data)
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        record = cls.__new__(cls)
-        if (values := _recent.get((cls, text))) is None:
-            values = _keep(cls, text, _values(cls, text))
-        record.__dict__ = values.copy()
+        record, data = cls.__new__(cls), json.loads(text)
+        if cls.versioned and (version := data.pop("v")) > FORMAT and not cls.informs_only:
+            raise StoreFormatError(
+                f"this was stored in format {version} by a newer celery-tsumugi, and this one "
+                f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
+            )
+        for key, value in data.items():
+            try:
+                name = cls._names[key]
+                record.__dict__[name] = parse(value) if (parse := cls.fields[name].parse) else value
+            except (KeyError, TypeError, ValueError):
+                if not cls.informs_only:
+                    raise unknown(f"a field, or a value of the field {key!r},") from None
         return record
-
-
-def _keep(cls: type, text: str, values: dict[str, Any]) -> dict[str, Any]:
-    _recent[cls, text] = values
-    if len(_recent) > _TEXTS_KEPT:
-        _recent.clear()
-    return values
 
 
 def unknown(what: str) -> StoreFormatError:
@@ -113,21 +107,3 @@ def unknown(what: str) -> StoreFormatError:
         f"a newer celery-tsumugi has stored {what} that this one does not know. "
         "Upgrade celery-tsumugi here."
     )
-
-
-def _values(cls: type[Record], text: str) -> dict[str, Any]:
-    data, _ = _parse(text)
-    if cls.versioned and (version := data.pop("v")) > FORMAT and not cls.informs_only:
-        raise StoreFormatError(
-            f"this was stored in format {version} by a newer celery-tsumugi, and this one "
-            f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
-        )
-    values = {}
-    for key, value in data.items():
-        try:
-            name = cls._names[key]
-            values[name] = parse(value) if (parse := cls.fields[name].parse) else value
-        except (KeyError, TypeError, ValueError):
-            if not cls.informs_only:
-                raise unknown(f"a field, or a value of the field {key!r},") from None
-    return values

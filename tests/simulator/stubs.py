@@ -16,7 +16,7 @@ from celery_tsumugi.engine import decide
 from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.runs import retention
-from celery_tsumugi.model import failure, packing, transaction
+from celery_tsumugi.model import failure, transaction
 from celery_tsumugi.scheduler import commits, session, timers
 from celery_tsumugi.store import memory
 from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer, scratchpads
@@ -33,8 +33,6 @@ _SMALL = [
     (commits, "_CELLS_KEPT", [8]),
     (commits, "_READS_PER_CALL", [3]),
     (timers, "_BATCH", [3]),
-    # Here all processes share what they have written, which real ones would have to parse.
-    (packing, "_TEXTS_KEPT", [0]),
     (memory, "CLEAR_LIMIT", [25]),
 ]
 _PAGED = [
@@ -92,7 +90,6 @@ def stubbed(world):
         for name in "celery_tsumugi", "celery":
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
-        patch.setattr(packing, "_recent", {})
         patch.setattr(executor, "before_slow_callbacks", set())
         patch.setattr(scratchpads, "_SPARE", 0)
         if world.random.random() < 0.7:
