@@ -172,7 +172,7 @@ def queues(registry: Registry, flow: Runnable[Any, Any]) -> dict[str, str | None
 
 def _routed(registry: Registry, task: str, queue: str | None) -> str | None:
     try:
-        return registry.routes.queue_of(task, Args(), queue) or None
+        return registry.queue_of(task, Args(), queue) or None
     except (LookupError, TypeError, ValueError):
         # A router that reads the task's arguments.
         return None

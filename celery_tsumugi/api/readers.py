@@ -194,11 +194,7 @@ def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:
 
 
 def _steps(draft: Draft, node: NodeRecord) -> list[StepStatus]:
-    latest: dict[str, StepRecord] = {}
-    count = 0
-    while page := journal.steps_page(draft, node, count):
-        latest |= {step.name: step for step in page}
-        count += len(page)
+    latest = {step.name: step for step in journal.steps(draft, node)}
     return list(map(_step_status, latest.values()))
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from celery_tsumugi.api import readers
 from celery_tsumugi.api.readers import Detail
@@ -59,7 +59,7 @@ MAX_PAGE = 1000
 _MAX_RUN_ID = 1000
 logger = logging.getLogger("celery_tsumugi")
 
-# Notifications may be lost.
+# `wait` asks the store this often, since notifications may be lost.
 _POLL = 1.0
 _PAUSE_IN_OUTAGE = 0.25
 
@@ -91,7 +91,34 @@ class Run(Generic[R_co]):
         """Waits for the run's end, also through outages of the store, and returns its result."""
         with refusing(InvalidInputError):
             seconds = math.inf if timeout is None else check_seconds(timeout, "timeout", zero=True)
-        return _wait_for(self._runtime, self.id, self._outcome, seconds)  # type: ignore[no-any-return]
+        give_up = time.monotonic() + seconds
+        runtime, has_warned = self._runtime, False
+        with deadline(give_up), runtime.scheduler.store.listen(self.id) as pause:
+            while True:
+                try:
+                    finished, result = Session(runtime.scheduler, no_retries).commit(self._outcome)
+                    if finished:
+                        return cast(R_co, result)
+                    trouble = ""
+                except OUTAGES as error:
+                    trouble = f" ({error})"
+                    if isinstance(error, ConfigurationError) and not has_warned:
+                        logger.warning("The store refuses; waiting until that is mended. %s", error)
+                        has_warned = True
+                if driving.get() is runtime:
+                    raise InvalidStateError(
+                        f"run {self.id!r} goes on only after the task that waits for it, since "
+                        "both run in this process. Use step.do(name, flow, input) or a subflow."
+                    )
+                if (left := give_up - time.monotonic()) <= 0:
+                    trouble = trouble or _lack_of_workers(runtime)
+                    raise TimeoutError(
+                        f"run {self.id!r} has not finished in {seconds:g} s{trouble}"
+                    )
+                if trouble:
+                    time.sleep(min(left, _PAUSE_IN_OUTAGE))
+                else:
+                    pause(min(left, _POLL))
 
     def status(self, *, detail: Detail = "all") -> RunStatus:
         registry = self._runtime.registry
@@ -222,38 +249,6 @@ class Run(Generic[R_co]):
             if len(page) < _PAGE:
                 return
             after = page[-1].id
-
-
-def _wait_for(
-    runtime: Runtime, run_id: str, outcome: Callable[[Draft], tuple[bool, Any]], seconds: float
-) -> Any:
-    """Ends in time whatever the store does. ``outcome`` gives ``(finished, result)``."""
-    give_up = time.monotonic() + seconds
-    has_warned = False
-    with deadline(give_up), runtime.scheduler.store.listen(run_id) as pause:
-        while True:
-            try:
-                finished, result = Session(runtime.scheduler, no_retries).commit(outcome)
-                if finished:
-                    return result
-                trouble = ""
-            except OUTAGES as error:
-                trouble = f" ({error})"
-                if isinstance(error, ConfigurationError) and not has_warned:
-                    logger.warning("The store refuses; waiting until that is mended. %s", error)
-                    has_warned = True
-            if driving.get() is runtime:
-                raise InvalidStateError(
-                    f"run {run_id!r} goes on only after the task that waits for it, since "
-                    "both run in this process. Use step.do(name, flow, input) or a subflow."
-                )
-            if (left := give_up - time.monotonic()) <= 0:
-                trouble = trouble or _lack_of_workers(runtime)
-                raise TimeoutError(f"run {run_id!r} has not finished in {seconds:g} s{trouble}")
-            if trouble:
-                time.sleep(min(left, _PAUSE_IN_OUTAGE))
-            else:
-                pause(min(left, _POLL))
 
 
 def _lack_of_workers(runtime: Runtime) -> str:

@@ -95,7 +95,7 @@ class OverriddenCall(Call):
         """The queue is left out where the router chose it, so that the override may choose."""
         message, (args, kwargs) = self.message, self._given
         options: dict[str, Any] = {"headers": dict(message.headers)} if message.headers else {}
-        routed = self._registry.routes.queue_of(message.task, Args(*args, **kwargs), None)
+        routed = self._registry.queue_of(message.task, Args(*args, **kwargs), None)
         return options | ({"queue": message.queue} if message.queue not in ("", routed) else {})
 
     def _repeat(self) -> None:

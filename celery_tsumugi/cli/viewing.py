@@ -30,8 +30,8 @@ _ENDS = {
     RunState.FAILED: Exit.FAILED,
     RunState.CANCELLED: Exit.CANCELLED,
 }
-_LAST = 50
-_VALUE = 500
+_LAST_ROWS = 50
+_MAX_VALUE = 500
 
 
 @click.command()
@@ -164,8 +164,8 @@ def _run_details(status: RunStatus) -> Iterator[Text]:
             "group": status.group,
             "parent": status.parent_id,
             "resumes": status.resumes,
-            "input": status.input is not None and brief(status.input, _VALUE),
-            "result": status.result is not None and brief(status.result, _VALUE),
+            "input": status.input is not None and brief(status.input, _MAX_VALUE),
+            "result": status.result is not None and brief(status.result, _MAX_VALUE),
             "failed at": status.error_node,
         }
     )
@@ -182,9 +182,9 @@ def _node_details(node: NodeStatus) -> Iterator[Text]:
             "waits for": node.waiting_for,
             "child run": node.child_run_id,
             "children": node.children and children,
-            "payload": node.payload and brief(node.payload, _VALUE),
-            "progress": node.progress is not None and brief(node.progress, _VALUE),
-            "result": node.result is not None and brief(node.result, _VALUE),
+            "payload": node.payload and brief(node.payload, _MAX_VALUE),
+            "progress": node.progress is not None and brief(node.progress, _MAX_VALUE),
+            "result": node.result is not None and brief(node.result, _MAX_VALUE),
         }
     )
     sections: dict[str, list[tuple[str, ...]]] = {
@@ -197,9 +197,9 @@ def _node_details(node: NodeStatus) -> Iterator[Text]:
     }
     for title, rows in sections.items():
         if rows:
-            cut = f" (the last {_LAST} of {len(rows):,})" if rows[_LAST:] else ""
+            cut = f" (the last {_LAST_ROWS} of {len(rows):,})" if rows[_LAST_ROWS:] else ""
             yield Text(f"\n{title}{cut}", "bold")
-            yield from output.aligned(rows[-_LAST:])
+            yield from output.aligned(rows[-_LAST_ROWS:])
     yield from _error(node.error)
 
 

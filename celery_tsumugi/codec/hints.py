@@ -15,11 +15,7 @@ from itertools import repeat
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NotRequired, Required, Union
 
-from pydantic import (
-    BaseModel,
-    SecretBytes,
-    SecretStr,
-)
+from pydantic import BaseModel, SecretBytes, SecretStr
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:

@@ -8,12 +8,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from pydantic import (
-    ConfigDict,
-    PydanticUserError,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, SchemaValidator
 
 from celery_tsumugi.codec.numbers import holds_written_float

@@ -124,7 +124,7 @@ def _task_job(
             result = _call(name, option, function, [value])
         computed[option] = _checked(name, option, result)
     queue = computed.pop("queue", None) or merged.values.get("queue")
-    return Job(payload, registry.routes.queue_of(name, arguments, queue), computed or None)
+    return Job(payload, registry.queue_of(name, arguments, queue), computed or None)
 
 
 def options_from_payload(

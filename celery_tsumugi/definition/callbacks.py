@@ -75,7 +75,7 @@ class RegistryDefinitions:
 
     def _job_calls_back(self, task: str, options: CheckedOptions = NO_OPTIONS) -> bool:
         functions = options.over(self.registry.options(task)).functions
-        return bool(functions.keys() - {"backoff"}) or not self.registry.routes.are_static
+        return bool(functions.keys() - {"backoff"}) or not self.registry.has_static_routes
 
     def has_condition(self, flow: str, node: NodeShape) -> bool:
         return self._flows[flow].declarations[node.id].when is not None

@@ -4,7 +4,7 @@ Everything is looked up by name, since a run's records hold only names. A lookup
 a worker need not have the code of every task and flow.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, TypeGuard
 
@@ -29,34 +29,6 @@ _REPEATING = ("acks_late", "retry_on_worker_lost")
 _ROUTES_KEPT = 1000
 
 
-class Routes:
-    """Asks Celery's router where a node's messages go."""
-
-    def __init__(self, app: Celery, find_task: Callable[[str], Task | None]) -> None:
-        self._app = app
-        self._find_task = find_task
-        self._known: dict[tuple[str, str | None], str] = {}
-
-    @cached_property
-    def are_static(self) -> bool:
-        """No router is a function of the user's."""
-        return compat.has_static_routes(self._app)
-
-    def queue_of(self, name: str, arguments: Args[...], queue: str | None) -> str:
-        """The queue's name, or nothing for a route that names only an exchange."""
-        if (found := self._known.get((name, queue))) is not None:
-            return found
-        task = self._find_task(name)
-        options = compat.exec_options(task) if task else {}
-        if queue:
-            options["queue"] = queue
-        route = self._app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
-        found = str(route["queue"].name) if route.get("queue") else ""
-        if task and self.are_static and len(self._known) < _ROUTES_KEPT:
-            self._known[name, queue] = found
-        return found
-
-
 def is_task(target: object) -> bool:
     """Looks at ``type(target)``, because ``isinstance`` would evaluate a lazy task."""
     return issubclass(type(target), Task | Proxy)
@@ -78,7 +50,7 @@ class Registry:
         self.workflow = self._workflows.get
         self._declared_performers: list[tuple[Any, CheckedOptions]] = []
         self._options: dict[str, CheckedOptions] = {}
-        self.routes = Routes(app, self.task)
+        self._routes: dict[tuple[str, str | None], str] = {}
         self._signatures: dict[str, TaskSignature] = {}
 
     @cached_property
@@ -151,6 +123,24 @@ class Registry:
                 return options
             self._options[name] = options.over(_AT_LEAST_ONCE) if repeats else options
         return self._options[name]
+
+    @cached_property
+    def has_static_routes(self) -> bool:
+        return compat.has_static_routes(self.app)
+
+    def queue_of(self, name: str, arguments: Args[...], queue: str | None) -> str:
+        """Asks Celery's router. Gives an empty name for a route that names only an exchange."""
+        if (found := self._routes.get((name, queue))) is not None:
+            return found
+        task = self.task(name)
+        options = compat.exec_options(task) if task else {}
+        if queue:
+            options["queue"] = queue
+        route = self.app.amqp.router.route(options, name, arguments.args, arguments.kwargs, task)
+        found = str(route["queue"].name) if route.get("queue") else ""
+        if task and self.has_static_routes and len(self._routes) < _ROUTES_KEPT:
+            self._routes[name, queue] = found
+        return found
 
     def arguments(self, name: str, payload: str) -> tuple[list[Any], dict[str, Any]]:
         if signature := self.signature(name):

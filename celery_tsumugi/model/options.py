@@ -5,13 +5,7 @@ from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any, Literal, TypedDict
 
-from celery_tsumugi.model.names import (
-    Duration,
-    check_count,
-    check_seconds,
-    check_text,
-    suggestion,
-)
+from celery_tsumugi.model.names import Duration, check_count, check_seconds, check_text, suggestion
 
 MAX_PRIORITY = 2**21 - 1
 

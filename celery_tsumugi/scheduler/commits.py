@@ -56,7 +56,7 @@ class ReadCache:
                 self.known[question] = self._backlog(question.queue)
             else:
                 reads.append(question)
-        for part in _split(reads):
+        for part in _split_reads(reads):
             while part:
                 values = self._scheduler.transact(Transaction(reads=part, may_cut=True)).values
                 self.fresh, part = part[: len(values)], part[len(values) :]
@@ -189,7 +189,7 @@ class Committer:
         return unanswered[best]
 
 
-def _split(reads: Iterable[Read]) -> Iterator[list[Read]]:
+def _split_reads(reads: Iterable[Read]) -> Iterator[list[Read]]:
     """Splits reads so that no call keeps the store for long."""
     part: list[Read] = []
     cost = 0

@@ -20,6 +20,7 @@ from celery_tsumugi.engine.world import Abandoned, CallbackError, World
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.transaction import Cell
 from celery_tsumugi.scheduler.commits import Committer, ReadCache
 from celery_tsumugi.scheduler.commits import Rule as Rule
 from celery_tsumugi.scheduler.core import Relay, Scheduler
@@ -111,6 +112,11 @@ class Session:
             return rule(Draft(self.world, self.cache.fetched, 0, ""))
         except Missing:
             return self.commit(rule)
+
+    def peek(self, cell: Cell) -> Any:
+        """As `view`, for one cell."""
+        fetched = self.cache.fetched
+        return fetched[cell] if cell in fetched else self.commit(lambda d: d.data.peek(cell))
 
     def follow_up(self, then: Rule[T | None] = lambda draft: None) -> T | None:
         """Does a fair share of the follow-ups, and passes the rest on by message.

@@ -5,7 +5,7 @@ the broker. As a message, it brings work to a pool process that has the flow's c
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,9 @@ from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.runtime import Runtime
+from celery_tsumugi.worker import scratchpads
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
-from celery_tsumugi.worker.scratchpads import Scratchpad
 
 attempt_ended = Signal(name="tsumugi_attempt_ended", providing_args={"report"})
 
@@ -34,17 +34,13 @@ class Advance(Task):  # type: ignore[misc]
     typing = False
     rate_limit = 0
     time_limit = soft_time_limit = _NO_TIME_LIMIT
-
-    def __init__(
-        self, runtime: Runtime, scratchpad_of: Callable[[WorkerInfo], Scratchpad | None]
-    ) -> None:
-        self.runtime = runtime
-        self.scratchpad_of = scratchpad_of
+    runtime: Runtime
 
     def run(self, timers: Sequence[str] = (), marker: tuple[str, float] | None = None) -> None:
         """``marker`` is a probe: its destination, and when it was sent."""
         worker_info = WorkerInfo(*self.request.get(WORKER_INFO))
-        session = PoolSession(self.runtime, worker_info, self.scratchpad_of(worker_info))
+        scratchpad = scratchpads.of_this_process(worker_info.boot)
+        session = PoolSession(self.runtime, worker_info, scratchpad)
         session.world.holder = Holder(worker_info.boot, self.request.id, os.getpid())
         advance(session, timers, marker)
 
@@ -69,11 +65,9 @@ def advance(
 attempt_ended.connect(Advance.on_attempt_ended, weak=False)
 
 
-def register(
-    app: Celery, runtime: Runtime, scratchpad_of: Callable[[WorkerInfo], Scratchpad | None]
-) -> None:
+def register(app: Celery, runtime: Runtime) -> None:
     if message_format.ADVANCE not in (tasks := compat.registered_tasks(app)):
         # A class of its own, since Celery binds classes to apps.
-        task = type("Advance", (Advance,), {"__module__": __name__})(runtime, scratchpad_of)
+        task = type("Advance", (Advance,), {"__module__": __name__, "runtime": runtime})()
         tasks[message_format.ADVANCE] = task
         task.bind(app)

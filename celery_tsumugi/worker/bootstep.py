@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
-from celery import Celery, Task, bootsteps, signals
+from celery import Celery, bootsteps, signals
 from celery.worker.request import Request
 
 from celery_tsumugi import compat
@@ -20,18 +20,15 @@ from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, receiving, requests, wrapper
+from celery_tsumugi.worker import advance, observing, receiving, requests, scratchpads, wrapper
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
-from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
+from celery_tsumugi.worker.pool import WorkerInfo
 from celery_tsumugi.worker.renewer import Renewer
-from celery_tsumugi.worker.scratchpads import Scratchpad, Scratchpads
+from celery_tsumugi.worker.scratchpads import Scratchpads
 from celery_tsumugi.worker.shutdown import ShutdownStep
 
 _RECEIVER = "_tsumugi_on_process_init"
-
-# By boot. A forked pool process inherits them.
-_scratchpads: dict[str, Scratchpads] = {}
 
 
 def join(runtime: ClusterRuntime) -> None:
@@ -48,7 +45,7 @@ def join(runtime: ClusterRuntime) -> None:
 
     compat.hide_setting("tsumugi_store_url")
     app.steps["worker"].add(type("Tsumugi", (WorkerStep,), {"runtime": runtime}))
-    register = partial(advance.register, app, runtime, _scratchpad_of)
+    register = partial(advance.register, app, runtime)
     app.on_after_finalize.connect(lambda **_: register(), weak=False)
     if app.finalized:
         register()
@@ -59,24 +56,11 @@ def join(runtime: ClusterRuntime) -> None:
 
 
 def _patch_tasks(runtime: Runtime, app: Celery) -> None:
-    advance.register(app, runtime, _scratchpad_of)
+    advance.register(app, runtime)
     observing.tag_log_records()
     for task in list(app.tasks.values()):
-        wrapper.intercept(task, partial(_deliver, runtime))
+        wrapper.intercept(task, partial(receiving.deliver, runtime))
         requests.watch(task)
-
-
-def _deliver(
-    runtime: Runtime, task: Task, task_id: str, kwargs: dict[str, Any], request: dict[str, Any]
-) -> Any:
-    info = request.get(WORKER_INFO)
-    scratchpad = _scratchpad_of(WorkerInfo(*info)) if info else None
-    return receiving.deliver(runtime, task, task_id, kwargs, request, scratchpad)
-
-
-def _scratchpad_of(worker_info: WorkerInfo) -> Scratchpad | None:
-    scratchpads = _scratchpads.get(worker_info.boot)
-    return scratchpads.own(os.getpid()) if scratchpads else None
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -97,7 +81,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """Runs before the pool starts. A store that cannot serve stops the worker here."""
         _patch_tasks(self.runtime, worker.app)
         if compat.is_prefork(worker.pool_cls):
-            self.scratchpads = _scratchpads[self.boot] = Scratchpads(self._slots())
+            self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(self._slots())
         self._renewer = Renewer(self.runtime, self.boot, self._worker_lease)
         with suppress(StoreUnavailableError):
             self.runtime.admit()

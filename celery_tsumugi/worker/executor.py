@@ -147,10 +147,8 @@ class Delivery:
 
     def _report(self, attempt: Attempt, outcome: Outcome, *, carry: bool) -> NodeRecord | None:
         """Stores the outcome. Returns the next node, if that commit or a follow-up claims one."""
-        session, report = (
-            self._session,
-            Report(attempt, outcome, partial(self._claim_next, carry, None)),
-        )
+        session = self._session
+        report = Report(attempt, outcome, partial(self._claim_next, carry, None))
         # Threads that the body left behind may still be using the session.
         with attempt.lock, self._claiming_callbacks():
             attempt.lost, node, waited = True, attempt.node, session.callback_seconds
@@ -235,8 +233,7 @@ class Delivery:
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
         """Runs the body through Celery's tracer. Returns the outcome, and the tracer's result."""
         node, task = attempt.node, attempt.task
-        cell = keys.payload(node.run.id, node.id)
-        payload = self._session.view(lambda draft: draft.data.peek(cell))
+        payload = self._session.peek(keys.payload(node.run.id, node.id))
         try:
             args, kwargs = self._registry.arguments(task.name, payload)
         except Exception as error:

@@ -20,23 +20,20 @@ from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.retries import endless_retries
 from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.worker import scratchpads
 from celery_tsumugi.worker.executor import Delivery
-from celery_tsumugi.worker.scratchpads import Scratchpad
+from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
 
 # After these, Celery calls none of `on_success`, `on_failure` and `after_return`.
 _UNFINISHED = states.RETRY, states.IGNORED, states.REJECTED
 
 
 def deliver(
-    runtime: Runtime,
-    task: Task,
-    task_id: str,
-    kwargs: dict[str, Any],
-    request: dict[str, Any],
-    scratchpad: Scratchpad | None,
+    runtime: Runtime, task: Task, task_id: str, kwargs: dict[str, Any], request: dict[str, Any]
 ) -> Any:
     if not message_format.is_node(kwargs):
         return _refuse_stray(runtime, task, request)
+    scratchpad = scratchpads.of_this_process(WorkerInfo(*request[WORKER_INFO]).boot)
     own = runtime.registry.task(task.name)
     if own is None or not is_overridden(own):
         return Delivery(runtime, compat.tracer_of, task, task_id, kwargs, request, scratchpad).run()
@@ -73,7 +70,7 @@ def _trace(task: Task, task_id: str, args: Any, kwargs: Any, request: Any) -> An
     assert attempt is not None
     node = attempt.node
     run_id, node_id = node.run.id, node.id
-    payload = attempt.session.view(lambda draft: draft.data.peek(keys.payload(run_id, node_id)))
+    payload = attempt.session.peek(keys.payload(run_id, node_id))
     given = calls.arguments_of(attempt.registry, task.name, payload)
     fallback = overrides.implied_approval(task, task_id, given, (args, kwargs), node.retries)
     # A session of its own, since the attempt's holds what the claim has fetched.

@@ -38,9 +38,9 @@ from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.scratchpads import Note, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
-# The pause grows, since this worker gets every copy while those that have the task are busy.
-_FIRST_PAUSE = 0.05
-_GROWTH = 1.5
+# The pause before a message of an unknown task is sent again. It grows, since this worker gets
+# every copy while those that have the task are busy.
+_FIRST_PAUSE, _PAUSE_GROWTH = 0.05, 1.5
 # The next pause, by dispatch id.
 _pauses = LRUCache(10_000)
 
@@ -238,6 +238,6 @@ def on_task_unknown(sender: Any, message: Any, **_: Any) -> None:
         entries = message_format.entries(kwargs)
         pause = _pauses.get(entries[0].dispatch_id, _FIRST_PAUSE)
         _pauses[entries[0].dispatch_id] = min(
-            pause * _GROWTH, host.runtime.scheduler.settings.lease / 2
+            pause * _PAUSE_GROWTH, host.runtime.scheduler.settings.lease / 2
         )
         sender.timer.call_after(pause, host.report, (partial(delivery.discarded, entries=entries),))

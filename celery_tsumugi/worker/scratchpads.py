@@ -7,6 +7,7 @@ nodes, which may hang or kill it. So the result and those nodes can go into one 
 
 import json
 import mmap
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 from zlib import crc32
@@ -99,3 +100,11 @@ class Scratchpads:
                 scratchpad.wipe()
                 return note
         return None
+
+
+# A forked pool process inherits them.
+by_boot: dict[str, Scratchpads] = {}
+
+
+def of_this_process(boot: str) -> Scratchpad | None:
+    return by_boot[boot].own(os.getpid()) if boot in by_boot else None

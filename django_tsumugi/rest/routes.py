@@ -31,23 +31,25 @@ def refusal(request: HttpRequest, error: object) -> JsonResponse:
         case TsumugiError():
             problems = getattr(error, "problems", ())
             placed = ((f"input.{field}".removesuffix("."), text) for field, text in problems)
-            return _reply(status_of(error), str(error), placed)
+            return _error_reply(status_of(error), str(error), placed)
         case ValidationError():
             # Ninja puts the source and the argument's name before a body's field.
             places = (e["loc"][2 if e["loc"][0] == "body" else 1 :] for e in error.errors)
             fields = (".".join(map(str, place)) for place in places)
             texts = (problem["msg"] for problem in error.errors)
-            return _reply(422, "the request is invalid", zip(fields, texts, strict=True))
+            return _error_reply(422, "the request is invalid", zip(fields, texts, strict=True))
         case AuthenticationError():
-            return _reply(401, "Unauthorized")
+            return _error_reply(401, "Unauthorized")
         case HttpError(status_code=400):
-            return _reply(422, "the body is not valid JSON")
+            return _error_reply(422, "the body is not valid JSON")
         case HttpError():
-            return _reply(error.status_code, error.message)
-    return _reply(413, "the body is larger than Django's DATA_UPLOAD_MAX_MEMORY_SIZE")
+            return _error_reply(error.status_code, error.message)
+    return _error_reply(413, "the body is larger than Django's DATA_UPLOAD_MAX_MEMORY_SIZE")
 
 
-def _reply(status: int, detail: str, problems: Iterable[tuple[str, str]] = ()) -> JsonResponse:
+def _error_reply(
+    status: int, detail: str, problems: Iterable[tuple[str, str]] = ()
+) -> JsonResponse:
     listed = [{"field": field, "message": message} for field, message in problems]
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     body = plain({"detail": detail, "problems": listed})

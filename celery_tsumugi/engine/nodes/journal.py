@@ -4,7 +4,7 @@ The caller has checked the attempt's token in the same commit, so a stale body w
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import Draft
@@ -26,13 +26,15 @@ def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
     return [_parse(text) for text in map(draft.data.peek, cells) if text]
 
 
-def has_clean_ups(draft: Draft, node: NodeRecord) -> bool:
+def steps(draft: Draft, node: NodeRecord) -> Iterator[StepRecord]:
     count = 0
     while page := steps_page(draft, node, count):
-        if any(step.kind == "clean-up" for step in page):
-            return True
+        yield from page
         count += len(page)
-    return False
+
+
+def has_clean_ups(draft: Draft, node: NodeRecord) -> bool:
+    return any(step.kind == "clean-up" for step in steps(draft, node))
 
 
 def _parse(text: str) -> StepRecord:
