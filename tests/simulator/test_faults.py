@@ -12,13 +12,14 @@ import pytest
 from tests.simulator.scenario import simulate
 from tests.simulator.world import Faults, Violation
 
-SEEDS_PER_TEST = 100
+# The rarest event below happens under about one seed in fifty.
+SEEDS = 300
 
 
-@pytest.mark.parametrize("first", range(0, 300, SEEDS_PER_TEST))
-def test_every_promise_holds_under_faults(first):
+@pytest.mark.timeout(540)
+def test_every_promise_holds_under_faults():
     totals = Counter()
-    for seed in range(first, first + SEEDS_PER_TEST):
+    for seed in range(SEEDS):
         try:
             totals += simulate(seed)[0]
         except Violation as violation:
