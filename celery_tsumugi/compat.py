@@ -13,13 +13,15 @@ from functools import cache, partial, wraps
 from pkgutil import resolve_name
 from traceback import walk_tb
 from types import CellType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from billiard import einfo
-from celery import Celery, Task, current_app, states
+from celery import Celery, Task, canvas, current_app, states
 from celery.app import routes, trace, utils
+from celery.backends.base import Backend
 from celery.concurrency import solo, thread
 from celery.exceptions import TimeLimitExceeded
+from celery.result import AsyncResult
 from celery.worker import request, state
 from kombu import Connection
 from kombu.transport import virtual
@@ -40,9 +42,14 @@ _ATTRIBUTES = (
     "celery.app.trace:build_tracer",
     "celery.app.trace:trace_ok_t.info",
     "celery.app.utils:HIDDEN_SETTINGS",
+    "celery.backends.base:Backend._call_task_errbacks",
     "celery.backends.redis:RedisBackend._create_client",
     "celery.backends.redis:RedisBackend._transport_options",
     "celery.concurrency.prefork:TaskPool",
+    "celery.canvas:Signature._merge",
+    "celery.canvas:_basemap.apply_async",
+    "celery.canvas:_chain.apply_async",
+    "celery.canvas:group._freeze_group_tasks",
     "celery.local:Proxy._get_current_object",
     "celery.worker.consumer:Consumer.reset_rate_limits",
     "celery.worker.consumer:Consumer.update_strategies",
@@ -229,6 +236,102 @@ def dumped_arguments(task: Task, args: Any, kwargs: Any) -> Any:
     """From Celery 5.7, ``apply_async`` dumps the models that a ``pydantic=True`` task is given."""
     dump = getattr(task, "_dump_pydantic_arguments", None)
     return dump(args, kwargs) if dump else (args, kwargs)
+
+
+# Canvases. Nothing public says what a canvas would send, or lets another send it.
+
+
+class CanvasRecorder(Protocol):
+    def apply(self, kind: str, original: Function, sig: Any, /, *args: Any, **more: Any) -> Any: ...
+    def call(self, function: Callable[[], Any]) -> Any: ...
+    def apply_chord(self, body: Any) -> None: ...
+    def then(self, result: Any, weak: bool) -> None: ...
+    def splice(self, sig: Any) -> None: ...
+
+
+_CONTAINER_CLASSES = {"chain": canvas._chain, "group": canvas.group, "chord": canvas.chord}
+
+
+def _patch(cls: type, name: str, current: Callable[[], Any], instead: Function) -> None:
+    """Calls ``instead(found, original, ...)`` while ``current()`` finds something."""
+    original = getattr(cls, name)
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if (found := current()) is None:
+            return original(*args, **kwargs)
+        return instead(found, original, *args, **kwargs)
+
+    setattr(cls, name, method)
+
+
+@cache
+def wrap_canvas(current: Callable[[], CanvasRecorder | None]) -> None:
+    def apply(kind: str, recorder: CanvasRecorder, /, *args: Any, **options: Any) -> Any:
+        return recorder.apply(kind, *args, **options)
+
+    def call(recorder: CanvasRecorder, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return recorder.call(partial(original, *args, **kwargs))
+
+    def freeze(recorder: CanvasRecorder, original: Function, sig: Any, **options: Any) -> Any:
+        recorder.splice(sig)
+        return original(sig, **options)
+
+    def then(
+        recorder: CanvasRecorder, _: Function, /, result: Any, *args: Any, weak: bool = False
+    ) -> Any:
+        # It would subscribe to each member's result, on the network.
+        recorder.then(result, weak)
+        return result.on_ready.then(*args)
+
+    others = {"task": canvas.Signature, "map": canvas._basemap, "chunks": canvas.chunks}
+    for kind, cls in (_CONTAINER_CLASSES | others).items():
+        _patch(cls, "apply_async", current, partial(apply, kind))
+    _patch(canvas.Signature, "__call__", current, call)
+    _patch(canvas.group, "_freeze_group_tasks", current, freeze)
+    _patch(AsyncResult, "then", current, then)
+    # In eager mode a canvas would run its tasks, where it should give them to `apply_async`.
+    utils.Settings.task_always_eager = property(
+        lambda conf: current() is None and conf["task_always_eager"]
+    )
+
+
+@cache
+def wrap_chords(backend: type, current: Callable[[], CanvasRecorder | None]) -> None:
+    """Each backend has its own way to count a chord's members. A run needs none of them."""
+    _patch(backend, "apply_chord", current, lambda r, _, b, header, body, **o: r.apply_chord(body))
+    for name in "set_chord_size", "ensure_chords_allowed":
+        _patch(backend, name, current, lambda *args, **kwargs: None)
+
+
+@cache
+def wrap_canvas_calls(around: Function) -> None:
+    """Has chains, groups and chords call ``around(original, sig, ...)`` for ``apply_async``."""
+    for cls in _CONTAINER_CLASSES.values():
+        _patch(cls, "apply_async", lambda: True, lambda _, *a, **options: around(*a, **options))
+
+
+def merged_call(sig: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Any:
+    """What a task's signature would give ``apply_async``. ``clone`` copies each option, deeply."""
+    given = {name: value for name, value in options.items() if value is not None}
+    args, kwargs, merged = sig._merge(args, kwargs, given)
+    return tuple(args), dict(kwargs), dict(merged)
+
+
+@cache
+def wrap_backends(current: Callable[[], Any], store: Function, errbacks: Function) -> None:
+    """The tracer stores states and calls errbacks on the backend, and tells no hook of either."""
+    _patch(Backend, "store_result", current, store)
+    _patch(Backend, "_call_task_errbacks", current, errbacks)
+
+
+def is_result_backend(value: object) -> bool:
+    return isinstance(value, Backend)
+
+
+def call_errbacks(backend: Any, request: Any, error: BaseException, traceback: str | None) -> None:
+    """``mark_as_failure`` would also go on with the request's chord, and store the failure."""
+    backend._call_task_errbacks(request, error, traceback)
 
 
 # Tracers. A signal cannot stop a task or change its arguments, so we go around the tracer.

@@ -14,16 +14,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from celery import Task, uuid
+from celery import Task, states
+from celery.result import EagerResult
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker import backend_states, message_format
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.errors import FlowNotFoundError
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import BackendWrite, FinalState
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import Message, Notice, Receipt
@@ -53,6 +55,8 @@ class _Queue(Publisher):
     def __init__(self) -> None:
         self.messages: deque[Message] = deque()
         self.refs: list[Ref] = []
+        # It stands in for Celery's result backend too.
+        self.states: dict[str, FinalState] = {}
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         self.messages += messages
@@ -63,6 +67,10 @@ class _Queue(Publisher):
 
     def send_probe(self, queue: str, sent_at: float) -> None:
         """No message gets lost here."""
+
+    def write_to_backend(self, writes: Sequence[BackendWrite]) -> list[Ref]:
+        self.states |= {each.task_id: each for each in writes if isinstance(each, FinalState)}
+        return [each.ref for each in writes]
 
     def backlog(self, queue: str) -> int:
         return len(self.messages)
@@ -92,6 +100,14 @@ class LocalRuntime(Runtime):
 
     def on_notice(self, notice: Notice) -> None:
         announce(notice)
+
+    def async_result(self, task_id: str) -> Any:
+        if (final := self._queue.states.get(task_id)) is None:
+            return EagerResult(task_id, None, states.PENDING)
+        state, value, traceback = backend_states.ending_of(self.registry, final)
+        if state != states.SUCCESS:
+            value = self.registry.app.backend.exception_to_python(value)
+        return EagerResult(task_id, value, state, traceback)
 
     def commit_only(self, rule: Callable[[Draft], T]) -> T:
         """Commits a rule, but runs none of the tasks that it leads to."""
@@ -159,7 +175,7 @@ class LocalRuntime(Runtime):
             WORKER_INFO: WorkerInfo(_BOOT, os.getpid(), (), limited=False),
         }
         envelope = message_format.envelope(message.entries)
-        Delivery(self, _tracer_of, task, uuid(), envelope, request).run()
+        Delivery(self, _tracer_of, task, message.task_id, envelope, request).run()
 
 
 def _is_finished(ref: Ref, draft: Draft) -> bool:

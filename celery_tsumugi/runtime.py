@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from celery import Celery, Task
@@ -130,6 +130,9 @@ class Runtime(ABC):
         value = session.commit(rule)
         session.follow_up()
         return value
+
+    def async_result(self, task_id: str) -> Any:
+        return self.registry.app.AsyncResult(task_id)
 
     def close(self) -> None:
         if self._scheduler:

@@ -17,19 +17,21 @@ from celery_tsumugi.api.status import (
     RunStatus,
     StepStatus,
 )
-from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.values import Stored, decode
+from celery_tsumugi.definition.canvas import serializing
 from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.canvas import values
+from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import history, journal, results
 from celery_tsumugi.engine.runs import revisions
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.args import payload_by_name
+from celery_tsumugi.model.args import by_name
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
-from celery_tsumugi.model.shape import MAIN, Kind
+from celery_tsumugi.model.shape import CONTAINERS, MAIN, Kind
 from celery_tsumugi.model.states import NodeState, RunState
 from celery_tsumugi.model.transaction import Size
 
@@ -40,7 +42,15 @@ Detail = Literal["all", "own", "none"]
 # Users' times may lie at the very ends of the calendar, where a change of zone overflows.
 _EARLIEST = datetime(1, 1, 2, tzinfo=UTC).timestamp()
 _LATEST = datetime(9999, 12, 30, tzinfo=UTC).timestamp()
-_NODE_KEYS = keys.node, keys.payload, keys.result, keys.history, keys.log, keys.progress
+_NODE_KEYS = (
+    keys.node,
+    keys.task_id,
+    keys.payload,
+    keys.result,
+    keys.history,
+    keys.log,
+    keys.progress,
+)
 
 
 def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: bool = True) -> Any:
@@ -59,7 +69,9 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
         stored = results.run_result(draft, run, detail == "all")
-        result = _or_plain(partial(result_of_run, draft, registry, run, detail == "all"), stored)
+        result = _or_plain(
+            registry, partial(result_of_run, draft, registry, run, detail == "all"), stored
+        )
     return RunStatus(
         id=run.id,
         flow=run.flow,
@@ -84,18 +96,44 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
 
 def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
     if not (text := draft.data.peek(keys.run(run.id, "input"))):
-        payload = draft.data.peek(keys.payload(run.id, MAIN))
-        return payload and payload_by_name(payload)
+        draft.data.need((keys.node(run.id, MAIN), keys.payload(run.id, MAIN)))
+        main = draft.records.peek(run, MAIN)
+        return main and _payload(draft, registry, main)
     value, runnable = Stored(text), registry.runnables.get(run.flow)
-    return _or_plain(partial(runnable.restore_input, value), value) if runnable else decode(text)
+    if runnable is None:
+        return decode(text)
+    return _or_plain(registry, partial(runnable.restore_input, value), value)
 
 
-def _or_plain(rebuild: Callable[[], Any], stored: Any) -> Any:
+def _payload(draft: Draft, registry: Registry, node: NodeRecord) -> dict[str, Any] | None:
+    """As in Celery's logs and events, `argsrepr` and `kwargsrepr` stand in for the arguments."""
+    text = None if node.kind in CONTAINERS else draft.data.peek(keys.payload(node.run.id, node.id))
+    if not text:
+        return None
+    if not node.role:
+        args, kwargs, names = decode(text)
+    else:
+        has_previous = node.attempts or node.state is NodeState.QUEUED
+        text = values.whole_payload(draft, node, results.ITEMS_SHOWN) if has_previous else text
+        args, kwargs = serializing.shown_arguments(registry.app, text)
+        signature = registry.signature(node.task)
+        names = signature.positional if signature else []
+        if node.role.takes_previous and not has_previous:
+            args.insert(0, "(the result of the step before)")
+    options = messages.celery_options(draft.definitions, node)
+    shown = (
+        by_name(args, names) if options.get("argsrepr") is None else {"args": options["argsrepr"]}
+    )
+    hidden = options.get("kwargsrepr")
+    return shown | (kwargs if hidden is None else {"kwargs": hidden})
+
+
+def _or_plain(registry: Registry, rebuild: Callable[[], Any], stored: Any) -> Any:
     """A status must open even if today's types no longer fit what was stored."""
     try:
         return rebuild()
     except InvalidInputError:
-        return restoring.plain(stored)
+        return registry.plain(stored)
 
 
 def _run_waits_for(run: RunRecord) -> str | None:
@@ -130,6 +168,7 @@ def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRec
         id=node.id,
         kind=node.kind,
         task=node.task or None,
+        task_id=results.task_id_of(draft, node) if node.kind is Kind.TASK else None,
         state=node.state,
         parent=node.parent_id,
         error=node.error.text if node.error else None,
@@ -158,9 +197,8 @@ def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) 
             "steps": [],
         }
     run_id = node.run.id
-    payload = draft.data.peek(keys.payload(run_id, node.id))
     return {
-        "payload": payload and payload_by_name(payload),
+        "payload": _payload(draft, registry, node),
         "steps": _steps(draft, node) if node.attempts else [],
         "result": _result(draft, registry, node, detail == "all"),
         "progress": decode(draft.data.peek(keys.progress(run_id, node.id))),
@@ -170,12 +208,18 @@ def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) 
 
 
 def _result(draft: Draft, registry: Registry, node: NodeRecord, collect: bool) -> Any:
-    if not node.work_done or (node.kind is Kind.FAN_OUT and not node.finished):
+    if not node.work_done or (
+        (node.kind is Kind.FAN_OUT or node.is_replaced) and not node.finished
+    ):
         return None
     stored = results.result_of(draft, node, collect)
     if node.declared:
-        return _or_plain(partial(registry.rebuild_declared, node.declared, stored), stored)
-    return _or_plain(partial(registry.rebuild_result, node.task, node.kind, stored), stored)
+        return _or_plain(
+            registry, partial(registry.rebuild_declared, node.declared, stored), stored
+        )
+    return _or_plain(
+        registry, partial(registry.rebuild_result, node.task, node.kind, stored), stored
+    )
 
 
 def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:

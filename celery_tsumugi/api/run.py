@@ -17,6 +17,7 @@ from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import NodeStatus, RunStatus
 from celery_tsumugi.codec.numbers import unrounded
 from celery_tsumugi.codec.values import encode
+from celery_tsumugi.definition.canvas import result_trees
 from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.eager import driving
 from celery_tsumugi.engine.cluster import workers
@@ -83,9 +84,25 @@ class Run(Generic[R_co]):
         self.graph: Sequence[NodeShape] = record.shape.nodes
         self._runtime = runtime
         self._nonce = record.nonce
+        # With the number of resumes that it was made after.
+        self._async_result: tuple[int, Any] | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
+
+    @property
+    def async_result(self) -> Any:
+        """What ``apply_async()`` of this canvas would have given. A resume needs a new one."""
+        run = self._runtime.read(self._record)
+        if run.plan is None:
+            raise InvalidStateError(f"run {self.id!r} is not a canvas's; use wait() or status()")
+        if self._async_result is None or self._async_result[0] != run.epoch:
+            # Were the old one collected later, it would end the subscriptions of the new.
+            self._async_result = None
+            text = self._runtime.read(self._result_ids)
+            app, make = self._runtime.registry.app, self._runtime.async_result
+            self._async_result = run.epoch, result_trees.load(app, text, make)
+        return self._async_result[1]
 
     def wait(self, timeout: Duration | None = None) -> R_co:
         """Waits for the run's end, also through outages of the store, and returns its result."""
@@ -209,6 +226,12 @@ class Run(Generic[R_co]):
                 "tsumugi_keep_failed and the flow's keep"
             )
         return run
+
+    def _result_ids(self, draft: Draft) -> str:
+        page = partial(keys.plan, self._record(draft).plan_id)
+        names = result_trees.page_names(draft.data.peek(page(result_trees.FIRST_PAGE)))
+        draft.data.need(map(page, names))
+        return "".join(draft.data.peek(page(name)) for name in names)
 
     def _outcome(self, draft: Draft) -> tuple[bool, Any]:
         run = self._record(draft)

@@ -4,44 +4,45 @@ Checking the call is apart from storing the run, so that `start_on_commit` can r
 once and store the run later.
 """
 
-import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, Literal, TypedDict
 
-from celery.app.task import Context as CeleryRequest
+from celery import Signature
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.broker import tenants
 from celery_tsumugi.codec import sizes
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
+from celery_tsumugi.definition.canvas import planning
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature
 from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.engine.canvas import plans
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import FlowNotFoundError, InvalidInputError, RunAlreadyExistsError
 from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.canvas import Piece
+from celery_tsumugi.model.celery_options import check_headers
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.names import (
     Duration,
     Id,
     check_id,
+    check_name,
     check_seconds,
     check_text,
     check_time,
     suggestion,
 )
-from celery_tsumugi.model.options import NodeOptions, check_option, check_options
+from celery_tsumugi.model.options import CheckedOptions, NodeOptions, check_option, check_options
 from celery_tsumugi.model.records import RunRecord
 from celery_tsumugi.runtime import Runtime
-
-_MAX_HEADERS = 16_384
-_CELERY_HEADERS = {*vars(CeleryRequest), "task", "lang", "argsrepr", "kwargsrepr", "compression"}
 
 
 class _RunStart(TypedDict, total=False):
@@ -62,27 +63,21 @@ class NodeStart(_RunStart, NodeOptions, total=False):
     """A workflow or a task takes node options too."""
 
 
+class CanvasStart(NodeStart, total=False):
+    name: str | None
+
+
 def prepare(
     runtime: Runtime, target: Any, value: object, options: Mapping[str, Any]
 ) -> Callable[[], Run[Any]]:
     """Checks the call, and returns the function that stores the run."""
+    if is_signature(target):
+        return _prepare_canvas(runtime, target, value, dict(options))
     registry = runtime.registry
     target = _resolve(registry, target, value)
     name = registry.name_of(target)
-    rest = dict(options)
-    given = {key: rest.pop(key, None) for key in FlowStart.__annotations__}
     with refusing(InvalidInputError, f"cannot start {name!r}"):
-        known = (FlowStart if is_flow(target) else NodeStart).__annotations__
-        for option in rest.keys() - known.keys():
-            if option in NodeOptions.__annotations__:
-                raise ValueError(f"a flow takes no node options; give {option} to its nodes")
-            hint = suggestion(option, known)
-            raise ValueError(f"unknown option {option!r} (the input is one argument){hint}")
-        node_options = check_options(rest)
-        local_id = secrets.token_hex(10) if given["id"] is None else check_id(given["id"], "id")
-        if given["if_exists"] not in (None, "return", "raise"):
-            raise ValueError(f"if_exists must be 'return' or 'raise', not {given['if_exists']!r}")
-        overrides = _overrides(given)
+        local_id, must_create, overrides, node_options = _check(options, is_flow(target))
     if runnable := as_runnable(target):
         value = runnable.validate(value)
         launch = binding.launch_runnable(
@@ -93,7 +88,49 @@ def prepare(
             registry, name, _task_input(registry, name, value), node_options
         )
     launch = replace(launch, **overrides)
-    return partial(_start, runtime, f"{name}:{local_id}", launch, given["if_exists"] == "raise")
+    return partial(start, runtime, f"{name}:{local_id}", launch, must_create)
+
+
+def _prepare_canvas(
+    runtime: Runtime, sig: Signature, value: object, options: dict[str, Any]
+) -> Callable[[], Run[Any]]:
+    registry = runtime.registry
+    name, given = options.pop("name", None), options.pop("celery_options", None) or {}
+    with refusing(InvalidInputError, "cannot start the canvas"):
+        local_id, must_create, overrides, node_options = _check(options, False)
+        name = name if name is None else check_name(name, "name")
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise ValueError("celery_options must be a dict of options for apply_async")
+    arguments = binding.as_arguments("the canvas", Args(*value) if type(value) is list else value)
+    for_tasks = binding.task_options(registry, value, node_options, ())
+    with planning.storing():
+        steps, result = planning.unfold(registry, sig, arguments, given)
+        launch, pieces = planning.launch(registry, steps, result, name, for_tasks)
+    run_id, launch = f"{launch.shape.name}:{local_id}", replace(launch, **overrides)
+    return partial(start, runtime, run_id, launch, must_create, pieces)
+
+
+def _check(
+    options: Mapping[str, Any], for_flow: bool
+) -> tuple[str, bool, dict[str, Any], CheckedOptions]:
+    """Gives the run's id, whether it must be new, the fields of its launch and the node options."""
+    rest = dict(options)
+    given = {key: rest.pop(key, None) for key in FlowStart.__annotations__}
+    known = (FlowStart if for_flow else NodeStart).__annotations__
+    for option in rest.keys() - known.keys():
+        if option in NodeOptions.__annotations__:
+            raise ValueError(f"a flow takes no node options; give {option} to its nodes")
+        hint = suggestion(option, known)
+        raise ValueError(f"unknown option {option!r} (the input is one argument){hint}")
+    node_options = check_options(rest)
+    local_id = new_id() if given["id"] is None else check_id(given["id"], "id")
+    if given["if_exists"] not in (None, "return", "raise"):
+        raise ValueError(f"if_exists must be 'return' or 'raise', not {given['if_exists']!r}")
+    return local_id, given["if_exists"] == "raise", _overrides(given), node_options
+
+
+def new_id() -> str:
+    return secrets.token_hex(10)
 
 
 def _resolve(registry: Registry, target: Any, value: object) -> Any:
@@ -139,36 +176,39 @@ def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
         "at": check_time,
         "group": check_text,
         "priority": lambda value, what: check_option(what, value),
-        "headers": _check_headers,
+        "headers": check_headers,
     }
     return {key: check(given[key], key) for key, check in checks.items() if given[key] is not None}
 
 
-def _check_headers(headers: object, what: str) -> dict[str, Any] | None:
-    if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
-        raise ValueError(f"{what} must be a dict with string keys")
-    if taken := headers.keys() & _CELERY_HEADERS:
-        raise ValueError(f"the header {min(taken)!r} is Celery's own; choose another name")
-    too_large = f"{what} may take at most {_MAX_HEADERS} bytes; put data in the input"
-    try:
-        text = json.dumps(sizes.SizeCounter(_MAX_HEADERS).add(dict(headers)), allow_nan=False)
-    except sizes.OverLimitError:
-        raise ValueError(too_large) from None
-    except TypeError as error:
-        raise ValueError(f"{what} may hold only JSON's types: {error}") from None
-    if len(text) > _MAX_HEADERS:
-        raise ValueError(too_large)
-    return json.loads(text) or None
+def start(
+    runtime: Runtime, run_id: str, launch: Launch, must_create: bool, pieces: Sequence[Piece] = ()
+) -> Run[Any]:
+    """``pieces`` are those of a canvas's plan. The last goes with the commit that makes the run."""
+    plan = launch.plan or ""
 
+    def stage(number: int, draft: Draft) -> bool:
+        if not number and (run := draft.records.run(run_id)) and not run.deleting:
+            return False
+        plans.stage(draft, plan, run_id, pieces[number], is_first=not number)
+        return True
 
-def _start(runtime: Runtime, run_id: str, launch: Launch, must_create: bool) -> Run[Any]:
+    def rule(draft: Draft) -> RunRecord:
+        run = lifecycle.start_once(draft, run_id, launch)
+        if pieces and run.nonce == draft.nonce:
+            plans.adopt(draft, run, pieces[-1], was_staged=len(pieces) > 1)
+        return run
+
+    for number in range(len(pieces) - 1):
+        if not runtime.read(partial(stage, number)):
+            break
     app, name, tracing = runtime.registry.app, launch.shape.name, telemetry.tracing()
     with (
         tenants.starting(app, name, run_id, launch.headers) as headers,
         tracing.starting(name, run_id, headers) if tracing else nullcontext(headers) as headers,
     ):
         launch = replace(launch, headers=headers)
-        run = create(runtime, lambda draft: lifecycle.start_once(draft, run_id, launch))
+        run = create(runtime, rule)
         if must_create and not run.created:
             raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")
         return run

@@ -51,7 +51,7 @@ class RunPage:
 @dataclass(frozen=True)
 class AttemptStatus:
     number: int
-    # "running", "completed", "failed", "retried", "timed out", "lost" or "cancelled".
+    # "running", "completed", "ignored", "failed", "retried", "timed out", "lost" or "cancelled".
     outcome: str
     worker: str | None
     error: str | None
@@ -82,6 +82,8 @@ class NodeStatus:
     id: str
     kind: Kind
     task: str | None
+    # Its id in Celery, for a node that runs a task.
+    task_id: str | None
     state: NodeState
     parent: str | None
     payload: dict[str, Any] | None

@@ -8,26 +8,29 @@ import inspect
 import math
 from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property, partial
+from reprlib import repr as brief
 from types import FunctionType, MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from uuid import UUID
 
 from celery import Celery
 
 from celery_tsumugi import compat
-from celery_tsumugi.api import overview, starting
+from celery_tsumugi.api import durable_canvas, overview, starting
 from celery_tsumugi.api.flow import Flow, Startable, Workflow
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.run import MAX_PAGE, Run, check_run_id
-from celery_tsumugi.api.starting import NodeStart
+from celery_tsumugi.api.starting import CanvasStart, NodeStart
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, StoreStatus, WorkerStatus
 from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
-from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_task
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature, is_task
 from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions
 from celery_tsumugi.eager import LocalRuntime, driving
+from celery_tsumugi.engine.canvas import plans
 from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import (
@@ -35,6 +38,7 @@ from celery_tsumugi.errors import (
     FlowDefinitionError,
     FlowNotFoundError,
     InvalidInputError,
+    RunNotFoundError,
 )
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.names import suggestion
@@ -111,6 +115,7 @@ class Tsumugi:
         self._flows: dict[str, Flow[Any, Any] | Workflow[Any, Any]] = {}
         self._decorator_order = DecoratorOrder(app)
         bootstep.join(self._cluster)
+        durable_canvas.install(app, self._runtime)
 
     @property
     def settings(self) -> Settings:
@@ -215,10 +220,12 @@ class Tsumugi:
         **options: Unpack[NodeStart],
     ) -> Run[R]: ...
     @overload
-    def start(self, target: str, input: Any = None, **options: Unpack[NodeStart]) -> Run[Any]: ...
+    def start(
+        self, target: str | Mapping[str, Any], input: Any = None, **options: Unpack[CanvasStart]
+    ) -> Run[Any]: ...
     # fmt: on
     def start(self, target: Any, input: Any = None, **options: Any) -> Run[Any]:
-        """Starts a flow, a workflow or a single task, or the one of that name."""
+        """Starts a flow, a workflow, a single task or the one of that name, or a signature."""
         return starting.prepare(self._runtime(), target, input, options)()
 
     def start_on_commit(
@@ -227,7 +234,7 @@ class Tsumugi:
         input: Any = None,
         *,
         using: str | None = None,
-        **options: Unpack[NodeStart],
+        **options: Unpack[CanvasStart],
     ) -> None:
         """Checks the call now, and starts when Django's transaction commits."""
         starting.on_commit(starting.prepare(self._runtime(), target, input, options), using)
@@ -235,6 +242,18 @@ class Tsumugi:
     def run(self, run_id: str) -> Run[Any]:
         runtime = self._runtime()
         return Run(runtime, runtime.read(partial(lifecycle.existing, run_id=check_run_id(run_id))))
+
+    def run_of(self, result: Any) -> Run[Any]:
+        """Finds the run of a canvas by a result of one of its tasks or groups, or by that id."""
+        runtime, task_id = self._runtime(), getattr(result, "id", result)
+        if not isinstance(task_id, str | UUID):
+            raise InvalidInputError(f"run_of takes a Celery result or its id, not {brief(result)}")
+        if (record := runtime.read(partial(plans.run_of, task_id=str(task_id)))) is None:
+            raise RunNotFoundError(
+                f"no run has the task {brief(str(task_id))}: it is not of a durable canvas, or "
+                "the run's keep time has passed"
+            )
+        return Run(runtime, record)
 
     def runs(
         self,
@@ -304,6 +323,8 @@ class Tsumugi:
         """Returns the target's name. An unknown one is refused, since it would pause nothing."""
         with refusing(InvalidInputError):
             self._registry.check_target(target)
+            if is_signature(target):
+                raise ValueError("give the task itself, not a signature")
         name = self._registry.name_of(target)
         known = {*self.app.tasks, *filter(self._registry.workflow, self._flows)}
         if name not in known:

@@ -16,13 +16,15 @@ from celery import Task
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import encode
+from celery_tsumugi.definition.canvas.planning import Planner
+from celery_tsumugi.definition.canvas.recorder import Steps
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import holders
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.errors import InvalidInputError, StoreRefusedError
 from celery_tsumugi.model.jobs import Job
-from celery_tsumugi.model.outcomes import Outcome
+from celery_tsumugi.model.outcomes import Backend, Outcome
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.scheduler.retries import Retries, no_retries
 from celery_tsumugi.scheduler.session import Session
@@ -62,6 +64,25 @@ class Scope:
             raise self.halt
 
 
+@dataclass(slots=True)
+class CeleryUse:
+    """What `body.canvas` and `body.backend_states` have seen a task do."""
+
+    backend: Backend = Backend.UNTOUCHED
+    # The last state that its body has stored for itself, and the value.
+    own_state: tuple[str, Any] = ("", None)
+    # What the body has left in its request.
+    halts: bool = False
+    callbacks: Any = None
+    errbacks: Any = None
+    has_called_errbacks: bool = False
+    shares_request: bool = False
+    # It plans all that the task sends through its run.
+    planner: Planner | None = None
+    replacement: Job | None = None
+    linked: list[Steps] = field(default_factory=list)
+
+
 current_scope: ContextVar[Scope | None] = ContextVar("tsumugi_scope", default=None)
 
 
@@ -85,6 +106,11 @@ class Attempt:
         self.undumped: Any = None
         self.dumped: Any = None
         self.spawned: dict[str, Job] = {}
+        # Its arguments as they are stored.
+        self.payload = ""
+        # Its request's `ignore_result`.
+        self.is_ignored = True
+        self.celery = CeleryUse()
         # By name. Each returns the text of its error, or None.
         self.clean_ups: dict[str, Callable[[], str | None]] = {}
         # As of the last contact with the store.

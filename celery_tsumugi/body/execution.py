@@ -11,14 +11,17 @@ from contextlib import nullcontext, suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
+from celery import states
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import maybe_make_aware
 
 from celery_tsumugi import telemetry
+from celery_tsumugi.body import backend_states, canvas
 from celery_tsumugi.body.attempt import Attempt, Halt
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.body.timeouts import Interrupted, interrupting
+from celery_tsumugi.definition.canvas.serializing import encode_exception
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
 from celery_tsumugi.errors import (
@@ -30,16 +33,27 @@ from celery_tsumugi.errors import (
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
 from celery_tsumugi.model.failure import MAX_TRACEBACK, Failure, clip
-from celery_tsumugi.model.outcomes import Outcome, Raised, Retried, Stopped, Succeeded, TimedOut
+from celery_tsumugi.model.outcomes import (
+    Backend,
+    Ignored,
+    Outcome,
+    Raised,
+    Requeued,
+    Retried,
+    Stopped,
+    Succeeded,
+    TimedOut,
+)
 from celery_tsumugi.model.records import NodeRecord
 
 logger = logging.getLogger("celery_tsumugi")
 
-_ALTERNATIVES = {
-    Ignore: "return a value, or raise NonRecoverableError to fail the node",
-    Reject: "call self.retry(), or raise NonRecoverableError to fail the node",
-    Retry: "call self.retry() and raise what it raises",
-}
+_NOT_CALLED = "Celery's tracer did not call the task"
+_BARE_RETRY = "Retry cannot be used in a run: call self.retry() and raise what it raises"
+
+
+class NotNeeded(Ignore):  # type: ignore[misc]
+    """For the tracer and the main process: a message has ended with no end of its task."""
 
 
 class IncompatibleInputError(NonRecoverableError):
@@ -50,17 +64,34 @@ def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
     tracing = telemetry.tracing()
     try:
         with tracing.node(attempt.node) if tracing else nullcontext():
-            value = _run_with_timeout(attempt, body)
+            with canvas.lending(attempt):
+                value = _run_with_timeout(attempt, body)
             attempt.outcome = _success(attempt, value)
     except Halt as halt:
         attempt.outcome = halt.outcome
-        raise Ignore from None
+        raise NotNeeded from None
     except Exception as error:
         attempt.outcome = outcome_of(attempt, error)
+        if isinstance(attempt.outcome, Raised | TimedOut) and not isinstance(
+            error, Ignore | Reject
+        ):
+            backend_states.hand_back_errbacks(attempt)
         if (effective := _effective_error(attempt, error)) is not error:
             raise effective from None
         raise
     return value
+
+
+def conclude(attempt: Attempt, error: BaseException | None) -> Outcome:
+    """Gives the outcome once the tracer has returned. ``error`` is what that has caught."""
+    # With no outcome, the body was not reached: `before_start` has raised.
+    outcome = attempt.outcome or outcome_of(attempt, error or InvalidInputError(_NOT_CALLED))
+    if attempt.celery.linked:
+        try:
+            outcome = canvas.complete(attempt, outcome)
+        except InvalidInputError:
+            logger.exception("The errbacks of %s cannot be sent.", attempt.task.name)
+    return backend_states.complete(attempt, outcome, error)
 
 
 def _run_with_timeout(attempt: Attempt, body: Callable[[], Any]) -> Any:
@@ -97,10 +128,45 @@ def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     error = _effective_error(attempt, error)
     if attempt.retry is not None:
         return _retry(attempt, getattr(error, "exc", None) or error)
-    recoverable = not _is_final(attempt, error)
+    if isinstance(error, Ignore):
+        return _ignored(attempt)
+    if isinstance(error, Reject) and error.requeue:
+        return Requeued(Failure.of(error))
+    recoverable = not (_is_final(attempt, error) or isinstance(error, Reject))
     return Raised(
         Failure.of(error), recoverable, input_refused=isinstance(error, IncompatibleInputError)
     )
+
+
+def _ignored(attempt: Attempt) -> Outcome:
+    """If the task has first stored how it ends, that stands."""
+    use, (state, value) = attempt.celery, attempt.celery.own_state
+    if use.replacement:
+        return _succeeded(attempt, "null")
+    if state in (states.SUCCESS, states.FAILURE):
+        use.backend = Backend.FINAL
+    if state == states.FAILURE:
+        error = value if isinstance(value, BaseException) else _declared_error(value)
+        failure, exception = Failure.of(error), encode_exception(error)
+        return Raised(failure, recoverable=False, exception=exception, has_called_errbacks=True)
+    if state != states.SUCCESS:
+        return Ignored()
+    # In a canvas, Celery sends nothing after `Ignore`.
+    use.halts = use.halts or attempt.node.role is not None
+    try:
+        return _succeeded(attempt, _result_of(attempt, value))
+    except (InvalidInputError, NonRecoverableError) as error:
+        return Raised(Failure.of(error), recoverable=False)
+
+
+def _declared_error(meta: Any) -> Exception:
+    """Backends want a failure's ``meta`` to have an ``exc_type`` and an ``exc_message``."""
+    if not (isinstance(meta, dict) and "exc_type" in meta):
+        return NonRecoverableError(f"the task has stored FAILURE for itself, with {meta!r}")
+    message = meta.get("exc_message", "")
+    kind = type(str(meta["exc_type"]), (Exception,), {"__module__": meta.get("exc_module")})
+    error: Exception = kind(*message) if isinstance(message, list | tuple) else kind(message)
+    return error
 
 
 def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
@@ -108,31 +174,46 @@ def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
 
 
 def _effective_error(attempt: Attempt, error: BaseException) -> BaseException:
-    """Celery's control exceptions have no meaning in a run, other than a true retry."""
     if isinstance(error, Retry) and _is_final(attempt, error.exc):
         attempt.retry = None
         cause: BaseException = error.exc
         return cause
-    for kind, cure in _ALTERNATIVES.items():
-        if isinstance(error, kind) and attempt.retry is None:
-            refusal = NonRecoverableError(f"{kind.__name__} cannot be used in a run: {cure}")
-            return refusal.with_traceback(error.__traceback__)
+    if isinstance(error, Retry) and attempt.retry is None:
+        return NonRecoverableError(_BARE_RETRY).with_traceback(error.__traceback__)
     return error
 
 
 def _success(attempt: Attempt, value: object) -> Outcome:
     if attempt.retry is not None:
         return _retry(attempt, None)
+    if attempt.celery.replacement:
+        # The body has caught the `Ignore` of `replace()`. The replacement has its id by now.
+        raise Ignore
+    result = _result_of(attempt, value)
+    canvas.send_links(attempt, value)
+    return _succeeded(attempt, result)
+
+
+def _succeeded(attempt: Attempt, result: str) -> Outcome:
+    if attempt.spawned and attempt.node.children:
+        _refuse_clash(attempt)
+    use, spawned = attempt.celery, list(attempt.spawned.values())
+    outcome = Succeeded(
+        result, spawned, bool(attempt.clean_ups), halts=use.halts, replacement=use.replacement
+    )
+    return canvas.complete(attempt, outcome)
+
+
+def _result_of(attempt: Attempt, value: object) -> str:
+    if attempt.node.role:
+        return canvas.encode_result(attempt, value)
     try:
-        result = _encode_result(attempt, value)
+        return _encode_result(attempt, value)
     except InvalidInputError:
         # A workflow's result always counts, though its task inherits `task_ignore_result`.
         if not attempt.task.ignore_result or attempt.registry.workflow(attempt.task.name):
             raise
-        result = "null"
-    if attempt.spawned and attempt.node.children:
-        _refuse_clash(attempt)
-    return Succeeded(result, list(attempt.spawned.values()), undoable=bool(attempt.clean_ups))
+        return "null"
 
 
 def _encode_result(attempt: Attempt, value: object) -> str:
@@ -161,19 +242,21 @@ def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
     if eta := options.get("eta"):
         eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
         due = maybe_make_aware(eta, registry.app.timezone).timestamp()
-    known = registry.signature(attempt.task.name)
     try:
-        payload = encode_payload(
-            Args(*signature.args, **signature.kwargs),
-            known.positional if known else ["input"],
-            registry.settings.max_value_size,
-            "the payload of the retry",
-        )
+        payload, changed = (canvas.retry_of if attempt.node.role else _retry_of)(attempt, signature)
     except Exception as error:
         return Raised(Failure.of(error), recoverable=False)
     queue = getattr(options.get("queue"), "name", options.get("queue"))
     failure = Failure.of(cause) if cause else Failure("the task asked for a retry")
-    return Retried(failure, due, payload, queue)
+    return Retried(failure, due, payload, queue, changed)
+
+
+def _retry_of(attempt: Attempt, signature: Any) -> tuple[str | None, dict[str, Any]]:
+    known = attempt.registry.signature(attempt.task.name)
+    names = known.positional if known else ["input"]
+    arguments: Args[...] = Args(*signature.args, **signature.kwargs)
+    limit = attempt.registry.settings.max_value_size
+    return encode_payload(arguments, names, limit, "the payload of the retry"), {}
 
 
 def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:

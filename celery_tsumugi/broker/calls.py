@@ -11,13 +11,15 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
-from celery import Celery, Task, uuid
+from celery import Celery, Task
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
 from kombu.exceptions import OperationalError
+from kombu.utils import json
 
 from celery_tsumugi import compat
 from celery_tsumugi.broker import destinations, message_format, tenants
@@ -89,7 +91,8 @@ class Call:
     ) -> None:
         """``on_late`` is called if the message comes after ``apply_async`` has returned."""
         self.message, self.connection, self._on_late = message, connection, on_late
-        self.app, self.task, self.task_id = registry.app, registry.task(message.task), uuid()
+        self.app, self.task = registry.app, registry.task(message.task)
+        self.task_id, self.celery_options = message.task_id, _options_of(message)
         self.arguments = arguments_of(registry, message.task, message.payload)
         self.transactions = Transactions()
         # Headers that take the place of the override's.
@@ -115,12 +118,13 @@ class Call:
         self._given = message_format.as_sent(self.task, self.arguments)
         name, queue = self.message.task, self.message.queue or None
         send = self.task.apply_async if self.task else partial(self.app.send_task, name)
-        self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
+        options = {"queue": queue, "task_id": self.task_id, **self.celery_options}
+        self.run(partial(send, *self.arguments, origin=self.origin(), **options))
         error = self.reason.error if isinstance(self.reason, Declined) else None
         if self.task and error and error.type == "TypeError":
             # During a deploy, the arguments may be meant for another version of the task.
             send = _without_argument_check(self.task).apply_async
-            self.run(partial(send, *self.arguments, origin=self.origin(), queue=queue))
+            self.run(partial(send, *self.arguments, origin=self.origin(), **options))
 
     def envelope(self) -> dict[str, Any]:
         """Without an override, only a signal's handler may have changed the arguments."""
@@ -216,6 +220,7 @@ class Call:
     def _complete(self, app: Celery, options: dict[str, Any]) -> dict[str, Any]:
         """Puts back the options that an override has dropped, and makes this the producer."""
         message = self.message
+        options |= {k: v for k, v in self.celery_options.items() if options.get(k) is None}
         producer = options.pop("producer", None) or options.pop("publisher", None)
         self.own_connection = options.pop("connection", None) or (producer and producer.connection)
         if self.own_connection is None and app is not self.app:
@@ -245,6 +250,18 @@ class Call:
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:
             self.publish_now(publication)
+
+
+def _options_of(message: Message) -> dict[str, Any]:
+    """Gives a copy, with the types that kombu's JSON carries."""
+    if not message.options:
+        return {}
+    options: dict[str, Any] = json.loads(json.dumps(message.options))
+    if isinstance(expires := options.get("expires"), str):
+        options["expires"] = datetime.fromisoformat(expires)
+    if "task_id" in options:
+        options["task_id"] = message.task_id
+    return options
 
 
 def _without_argument_check(task: Task) -> Task:

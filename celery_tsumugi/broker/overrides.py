@@ -49,7 +49,8 @@ class OverriddenCall(Call):
         self._given = arguments_of(registry, self.message.task, self.message.payload)
         self._fingerprint = _fingerprint(self._given)
         # The same for each try, so that a lock which holds it is known to be this node's.
-        self.task_id = str(uuid5(NAMESPACE_OID, f"{self._entry.run_id}|{self._entry.dispatch_id}"))
+        own_id = uuid5(NAMESPACE_OID, f"{self._entry.run_id}|{self._entry.dispatch_id}")
+        self.task_id = self.celery_options.get("task_id") or str(own_id)
         self._approval: Approval | None = None
         self._retries = 0
         self._is_repeated = False
@@ -94,7 +95,9 @@ class OverriddenCall(Call):
     def _routing(self) -> dict[str, Any]:
         """The queue is left out where the router chose it, so that the override may choose."""
         message, (args, kwargs) = self.message, self._given
-        options: dict[str, Any] = {"headers": dict(message.headers)} if message.headers else {}
+        options = dict(self.celery_options)
+        if headers := {**(message.headers or {}), **(options.get("headers") or {})}:
+            options["headers"] = headers
         routed = self._registry.queue_of(message.task, Args(*args, **kwargs), None)
         return options | ({"queue": message.queue} if message.queue not in ("", routed) else {})
 

@@ -5,6 +5,7 @@ raises for the broker's sake. A timer sends again what its receipt says has not 
 """
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
@@ -14,15 +15,25 @@ from typing import Any
 
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
+from kombu.exceptions import EncodeError
 
 from celery_tsumugi import telemetry
-from celery_tsumugi.broker import calls, destinations, message_format, overrides, tenants
+from celery_tsumugi.broker import (
+    backend_states,
+    calls,
+    destinations,
+    message_format,
+    overrides,
+    tenants,
+)
 from celery_tsumugi.broker.calls import Call, is_overridden
 from celery_tsumugi.broker.connections import Connections, Publication
 from celery_tsumugi.broker.overrides import Commit, OverriddenCall
 from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.errors import StoreUnavailableError
+from celery_tsumugi.model.canvas import BackendWrite
 from celery_tsumugi.model.failure import Failure, mask_passwords
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import (
@@ -40,6 +51,7 @@ logger = logging.getLogger("celery_tsumugi")
 
 _BACKLOG_MAX_AGE = 0.1
 _REFS_PER_MESSAGE = 10
+_ITEMS_PUBLISHED = 1000
 _WARNING_INTERVAL = 30
 _ROLLED_BACK = Failure(
     "its task's apply_async waited for a transaction, which was rolled back. "
@@ -85,6 +97,9 @@ class CeleryPublisher:
                         made.append(call)
             except (StoreUnavailableError, SoftTimeLimitExceeded):
                 receipts.append(Receipt(message, None))
+            except EncodeError as error:
+                # The step before has returned what the serializer refuses.
+                receipts.append(Receipt(message, Failure.of(error)))
             except Exception as error:
                 failure = Failure.of(error)
                 receipts.append(Receipt(message, Declined(f"raised {failure.summary}", failure)))
@@ -123,6 +138,9 @@ class CeleryPublisher:
         except Exception as error:
             self._note_outage(error)
 
+    def write_to_backend(self, writes: Sequence[BackendWrite]) -> list[Ref]:
+        return backend_states.write(self._registry, writes)
+
     def on_notice(self, notice: Notice) -> None:
         """Frees the lock of a node that has ended with no hook to do so."""
         details = notice.details
@@ -144,13 +162,20 @@ class CeleryPublisher:
         for message in messages:
             task = self._registry.task(message.task) if message.entries[1:] else None
             if task and is_limited(task):
-                parts += [message._replace(entries=[entry]) for entry in message.entries]
+                parts += [
+                    message._replace(entries=[entry], task_id=task_id, payload=payload)
+                    for entry, (task_id, payload) in zip(
+                        message.entries, message.parts, strict=True
+                    )
+                ]
             else:
                 parts.append(message)
         return parts
 
     def _call(self, message: Message, overridden: Task | None, *, is_alone: bool) -> Call | None:
         """Calls ``apply_async``. Gives None if the node no longer needs the message."""
+        if not values.is_complete(message.payload):
+            message = self._with_previous(message, is_read=bool(overridden))
         parts = self._registry, message, self._connections.template, self._send_late
         call: Call
         if overridden:
@@ -167,6 +192,14 @@ class CeleryPublisher:
         ):
             call.reason = Deferred()
         return call
+
+    def _with_previous(self, message: Message, *, is_read: bool) -> Message:
+        """Reads the value that a canvas's task takes. Monitors need only the start of a list."""
+        is_read = is_read or not self._registry.has_static_routes
+        most = sys.maxsize if is_read else _ITEMS_PUBLISHED
+        run_id, payload = message.entries[0].run_id, message.payload
+        rule = partial(values.complete, run_id=run_id, payload=payload, most=most)
+        return message._replace(payload=self._commit(rule))
 
     def _publish_now(self, publication: Publication) -> None:
         try:

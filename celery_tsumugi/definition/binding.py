@@ -9,8 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from reprlib import repr as brief
 from typing import Any
 
+from celery import Signature
+
+from celery_tsumugi.codec.sizes import too_large
 from celery_tsumugi.codec.values import encode
-from celery_tsumugi.definition.registry import Registry, is_flow
+from celery_tsumugi.definition.canvas import planning
+from celery_tsumugi.definition.canvas.planning import Planner
+from celery_tsumugi.definition.registry import Registry, is_flow, is_signature, kind_of
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.errors import InvalidInputError
@@ -53,10 +58,47 @@ def child_job(
         checked = check_options(options)
         if options and is_flow(target):
             raise ValueError("a flow takes no node options")
-    name, kind = registry.name_of(target), Kind.SUBFLOW if is_flow(target) else Kind.TASK
+    if is_signature(target):
+        job = canvas_job(registry, target, value, checked, ())
+        return job._replace(key=key, options={"delay": checked.values.get("delay")})
+    name, kind = registry.name_of(target), kind_of(target)
     job = flow_job(registry, name, kind, value, checked, ())
     job = job._replace(key=key, task=name, kind=kind if kind is Kind.SUBFLOW else None)
     return _with_own_options(registry, name, job, checked)
+
+
+def canvas_job(
+    registry: Registry,
+    sig: Signature,
+    value: object,
+    options: CheckedOptions,
+    callback_args: Sequence[object],
+) -> Job:
+    """Binds a canvas that is a node, a child or a step. One payload holds all of it."""
+    planner = Planner(registry, task_options(registry, value, options, callback_args), paged=False)
+    given = options.values.get("celery_options") or {}
+    with planning.storing():
+        steps, _ = planning.unfold(registry, sig, as_arguments("the canvas", value), given)
+        job = planner.root([steps])
+    if job.size > (limit := registry.settings.max_value_size):
+        raise too_large("the canvas", limit, job.size)
+    return job
+
+
+def task_options(
+    registry: Registry, value: object, options: CheckedOptions, callback_args: Sequence[object]
+) -> dict[str, Any]:
+    """Gives what each task of a canvas takes from its options. A `delay` is for the whole."""
+    given = callback_args or [value]
+    computed = {
+        option: _checked("the canvas", option, _call("the canvas", option, function, given))
+        for option, function in options.functions.items()
+        if option != "backoff"
+    }
+    values = dict(_with_own_options(registry, "", Job("", options=computed), options).options or {})
+    if queue := computed.get("queue") or options.values.get("queue"):
+        values["queue"] = queue
+    return {k: v for k, v in values.items() if k not in ("delay", "celery_options")}
 
 
 def launch_runnable(
@@ -103,7 +145,7 @@ def _task_job(
         arguments: Args[...] = Args(value)
         payload = _input_payload(registry, name, value)
     else:
-        arguments = _as_arguments(name, value)
+        arguments = as_arguments(f"task {name!r}", value)
         if signature:
             signature.check(arguments)
         names = signature.positional if signature else ()
@@ -171,7 +213,7 @@ def _named(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[s
     return {name: arguments[name] for name in names} if names <= arguments.keys() else None
 
 
-def _as_arguments(name: str, value: object) -> Args[...]:
+def as_arguments(what: str, value: object) -> Args[...]:
     if isinstance(value, Args):
         return value
     if value is None:
@@ -179,8 +221,7 @@ def _as_arguments(name: str, value: object) -> Args[...]:
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return Args(**value)
     raise InvalidInputError(
-        f"the input of task {name!r} must be Args(...) or a dict of keyword arguments, "
-        f"not {brief(value)}"
+        f"the input of {what} must be Args(...) or a dict of keyword arguments, not {brief(value)}"
     )
 
 

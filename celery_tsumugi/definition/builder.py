@@ -14,7 +14,7 @@ from celery_tsumugi.codec import hints, restoring
 from celery_tsumugi.codec.fan_outs import FanOut
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.definition.deps import Deps, Node
-from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, kind_of
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
@@ -106,12 +106,13 @@ class FlowBuilder(Generic[I]):
     def node(
         self, id: Id, task: Any, *, input: Any = None, when: Any = None, **options: Any
     ) -> Any:
-        """Runs a Celery task, a workflow, or the task of that name on some other worker."""
+        """Runs a Celery task, a signature, a workflow, or some other worker's task of that name."""
         with self._checking(id):
             self._registry.check_target(task)
             if is_flow(task):
                 raise ValueError(f"{task.name!r} is a flow; use f.subflow")
-            return self._declare(NodeShape(""), id, task, options, input=input, when=when)
+            shape = NodeShape("", kind_of(task))
+            return self._declare(shape, id, task, options, input=input, when=when)
 
     # fmt: off
     @overload
@@ -163,12 +164,14 @@ class FlowBuilder(Generic[I]):
             shape = NodeShape(
                 "",
                 Kind.FAN_OUT,
-                child_kind=Kind.SUBFLOW if is_flow(task) else Kind.TASK,
+                child_kind=kind_of(task),
                 collect=bool(options.pop("collect", False)),
                 max_failures=_pop_count(options, "max_failures", least=0, default=0),
                 max_parallel=_pop_count(options, "max_parallel", least=1, default=None),
                 batch=check_count(options.pop("batch", 1), "batch", most=MAX_BATCH),
             )
+            if shape.batch > 1 and shape.child_kind is Kind.CHAIN:
+                raise ValueError("batch is for the children of one task, not of a signature")
             return self._declare(
                 shape, id, task, options, input=input, when=when, over=over, key=key
             )
@@ -302,7 +305,7 @@ class FlowDefinition(Runnable[I, R_co]):
         """It is built on first use, since asking a lazy task for its name finalizes the app."""
         name_of = self._registry.name_of
         nodes = tuple(
-            replace(node.shape, task=None if node.target is None else name_of(node.target))
+            replace(node.shape, task=None if node.target is None else name_of(node.target) or None)
             for node in self.declarations.values()
         )
         result = self.result.id if self.result else None

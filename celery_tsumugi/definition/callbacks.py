@@ -15,7 +15,7 @@ from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.builder import Declaration, FlowDefinition
 from celery_tsumugi.definition.deps import Deps
-from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.definition.registry import Registry, is_signature
 from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
@@ -46,14 +46,17 @@ class RegistryDefinitions:
 
     def has(self, flow: str, node: NodeShape) -> bool:
         declaration = self._declaration(flow, node.id)
-        return declaration is not None and declaration.shape.kind is node.kind
+        if declaration is None or declaration.shape.kind is not node.kind:
+            return False
+        # A run's shape names its tasks, but only the code has a canvas.
+        return node.child_kind is not Kind.CHAIN or is_signature(declaration.target)
 
     def shape(self, flow: str) -> Shape:
         return self._flows[flow].shape
 
     def calls_back(self, flow: str, node: NodeShape) -> bool:
         declaration = self._flows[flow].declarations[node.id]
-        if declaration.input or declaration.when or declaration.over:
+        if declaration.input or declaration.when or declaration.over or node.kind is Kind.CHAIN:
             return True
         if node.kind is Kind.EVENT:
             return False
@@ -90,9 +93,7 @@ class RegistryDefinitions:
         with _user_code():
             arguments = self._arguments(flow, node, inputs) if self.calls_back(flow, node) else ()
             value = declaration.input(*arguments) if declaration.input else None
-            return binding.flow_job(
-                self.registry, node.task or "", node.kind, value, declaration.options, arguments
-            )
+            return self._bind(declaration, node.task or "", node.kind, value, arguments)
 
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]:
         declaration = self._flows[flow].declarations[node.id]
@@ -113,9 +114,16 @@ class RegistryDefinitions:
                     value = declaration.input(item, *arguments)
                 else:
                     value = item if takes_input else Args(item)
-                given = item, *arguments
-                job = binding.flow_job(self.registry, name, kind, value, declaration.options, given)
+                job = self._bind(declaration, name, kind, value, (item, *arguments))
                 yield job._replace(key=key)
+
+    def _bind(
+        self, declaration: Declaration, name: str, kind: Kind, value: object, given: Sequence[Any]
+    ) -> Job:
+        registry, options = self.registry, declaration.options
+        if kind is Kind.CHAIN:
+            return binding.canvas_job(registry, declaration.target, value, options, given)
+        return binding.flow_job(registry, name, kind, value, options, given)
 
     def version(self, flow: str) -> str | None:
         runnable = self.registry.runnables.get(flow)

@@ -14,11 +14,13 @@ from celery.local import Proxy
 from celery_tsumugi import compat
 from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.fan_outs import FanOut, map_results
+from celery_tsumugi.definition.canvas import serializing
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.definition.signatures import TaskSignature
 from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args, decode_payload
+from celery_tsumugi.model.canvas import Serialized, is_canvas_payload
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Kind, NodeShape
@@ -34,12 +36,22 @@ def is_task(target: object) -> bool:
     return issubclass(type(target), Task | Proxy)
 
 
+def is_signature(target: object) -> TypeGuard[Signature]:
+    return issubclass(type(target), Signature)
+
+
 def as_runnable(target: object) -> Runnable[Any, Any] | None:
     return target if not is_task(target) and isinstance(target, Runnable) else None
 
 
 def is_flow(target: object) -> TypeGuard[Runnable[Any, Any]]:
     return as_runnable(target) is not None and not isinstance(target, WorkflowDefinition)
+
+
+def kind_of(target: object) -> Kind:
+    if is_signature(target):
+        return Kind.CHAIN
+    return Kind.SUBFLOW if is_flow(target) else Kind.TASK
 
 
 class Registry:
@@ -89,18 +101,19 @@ class Registry:
         if runnable := as_runnable(target):
             if runnable.owner is not self:
                 raise ValueError(f"{runnable.name!r} belongs to another Tsumugi")
-        elif is_task(target):
+        elif is_task(target) or is_signature(target):
             return
-        elif isinstance(target, Signature):
-            raise ValueError("give the task itself, not a signature, and its arguments as input")
         elif not (isinstance(target, str) and target.isprintable() and target):
             raise ValueError(
-                f"{target!r} is not a Celery task, a workflow or a task's name. "
+                f"{target!r} is not a Celery task, a signature, a workflow or a task's name. "
                 "@tsumugi.performer makes a task of a plain function."
             )
 
     @staticmethod
     def name_of(target: Any) -> str:
+        """A canvas has none."""
+        if is_signature(target):
+            return ""
         return target if isinstance(target, str) else str(target.name)
 
     def signature(self, name: str) -> TaskSignature | None:
@@ -143,6 +156,8 @@ class Registry:
         return found
 
     def arguments(self, name: str, payload: str) -> tuple[list[Any], dict[str, Any]]:
+        if is_canvas_payload(payload):
+            return serializing.arguments(self.app, payload)
         if signature := self.signature(name):
             return signature.arguments(payload)
         workflow = self.workflow(name)
@@ -150,12 +165,24 @@ class Registry:
 
     def rebuild_result(self, name: str | None, kind: Kind, value: Any) -> Any:
         """Restores the types in what a task, a workflow or a subflow of that name gave."""
-        if name is None or value is None:
+        value = self._deserialize(value, strict=True)
+        if not name or value is None:
             return restoring.plain(value)
         if runnable := self.runnables.get(name) if kind is Kind.SUBFLOW else self.workflow(name):
             return runnable.rebuild_result(value)
         signature = self.signature(name) if kind is Kind.TASK else None
         return restoring.rebuild(value, signature.returns if signature else Any, f"{name}'s result")
+
+    def plain(self, value: Any) -> Any:
+        """Gives a stored result without the types of the user's code. It never raises."""
+        return restoring.plain(self._deserialize(value, strict=False))
+
+    def _deserialize(self, value: Any, *, strict: bool) -> Any:
+        if isinstance(value, FanOut):
+            return map_results(value, partial(self._deserialize, strict=strict))
+        if isinstance(value, Serialized):
+            return serializing.result(self.app, value.tree, strict=strict)
+        return value
 
     def rebuild_declared(self, shape: NodeShape, value: Any) -> Any:
         if shape.kind is not Kind.FAN_OUT or not isinstance(value, FanOut):

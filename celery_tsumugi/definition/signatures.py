@@ -31,6 +31,7 @@ from celery_tsumugi.errors import (
     ValueTooLargeError,
 )
 from celery_tsumugi.model.args import Args, decode_payload
+from celery_tsumugi.model.canvas import is_canvas_payload
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -67,6 +68,8 @@ class TaskSignature:
 
     def is_for_more_parameters(self, payload: str) -> bool:
         """Whether the payload was checked against a version of the task that takes more."""
+        if is_canvas_payload(payload):
+            return False
         args, kwargs, names = decode(payload)
         try:
             self._signature.bind_partial(*args, **kwargs)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from celery_tsumugi.engine.canvas import links, plans
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.data import Missing
 from celery_tsumugi.engine.draft import Draft
@@ -21,6 +22,8 @@ _RECONCILE: dict[str, Callable[[Draft, Ref], None]] = {
     "deadline": deadlines.reconcile,
     "run": lifecycle.reconcile,
     "event": events.reconcile,
+    "links": links.reconcile,
+    "plan": plans.reconcile,
     "lane": lanes.reconcile,
     "schedule": schedules.reconcile,
     "firing": schedules.reconcile_firing,

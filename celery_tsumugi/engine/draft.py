@@ -14,6 +14,7 @@ from celery_tsumugi.engine.data import Data, Snapshot
 from celery_tsumugi.engine.records import Records
 from celery_tsumugi.engine.world import World
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import BackendWrite
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs
 from celery_tsumugi.model.keys import Ref
@@ -123,6 +124,7 @@ class Effects:
     expansions: list[Expansion] = field(default_factory=list)
     # What a pool process is to reconcile, and the queue that leads to one.
     advances: dict[Ref, str] = field(default_factory=dict)
+    backend_writes: dict[Ref, BackendWrite] = field(default_factory=dict)
     probes: list[str] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec
 
 from celery_tsumugi.codec.restoring import restore
-from celery_tsumugi.codec.values import Stored, decode, dumps, encode
+from celery_tsumugi.codec.values import Stored, dumps, encode
 
 P = ParamSpec("P")
 
@@ -45,8 +45,7 @@ def only_argument(text: str) -> Stored:
     return Stored(dumps(json.loads(text)[0][0]))
 
 
-def payload_by_name(text: str) -> dict[str, Any]:
+def by_name(args: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
     """Positional arguments whose names are unknown stand as a list under ``args``."""
-    args, kwargs, names = decode(text)
     unnamed = {"args": args[len(names) :]} if len(args) > len(names) else {}
-    return {**dict(zip(names, args, strict=False)), **unnamed, **kwargs}
+    return {**dict(zip(names, args, strict=False)), **unnamed}

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from celery_tsumugi.codec.values import Stored
-from celery_tsumugi.model.node_fields import Lane
+from celery_tsumugi.codec.values import Stored, dumps
+from celery_tsumugi.model.node_fields import Lane, Role
 from celery_tsumugi.model.shape import Kind, Shape
 from celery_tsumugi.model.states import NodeState
 
 
 class Job(NamedTuple):
-    """What one node is to do. The last three fields are for children."""
+    """What one node is to do. The fields from ``key`` on are for children."""
 
     payload: str
     queue: str = ""
@@ -20,13 +20,30 @@ class Job(NamedTuple):
     key: str = ""
     task: str | None = None
     kind: Kind | None = None
+    role: Role | None = None
+    # In place of a payload, a chain or a group has its parts; see `definition.canvas.planning`.
+    parts: Mapping[str, Any] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.payload if self.parts is None else dumps(self.parts)
+
+    @property
+    def size(self) -> int:
+        return len(self.text)
+
+    def data(self) -> tuple[Any, ...]:
+        """Gives it as it is stored. Outside a canvas, that is the form which 0.1.0 reads."""
+        if self.role is None and self.parts is None:
+            return self[:7]
+        return (*self[:7], self.role and tuple(self.role), self.parts)
 
     @classmethod
     def parse(cls, data: Sequence[Any]) -> "Job":
-        payload, queue, options, lane, key, task, kind = data
-        return cls(
-            payload, queue, options, lane and Lane.parse(lane), key, task, kind and Kind(kind)
-        )
+        payload, queue, options, lane, key, task, kind = data[:7]
+        role, parts = data[7:] or (None, None)
+        lane, kind, role = lane and Lane.parse(lane), kind and Kind(kind), role and Role(*role)
+        return cls(payload, queue, options, lane, key, task, kind, role, parts)
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,7 @@ class Launch:
 
     shape: Shape
     input: str
-    # For the only node of a workflow or a task.
+    # For the only node of a workflow, a task or a canvas.
     job: Job | None = None
     deadline: float | None = None
     keep: float | None = None
@@ -46,6 +63,7 @@ class Launch:
     delay: float | None = None
     at: float | None = None
     scheduled_for: float | None = None
+    plan: str | None = None
 
 
 class Settled(NamedTuple):
@@ -53,7 +71,7 @@ class Settled(NamedTuple):
 
     state: NodeState
     error: str | None
-    # `Stored`, or a `FanOut` of such.
+    # `Stored` or `Serialized`, or a `FanOut` of such.
     result: Any
 
 

@@ -112,6 +112,14 @@ child_queues = partial(node, part="queues")
 undone = partial(node, part="undone")
 
 
+# Why a task of a canvas has failed, as a `Cause`.
+cause = partial(node, part="cause")
+# Counts the children that were ignored, or that have ended their chain.
+halted = partial(node, part="halted")
+# The id under which its task ran, if that is not the one that we gave its message.
+task_id = partial(node, part="task id")
+
+
 def step(run_id: str, node_id: str, step_generation: str, number: int) -> Cell:
     return node(run_id, node_id, f"step:{step_generation}:{number}")
 
@@ -142,6 +150,21 @@ def failed_children(run_id: str, node_id: str) -> str:
     return f"failed:{run_id}|{_short(node_id)}"
 
 
+def added_members(run_id: str, group_id: str) -> str:
+    """What ``add_to_chord`` has added to a group."""
+    return f"added:{run_id}|{_short(group_id)}"
+
+
+def links(run_id: str) -> str:
+    """The links and errbacks that have not finished."""
+    return f"links:{run_id}"
+
+
+def failed_tasks(run_id: str) -> str:
+    """The task ids for which Celery's result backend holds a failure of this run."""
+    return f"failed-tasks:{run_id}"
+
+
 def owned(run_id: str) -> str:
     """The keys of the run's other sets, so that deleting it needs no scan."""
     return f"owned:{run_id}"
@@ -156,6 +179,20 @@ def child_runs(run_id: str) -> str:
 
 def shape(version: str, field: str = "text") -> Cell:
     return Cell(f"shape:{version}", field)
+
+
+def plan(plan_id: str, page: str = "") -> Cell:
+    """A page of a canvas's plan, or without ``page`` its lease."""
+    return Cell(f"plan:{plan_id}", page)
+
+
+def plan_tasks(plan_id: str) -> str:
+    return f"plan-tasks:{plan_id}"
+
+
+def task(celery_id: str) -> Cell:
+    """The plan and the run that have this task or group."""
+    return Cell("tasks", escaped(celery_id))
 
 
 def index(flow: str | None = None, state: str | None = None) -> str:

@@ -27,6 +27,11 @@ class Message(NamedTuple):
     entries: Sequence[Entry]
     # A message that is sent again expires when the first would have.
     expires_in: float | None = None
+    task_id: str = ""
+    # The node's `celery_options`.
+    options: Mapping[str, Any] | None = None
+    # For a batch: the task id and the payload of each entry, in case it must go alone.
+    parts: Sequence[tuple[str, str]] = ()
 
 
 class Destination(NamedTuple):
@@ -78,6 +83,8 @@ class Receipt(NamedTuple):
     # None in an outage, and a failure if the message can never be sent.
     result: Sent | Declined | Deferred | Failure | None
 
+
+EXPIRED = "its message expired"
 
 # The backlog of a queue whose transport cannot tell its length.
 UNKNOWN = -1

@@ -61,6 +61,42 @@ class Holder(NamedTuple):
     pid: int
 
 
+class Role(NamedTuple):
+    """What a node is to the canvas around it."""
+
+    has_next: bool = False
+    takes_previous: bool = False
+    has_errbacks: bool = False
+    # It is the first task of a chord's body that has errbacks.
+    has_header_errbacks: bool = False
+    # By `add_to_chord`.
+    is_added: bool = False
+
+
+class Fault(StrEnum):
+    FAILED = "failed"
+    LOST = "lost"
+    REVOKED = "revoked"
+    # It has failed, and Celery has dealt with its errbacks.
+    HANDLED = "handled"
+
+
+class Blame(NamedTuple):
+    """The failure that Celery's result backend shows for a node."""
+
+    # The node that has failed, and how.
+    node: str
+    fault: Fault
+    # The task that shows it: for a chain the last, and for a group the first that has failed.
+    task_id: str
+    # For each chord that it has passed, the member that the `ChordError` names.
+    members: Sequence[str] = ()
+
+    @classmethod
+    def parse(cls, data: Sequence[Any]) -> "Blame":
+        return cls(data[0], Fault(data[1]), data[2], tuple(data[3]))
+
+
 def _lanes(data: Sequence[Any]) -> tuple[Lane, ...]:
     return tuple(map(Lane.parse, data))
 
@@ -85,6 +121,12 @@ class StateFields(Record):
     kept: bool = stored("kp", False)
     # Its body is replayed to run the clean-ups of its steps.
     undoing: bool = stored("ud", False, until=_FINISHED)
+    # What depends on its success does not run: its task raised `Ignore`, or ended its chain.
+    halts: bool = stored("ha", False)
+    # It has its `pending_state`, and is in the stage of `canvas.endings`.
+    is_ending: bool = stored("ed", False, until=_FINISHED)
+    # How often it was reopened after Celery had revoked its message.
+    revocations: int = stored("rv", 0)
 
 
 class AssignmentFields(Record):
@@ -102,6 +144,34 @@ class AssignmentFields(Record):
     # The performer has option functions, which the process that first sent the node lacked.
     lacks_options: bool = stored("lt", False, until=_NEXT_STATE)
     group_lane: Lane | None = stored("gl", None, Lane.parse)
+
+
+class CanvasFields(Record):
+    """Its place in a canvas. Written by `assignments`."""
+
+    role: Role | None = stored("ro", None, Role._make)
+    # The node that it follows.
+    source: str | None = stored("so", None)
+    # Its task has called `replace()`.
+    is_replaced: bool = stored("rp", False)
+    # It is a link or an errback, which its parent does not wait for; or it is one or lies below.
+    is_detached: bool = stored("dt", False)
+    is_aside: bool = stored("as", False)
+
+
+class BlameFields(Record):
+    """Written by `failures`."""
+
+    blame: Blame | None = stored("bl", None, Blame.parse)
+
+
+class BackendFields(Record):
+    """What Celery's result backend shows for its task. Written by `endings`."""
+
+    # Some state that is not its last, such as PROGRESS.
+    has_state: bool = stored("bs", False, until=_FINISHED)
+    is_stored: bool = stored("bf", False, until=_FINISHED)
+    store_tries: int = stored("bt", 0, until=_FINISHED)
 
 
 class PlaceFields(Record):
@@ -170,6 +240,8 @@ class RetryFields(Record):
     failures: int = stored("fa", 0, until=_FINISHED)
     stalls: int = stored("st", 0, until=_FINISHED)
     retries: int = stored("re", 0, until=_FINISHED)
+    # Its task has raised `Reject(requeue=True)`.
+    is_redelivered: bool = stored("rd", False, until=_FINISHED)
 
 
 class StagingFields(Record):
@@ -181,6 +253,8 @@ class StagingFields(Record):
     largest_payload: int = stored("we", 0)
     # The chunks of a listing that was given up, which are yet to be deleted.
     stale_chunks: int = stored("lo", 0)
+    # The chunks from this number on are the pages of this name in the run's plan.
+    pages: Sequence[Any] | None = stored("pg", None, until=_FINISHED)
 
 
 class ChildrenFields(Record):
@@ -189,6 +263,7 @@ class ChildrenFields(Record):
     index: int = stored("i", 0)
     children: int = stored("n", 0)
     failed_children: int = stored("nf", 0)
+    skipped_children: int = stored("ns", 0)
     # The scan over the children that is under way, and the last index that it passed.
     scan: str | None = stored("wk", None, until=_FINISHED)
     cursor: int = stored("cu", -1, until=_FINISHED)

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any, Literal, TypedDict
 
+from celery_tsumugi.model.celery_options import check_celery_options
 from celery_tsumugi.model.names import Duration, check_count, check_seconds, check_text, suggestion
 
 MAX_PRIORITY = 2**21 - 1
@@ -73,6 +74,7 @@ class NodeOptions(TypedDict, total=False):
     rate: Rate | None
     concurrency_key: str | Callable[..., object] | None
     key_concurrency: int
+    celery_options: Mapping[str, Any]
 
 
 @dataclass(slots=True)
@@ -93,6 +95,9 @@ class Options:
     rate: tuple[int, float] | None = None
     concurrency_key: str | None = None
     key_concurrency: int = 1
+    celery_options: Mapping[str, Any] | None = None
+    # The `eta` of a canvas's task.
+    not_before: float | None = None
 
 
 @dataclass(frozen=True)
@@ -106,8 +111,11 @@ class CheckedOptions:
         if self is NO_OPTIONS or weaker is NO_OPTIONS:
             return weaker if self is NO_OPTIONS else self
         given = self.values.keys() | self.functions.keys()
+        values = {k: v for k, v in weaker.values.items() if k not in given} | dict(self.values)
+        if inherited := weaker.values.get("celery_options"):
+            values["celery_options"] = {**inherited, **values["celery_options"]}
         return CheckedOptions(
-            {k: v for k, v in weaker.values.items() if k not in given} | dict(self.values),
+            values,
             {k: f for k, f in weaker.functions.items() if k not in given} | dict(self.functions),
         )
 
@@ -169,6 +177,7 @@ _CHECKS: dict[str, Callable[[object, str], Any]] = {
     "rate": _check_rate,
     "concurrency_key": check_text,
     "key_concurrency": check_count,
+    "celery_options": check_celery_options,
 }
 _MAY_BE_FUNCTIONS = {"backoff", "timeout", "queue", "concurrency_key"}
 _MAY_BE_NONE = {"timeout", "delay", "queue", "concurrency", "rate", "concurrency_key"}

@@ -1,24 +1,51 @@
 """The ways in which an attempt ends. The worker reports one, and `nodes.attempts` acts on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
+from celery_tsumugi.model.canvas import Piece
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 
 
+class Backend(Enum):
+    """What an attempt has left in Celery's result backend under its task's id."""
+
+    UNTOUCHED = auto()
+    # A state that is not its last, or none where its last should be.
+    BEHIND = auto()
+    FINAL = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Ending:
+    backend: Backend = Backend.UNTOUCHED
+    # What it has raised, as that backend encodes it. Only for a task that shows there.
+    exception: str | None = None
+    # Celery has dealt with its errbacks, so the engine must fire none.
+    has_called_errbacks: bool = False
+    # What it has linked to its end, and the plan of that and of a replacement.
+    links: Job | None = None
+    pieces: Sequence[Piece] = ()
+
+
 @dataclass(frozen=True)
-class Succeeded:
+class Succeeded(_Ending):
     result: str
     spawned: Sequence[Job] = ()
     # The body has registered clean-ups, which an abort calls for even now.
     undoable: bool = False
     # So many chunks of the spawned children are in the store already.
     staged: int = 0
+    # It has emptied `request.chain`.
+    halts: bool = False
+    replacement: Job | None = None
 
 
 @dataclass(frozen=True)
-class Raised:
+class Raised(_Ending):
     failure: Failure
     recoverable: bool = True
     # This worker's code refused the input, before the body. Newer code may take it.
@@ -26,22 +53,36 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class TimedOut:
+class Ignored(_Ending):
+    """The task raised Celery's ``Ignore``."""
+
+
+@dataclass(frozen=True)
+class Requeued(_Ending):
+    """The task raised Celery's ``Reject`` with ``requeue``."""
+
     failure: Failure
 
 
 @dataclass(frozen=True)
-class Retried:
+class TimedOut(_Ending):
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Retried(_Ending):
     """The task called Celery's ``retry()``, perhaps with other arguments or another queue."""
 
     failure: Failure
     due: float
     payload: str | None = None
     queue: str | None = None
+    # For a task of a canvas: the options that it has changed.
+    celery_options: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
-class Suspended:
+class Suspended(_Ending):
     """The body goes on when the first of these happens."""
 
     until: float | None = None
@@ -52,15 +93,15 @@ class Suspended:
 
 
 @dataclass(frozen=True)
-class Lost:
+class Lost(_Ending):
     reason: str
 
 
 @dataclass(frozen=True)
-class Stopped:
+class Stopped(_Ending):
     """The attempt was revoked, or it saw that its run is aborted."""
 
     reason: str
 
 
-Outcome = Succeeded | Raised | TimedOut | Retried | Suspended | Lost | Stopped
+Outcome = Succeeded | Raised | Ignored | Requeued | TimedOut | Retried | Suspended | Lost | Stopped

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.errors import StoreFormatError
 
-FORMAT = 1
+# The latest. Only the run of a canvas needs it, so older workers can share in all others.
+FORMAT = 2
 
 # What reading a spoilt record, or one of a newer format, may raise.
 UNREADABLE = StoreFormatError, LookupError, TypeError, ValueError
@@ -71,6 +72,10 @@ class Record:
     def lasting(cls, until: Until) -> frozenset[str]:
         return frozenset(name for name, each in cls.fields.items() if each.until is until)
 
+    @property
+    def format(self) -> int:
+        return 1
+
     def forget(self, names: Set[str]) -> None:
         """Puts these fields back to their defaults."""
         for name in self.__dict__.keys() & names:
@@ -78,7 +83,7 @@ class Record:
 
     def pack(self) -> str:
         fields = self.fields
-        data: dict[str, Any] = {"v": FORMAT} if self.versioned else {}
+        data: dict[str, Any] = {"v": self.format} if self.versioned else {}
         for name, value in self.__dict__.items():
             if (each := fields.get(name)) and value != each.default:
                 data[each.key] = value if each.simplify is None else each.simplify(value)

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.model import node_fields as fields
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort, Claimable, Lane
 from celery_tsumugi.model.packing import Record, stored
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
-from celery_tsumugi.model.states import FINISHED, RUN_FINISHED, RunState
+from celery_tsumugi.model.states import FAILED, FINISHED, RUN_FINISHED, RunState
 
 
 class Attempt(NamedTuple):
@@ -76,6 +77,16 @@ class RunRecord(Record):
     error: Failure | None = stored("e", None, Failure._make)
     error_node: str | None = stored("en", None)
     deleting: bool = stored("x", False)
+    # The plan that was stored before the run of a canvas.
+    plan: str | None = stored("pl", None)
+
+    @property
+    def format(self) -> int:
+        return 2 if self.shape.has_canvas else 1
+
+    @property
+    def plan_id(self) -> str:
+        return self.plan or digest(f"{self.nonce} {self.id}")
 
     @property
     def ref(self) -> Ref:
@@ -90,6 +101,9 @@ class NodeRecord(
     Claimable,
     fields.StateFields,
     fields.AssignmentFields,
+    fields.CanvasFields,
+    fields.BlameFields,
+    fields.BackendFields,
     fields.PlaceFields,
     fields.DispatchFields,
     fields.RoutingFields,
@@ -134,6 +148,47 @@ class NodeRecord(
     @property
     def finished(self) -> bool:
         return self.state in FINISHED
+
+    @property
+    def is_broken(self) -> bool:
+        """It has failed, or was not reached because of a failure."""
+        return self.state in FAILED or self.upstream_failed
+
+    @property
+    def has_failed_members(self) -> bool:
+        return self.kind is Kind.GROUP and self.state in FAILED
+
+    @property
+    def is_canvas_task(self) -> bool:
+        return self.role is not None and self.kind is Kind.TASK
+
+    @property
+    def is_shown(self) -> bool:
+        """Its task has a place in Celery's result backend."""
+        return self.is_canvas_task or self.has_state or self.is_stored
+
+    @property
+    def owes_state(self) -> bool:
+        """Celery's result backend must yet learn how its task has ended."""
+        is_open = self.has_state or (self.is_canvas_task and not self.work_done)
+        return is_open and not self.is_stored
+
+    @property
+    def task_id(self) -> str:
+        """Its id in Celery, on every attempt. A canvas gives its own; any other is derived."""
+        if self.role and self.options and "celery_options" in self.options:
+            return str(self.options["celery_options"]["task_id"])
+        return self._derived_id()
+
+    @property
+    def message_id(self) -> str:
+        """Workers discard a revoked id for hours, so a resume sends the task under another."""
+        return self._derived_id() if self.revocations else self.task_id
+
+    def _derived_id(self) -> str:
+        run = self.run
+        h = digest(f"{run.nonce} {run.id} {self.id} {self.step_generation} {self.revocations}")
+        return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-a{h[17:20]}-{h[20:]}"
 
     @property
     def is_on_first_pass(self) -> bool:

@@ -33,6 +33,7 @@ class Settings:
     scheduler_queue: str = "celery"
     cancel_grace: float | None = None
     callback_timeout: float | None = None
+    durable_canvas: bool = False
 
     @property
     def callback_seconds(self) -> float:
@@ -87,6 +88,21 @@ def _check_defaults(value: object, what: str) -> CheckedOptions:
         raise ValueError(f"{what}: {error}") from None
 
 
+def has_durable_canvas(conf: Mapping[str, Any]) -> bool:
+    """It is read for each canvas, and by itself: an app with it off is not ours to refuse."""
+    name = "tsumugi_durable_canvas"
+    try:
+        return _check_flag(_look_up(conf, name) or False, name)
+    except ValueError as error:
+        raise ConfigurationError(str(error)) from None
+
+
+def _check_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{what} must be True or False, not {value!r}")
+    return value
+
+
 def _check_url(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{what} must be a URL as a string")
@@ -106,5 +122,6 @@ _CHECKS: dict[str, Callable[[object, str], Any]] = {
     "lease": check_seconds,
     "scheduler_queue": check_text,
     "callback_timeout": check_seconds,
+    "durable_canvas": _check_flag,
     "cancel_grace": partial(check_seconds, zero=True),
 }

@@ -22,6 +22,12 @@ class Kind(StrEnum):
     FAN_OUT = "fan_out"
     SUBFLOW = "subflow"
     EVENT = "event"
+    # The parts of a Celery canvas that have no task of their own.
+    CHAIN = "chain"
+    GROUP = "group"
+
+
+CONTAINERS = frozenset({Kind.CHAIN, Kind.GROUP})
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,10 @@ class Shape:
         return tuple(node.id for node in self.nodes if node.trigger == "finally")
 
     @cached_property
+    def has_canvas(self) -> bool:
+        return any(Kind.CHAIN in (node.kind, node.child_kind) for node in self.nodes)
+
+    @cached_property
     def text(self) -> str:
         return dumps(asdict(self))
 
@@ -86,6 +96,11 @@ class Shape:
     @classmethod
     def single(cls, name: str, input: str = "") -> "Shape":
         return cls(name, (NodeShape(MAIN, task=name),), MAIN, is_flow=False, input=input)
+
+    @classmethod
+    def canvas(cls, name: str) -> "Shape":
+        """All canvases have this one shape. Their tasks are the children of its node."""
+        return cls(name, (NodeShape(MAIN, Kind.CHAIN),), MAIN, is_flow=False)
 
     @classmethod
     def parse(cls, text: str) -> "Shape":

@@ -38,8 +38,8 @@ NODE_TRANSITIONS: dict[NodeState, frozenset[NodeState]] = {
     _N.PENDING: _SENT_ON | _STOPPED | {_N.SKIPPED, _N.COMPLETED},
     _N.SCHEDULED: _SENT_ON | _STOPPED,
     _N.QUEUED: _SENT_ON | _STOPPED | {_N.RUNNING},
-    _N.RUNNING: _SENT_ON | FAILED | {_N.COMPLETED},
-    _N.WAITING: _SENT_ON | FAILED | {_N.COMPLETED},
+    _N.RUNNING: _SENT_ON | FINISHED,
+    _N.WAITING: _SENT_ON | FINISHED,
     # Only a resume leaves a finished state.
     **dict.fromkeys(FINISHED, frozenset({_N.PENDING})),
 }

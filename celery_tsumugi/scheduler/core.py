@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from celery_tsumugi.engine.world import Definitions
+from celery_tsumugi.model.canvas import BackendWrite
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import Message, Notice, Receipt
 from celery_tsumugi.model.settings import Settings
@@ -47,6 +48,10 @@ class Publisher(Protocol):
     def send_event(self, kind: str, hostname: str, fields: dict[str, Any]) -> None:
         """Sends one of Celery's events to its monitors."""
         return None
+
+    def write_to_backend(self, writes: Sequence[BackendWrite]) -> list[Ref]:
+        """Writes to Celery's result backend, and says for which nodes and runs that is done."""
+        return [write.ref for write in writes]
 
     def backlog(self, queue: str) -> int | None:
         """How many messages wait in a queue. The reading may be up to half a lease old.

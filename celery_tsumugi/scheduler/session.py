@@ -6,11 +6,12 @@ fit into it as *follow-ups*. Each has a timer in the store too, so dropping one 
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from celery_tsumugi.engine.canvas import endings
 from celery_tsumugi.engine.children import expansion, staging
 from celery_tsumugi.engine.cluster import delivery, messages
 from celery_tsumugi.engine.data import Missing
@@ -75,7 +76,13 @@ class ClaimedCallbacks(NamedTuple):
     tokens: Mapping[Ref, str]
 
 
-FollowUp = Ref | ClaimedCallbacks | Expander
+class Stored(NamedTuple):
+    """The nodes and runs that no longer wait for Celery's result backend."""
+
+    refs: Sequence[Ref]
+
+
+FollowUp = Ref | ClaimedCallbacks | Expander | Stored
 
 
 class Session:
@@ -125,13 +132,14 @@ class Session:
         the rest is left for a later call.
         """
         budget = _FOLLOW_UPS_HERE
-        passed_on = []
+        passed_on: list[Ref] = []
         while self.follow_ups:
             work = self.follow_ups.popleft()
-            if isinstance(work, Ref):
+            if isinstance(work, Ref | Stored):
                 budget -= 1
                 if budget < 0:
-                    passed_on.append(work)
+                    # A write to the backend that is not noted is simply made again.
+                    passed_on += [work] if isinstance(work, Ref) else work.refs
                     continue
             try:
                 if found := self.work_on(work, then):
@@ -158,6 +166,8 @@ class Session:
         def rule(draft: Draft) -> T | None:
             if isinstance(work, Ref):
                 reconcile(draft, work)
+            elif isinstance(work, Stored):
+                endings.stored(draft, work.refs)
             else:
                 draft.timers.woken.update(dict.fromkeys(work.tokens))
             reconcile_woken(draft)
@@ -185,6 +195,9 @@ class Session:
         for queue in effects.probes:
             publisher.send_probe(queue, draft.now)
 
+        writes = list(effects.backend_writes.values())
+        if writes and (refs := publisher.write_to_backend(writes)):
+            self.follow_ups.append(Stored(refs))
         for ref, time in draft.timers.due.items():
             if time is Soon.HERE and ref not in self.follow_ups:
                 self.follow_ups.append(ref)

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from celery_tsumugi.api import starting
+from celery_tsumugi.api import durable_canvas, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.codec.values import encode
-from celery_tsumugi.definition.registry import Registry, as_runnable
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_signature
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.eager import LocalRuntime
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import events as event_rules
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.errors import InvalidInputError, InvalidStateError
+from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.messages import Notice
 from celery_tsumugi.model.states import RUN_FINISHED
 
@@ -42,18 +43,13 @@ class _WithEvents(LocalRuntime):
 
 
 def run_locally(
-    flow: Runnable[J, R],
-    input: J | Mapping[str, Any] | None = None,
+    flow: Runnable[J, R] | Mapping[str, Any],
+    input: J | Args[...] | Mapping[str, Any] | None = None,
     *,
     events: Mapping[str, object] | None = None,
 ) -> Run[R]:
     """Runs the real tasks in this process, skipping sleeps and backoff."""
-    if as_runnable(flow) is None:
-        raise InvalidInputError(
-            f"run_locally takes a flow or a workflow, not {flow!r}; "
-            "call a task directly, under fake_context()"
-        )
-    run = starting.prepare(_WithEvents(flow.owner, events or {}), flow, input, {})()
+    run = starting.prepare(_WithEvents(_registry_of(flow), events or {}), flow, input, {})()
     if run.status(detail="none").state not in RUN_FINISHED:
         waiting = (node for node in run.nodes(detail="none") if node.waiting_for)
         causes = "; ".join(f"{node.id!r} waits for {node.waiting_for}" for node in waiting)
@@ -61,3 +57,16 @@ def run_locally(
             f"run {run.id!r} cannot finish: {causes}. Pass what it waits for as events={{...}}."
         )
     return run
+
+
+def _registry_of(target: Any) -> Registry:
+    if is_signature(target):
+        if (runtime := durable_canvas.runtime_of(target.app)) is None:
+            raise InvalidInputError("the app of this signature has no Tsumugi(app)")
+        return runtime.registry
+    if (runnable := as_runnable(target)) is None:
+        raise InvalidInputError(
+            f"run_locally takes a flow, a workflow or a signature, not {target!r}; "
+            "call a task directly, under fake_context()"
+        )
+    return cast(Registry, runnable.owner)

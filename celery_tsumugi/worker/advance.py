@@ -19,6 +19,7 @@ from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.worker import scratchpads
+from celery_tsumugi.worker.errbacks import Errbacks
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
 
@@ -66,8 +67,10 @@ attempt_ended.connect(Advance.on_attempt_ended, weak=False)
 
 
 def register(app: Celery, runtime: Runtime) -> None:
-    if message_format.ADVANCE not in (tasks := compat.registered_tasks(app)):
-        # A class of its own, since Celery binds classes to apps.
-        task = type("Advance", (Advance,), {"__module__": __name__, "runtime": runtime})()
-        tasks[message_format.ADVANCE] = task
-        task.bind(app)
+    """Registers our own tasks. Each gets a class of its own, since Celery binds classes to apps."""
+    tasks = compat.registered_tasks(app)
+    for cls in Advance, Errbacks:
+        if cls.name not in tasks:
+            fields = {"__module__": cls.__module__, "runtime": runtime}
+            tasks[cls.name] = task = type(cls.__name__, (cls,), fields)()
+            task.bind(app)

@@ -12,19 +12,19 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from celery import Task, states
-from celery.exceptions import Ignore
 
 from celery_tsumugi import compat, telemetry
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt, current_scope
 from celery_tsumugi.body.context import NodeContext, current_context
+from celery_tsumugi.body.execution import NotNeeded
 from celery_tsumugi.broker import message_format
 from celery_tsumugi.broker.publisher import is_limited
+from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts, claims
@@ -35,8 +35,16 @@ from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.node_fields import Holder
-from celery_tsumugi.model.outcomes import Lost, Outcome, Raised, Stopped, Succeeded, TimedOut
-from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.outcomes import (
+    Backend,
+    Lost,
+    Outcome,
+    Raised,
+    Stopped,
+    Succeeded,
+    TimedOut,
+)
+from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
 from celery_tsumugi.worker import observing
@@ -50,6 +58,7 @@ from celery_tsumugi.worker.pool import (
 )
 from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note, Scratchpad
+from celery_tsumugi.worker.task_requests import TaskRequests
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -79,6 +88,7 @@ class Delivery:
         self._worker = worker = WorkerInfo(*request.pop(WORKER_INFO))
         self._message = kwargs
         self._entries = message_format.entries(kwargs)
+        self._requests = TaskRequests(request, self._entries[0], runtime.has_workers)
         self._unclaimed = deque(self._entries)
         holder = Holder(worker.boot, self._entries[0].dispatch_id, os.getpid())
         may_swap = not message_format.has_additions(kwargs)
@@ -106,22 +116,23 @@ class Delivery:
             log_failure(f"run {self._entries[0].run_id!r}", error)
             if self._scratchpad:
                 self._scratchpad.wipe()
-        return self._first_result or compat.trace_result(Ignore(), states.IGNORED)
+        return self._first_result or compat.trace_result(NotNeeded(), states.IGNORED)
 
     def _claim(self) -> NodeRecord | None:
         self._session.active_claims = {}
         with self._claiming_callbacks():
-            rule = partial(claims.claim, entry=self._unclaimed[0], claimant=self._claimant)
+            is_first = self._first_result is None and self._unclaimed[0] is self._entries[0]
+            claimant = self._claimant._replace(task_id=self._task_id if is_first else None)
+            rule = partial(claims.claim, entry=self._unclaimed[0], claimant=claimant)
             claim = self._session.commit(rule)
         return self._follow_up(claim, carry=False)
 
     def _begin(self, node: NodeRecord) -> Attempt:
-        task_id = self._task_id
-        if self._first_result is not None:
-            # The last part of a UUID is random, as a token is. Making a new one is slow.
-            task_id = task_id[:-12] + (node.token or "")[-12:]
+        is_own = node.ref[1:] == self._entries[0][:2]
+        is_as_sent = is_own and self._first_result is None and not node.role
+        task_id = self._task_id if is_as_sent else node.task_id
         # The main process knows only of the message's first node.
-        if self._scratchpad and node.ref[1:] != self._entries[0][:2]:
+        if self._scratchpad and not is_own:
             self._scratchpad.write(Note(node.ref.name, task_id))
         return Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
 
@@ -221,7 +232,9 @@ class Delivery:
 
     def _save_result(self, attempt: Attempt, outcome: Outcome, definition: str) -> bool:
         """Leaves a result with the main process. Tells whether callbacks may delay its commit."""
-        if not self._scratchpad or not isinstance(outcome, Succeeded) or outcome.spawned:
+        if not self._scratchpad or not isinstance(outcome, Succeeded):
+            return False
+        if outcome.spawned or outcome.pieces or outcome.halts or outcome.backend is Backend.BEHIND:
             return False
         now, ref, token = time.monotonic(), attempt.node.ref, attempt.token
         saved = token, outcome.result, outcome.undoable, now, definition
@@ -233,7 +246,11 @@ class Delivery:
     def _trace(self, attempt: Attempt) -> tuple[Outcome, Any]:
         """Runs the body through Celery's tracer. Returns the outcome, and the tracer's result."""
         node, task = attempt.node, attempt.task
-        payload = self._session.peek(keys.payload(node.run.id, node.id))
+        if node.role:
+            payload = self._session.view(partial(values.whole_payload, node=node))
+        else:
+            payload = self._session.peek(keys.payload(node.run.id, node.id))
+        attempt.payload = payload
         try:
             args, kwargs = self._registry.arguments(task.name, payload)
         except Exception as error:
@@ -241,21 +258,19 @@ class Delivery:
             return refusal, compat.trace_result(error, states.FAILURE)
         if self._hand_over(attempt, Args(*args, **kwargs), payload):
             stopped = Stopped("it was left to another worker")
-            return stopped, compat.trace_result(Ignore(), states.IGNORED)
+            return stopped, compat.trace_result(NotNeeded(), states.IGNORED)
         if task.name == self._request["task"]:
             args, kwargs = message_format.with_additions(self._message, args, kwargs)
         current_attempt.set(attempt)
         current_context.set(NodeContext(attempt))
         current_scope.set(None)
-        request = self._request_for(attempt, args, kwargs)
+        request = self._requests.make(attempt, args, kwargs)
         try:
             result = self._tracer_of(task)(attempt.task_id, args, kwargs, request)
         except Exception as error:
             logger.exception("A hook of task %s raised.", task.name)
-            outcome = attempt.outcome or execution.outcome_of(attempt, error)
-            return outcome, compat.trace_result(error, states.FAILURE)
-        # With no outcome, the body was not reached: `before_start` has raised.
-        return attempt.outcome or execution.outcome_of(attempt, _error_in(result)), result
+            result = compat.trace_result(error, states.FAILURE)
+        return execution.conclude(attempt, compat.error_in(result)), result
 
     def _hand_over(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
         """Leaves the node to another worker if its arguments suit another version of the task."""
@@ -267,28 +282,6 @@ class Delivery:
             is_expected = signature.is_for_more_parameters(payload)
             return bool(attempt.commit(partial(attempts.hand_over, is_expected=is_expected)))
         return False
-
-    def _request_for(self, attempt: Attempt, args: Any, kwargs: Any) -> dict[str, Any]:
-        """A node that the message only carries gets the request of a message of its own."""
-        node, first = attempt.node, self._entries[0]
-        request = dict(
-            self._request, id=attempt.task_id, retries=node.retries, args=args, kwargs=kwargs
-        )
-        if (node.run.id, node.id) != (first.run_id, first.node_id):
-            if node.run.id != first.run_id:
-                for name in RunRecord.unpack(first.run_record).headers or ():
-                    request.pop(name, None)
-                request |= deepcopy(dict(node.run.headers or {}))
-            request |= {"task": node.task, "shadow": None, "argsrepr": None, "kwargsrepr": None}
-            request |= {"correlation_id": attempt.task_id}
-            own_queue = NodeRecord.unpack(first.node_record).queue
-            if (node.task, node.queue) != (self._request["task"], own_queue):
-                request["delivery_info"] = {"exchange": "", "routing_key": node.queue}
-        return request
-
-
-def _error_in(result: Any) -> BaseException:
-    return compat.error_in(result) or InvalidInputError("Celery's tracer did not call the task")
 
 
 def _death(error: BaseException) -> Outcome | None:

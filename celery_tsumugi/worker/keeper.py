@@ -12,9 +12,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from celery_tsumugi.engine.canvas import endings
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.errors import StoreFormatError
+from celery_tsumugi.model.canvas import BackendWrite
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import LOG, Message, Notice, Receipt
 from celery_tsumugi.scheduler.core import Relay, Scheduler
@@ -175,6 +177,10 @@ class BackgroundRelay(Relay):
     def send_probe(self, queue: str, sent_at: float) -> None:
         self._background.submit("advance", partial(self._publisher.send_probe, queue, sent_at))
 
+    def write_to_backend(self, writes: Sequence[BackendWrite]) -> list[Ref]:
+        self._background.submit("the result backend", partial(self._write, writes))
+        return []
+
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (-math.inf, None))
         age = self._scheduler.elapsed() - asked_at
@@ -195,6 +201,10 @@ class BackgroundRelay(Relay):
     def _send(self, messages: Sequence[Message]) -> None:
         if receipts := self._publisher.send(messages):
             self._report(partial(delivery.after_send, receipts=receipts))
+
+    def _write(self, writes: Sequence[BackendWrite]) -> None:
+        if refs := self._publisher.write_to_backend(writes):
+            self._report(partial(endings.stored, refs=refs))
 
     def _measure(self, queue: str) -> None:
         asked_at = self._scheduler.elapsed()

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 from celery import Task, states
-from celery.exceptions import Ignore
 
 from celery_tsumugi import compat
 from celery_tsumugi.body.attempt import current_attempt
+from celery_tsumugi.body.execution import NotNeeded
 from celery_tsumugi.broker import calls, message_format, overrides
 from celery_tsumugi.broker.calls import is_overridden
 from celery_tsumugi.engine.cluster import approvals, delivery
-from celery_tsumugi.model import keys
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.retries import endless_retries
@@ -42,7 +41,7 @@ def deliver(
         # Its sender lacks the task, so the override has not been asked yet.
         session = Session(runtime.scheduler, endless_retries)
         session.commit(partial(delivery.send_again, entries=entries))
-        return compat.trace_result(Ignore(), states.IGNORED)
+        return compat.trace_result(NotNeeded(), states.IGNORED)
 
     result = Delivery(runtime, _recording_tracer, task, task_id, kwargs, request, scratchpad).run()
     if compat.state_in(result) in _UNFINISHED:
@@ -58,7 +57,7 @@ def _refuse_stray(runtime: Runtime, task: Task, request: dict[str, Any]) -> Any:
     entries = filter(None, [message_format.stray_entry(task.name, request)])
     rule = partial(delivery.refused, entries=list(entries), state=NodeState.FAILED, failure=failure)
     Session(runtime.scheduler, endless_retries).commit(rule)
-    return compat.trace_result(Ignore(), states.IGNORED)
+    return compat.trace_result(NotNeeded(), states.IGNORED)
 
 
 def _recording_tracer(task: Task) -> compat.Tracer:
@@ -70,8 +69,7 @@ def _trace(task: Task, task_id: str, args: Any, kwargs: Any, request: Any) -> An
     assert attempt is not None
     node = attempt.node
     run_id, node_id = node.run.id, node.id
-    payload = attempt.session.peek(keys.payload(run_id, node_id))
-    given = calls.arguments_of(attempt.registry, task.name, payload)
+    given = calls.arguments_of(attempt.registry, task.name, attempt.payload)
     fallback = overrides.implied_approval(task, task_id, given, (args, kwargs), node.retries)
     # A session of its own, since the attempt's holds what the claim has fetched.
     commit = Session(attempt.session.scheduler, endless_retries).commit

@@ -66,11 +66,15 @@ class Report:
             reconcile_woken(draft)
             return then(draft)
 
+        held: dict[str, Any] = {"run_id": node.run.id, "node_id": node.id, "token": token}
+        for piece in outcome.pieces[:-1]:
+            session.commit(partial(attempts.keep_early, piece=piece, **held))
+        if outcome.pieces[1:]:
+            outcome = replace(outcome, pieces=outcome.pieces[-1:])
         if isinstance(outcome, Succeeded) and outcome.spawned:
             # Many children, or large ones, would be too much for one commit.
             *early, _ = staging.chunks(outcome.spawned)
             for number, chunk in enumerate(early):
-                write = partial(attempts.stage_early, number=number, chunk=chunk)
-                session.commit(partial(write, run_id=node.run.id, node_id=node.id, token=token))
+                session.commit(partial(attempts.stage_early, number=number, chunk=chunk, **held))
             outcome = replace(outcome, staged=len(early))
         return session.commit(rule)

@@ -12,20 +12,22 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from celery import Task
-from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from kombu.utils.functional import LRUCache
 
 from celery_tsumugi import compat
+from celery_tsumugi.body.execution import NotNeeded
 from celery_tsumugi.broker import message_format
+from celery_tsumugi.definition.canvas.serializing import encode_exception
+from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import deaths, delivery
 from celery_tsumugi.engine.cluster.deaths import Death
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import TsumugiError
-from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.messages import Entry
+from celery_tsumugi.model.messages import EXPIRED, Entry
 from celery_tsumugi.model.outcomes import Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
@@ -38,6 +40,9 @@ from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.scratchpads import Note, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
+
+# The hooks in this process get no more of a chord's list.
+_ITEMS = 1000
 # The pause before a message of an unknown task is sent again. It grows, since this worker gets
 # every copy while those that have the task are busy.
 _FIRST_PAUSE, _PAUSE_GROWTH = 0.05, 1.5
@@ -77,6 +82,10 @@ def _combined(base: type) -> type:
     return type(base.__name__, (NodeRequest, base), {})
 
 
+def _timed_out(error: BaseException) -> Outcome:
+    return TimedOut(Failure.of(error), exception=encode_exception(error))
+
+
 class _LastWork(NamedTuple):
     """What a dead process was doing."""
 
@@ -105,20 +114,25 @@ class NodeRequest(compat.Request):
         if self.dispatch_ids:
             self.request_dict[WORKER_INFO] = tuple(hosts[self.hostname].worker_info(self))
 
+    @property
+    def store_errors(self) -> bool:
+        """The run may yet repeat a lost task, so it decides what the backend shows."""
+        return not self.entries and super().store_errors
+
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft or not self.dispatch_ids:
             super().on_timeout(soft, timeout)
             return
-        failure = Failure.of(TimeLimitExceeded(timeout))
+        outcome = _timed_out(TimeLimitExceeded(timeout))
         self.mark_ready()
-        self._died(TimedOut(failure), partial(self.on_hard_timeout, timeout))
+        self._died(outcome, partial(self.on_hard_timeout, timeout))
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> None:
         go_on = partial(super().on_failure, exc_info, send_failed_event, return_ok)
         error = compat.exception_in(exc_info)
-        if self.entries and isinstance(error, Ignore):
+        if self.entries and isinstance(error, NotNeeded):
             # Celery sends none, so monitors would show the task as started for ever.
             self.send_event("task-succeeded", result="'suspended, or not needed'", runtime=0)
         # With `return_ok`, the tracer has returned, so the outcome is stored.
@@ -135,7 +149,7 @@ class NodeRequest(compat.Request):
         elif self.entries and isinstance(error, WorkerLostError | SystemExit):
             self._died(lost, partial(self._announce_loss, exc_info, failure))
         else:
-            self._died(TimedOut(failure) if isinstance(error, TimeLimitExceeded) else lost, go_on)
+            self._died(_timed_out(error) if isinstance(error, TimeLimitExceeded) else lost, go_on)
 
     def on_cancelled(self, go_on: Callable[[], object]) -> None:
         if not self.dispatch_ids:
@@ -151,7 +165,7 @@ class NodeRequest(compat.Request):
             return
         if self.entries:
             state = NodeState.FAILED if expired else NodeState.CANCELLED
-            failure = Failure("its message expired" if expired else "its Celery task was revoked")
+            failure = Failure(EXPIRED if expired else "its Celery task was revoked")
             rule = partial(delivery.refused, entries=self.entries, state=state, failure=failure)
             hosts[self.hostname].report(rule)
         go_on()
@@ -191,7 +205,7 @@ class NodeRequest(compat.Request):
             first = draft.records.locate(self.entries[0].run_id, self.entries[0].node_id)
             running = deaths.running_node(draft, death)
             shown = running if running and running.task == self.task.name else first
-            payload = draft.data.peek(keys.payload(shown.run.id, shown.id)) if shown else None
+            payload = values.whole_payload(draft, shown, _ITEMS) if shown else None
             return first, running, payload
 
         first, running, payload = Session(runtime.scheduler, no_retries).commit(read)

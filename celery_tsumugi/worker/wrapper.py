@@ -13,12 +13,10 @@ from typing import Any
 from celery import Task
 
 from celery_tsumugi import compat
-from celery_tsumugi.body import execution
+from celery_tsumugi.body import backend_states, canvas, execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.broker import calls, message_format
-from celery_tsumugi.errors import NonRecoverableError
-from celery_tsumugi.model import keys
 
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
 
@@ -27,6 +25,7 @@ _PATCHED = "_tsumugi_patched"
 
 def patch(task: Task) -> None:
     """May be called again. Only tracers that Celery builds afterwards call the patches."""
+    backend_states.install()
     cls = type(task)
     if _PATCHED not in vars(cls):
         setattr(cls, _PATCHED, True)
@@ -102,26 +101,30 @@ def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -
 
 def _undo_changes(attempt: Attempt, signature: Any) -> None:
     """A retry with the same arguments stores them as they were before the override saw them."""
-    request, node = attempt.task.request, attempt.node
+    request, name = attempt.task.request, attempt.node.task
     if (list(signature.args), signature.kwargs) == (list(request.args), request.kwargs):
-        payload = attempt.commit(
-            lambda draft, _: draft.data.peek(keys.payload(node.run.id, node.id))
-        )
-        if payload:
-            signature.args, signature.kwargs = attempt.registry.arguments(node.task, payload)
+        signature.args, signature.kwargs = attempt.registry.arguments(name, attempt.payload)
 
 
 def _push_request(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
-    """Outside a worker, ``Task.__call__`` of Celery 5.3 and 5.4 hides the tracer's request."""
-    inherited = vars(task.request) if _attempt_of(task) else {}
-    return original(*args, **inherited | kwargs)
+    """Outside a worker, ``Task.__call__`` would hide the tracer's request behind another."""
+    if (attempt := _attempt_of(task)) is None:
+        return original(*args, **kwargs)
+    if attempt.celery.shares_request:
+        return original(*args, **vars(task.request) | kwargs)
+    attempt.celery.shares_request = True
+    return task.request_stack.push(task.request)
 
 
 def _replace(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
-    if _attempt_of(task):
-        raise NonRecoverableError(
-            "replace() cannot be used in a run: use context().spawn(...) or a subflow"
-        )
+    if attempt := _attempt_of(task):
+        return canvas.replace(attempt, partial(original, *args, **kwargs))
+    return original(*args, **kwargs)
+
+
+def _add_to_chord(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
+    if attempt := _attempt_of(task):
+        return canvas.add_to_chord(attempt, *args, **kwargs)
     return original(*args, **kwargs)
 
 
@@ -152,4 +155,5 @@ _PATCHES = {
     "signature_from_request": _signature_from_request,
     "push_request": _push_request,
     "replace": _replace,
+    "add_to_chord": _add_to_chord,
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from celery import Task, shared_task, signals
-from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
+from celery.exceptions import SoftTimeLimitExceeded
 from pydantic import BaseModel
 
 from celery_tsumugi import Args, NonRecoverableError, NotInRunError, Tsumugi, context
@@ -176,13 +176,6 @@ routed = app.task(bind=True, name="routed")(_where)
 routed_by_argument = app.task(bind=True, name="routed_by_argument")(_where)
 with_queue = app.task(bind=True, name="with_queue", queue=OTHER)(_where)
 anywhere = app.task(bind=True, name="anywhere")(_where)
-
-
-@app.task(bind=True)
-def control(self, how):
-    if how == "replace":
-        return self.replace(add.s(1, 2))
-    raise {"ignore": Ignore(), "reject": Reject(requeue=True)}[how]
 
 
 @app.task(soft_time_limit=0.3)

@@ -68,7 +68,6 @@ def one_node_flow(rig, name):
         (lambda f, r: f.node("a", r.echo, input={"value": 1}), "must be a function"),
         (lambda f, r: f.node("a", r.echo, input=lambda i: i), r"input must take \(i, d\)"),
         (lambda f, r: f.node("a", r.echo, when=asyncio.sleep), "when cannot be async"),
-        (lambda f, r: f.node("a", r.echo.s(1)), "not a signature"),
         (lambda f, r: f.node("a", len), "performer makes a task"),
         (lambda f, r: f.node("a", one_node_flow(r, "x")[0]), "use f.subflow"),
         (lambda f, r: f.fan_out("a", r.echo, over=[1]), "over must be a function"),

@@ -23,7 +23,7 @@ def amend(rig, cell, change):
 
 
 ADDITIONS = {
-    "format": ("run", lambda data: data.update(v=2)),
+    "format": ("run", lambda data: data.update(v=3)),
     "field of a run": ("run", lambda data: data.update(new=1)),
     "field of a node": ("node", lambda data: data.update(new=1)),
     "state": ("node", lambda data: data.update(s="NEW")),

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 from greenlet import getcurrent
 
@@ -304,7 +305,7 @@ class Worker(Host):
             request = {"task": message.task, "hostname": self.boot, WORKER_INFO: worker_info}
             tracer_of = partial(_tracer_of, self.world.tally, message)
             envelope = message_format.envelope(message.entries)
-            Delivery(runtime, tracer_of, task, "id", envelope, request, scratchpad).run()
+            Delivery(runtime, tracer_of, task, message.task_id, envelope, request, scratchpad).run()
         else:
             self.world.tally["messages for unknown tasks"] += 1
             self.cluster.moved_at = self.world.now
@@ -315,7 +316,7 @@ def _tracer_of(tally, message, task):
 
     def trace(task_id, args, kwargs, request):
         attempt = current_attempt.get()
-        if task_id != "id":
+        if task_id != message.task_id:
             batched = attempt.node.id in [entry.node_id for entry in message.entries[1:]]
             tally["batched" if batched else "carried alone"] += 1
         try:
@@ -323,6 +324,6 @@ def _tracer_of(tally, message, task):
         except Exception:
             if attempt.outcome is None:
                 raise
-        return True
+        return SimpleNamespace(info=None)
 
     return trace

@@ -218,7 +218,13 @@ class Rig:
         }
         task, envelope = self.app.tasks[message.task], message_format.envelope(message.entries)
         Delivery(
-            self.runtime, eager._tracer_of, task, "id", envelope, request, self.scratchpad
+            self.runtime,
+            eager._tracer_of,
+            task,
+            message.task_id,
+            envelope,
+            request,
+            self.scratchpad,
         ).run()
 
     def advance(self):

@@ -153,14 +153,6 @@ def test_a_remote_performers_options_apply(c):
     assert c.remote_retries.start().wait(60) == 3
 
 
-@pytest.mark.parametrize(
-    ("how", "cure"), [("ignore", "return a value"), ("reject", "self.retry"), ("replace", "spawn")]
-)
-def test_celerys_control_exceptions_fail_the_node_with_advice(c, how, cure):
-    with pytest.raises(RunFailedError, match=cure):
-        run_of(c, c.control, how).wait(60)
-
-
 def test_a_rate_limit_applies_and_keeps_a_task_from_being_batched(c):
     c.throttled.start().wait(60)
     assert c.main.log.count(f"{c.rate_limited.name}[") == 10

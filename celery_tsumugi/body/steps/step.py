@@ -12,8 +12,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
-from celery import Signature
-from celery.exceptions import Retry
+from celery.exceptions import Ignore, Reject, Retry
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
@@ -24,7 +23,7 @@ from celery_tsumugi.codec import hints, restoring
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.registry import as_runnable, is_flow, is_task
+from celery_tsumugi.definition.registry import as_runnable, is_signature, is_task, kind_of
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal, transitions
@@ -72,14 +71,9 @@ class Step:
     def do(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
     # fmt: on
     def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs ``fn`` once and remembers its result. A task or a flow runs as a child node."""
+        """Runs ``fn`` once and remembers its result. A task, canvas or flow is a child node."""
         if type(fn) is partial:
             fn, args, kwargs = fn.func, fn.args + args, fn.keywords | kwargs
-        if not is_task(fn) and isinstance(fn, Signature):
-            raise InvalidInputError(
-                f"step {name!r}: give the task and its arguments, step.do(name, task, *args), "
-                "not a signature"
-            )
         full, record = self._replay.enter(name)
         if self._replay.skips(record):
             return _not_run(full)
@@ -89,12 +83,13 @@ class Step:
             if record and record.kind == "failed":
                 self._raise_again(record)
             # An aborted run starts no child, so a clean-up calls a task like any function.
-            if (is_task(fn) and not self._replay.is_cleaning_up) or as_runnable(fn):
+            is_sent = is_task(fn) or is_signature(fn)
+            if (is_sent and not self._replay.is_cleaning_up) or as_runnable(fn):
                 return _run_as_child(self._replay, full, record, fn, Args(*args, **kwargs))
             if record is None or record.kind != "done":
                 record = self._call(full, partial(fn, *args, **kwargs))
-        except Retry:
-            # No failure to remember: the step runs again in the attempt that it asks for.
+        except (Retry, Ignore, Reject):
+            # No failure to remember: the step runs again if the task does.
             raise
         except Exception as error:
             self._replay.scope.raised.append((full, error))
@@ -298,15 +293,16 @@ def _run_as_child(
     replay: Replay, name: str, record: StepRecord | None, target: Any, given: Args[...]
 ) -> Any:
     attempt, registry, key = replay.attempt, replay.attempt.registry, _child_key(name)
-    kind = Kind.SUBFLOW if is_flow(target) else Kind.TASK
+    kind = kind_of(target)
     rebuild = partial(registry.rebuild_result, registry.name_of(target), kind)
     if record and record.kind == "done" and record.value:
         return rebuild(Stored(record.value))
     result: Any
     child, result = attempt.commit(partial(_read_child, key)) or (None, None)
-    if child and child.state is NodeState.COMPLETED:
-        # A flow's result may be a huge fan-out, so it stays where it is.
-        copy = None if kind is Kind.SUBFLOW else result.text or "null"
+    if child and child.state in (NodeState.COMPLETED, NodeState.SKIPPED):
+        # A flow's or a canvas's result may be huge, so it stays where it is.
+        is_own = kind is Kind.TASK and isinstance(result, Stored)
+        copy = result.text or "null" if is_own else None
         if not (record and record.kind == "done"):
             replay.store(name, "done", copy)
         return rebuild(result)

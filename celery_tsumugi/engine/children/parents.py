@@ -11,6 +11,7 @@ would hold back the others. If they go to several queues, each queue has a lane 
 
 from collections.abc import Sequence
 
+from celery_tsumugi.engine.canvas import summaries
 from celery_tsumugi.engine.children import staging
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
@@ -19,9 +20,9 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.shape import CONTAINERS, Kind
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import PAGE, Range
+from celery_tsumugi.model.transaction import PAGE, Range, Size
 
 MIN_WINDOW = 128
 # Added to the slots in use when no child is left to release, so that the alarm stays silent.
@@ -44,7 +45,7 @@ def retry_failed(draft: Draft, node: NodeRecord) -> None:
     transitions.end_work(draft, node, NodeState.COMPLETED)
 
 
-def create_child(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
+def create_child(draft: Draft, parent: NodeRecord, job: Job, detached: bool = False) -> NodeRecord:
     run_id = parent.run.id
     child = NodeRecord(
         index=parent.children,
@@ -52,16 +53,19 @@ def create_child(draft: Draft, parent: NodeRecord, job: Job) -> NodeRecord:
         own_kind=job.kind,
         step_generation=parent.step_generation,
         idempotency_salt=parent.idempotency_salt,
-    ).place(parent.run, f"{parent.id}:{job.key}")
+    ).place(parent.run, f"{parent.id}:{job.key or parent.children}")
     draft.records.create_node(child)
     assignments.assign(draft, child, job)
+    if job.role or detached or parent.is_aside:
+        assignments.place_below(parent, child, detached=detached)
+        summaries.add_member(draft, child)
     if not parent.children:
         draft.data.insert(keys.owned(run_id), keys.children(run_id, parent.id), 0)
         draft.counters.reset(keys.open_children(run_id, parent.id), 0)
     parent.children += 1
     draft.data.insert(keys.children(run_id, parent.id), child.id, child.index)
     draft.counters.add(keys.count(run_id, NodeState.PENDING), 1)
-    draft.counters.add(keys.open_children(run_id, parent.id), 1)
+    draft.counters.add(keys.open_children(run_id, parent.id), not detached)
     return child
 
 
@@ -101,7 +105,8 @@ def _stop_page(draft: Draft, node: NodeRecord) -> None:
 
 def _start_scan(draft: Draft, node: NodeRecord, scan: str, count: int) -> None:
     node.scan, node.cursor = scan, -1
-    if count > MIN_WINDOW * _batch(node) and not staging.has_several_queues(draft, node):
+    is_wide = count > MIN_WINDOW * _batch(node) and node.kind is not Kind.CHAIN
+    if is_wide and not staging.has_several_queues(draft, node):
         node.window = _window(draft)
         draft.counters.reset(keys.window_slots(node.run.id, node.id), -(node.window // 2))
 
@@ -134,13 +139,11 @@ def _release(draft: Draft, node: NodeRecord) -> None:
         room = max(0, min(room, free * _batch(node)))
     chosen, exhausted = (_failed_page if node.scan == _RETRY else _new_page)(draft, node, room)
     for child in chosen:
-        node.cursor = child.index
+        node.cursor = max(node.cursor, child.index)
         draft.timers.wake(child.ref)
     if node.window:
         draft.counters.add(window_slots, _take_window_slots(node, chosen), alarm=node.ref)
-    elif (node.chunks > 1 or node.children > MIN_WINDOW) and staging.has_several_queues(
-        draft, node
-    ):
+    elif _has_windows_by_queue(draft, node):
         size = _window(draft) * _batch(node)
         for child in chosen:
             places.join_window(child, node, size)
@@ -151,6 +154,11 @@ def _release(draft: Draft, node: NodeRecord) -> None:
             draft.timers.wake(node.ref)
     elif node.built < node.chunks or len(chosen) == page_size or not node.window:
         draft.timers.soon(node.ref)
+
+
+def _has_windows_by_queue(draft: Draft, node: NodeRecord) -> bool:
+    is_wide = (node.chunks > 1 or node.children > MIN_WINDOW) and node.kind is not Kind.CHAIN
+    return is_wide and staging.has_several_queues(draft, node)
 
 
 def _take_window_slots(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
@@ -180,8 +188,12 @@ def _new_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecor
 
 
 def _failed_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRecord], bool]:
-    page = draft.data.peek(_page(node, keys.failed_children(node.run.id, node.id), room + 1))
-    chosen = draft.records.nodes(node.run, (child_id for child_id, _ in page[:room]))
+    # The steps that a canvas has not reached are in no set, but go on too.
+    key = keys.children if node.kind in CONTAINERS else keys.failed_children
+    page = draft.data.peek(_page(node, key(node.run.id, node.id), room + 1))
+    seen = draft.records.nodes(node.run, (child_id for child_id, _ in page[:room]))
+    chosen = [child for child in seen if child.is_broken]
+    node.cursor = seen[-1].index if seen else node.cursor
     for child in chosen:
         redo.clear_failure(draft, child, node)
         transitions.reopen(draft, child)
@@ -198,8 +210,18 @@ def _build(draft: Draft, node: NodeRecord) -> list[NodeRecord]:
 def _close(draft: Draft, node: NodeRecord) -> None:
     state, error = node.pending_state or NodeState.COMPLETED, node.error
     failed_set = keys.failed_children(node.run.id, node.id)
-    failed = draft.data.size(failed_set)
     is_fan_out = node.kind is Kind.FAN_OUT
+    if node.work_done and (node.kind in CONTAINERS or node.role or node.is_replaced):
+        first_failed = Range(failed_set, 1)
+        draft.data.need((Size(failed_set), first_failed, *summaries.reads(node)))
+        ids = dict(draft.data.peek(first_failed)) if draft.data.size(failed_set) else {}
+        state, error = summaries.conclude(draft, node, *draft.records.nodes(node.run, ids))
+        transitions.finish_or_undo(draft, node, state, error)
+        return
+    if is_fan_out:
+        draft.data.need((Size(failed_set), skipped := keys.halted(node.run.id, node.id)))
+        node.skipped_children = draft.counters.value(skipped)
+    failed = draft.data.size(failed_set)
     node.failed_children = failed if is_fan_out else 0
     tolerated = node.declared.max_failures if is_fan_out and node.declared else 0
     if state is NodeState.COMPLETED and failed:

@@ -6,13 +6,15 @@ takes the chunks back one at a time.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.transaction import PAGE
 
 # About the most bytes of payloads in one chunk, and that one commit releases.
@@ -25,7 +27,7 @@ def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
     size = 0
     for job in jobs:
         chunk.append(job)
-        size += len(job.payload)
+        size += job.size
         if len(chunk) == PAGE or size >= MAX_BYTES:
             yield chunk
             chunk, size = [], 0
@@ -34,7 +36,7 @@ def chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
 
 
 def write_chunk(draft: Draft, node: NodeRecord, number: int, chunk: Sequence[Job]) -> None:
-    draft.data.put(keys.chunk(node.run.id, node.id, number), dumps(list(map(tuple, chunk))))
+    draft.data.put(keys.chunk(node.run.id, node.id, number), dumps([job.data() for job in chunk]))
 
 
 def stage(
@@ -42,19 +44,36 @@ def stage(
 ) -> None:
     if not is_written:
         write_chunk(draft, node, node.chunks, chunk)
-    cell = keys.child_queues(node.run.id, node.id)
-    earlier = json.loads(draft.data.peek(cell) or "[]") if node.chunks else []
-    draft.data.put(cell, dumps(sorted({*earlier, *(job.queue for job in chunk)})[:2]))
-    node.chunks += 1
-    node.largest_payload = max(node.largest_payload, *(len(job.payload) for job in chunk))
+    _note_queues(draft, node, (job.queue for job in chunk))
+    node.chunks, node.pages = node.chunks + 1, None
+    node.largest_payload = max(node.largest_payload, *(job.size for job in chunk))
+
+
+def stage_pages(draft: Draft, node: NodeRecord, parts: Mapping[str, Any]) -> None:
+    """Takes pages of the run's plan as chunks. They stay there, since a resume may start over."""
+    name, count = parts["pages"]
+    _note_queues(draft, node, parts["queues"])
+    node.chunks, node.pages = node.chunks + count, (node.chunks, name)
+    node.largest_payload = max(node.largest_payload, parts["largest"])
+
+
+def _note_queues(draft: Draft, node: NodeRecord, queues: Iterable[str]) -> None:
+    # A chain sends one message at a time, so it needs no window.
+    if node.kind is not Kind.CHAIN:
+        cell = keys.child_queues(node.run.id, node.id)
+        earlier = json.loads(draft.data.peek(cell) or "[]") if node.chunks else []
+        draft.data.put(cell, dumps(sorted({*earlier, *queues})[:2]))
 
 
 def take_chunk(draft: Draft, node: NodeRecord) -> list[Job]:
-    cell = keys.chunk(node.run.id, node.id, node.built)
-    jobs = list(map(Job.parse, json.loads(draft.data.peek(cell))))
-    draft.data.put(cell, None)
+    if node.pages:
+        first, name = node.pages
+        text = draft.data.peek(keys.plan(node.run.plan_id, f"{name}:{node.built - first}"))
+    else:
+        text = draft.data.peek(cell := keys.chunk(node.run.id, node.id, node.built))
+        draft.data.put(cell, None)
     node.built += 1
-    return jobs
+    return list(map(Job.parse, json.loads(text)))
 
 
 def has_several_queues(draft: Draft, node: NodeRecord) -> bool:

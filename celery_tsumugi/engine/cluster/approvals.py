@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import delivery, workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import history
@@ -93,7 +94,7 @@ def take_abandoned(draft: Draft, run_id: str, node_id: str) -> tuple[Approval, s
     if not _is_unused(draft, node, approval):
         return None
     draft.data.put(keys.approval(run_id, node_id), None)
-    return approval, draft.data.peek(keys.payload(run_id, node_id))
+    return approval, values.whole_payload(draft, node)
 
 
 def _is_unused(draft: Draft, node: NodeRecord, approval: Approval) -> bool:

@@ -21,6 +21,7 @@ from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure, clip
 from celery_tsumugi.model.messages import (
+    EXPIRED,
     UNKNOWN,
     Declined,
     Deferred,
@@ -46,7 +47,7 @@ _LONGEST_TRANSACTION = 3600
 def reconcile(draft: Draft, node: NodeRecord) -> None:
     sending = messages.send_state(draft, node)
     if sending.expires_at is not None and draft.now >= sending.expires_at:
-        transitions.fail(draft, node, Failure("its message expired"))
+        transitions.fail(draft, node, Failure(EXPIRED))
     elif node.sent_at is None:
         _reconcile_unsent(draft, node, sending)
     elif look_at := _reconcile_sent(draft, node, sending, max(node.sent_at, sending.not_before)):

@@ -9,9 +9,12 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import asdict, dataclass, fields
 from itertools import islice
+from typing import Any
 
 from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.world import Definitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.messages import Entry, Message
 from celery_tsumugi.model.node_fields import Claimable
@@ -20,7 +23,7 @@ from celery_tsumugi.model.records import NodeRecord
 
 def send(draft: Draft, node: NodeRecord) -> None:
     node.sent_at, node.suspected_at = draft.now, None
-    draft.effects.outbox[node.ref] = node, draft.data.peek(keys.payload(node.run.id, node.id))
+    draft.effects.outbox[node.ref] = node, values.payload_of(draft, node)
     draft.timers.set(node.ref, draft.now + draft.settings.lease)
 
 
@@ -60,8 +63,23 @@ def of(draft: Draft) -> Iterator[Message]:
             entries = [_entry(draft, node) for node, _ in batch]
             # Signal handlers and tasks may change them.
             headers = first.run.headers and deepcopy(first.run.headers)
-            expires_in = _expires_in(draft, batch[0][0])
-            yield Message(first.task, first.queue, batch[0][1], headers, entries, expires_in)
+            node, payload = batch[0]
+            options = celery_options(draft.definitions, node)
+            expires_in = _expires_in(draft, node, options.get("expires"))
+            parts = [(each.message_id, text) for each, text in batch] if batch[1:] else ()
+            head = first.task, first.queue, payload, headers, entries
+            yield Message(*head, expires_in, node.message_id, options or None, parts)
+
+
+def celery_options(definitions: Definitions, node: NodeRecord) -> dict[str, Any]:
+    """Merges those of the performer, of the flow's node and of this node alone."""
+    policy = definitions.policy(node.task) if node.policy is None else node.policy
+    declared = node.declared or node.fan_out
+    merged: dict[str, Any] = {}
+    for options in policy, declared and declared.options, node.options:
+        if options and "celery_options" in options:
+            merged |= options["celery_options"]
+    return merged
 
 
 def _entry(draft: Draft, node: NodeRecord) -> Entry:
@@ -95,8 +113,11 @@ def send_state(draft: Draft, node: NodeRecord) -> SendState:
     return _parse_state(node, draft.data.peek(keys.send_state(node.run.id, node.id)))
 
 
-def _expires_in(draft: Draft, node: NodeRecord) -> float | None:
+def _expires_in(draft: Draft, node: NodeRecord, expires: object) -> float | None:
     """Costs no read. A rule that sends a message again has read it; a first sending has none."""
+    if node.role and isinstance(expires, int | float):
+        # As in Celery, it counts from the call, through a countdown and through retries.
+        return max((node.created_at or 0) + expires - draft.now, 0)
     text = draft.data.known.get(keys.send_state(node.run.id, node.id))
     expires_at = _parse_state(node, text).expires_at if text else None
     return max(expires_at - draft.now, 0) if expires_at else None

@@ -13,10 +13,12 @@ from celery_tsumugi.model.options import Options
 from celery_tsumugi.model.outcomes import Retried
 from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import CONTAINERS, Kind
 
 
 def assign(draft: Draft, node: NodeRecord, job: Job) -> None:
-    draft.data.put(keys.payload(node.run.id, node.id), job.payload)
+    draft.data.put(keys.payload(node.run.id, node.id), job.text)
+    node.role = job.role
     node.queue, node.options, node.group_lane = job.queue, job.options, job.group_lane
     transitions.stamp(draft, node)
 
@@ -25,6 +27,28 @@ def reassign(draft: Draft, node: NodeRecord, retry: Retried) -> None:
     node.queue = retry.queue or node.queue
     if retry.payload:
         draft.data.put(keys.payload(node.run.id, node.id), retry.payload)
+        if node.role:
+            # The new arguments are whole.
+            node.role = node.role._replace(takes_previous=False)
+    if retry.celery_options and (options := node.options):
+        merged = {**options["celery_options"], **retry.celery_options}
+        node.options = {**options, "celery_options": merged}
+
+
+def place_below(parent: NodeRecord, child: NodeRecord, *, detached: bool) -> None:
+    if parent.kind is Kind.CHAIN and child.index:
+        child.source = f"{parent.id}:{child.index - 1}"
+    elif parent.kind in CONTAINERS:
+        child.source = parent.source
+    child.is_detached, child.is_aside = detached, detached or parent.is_aside
+
+
+def note_replaced(node: NodeRecord, *, has_next: bool) -> None:
+    """The replacement's last task has its id, and stores its state."""
+    node.is_replaced = True
+    node.forget({"has_state"})
+    if node.role and has_next:
+        node.role = node.role._replace(has_next=True)
 
 
 def borrow_group_lane(draft: Draft, node: NodeRecord, wanted: Lane) -> None:

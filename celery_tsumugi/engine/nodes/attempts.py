@@ -7,6 +7,7 @@ decides whether the node is retried.
 
 from collections.abc import Sequence
 
+from celery_tsumugi.engine.canvas import containers, endings, failures, links, plans
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders, routing
 from celery_tsumugi.engine.draft import Draft
@@ -15,13 +16,17 @@ from celery_tsumugi.engine.nodes import assignments, deadlines, history, redo, s
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import Piece
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.node_fields import Fault
 from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
 from celery_tsumugi.model.outcomes import (
+    Ignored,
     Lost,
     Outcome,
     Raised,
+    Requeued,
     Retried,
     Stopped,
     Succeeded,
@@ -38,6 +43,7 @@ _HISTORY_WORDS = {
     Raised: "failed",
     TimedOut: "timed out",
     Retried: "retried",
+    Requeued: "retried",
     Lost: "lost",
     Stopped: "cancelled",
 }
@@ -55,6 +61,12 @@ def stage_early(
     """Writes some spawned children ahead of the outcome. They count only once it is stored."""
     if node := holders.held(draft, run_id, node_id, token):
         staging.write_chunk(draft, node, node.chunks + number, chunk)
+
+
+def keep_early(draft: Draft, run_id: str, node_id: str, token: str, piece: Piece) -> None:
+    """Does the same for a piece of the plan of a replacement or a link."""
+    if node := holders.held(draft, run_id, node_id, token):
+        plans.keep(draft, node.run, piece)
 
 
 def heartbeat(
@@ -92,8 +104,15 @@ def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
     is_late = node.own_abort and node.deadline_at is not None
     if isinstance(outcome, Succeeded) and node.abort and (outcome.undoable or is_late):
         outcome = Stopped(node.abort.reason)
+    endings.note(node, outcome.backend)
+    for piece in outcome.pieces:
+        plans.keep(draft, node.run, piece)
     if isinstance(outcome, Succeeded):
         _succeed(draft, node, outcome)
+    elif isinstance(outcome, Ignored):
+        history.archive(draft, node, "ignored", None, draft.now)
+        transitions.halt(node)
+        transitions.end_work(draft, node, NodeState.SKIPPED, Failure("its task raised Ignore"))
     elif isinstance(outcome, Suspended):
         # It got this far, so earlier losses of its worker were not its fault.
         node.stalls = 0
@@ -110,21 +129,35 @@ def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
                 "attempt_failed", node.run, node_id=node.id, outcome=word, **details
             )
         _after_failure(draft, node, outcome, failure)
+        has_failed = node.pending_state is NodeState.FAILED and not node.abort
+        if has_failed and outcome.exception and node.is_shown:
+            fault = Fault.HANDLED if outcome.has_called_errbacks else Fault.FAILED
+            failures.blame_itself(draft, node, fault, outcome.exception)
+    if outcome.links:
+        links.start(draft, node, outcome.links)
 
 
 def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
     if outcome.spawned and not lifecycle.has_room(draft, node.run, len(outcome.spawned)):
         end(draft, node, Raised(Failure(lifecycle.too_many_nodes(draft)), recoverable=False))
         return
+    if outcome.replacement and node.id.count(":") > containers.MAX_LEVELS:
+        end(draft, node, Raised(Failure(containers.TOO_DEEP), recoverable=False))
+        return
     if outcome.result != "null":
         draft.data.put(keys.result(node.run.id, node.id), outcome.result)
     else:
         # The guard on the node's record covers it: only a success writes a result.
         draft.data.known[keys.result(node.run.id, node.id)] = None
-    if outcome.spawned:
-        for number, chunk in enumerate(staging.chunks(outcome.spawned)):
+    children = list(outcome.spawned)
+    if outcome.replacement:
+        children += containers.replace(draft, node, outcome.replacement)
+    if children:
+        for number, chunk in enumerate(staging.chunks(children)):
             staging.stage(draft, node, chunk, is_written=number < outcome.staged)
-        parents.seal(draft, node, len(outcome.spawned))
+        parents.seal(draft, node, len(children))
+    if outcome.halts:
+        transitions.halt(node)
     transitions.end_work(draft, node, NodeState.COMPLETED)
 
 
@@ -159,15 +192,25 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
         node.retries += 1
         assignments.reassign(draft, node, outcome)
         transitions.schedule(draft, node, outcome.due)
+    elif isinstance(outcome, Requeued):
+        node.is_redelivered = True
+        transitions.schedule(draft, node, draft.now)
     else:
+        is_retried = has_attempts_left(node, options, outcome)
         node.failures += 1
-        recoverable = outcome.recoverable if isinstance(outcome, Raised) else repeatable
-        if recoverable and node.failures < options.max_attempts:
+        if is_retried:
             transitions.schedule(draft, node, _retry_time(draft, node, options))
         elif isinstance(outcome, Raised) and outcome.input_refused:
             transitions.fail(draft, node, failure)
         else:
             transitions.end_work(draft, node, NodeState.FAILED, failure)
+
+
+def has_attempts_left(node: NodeRecord, options: Options, failed: Outcome) -> bool:
+    """For an attempt that has raised or timed out."""
+    repeatable = options.guarantee == "at-least-once"
+    recoverable = failed.recoverable if isinstance(failed, Raised) else repeatable
+    return recoverable and node.failures + 1 < options.max_attempts
 
 
 def hand_over(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool:

@@ -7,9 +7,10 @@ sent, a claim usually needs one round trip and no read.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from celery_tsumugi.engine.cluster import holders
+from celery_tsumugi.engine.cluster import holders, messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import (
@@ -32,6 +33,8 @@ from celery_tsumugi.model.transaction import Cell, Range
 
 # Beyond this many, a node's joins are counted down blindly.
 _JOINS_FETCHED = 20
+# Celery applies these options to a message, so such a node cannot go `inline`.
+_NEED_A_MESSAGE = frozenset({"time_limit", "soft_time_limit", "expires", "routing_key", "exchange"})
 
 
 class Claimant(NamedTuple):
@@ -41,6 +44,8 @@ class Claimant(NamedTuple):
     may_swap: bool = True
     # The seconds that callbacks have taken since the draft's time. They do not count as the body's.
     lag: float = 0
+    # The id of the message, while it has run no node.
+    task_id: str | None = None
 
 
 class Claim(NamedTuple):
@@ -59,7 +64,11 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     better = _more_urgent(draft, node) if claimant.may_swap else None
     if better:
         dispatch.note_yield(draft, node)
-    return Claim(take(draft, better or node, claimant), displaced=better is not None)
+    taken = take(draft, better or node, claimant)
+    if taken is node and not node.role and claimant.task_id not in (None, node.message_id):
+        # An override of `apply_async` has chosen it.
+        draft.data.put(keys.task_id(node.run.id, node.id), claimant.task_id)
+    return Claim(taken, displaced=better is not None)
 
 
 def claim_after_options(draft: Draft, entry: Entry, claimant: Claimant) -> NodeRecord | None:
@@ -76,6 +85,8 @@ def claim_inline(
     """Claims a node that this draft was about to send, if it is `inline` and free of limits."""
     for node, _ in draft.effects.outbox.values():
         wanted = not node.lanes and assignments.options_of(draft, node).inline
+        if wanted:
+            wanted = _NEED_A_MESSAGE.isdisjoint(messages.celery_options(draft.definitions, node))
         if wanted and may_run(node.task, node.queue) and not _more_urgent(draft, node):
             return take(draft, node, claimant)
     return None
@@ -91,7 +102,9 @@ def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:
         with suppress(*UNREADABLE):
             head = draft.records.locate(run_id, node_id)
             if head and head.urgent and _priority(draft, head) > _priority(draft, node):
-                return head
+                # Celery has applied the message's options, such as a time limit.
+                of = partial(messages.celery_options, draft.definitions)
+                return head if of(head) == of(node) else None
     return None
 
 
@@ -135,6 +148,11 @@ def _needed_later(node: NodeRecord) -> Iterator[Cell]:
     yield keys.payload(run.id, node.id)
     if not node.is_on_first_pass:
         yield keys.step(run.id, node.id, node.step_generation, 0)
+    if (role := node.role) and role.takes_previous and node.source:
+        yield keys.result(run.id, node.source)
+    if role and role.has_next:
+        next_id = f"{node.parent_id}:{node.index + 1}"
+        yield from (keys.node(run.id, next_id), keys.payload(run.id, next_id))
     if node.parent_id:
         return
     if successors := run.shape.successors[node.id]:

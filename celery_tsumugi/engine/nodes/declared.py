@@ -101,7 +101,8 @@ def _upstream_failure(after: Sequence[NodeRecord]) -> Skip | None:
 
 def _success(after: Sequence[NodeRecord]) -> Skip | None:
     skipped = (Skip(f"{n.id!r} was skipped") for n in after if n.state is NodeState.SKIPPED)
-    return _upstream_failure(after) or next(skipped, None)
+    halted = (Skip(f"{n.id!r} has emptied its request's chain") for n in after if n.halts)
+    return _upstream_failure(after) or next(skipped, None) or next(halted, None)
 
 
 def _failure(after: Sequence[NodeRecord]) -> Skip | None:
@@ -109,7 +110,7 @@ def _failure(after: Sequence[NodeRecord]) -> Skip | None:
 
 
 def _none_failed(after: Sequence[NodeRecord]) -> Skip | None:
-    completed = any(node.state is NodeState.COMPLETED for node in after)
+    completed = any(node.state is NodeState.COMPLETED and not node.halts for node in after)
     return _upstream_failure(after) or (None if completed else Skip("no dependency completed"))
 
 

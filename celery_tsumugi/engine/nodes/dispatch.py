@@ -1,9 +1,10 @@
 """Takes a node that has its job through its delay, its backoff and its lanes, and queues it.
 
 The reconciler calls `begin` for a PENDING node and `reconcile` for a SCHEDULED one. A subflow goes
-the same way, and starts its run where a task would be queued.
+the same way, and starts its run where a task would be queued. A chain or a group opens there.
 """
 
+from celery_tsumugi.engine.canvas import containers, values
 from celery_tsumugi.engine.children import parents, subflows
 from celery_tsumugi.engine.cluster import messages, routing
 from celery_tsumugi.engine.draft import Draft
@@ -13,7 +14,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.node_fields import Lane
 from celery_tsumugi.model.options import Options
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.shape import CONTAINERS, Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import BAND, Next
 
@@ -30,9 +31,11 @@ def begin(draft: Draft, node: NodeRecord) -> None:
 
 
 def end_of_delay(node: NodeRecord, options: Options) -> float | None:
-    if options.delay and node.started_at is None and node.kind is Kind.TASK:
+    if node.started_at is not None or node.kind is Kind.SUBFLOW:
+        return None
+    if options.delay:
         return max(node.created_at or 0, node.run.started_at or 0) + options.delay
-    return None
+    return options.not_before
 
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
@@ -55,7 +58,7 @@ def _ask_late_options(draft: Draft, node: NodeRecord) -> bool:
         return False
     if not callbacks.may_call(draft, node, routing.task(node.task)):
         return False
-    payload = draft.data.peek(keys.payload(node.run.id, node.id))
+    payload = values.whole_payload(draft, node)
     names = draft.definitions.late_options(node)
     late = callbacks.call(
         draft, node.ref, draft.definitions.compute_options, node.task, names, payload
@@ -86,6 +89,8 @@ def _through_lanes(draft: Draft, node: NodeRecord, options: Options) -> None:
         parents.retry_failed(draft, node)
     elif node.kind is Kind.SUBFLOW:
         subflows.launch(draft, node)
+    elif node.kind in CONTAINERS:
+        containers.begin(draft, node)
     else:
         _enqueue(draft, node, options)
 

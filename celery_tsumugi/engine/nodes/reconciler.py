@@ -4,6 +4,7 @@ It is called when the node's timer fires, and when another rule wakes the node. 
 unfinished node with a timer, or waiting for something that will wake it.
 """
 
+from celery_tsumugi.engine.canvas import containers, endings, steps
 from celery_tsumugi.engine.children import parents, staging, subflows
 from celery_tsumugi.engine.cluster import delivery, holders
 from celery_tsumugi.engine.draft import Draft
@@ -22,7 +23,7 @@ from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.shape import CONTAINERS, Kind
 from celery_tsumugi.model.states import NodeState, RunState
 
 
@@ -38,10 +39,15 @@ def reconcile(draft: Draft, ref: Ref) -> None:
         draft.timers.set(ref)
     elif node.state is NodeState.RUNNING:
         attempts.reconcile(draft, node)
+    elif node.is_ending:
+        endings.reconcile(draft, node)
     elif node.pending_state:
         parents.reconcile(draft, node)
     elif node.state is NodeState.WAITING and node.child_run:
         subflows.follow(draft, node)
+    elif node.abort and node.kind in CONTAINERS and node.created_at and not node.work_done:
+        # Each of its tasks has a result that must show the abort.
+        containers.begin(draft, node)
     elif abort := node.abort:
         staging.abandon(draft, node)
         if not node.work_done:
@@ -61,6 +67,8 @@ def reconcile(draft: Draft, ref: Ref) -> None:
 def _pending(draft: Draft, node: NodeRecord) -> None:
     if (shape := node.declared) and node.run.shape.is_flow:
         declared.decide(draft, node, shape)
+    elif node.role:
+        steps.decide(draft, node)
     else:
         dispatch.begin(draft, node)
 

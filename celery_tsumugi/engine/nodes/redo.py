@@ -6,6 +6,7 @@ over several commits, before the node is decided again.
 
 from collections.abc import Sequence
 
+from celery_tsumugi.engine.canvas import summaries
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal, transitions
 from celery_tsumugi.engine.runs import events
@@ -14,6 +15,8 @@ from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import FAILED
 from celery_tsumugi.model.transaction import PAGE, Range
+
+_CELLS = keys.payload, keys.result, keys.history, keys.progress, keys.log, keys.halted, keys.task_id
 
 
 def start_over(draft: Draft, node: NodeRecord, *, new_keys: bool) -> None:
@@ -31,7 +34,10 @@ def drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
     draft.data.put(keys.result(node.run.id, node.id), None)
     if node.declared:
         draft.data.put(keys.undone(node.run.id, node.id), None)
+    if node.children:
+        draft.data.put(keys.halted(node.run.id, node.id), None)
     node.forget({"work_done", "has_undo", "child_run", "failed_children", "started_at"})
+    node.forget({"halts", "is_replaced", "skipped_children"})
     if node.created_at:
         transitions.stamp(draft, node)
     node.discarding = node.id if node.children else None
@@ -66,7 +72,8 @@ def discard_piece(draft: Draft, node: NodeRecord) -> None:
 def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
     run_id = node.run.id
     draft.records.delete_node(node)
-    for cell in keys.payload, keys.result, keys.history, keys.progress, keys.log:
+    summaries.remove_member(draft, node)
+    for cell in _CELLS:
         draft.data.put(cell(run_id, node.id), None)
     draft.data.remove(keys.children(run_id, parent.id), node.id)
     draft.counters.add(keys.count(run_id, node.state), -1)
@@ -78,7 +85,7 @@ def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
 def clear_failure(draft: Draft, child: NodeRecord, parent: NodeRecord) -> None:
     """Takes a child off the lists of failures."""
     draft.data.remove(keys.failed_children(child.run.id, parent.id), child.id)
-    if child.fan_out:
+    if child.fan_out or child.is_detached:
         draft.counters.add(keys.run(child.run.id, "failed children"), -1)
 
 

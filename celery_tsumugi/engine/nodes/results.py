@@ -3,18 +3,24 @@
 A fan-out's and a subflow's results are never copied. They are looked up among the children.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from celery_tsumugi.codec.fan_outs import FanOut, LeftOut, Uncollected
 from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import MARKS, Serialized
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import PAGE, Range
+
+# Of a group's list, for a reader who does not ask for all.
+ITEMS_SHOWN = 100
 
 
 def results_of(draft: Draft, nodes: Sequence[NodeRecord], collect: bool = True) -> list[Any]:
@@ -32,7 +38,17 @@ def result_of(draft: Draft, node: NodeRecord, collect: bool = True) -> Any:
             draft.records.run(node.child_run) if node.declared else _look_up(draft, node.child_run)
         )
         return run_result(draft, child, collect) if child else None
-    return Stored(draft.data.peek(keys.result(node.run.id, node.id)))
+    text = draft.data.peek(keys.result(node.run.id, node.id))
+    if text and text.startswith(MARKS):
+        most = sys.maxsize if collect else ITEMS_SHOWN
+        return Serialized(values.tree(draft, node.run.id, node.id, most))
+    return Stored(text)
+
+
+def task_id_of(draft: Draft, node: NodeRecord) -> str:
+    may_differ = node.attempts and not node.role
+    chosen = draft.data.peek(keys.task_id(node.run.id, node.id)) if may_differ else None
+    return chosen or node.task_id
 
 
 def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:
@@ -52,7 +68,8 @@ def _page(node: NodeRecord, first: int) -> Range:
 
 
 def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
-    counts = node.children, node.children - node.failed_children, node.failed_children
+    succeeded = node.children - node.failed_children - node.skipped_children
+    counts = node.children, succeeded, node.failed_children
     if not (node.declared and node.declared.collect):
         return Uncollected(*counts)
     if not collect:
@@ -71,7 +88,7 @@ def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
         key = child.id.rpartition(":")[2]
         if child.state is NodeState.COMPLETED:
             results[key] = result
-        else:
+        elif child.state is not NodeState.SKIPPED:
             errors[key] = child.error.text if child.error else child.state.value
     return FanOut(*counts, results, errors)
 

@@ -2,7 +2,8 @@
 
 A node ends in up to three stages. `end_work` says that its own work is over. Once its children have
 ended too, `finish_or_undo` lets an abort run the clean-ups of its steps. `finish` then gives it its
-last state, and wakes its parent or its successors.
+last state, and wakes its parent or its successors. A task that shows in Celery's result backend
+passes `canvas.endings` before that.
 """
 
 from typing import NamedTuple
@@ -13,8 +14,10 @@ from celery_tsumugi.engine.nodes import history
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import EXPIRED
 from celery_tsumugi.model.packing import Until
 from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.shape import CONTAINERS, Kind
 from celery_tsumugi.model.states import FAILED, NODE_TRANSITIONS, NodeState, RunState
 
 # A node keeps its slot in a fan-out's window while it is, or is about to be, in the broker.
@@ -74,7 +77,7 @@ def end_work(
     places.leave_after_attempt(draft, node)
     if state is NodeState.COMPLETED:
         node.work_done = True
-    if node.children or node.chunks:
+    if node.children or node.chunks or (node.work_done and node.kind in CONTAINERS):
         move(draft, node, NodeState.WAITING)
         node.pending_state, node.error = state, error
         draft.timers.wake(node.ref)
@@ -108,8 +111,33 @@ def finish_or_undo(draft: Draft, node: NodeRecord, state: NodeState, error: Fail
         node.undoing, node.pending_state, node.error = True, None, None
         node.forget({"stalls", "failures"})
         schedule(draft, node, draft.now)
+    elif _has_ending(node, state):
+        if node.state is not NodeState.PENDING:
+            move(draft, node, NodeState.WAITING)
+        node.pending_state, node.error, node.is_ending = state, error, True
+        draft.timers.wake(node.ref)
     else:
         finish(draft, node, state, error)
+
+
+def _has_ending(node: NodeRecord, state: NodeState) -> bool:
+    if state in FAILED or node.upstream_failed:
+        return node.is_shown
+    # For a task that has raised `Ignore`, Celery stores nothing.
+    return state is NodeState.COMPLETED and node.owes_state
+
+
+def halt(node: NodeRecord) -> None:
+    node.halts = True
+
+
+def note_unreached(node: NodeRecord) -> Failure:
+    node.upstream_failed = True
+    return Failure("an earlier step has failed")
+
+
+def was_revoked(state: NodeState, error: Failure | None) -> bool:
+    return state is NodeState.CANCELLED or (error is not None and error[:2] == (EXPIRED, ""))
 
 
 def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None = None) -> None:
@@ -134,7 +162,9 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
         draft.effects.signal(
             "node_finished", node.run, node_id=node.id, task=node.task, state=state, error=text
         )
-    if parent_id := node.parent_id:
+    if node.is_detached:
+        _tell_run(draft, node)
+    elif parent_id := node.parent_id:
         _tell_parent(draft, node, parent_id)
     else:
         _tell_successors(draft, node)
@@ -150,8 +180,11 @@ def skip(draft: Draft, node: NodeRecord, why: Skip) -> None:
 
 def reopen(draft: Draft, node: NodeRecord) -> None:
     """Gives a finished node a new budget of attempts. What it has produced stays."""
+    if node.kind is Kind.TASK and was_revoked(node.state, node.error):
+        node.revocations += 1
     if node.state is not NodeState.PENDING:
         move(draft, node, NodeState.PENDING)
+    node.forget({"blame"} if node.work_done else {"blame", "halts"})
     history.archive(draft, node, "completed", None, node.finished_at)
     node.finished_at = node.error = None
     node.upstream_failed = node.kept = False
@@ -176,10 +209,22 @@ def may_restart(draft: Draft, child: NodeRecord) -> bool:
     return bool(draft.data.read(keys.unrepeatable(child.run.id, child.id)) != str(child.run.epoch))
 
 
+def _tell_run(draft: Draft, link: NodeRecord) -> None:
+    run = link.run
+    draft.data.remove(keys.links(run.id), link.id)
+    draft.counters.count_down(keys.run(run.id, "open"), run.ref)
+    if link.state in FAILED:
+        draft.counters.add(keys.run(run.id, "failed children"), 1)
+
+
 def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:
     run_id = node.run.id
     parent = Ref("node", run_id, parent_id)
     draft.counters.count_down(keys.open_children(run_id, parent_id), parent)
+    if node.role and node.role.has_next:
+        draft.timers.wake(Ref("node", run_id, f"{parent_id}:{node.index + 1}"))
+    if node.halts and (node.role or (node.fan_out and node.state is NodeState.SKIPPED)):
+        draft.counters.add(keys.halted(run_id, parent_id), node.state not in FAILED)
     if node.awaited:
         draft.timers.wake(parent)
     elif node.state in FAILED:

@@ -12,6 +12,7 @@ from celery_tsumugi.engine.nodes import assignments
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import StaleStates
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
@@ -19,7 +20,7 @@ from celery_tsumugi.model.node_fields import Abort
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import MAIN
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
-from celery_tsumugi.model.transaction import Like, Next
+from celery_tsumugi.model.transaction import PAGE, Like, Next, Range
 
 CANCELLED = "the run was cancelled"
 DEADLINE = "run deadline exceeded"
@@ -80,6 +81,7 @@ def create(
         priority=launch.priority,
         headers=launch.headers,
         scheduled_for=launch.scheduled_for,
+        plan=launch.plan,
     )
     if parent:
         run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
@@ -130,6 +132,8 @@ def reconcile(draft: Draft, ref: Ref) -> None:
 
 
 def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
+    if run.epoch and _forget_failures(draft, run):
+        return
     if run.due is not None and draft.now < run.due:
         groups.expect_arrival(draft, run, run.due)
         draft.timers.set(run.ref, run.due)
@@ -142,6 +146,17 @@ def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
         draft.timers.soon(run.ref)
     else:
         _arrive(draft, run)
+
+
+def _forget_failures(draft: Draft, run: RunRecord) -> bool:
+    """Before a resume begins, has Celery's result backend forget a page of the run's failures."""
+    page = draft.data.peek(Range(keys.failed_tasks(run.id), PAGE))
+    for task_id, _ in page:
+        draft.data.remove(keys.failed_tasks(run.id), task_id)
+    if page:
+        draft.effects.backend_writes[run.ref] = StaleStates(run.ref, list(dict(page)))
+        draft.timers.set(run.ref, draft.now + draft.settings.lease / 2)
+    return bool(page)
 
 
 def _arrive(draft: Draft, run: RunRecord) -> None:
@@ -212,6 +227,8 @@ def _close(draft: Draft, run: RunRecord) -> None:
         )
         if first:
             run.error, run.error_node = first.error, first.id
+            if first.blame and not run.shape.is_flow:
+                run.error_node = first.blame.node
     if run.group is not None:
         lanes.leave(draft, run.ref, [groups.lane_of(run)])
     set_state(draft, run, state)
@@ -299,6 +316,7 @@ def abort(
     draft.data.put(keys.run(run.id, "aborted"), "1")
     for node_id in run.shape.by_id:
         draft.timers.wake(Ref("node", run.id, node_id))
+    draft.timers.wake(Ref("links", run.id))
     draft.timers.wake(run.ref)
 
 

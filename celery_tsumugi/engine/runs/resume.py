@@ -13,7 +13,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
-from celery_tsumugi.model.states import NodeState, RunState
+from celery_tsumugi.model.states import FAILED, NodeState, RunState
 
 
 def resume(draft: Draft, run: RunRecord, from_node: str | None) -> None:
@@ -99,7 +99,12 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
 def _choose(run: RunRecord, nodes: dict[str, NodeRecord], redone: set[str]) -> dict[str, None]:
     """The declared nodes that are decided again, in their order."""
     chosen = redone | set(run.shape.finalizers)
-    chosen |= {node.id for node in nodes.values() if node.state is not NodeState.COMPLETED}
+    # A task that has raised `Ignore` has run to its end.
+    chosen |= {
+        node.id
+        for node in nodes.values()
+        if node.state in FAILED or not (node.state is NodeState.COMPLETED or node.halts)
+    }
     for shape in run.shape.nodes:
         successors = run.shape.successors[shape.id]
         summary_used = any(s.id not in chosen and s.trigger != "failure" for s in successors)

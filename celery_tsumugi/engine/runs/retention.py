@@ -3,6 +3,7 @@
 A run may be huge. So one commit marks it as deleted, and later ones remove its data piece by piece.
 """
 
+from celery_tsumugi.engine.canvas import plans
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
@@ -60,7 +61,7 @@ def _delete_piece(draft: Draft, run: RunRecord) -> None:
     child_runs = Range(keys.child_runs(run.id), _CHILD_RUNS_PER_COMMIT)
     owned = Range(keys.owned(run.id), _SETS_PER_COMMIT)
     nodes = Exists(keys.nodes(run.id))
-    draft.data.need((child_runs, owned, nodes))
+    draft.data.need((child_runs, owned, nodes, keys.plan(run.plan_id)))
     draft.timers.soon(run.ref)
     if children := draft.data.peek(child_runs):
         draft.data.need(keys.run(child_id) for child_id, _ in children)
@@ -80,6 +81,7 @@ def _delete_piece(draft: Draft, run: RunRecord) -> None:
         draft.data.transaction.clears.append(nodes.key)
     else:
         draft.data.transaction.clears.append(keys.run(run.id).key)
+        plans.release(draft, run)
         draft.counters.add(keys.shape(run.version, "runs"), -1, alarm=Ref("shape", run.version))
         draft.timers.set(run.ref)
 

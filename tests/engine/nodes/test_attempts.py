@@ -176,7 +176,7 @@ def test_a_keeper_that_was_out_of_contact_expires_nothing(rig):
 def test_a_bad_record_stops_no_other_run(rig):
     rig.keeper_errors = []
     newer, broken, sound = (rig.start(rig.echo, n, delay=1) for n in range(3))
-    rig.store.transact(Transaction(cells={keys.run(newer.id): '{"v":2}', keys.run(broken.id): "]"}))
+    rig.store.transact(Transaction(cells={keys.run(newer.id): '{"v":3}', keys.run(broken.id): "]"}))
     rig.pass_time(2)
     assert sound.wait(0) == 2
     assert {timer for timer, _ in rig.keeper_errors} == {f"run||{newer.id}", f"run||{broken.id}"}

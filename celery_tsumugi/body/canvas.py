@@ -1,0 +1,214 @@
+"""Gives a node's task what Celery gives a task in a canvas: its links, ``replace()`` and the rest.
+
+While the body runs, its request has its links and stand-ins for its chain and chord. They are taken
+off afterwards, or the tracer would send them. What Celery would send for the task is recorded
+instead, and is stored with the attempt's outcome.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace as with_fields
+from functools import partial
+from typing import Any, TypeVar
+
+from celery import Signature, group
+from celery.exceptions import Ignore
+from kombu.exceptions import EncodeError
+
+from celery_tsumugi.body.attempt import Attempt
+from celery_tsumugi.definition.canvas import planning, serializing
+from celery_tsumugi.definition.canvas.planning import Planner
+from celery_tsumugi.definition.canvas.recorder import Recorder, Steps, end_of
+from celery_tsumugi.definition.canvas.serializing import Payload
+from celery_tsumugi.engine.cluster import messages
+from celery_tsumugi.errors import (
+    NonRecoverableError,
+    UnstorableValueError,
+    ValueTooLargeError,
+)
+from celery_tsumugi.model.canvas import UNSTORABLE
+from celery_tsumugi.model.node_fields import Role
+from celery_tsumugi.model.outcomes import Outcome
+
+OutcomeT = TypeVar("OutcomeT", bound=Outcome)
+
+# `retry()` may change these for the later attempts.
+_RETRY_OPTIONS = "priority", "time_limit", "soft_time_limit"
+_CHANGED_CHAIN = (
+    "the task has changed self.request.chain, which in a run it may only empty. "
+    "To run other steps, call self.replace()."
+)
+
+
+def _stand_in() -> dict[str, Any]:
+    """If the task passes it on to a task outside the run, it does nothing there."""
+    return dict(Signature("celery.accumulate", immutable=True))
+
+
+def _payload(attempt: Attempt) -> Payload:
+    node = attempt.node
+    if node.role:
+        return Payload.parse(attempt.payload)
+    return Payload("", following=bool(node.declared and node.run.shape.successors[node.id]))
+
+
+@contextmanager
+def lending(attempt: Attempt) -> Iterator[None]:
+    payload, request, use = _payload(attempt), attempt.task.request, attempt.celery
+    chain = [_stand_in() for _ in range(payload.following)]
+    request.chain = [_stand_in() for _ in chain] or None
+    request.chord = _stand_in() if payload.in_header else None
+    if payload.callbacks:
+        callbacks = serializing.loads(attempt.registry.app, payload.callbacks)
+        request.callbacks, request.errbacks = callbacks.get("link"), callbacks.get("link_error")
+    try:
+        yield
+        if request.chain and request.chain != chain:
+            raise NonRecoverableError(_CHANGED_CHAIN)
+    finally:
+        use.halts = bool(chain) and not request.chain
+        use.callbacks, use.errbacks = request.callbacks, request.errbacks
+        request.chain = request.chord = request.callbacks = request.errbacks = None
+
+
+def encode_result(attempt: Attempt, value: object) -> str:
+    """A value that the serializer refuses fails only the task that takes it, as in Celery."""
+    task = attempt.task
+    try:
+        return _dumps(attempt, task.backend.prepare_value(value), f"the result of {task.name!r}")
+    except (EncodeError, UnstorableValueError, ValueTooLargeError) as error:
+        if isinstance(error, EncodeError) or task.request.ignore_result:
+            return f"{UNSTORABLE}the result of {task.name!r} cannot be passed on: {error}"
+        raise NonRecoverableError(str(error)) from error
+
+
+def send_links(attempt: Attempt, value: object) -> None:
+    """Does what Celery's tracer does after a success."""
+    request, app, use = attempt.task.request, attempt.registry.app, attempt.celery
+    sigs = [app.signature(each) for each in use.callbacks or ()]
+    if len(sigs) > 1 and (single := [each for each in sigs if not isinstance(each, group)]):
+        sigs = [*(each for each in sigs if isinstance(each, group)), group(single, app=app)]
+    options = {"parent_id": request.id, "root_id": request.root_id or request.id}
+    for sig in sigs:
+        record_links(attempt, partial(sig.apply_async, (value,), **options))
+    if not use.halts and attempt.node.role:
+        request.children.extend(map(_Child, _payload(attempt).children or ()))
+
+
+class _Child:
+    """A result in ``request.children``. A real one would subscribe to each member of a group."""
+
+    def __init__(self, ids: Any) -> None:
+        self.id, self._ids = ids[0][0], ids
+
+    def as_tuple(self) -> Any:
+        return self._ids
+
+
+def record_links(attempt: Attempt, send: Callable[[], object]) -> None:
+    attempt.celery.linked += _record(attempt, send)[0]
+
+
+def replace(attempt: Attempt, call: Callable[[], Any]) -> Any:
+    """Celery gives the replacement the task's id and links. The run gives it the task's place."""
+    request, use, payload = attempt.task.request, attempt.celery, _payload(attempt)
+    chain, request.chain = request.chain, None
+    ignored: list[Ignore] = []
+
+    def send() -> Any:
+        try:
+            return call()
+        except Ignore as error:
+            ignored.append(error)
+
+    try:
+        calls, value = _record(attempt, send)
+    finally:
+        request.chain = chain
+    for steps in calls:
+        last = end_of(steps, -1)
+        if last and last.options["task_id"] == request.id and use.replacement is None:
+            last.children = payload.children or []
+            with planning.bounded():
+                job = _planner(attempt).chain(steps, payload.following if chain else 0)
+            use.replacement = job._replace(key="replacement.0")
+        else:
+            # The task's `on_replace` has sent it besides.
+            use.linked.append(steps)
+    if ignored:
+        raise ignored[0]
+    return value
+
+
+def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
+    """What is added is stored with the task's success, so that a retry adds nothing twice."""
+    request = attempt.task.request
+    if not request.chord:
+        raise ValueError("Current task is not member of any chord")
+    lineage = {"group_id": request.group, "group_index": request.group_index}
+    sig.set(chord=request.chord, root_id=request.root_id, **lineage)
+    _record(attempt, sig.freeze)
+
+    def apply_async(*args: Any, **options: Any) -> Any:
+        calls, result = _record(attempt, partial(type(sig).apply_async, sig, *args, **options))
+        with planning.bounded():
+            job = _planner(attempt).chain(calls[0])
+        key = f"added.{len(attempt.spawned)}"
+        attempt.spawned[key] = job._replace(key=key, role=Role(is_added=True))
+        return result
+
+    sig.apply_async = apply_async
+    return sig if lazy else sig.delay()
+
+
+def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[str, Any]]:
+    """Gives the payload for the next attempt, and the options that it has changed."""
+    request, payload = attempt.task.request, _payload(attempt)
+    before = messages.celery_options(attempt.session.world.definitions, attempt.node)
+    given = {name: signature.options.get(name) for name in _RETRY_OPTIONS}
+    options = {k: v for k, v in given.items() if v is not None and v != before.get(k, 0)}
+    arguments = [list(signature.args), signature.kwargs]
+    try:
+        payload.arguments = _dumps(attempt, arguments, "the arguments of the retry")
+    except ValueTooLargeError:
+        # A chord's list has no limit, as long as it stays where it is.
+        if arguments != [list(request.args), request.kwargs]:
+            raise
+        return None, options
+    return payload.dump(), options
+
+
+def complete(attempt: Attempt, outcome: OutcomeT) -> OutcomeT:
+    """Adds all that the task has sent to its outcome."""
+    use = attempt.celery
+    with planning.bounded():
+        links = _planner(attempt).root(use.linked, "link") if use.linked else None
+    use.linked = []
+    if use.planner is None:
+        return outcome
+    return with_fields(outcome, links=links or outcome.links, pieces=use.planner.pieces())
+
+
+def _dumps(attempt: Attempt, value: object, what: str) -> str:
+    registry, node = attempt.registry, attempt.node
+    options = messages.celery_options(attempt.session.world.definitions, node)
+    serializer = planning.serializer_of(registry, node.task, options)
+    return serializing.dumps(value, serializer, registry.settings.max_value_size, what)
+
+
+def _planner(attempt: Attempt) -> Planner:
+    """In a canvas, what a task sends has the node options of the canvas."""
+    if attempt.celery.planner is None:
+        node = attempt.node
+        own = node.options if node.role or node.is_detached else None
+        for_one = "celery_options", "delay", "not_before"
+        options = {name: value for name, value in (own or {}).items() if name not in for_one}
+        attempt.celery.planner = Planner(attempt.registry, options, paged=True)
+    return attempt.celery.planner
+
+
+def _record(attempt: Attempt, send: Callable[[], Any]) -> tuple[list[Steps], Any]:
+    recorder = Recorder(attempt.registry.app)
+    with planning.bounded():
+        value = recorder.run(send)
+    return recorder.calls, value

@@ -1,0 +1,106 @@
+"""The last stage of a task whose state Celery's result backend must show.
+
+Celery's tracer stores how a body has ended. Any other end, such as a lost worker, a cancel or a
+step that is never reached, is ours to store. The node waits here until that is done, and then
+fires the errbacks that Celery has not. So they, and `Run.wait`, find the state in the backend.
+"""
+
+from collections.abc import Sequence
+
+from celery_tsumugi.engine.canvas import failures, links, values
+from celery_tsumugi.engine.cluster import messages
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import results, transitions
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import Args, encode_payload
+from celery_tsumugi.model.canvas import ERRBACKS, FinalState
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.node_fields import Blame, Fault
+from celery_tsumugi.model.outcomes import Backend
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.states import NodeState
+
+# Half a lease apart. A backend that stays away must not keep the run from ending.
+_TRIES = 40
+
+
+def note(node: NodeRecord, backend: Backend) -> None:
+    """Notes what an attempt has left in the backend."""
+    if backend is not Backend.UNTOUCHED or node.is_stored:
+        node.has_state = node.has_state or backend is Backend.BEHIND
+        node.is_stored = backend is Backend.FINAL
+
+
+def reconcile(draft: Draft, node: NodeRecord) -> None:
+    state = node.pending_state or NodeState.FAILED
+    if state is not NodeState.COMPLETED and node.blame is None:
+        failures.blame_itself(draft, node, _fault(node, state))
+    if node.owes_state and node.store_tries < _TRIES:
+        draft.effects.backend_writes[node.ref] = final_state(draft, node, node.blame)
+        draft.timers.set(node.ref, draft.now + draft.settings.lease / 2)
+        node.store_tries += 1
+        node.note = "its state to be stored in Celery's result backend"
+        return
+    if node.owes_state:
+        failure = Failure("its state could not be stored in Celery's result backend")
+        draft.effects.log(node.run, f"node {node.id!r}", failure)
+    if node.blame and not node.work_done:
+        _fire_errbacks(draft, node, node.blame)
+        if not node.is_aside:
+            stale = keys.failed_tasks(node.run.id)
+            draft.data.insert(stale, results.task_id_of(draft, node), 0)
+            draft.data.insert(keys.owned(node.run.id), stale, 0)
+    transitions.finish(draft, node, state, node.error)
+
+
+def stored(draft: Draft, refs: Sequence[Ref]) -> None:
+    """The publisher has written to the backend for these nodes and runs."""
+    draft.data.need(keys.node(ref.owner, ref.part) for ref in refs if ref.kind == "node")
+    for ref in refs:
+        node = draft.records.locate(ref.owner, ref.part) if ref.kind == "node" else None
+        if node and node.is_ending:
+            node.is_stored = True
+        draft.timers.wake(ref)
+
+
+def _fault(node: NodeRecord, state: NodeState) -> Fault:
+    if state is NodeState.STALLED:
+        return Fault.LOST
+    return Fault.REVOKED if transitions.was_revoked(state, node.error) else Fault.FAILED
+
+
+def final_state(draft: Draft, node: NodeRecord, blame: Blame | None) -> FinalState:
+    run_id = node.run.id
+    has_run = node.attempts > 0
+    payload = (
+        values.whole_payload(draft, node, results.ITEMS_SHOWN)
+        if has_run
+        else draft.data.peek(keys.payload(run_id, node.id))
+    )
+    task_id = results.task_id_of(draft, node)
+    options = messages.celery_options(draft.definitions, node)
+    call = node.task, task_id, options, payload, node.queue
+    final = FinalState(node.ref, *call, node.retries, node.worker)
+    if blame:
+        return final._replace(cause=failures.cause_of(draft, run_id, blame), blame=blame)
+    return final._replace(value=results.result_of(draft, node))
+
+
+def _fire_errbacks(draft: Draft, node: NodeRecord, blame: Blame) -> None:
+    """Those of a step that is not reached never fire, but a body's do when its header fails."""
+    if (role := node.role) is None:
+        return
+    if node.upstream_failed:
+        source = draft.records.node(node.run, node.source or "")
+        fires = role.has_header_errbacks and source.has_failed_members
+    else:
+        fires = role.has_errbacks and blame.fault in (Fault.FAILED, Fault.LOST)
+    if fires:
+        arguments: Args[...] = Args(list(blame), node.upstream_failed)
+        payload = encode_payload(arguments, ["blame", "of_header"], 2**30, "the errbacks' payload")
+        queue = node.queue or draft.settings.scheduler_queue
+        # They are as safe to repeat as the canvas's other tasks.
+        options = {k: v for k, v in (node.options or {}).items() if k == "guarantee"}
+        links.start(draft, node, Job(payload, queue, options, key="errbacks", task=ERRBACKS))

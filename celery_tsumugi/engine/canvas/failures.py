@@ -1,0 +1,42 @@
+"""Keeps track of whose exception a node of a canvas shows in Celery's result backend.
+
+When a task fails, Celery stores its exception for the later steps too, and a `ChordError` for a
+chord's body. We store the exception once, and give each such node a `Blame` that points to it.
+"""
+
+import json
+
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import Cause
+from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.node_fields import Blame, Fault
+from celery_tsumugi.model.records import NodeRecord
+
+
+def blame_itself(
+    draft: Draft, node: NodeRecord, fault: Fault, exception: str | None = None
+) -> None:
+    cause = Cause(node.error or Failure(""), exception)
+    draft.data.put(keys.cause(node.run.id, node.id), dumps(cause))
+    node.blame = Blame(node.id, fault, node.task_id)
+
+
+def pass_on(witness: NodeRecord, node: NodeRecord) -> None:
+    """For a chain or a group, which shows what one of its parts does."""
+    node.blame = witness.blame
+
+
+def pass_forward(source: NodeRecord, node: NodeRecord) -> None:
+    """For a task that is not reached. The members of a body that is a group get no `ChordError`."""
+    if blame := source.blame:
+        is_body = source.has_failed_members and source.parent_id == node.parent_id
+        members = (*blame.members, blame.task_id) if is_body else blame.members
+        node.blame = blame._replace(task_id=node.task_id, members=members)
+
+
+def cause_of(draft: Draft, run_id: str, blame: Blame) -> Cause:
+    text = draft.data.peek(keys.cause(run_id, blame.node))
+    # A resume may have discarded the node.
+    return Cause.parse(json.loads(text)) if text else Cause(Failure("an earlier task failed"), None)

@@ -1,0 +1,75 @@
+"""Reads the values that flow through a canvas.
+
+No value is copied. A chain's result points to its last step, a group's says how many members it
+has, and a task names the node whose value it takes.
+"""
+
+import json
+import sys
+
+from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.data import each
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import LIST, POINTER, Tree, is_canvas_payload
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.transaction import BAND, PAGE, Range
+
+# A commit may send hundreds of tasks, so it holds no larger value for each.
+_SENT_ALONG = 2**16
+
+
+def payload_of(draft: Draft, node: NodeRecord) -> str:
+    """Gives the payload, with a second line if the task takes the previous step's value.
+
+    That line holds the value if it is small, and otherwise only says where `complete` finds it.
+    """
+    cell = keys.payload(node.run.id, node.id)
+    if not (node.role and node.role.takes_previous and node.source):
+        payload: str = draft.data.peek(cell)
+        return payload
+    source = keys.result(node.run.id, node.source)
+    draft.data.need((cell, source))
+    text = draft.data.peek(source)
+    is_at_hand = text is None or (text[0] not in (POINTER, LIST) and len(text) <= _SENT_ALONG)
+    return f"{draft.data.peek(cell)}\n{dumps(text) if is_at_hand else POINTER + node.source}"
+
+
+def is_complete(payload: str) -> bool:
+    return not (is_canvas_payload(payload) and f"\n{POINTER}" in payload)
+
+
+def complete(draft: Draft, run_id: str, payload: str, most: int = sys.maxsize) -> str:
+    if is_complete(payload):
+        return payload
+    own, _, source = payload.partition(f"\n{POINTER}")
+    return f"{own}\n{dumps(tree(draft, run_id, source, most))}"
+
+
+def whole_payload(draft: Draft, node: NodeRecord, most: int = sys.maxsize) -> str:
+    return complete(draft, node.run.id, payload_of(draft, node), most)
+
+
+def tree(draft: Draft, run_id: str, node_id: str, most: int = sys.maxsize) -> Tree:
+    """Gives a finished node's value. A list ends after ``most`` items, with a note of the rest."""
+    text: str | None = draft.data.peek(keys.result(run_id, node_id))
+    while text and text[0] == POINTER:
+        node_id = text[1:]
+        text = draft.data.peek(keys.result(run_id, node_id))
+    if not text or text[0] != LIST:
+        return text
+    count, added = json.loads(text[1:])
+    members = [(index * BAND, f"{node_id}:{index}") for index in range(min(count, most))]
+    if added:
+        members = sorted(members + _added(draft, run_id, node_id, min(added, most)))[:most]
+    draft.data.need(keys.result(run_id, member_id) for _, member_id in members)
+    values = each(members, lambda member: tree(draft, run_id, member[1], most))
+    if rest := count + added - len(members):
+        values.append(dumps(f"({rest:,} more)"))
+    return values
+
+
+def _added(draft: Draft, run_id: str, group_id: str, count: int) -> list[tuple[int, str]]:
+    """Lists what ``add_to_chord`` has added. The scores put each after the member that added it."""
+    page = draft.data.peek(Range(keys.added_members(run_id, group_id), max(count, PAGE)))
+    return [(int(score), member_id) for member_id, score in page]
