@@ -65,7 +65,7 @@ def new_shared_cluster(request, tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """Files of few, long tests come first, so that no process is left alone with one at the end."""
-    long = {"worker", "upgrade", "broker", "soak", "manual", "simulator"}
+    long = {"canvas", "worker", "upgrade", "broker", "soak", "manual", "simulator"}
     items.sort(key=lambda item: item.path.parent.name not in long)
 
 

@@ -39,7 +39,8 @@ class Errbacks(Task):  # type: ignore[misc]
         request = backend_states.request_of(registry, final)
         _, encoded, traceback = backend_states.ending_of(registry, final)
         if of_header:
-            (request.id, request.errbacks), traceback = callbacks["header_error"], None
+            request.id, request.errbacks = callbacks["header_error"]
+            request.root_id = traceback = None
         else:
             request.errbacks = callbacks["link_error"]
         error = backend.exception_to_python(encoded)

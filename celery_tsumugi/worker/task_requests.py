@@ -40,6 +40,9 @@ class TaskRequests:
             # The message says that it is ignored, so that only this process stores a state.
             attempt.is_ignored = options.get("ignore_result", attempt.task.ignore_result)
             request.update(ignore_result=attempt.is_ignored, eta=_eta(node))
+            if node.retries and not request.get("parent_id"):
+                # Celery's retry is a call from inside the task.
+                request["parent_id"] = attempt.task_id
         return request
 
     def _adapt(self, request: dict[str, Any], node: NodeRecord, options: Mapping[str, Any]) -> None:
