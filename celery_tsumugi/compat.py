@@ -296,9 +296,16 @@ def wrap_canvas(current: Callable[[], CanvasRecorder | None]) -> None:
     )
 
 
-@cache
-def wrap_chords(backend: type, current: Callable[[], CanvasRecorder | None]) -> None:
+def wrap_chords(backend: Any, current: Callable[[], CanvasRecorder | None]) -> None:
     """Each backend has its own way to count a chord's members. A run needs none of them."""
+    _wrap_chords_of(type(backend), current)  # type: ignore[arg-type]
+    # Key-value backends that can count, such as memcached's, set the method on the instance.
+    if (own := vars(backend).get("apply_chord")) and not hasattr(own, "__wrapped__"):
+        _patch(backend, "apply_chord", current, lambda r, _, header, body, **o: r.apply_chord(body))
+
+
+@cache
+def _wrap_chords_of(backend: type, current: Callable[[], CanvasRecorder | None]) -> None:
     _patch(backend, "apply_chord", current, lambda r, _, b, header, body, **o: r.apply_chord(body))
     for name in "set_chord_size", "ensure_chords_allowed":
         _patch(backend, name, current, lambda *args, **kwargs: None)

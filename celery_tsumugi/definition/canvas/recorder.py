@@ -83,8 +83,7 @@ class Recorder:
         self._watched: list[tuple[AsyncResult, bool]] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
-        backend: type = type(self.app.backend)
-        compat.wrap_chords(backend, _recorder)
+        compat.wrap_chords(self.app.backend, _recorder)
         token = _current.set(self)
         try:
             return function()
