@@ -18,7 +18,7 @@ from celery import Task, states
 from celery.result import EagerResult
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import backend_states, message_format
+from celery_tsumugi.broker import backend_states, context_headers, message_format
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
@@ -166,8 +166,10 @@ class LocalRuntime(Runtime):
                 lambda d: delivery.refused(d, message.entries, NodeState.FAILED, Failure.of(error))
             )
             return
+        ordinary, context = context_headers.split(message.headers)
         request: dict[str, Any] = {
-            **(message.headers or {}),
+            **ordinary,
+            **context,
             "task": message.task,
             "hostname": _BOOT,
             "ignore_result": True,

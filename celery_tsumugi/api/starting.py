@@ -16,7 +16,7 @@ from celery import Signature
 
 from celery_tsumugi import telemetry
 from celery_tsumugi.api.run import Run
-from celery_tsumugi.broker import tenants
+from celery_tsumugi.broker import context_headers, isolation, sampling
 from celery_tsumugi.codec import sizes
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.canvas import planning
@@ -203,11 +203,15 @@ def start(
         if not runtime.read(partial(stage, number)):
             break
     app, name, tracing = runtime.registry.app, launch.shape.name, telemetry.tracing()
+    given = launch.headers or {}
     with (
-        tenants.starting(app, name, run_id, launch.headers) as headers,
-        tracing.starting(name, run_id, headers) if tracing else nullcontext(headers) as headers,
+        isolation.starting(run_id),
+        tracing.starting(name, run_id, given) if tracing else nullcontext(given) as headers,
     ):
-        launch = replace(launch, headers=headers)
+        # Each message of our own trace has a span of its own, which must not be overwritten.
+        traced = [key for key, value in headers.items() if given.get(key) != value]
+        context = sampling.context_of_caller(app, is_sent=runtime.has_workers, without=traced)
+        launch = replace(launch, headers=context_headers.join(headers, context) or None)
         run = create(runtime, rule)
         if must_create and not run.created:
             raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")

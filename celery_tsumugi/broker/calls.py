@@ -13,17 +13,19 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
-from celery import Celery, Task
+from celery import Celery, Task, signals
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
 from kombu.exceptions import OperationalError
 from kombu.utils import json
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import destinations, message_format, tenants
+from celery_tsumugi.broker import context_headers, destinations, message_format
 from celery_tsumugi.broker.connections import Publication
+from celery_tsumugi.broker.isolation import Isolation, has_own_amqp
 from celery_tsumugi.broker.message_format import Arguments
 from celery_tsumugi.broker.transactions import Transactions
 from celery_tsumugi.definition.registry import Registry
@@ -64,6 +66,23 @@ def is_overridden(task: Task) -> bool:
     return type(task).apply_async is not Task.apply_async or "apply_async" in vars(task)
 
 
+def is_hooked(app: Celery) -> bool:
+    """Whether any code but Celery's and ours has a hand in each message of this app."""
+    send_task = type(app).send_task
+    return (
+        bool(signals.before_task_publish.receivers)
+        or has_own_amqp(app)
+        or send_task is not install()
+        or "send_task" in vars(app)
+        or _is_patch(send_task.__wrapped__)
+        or _is_patch(Task.apply_async)
+    )
+
+
+def _is_patch(function: Callable[..., Any]) -> bool:
+    return hasattr(function, "__wrapped__") or not function.__module__.startswith("celery.")
+
+
 def arguments_of(registry: Registry, name: str, payload: str) -> Arguments:
     try:
         return registry.arguments(name, payload)
@@ -95,6 +114,10 @@ class Call:
         self.task_id, self.celery_options = message.task_id, _options_of(message)
         self.arguments = arguments_of(registry, message.task, message.payload)
         self.transactions = Transactions()
+        self.run_headers, self.context = context_headers.split(message.headers)
+        own = self.celery_options.get("headers") or {}
+        self.context |= {name: own[name] for name in self.context if name in own}
+        self.isolation = Isolation(self.app, message, is_hooked(self.app))
         # Headers that take the place of the override's.
         self.headers: Mapping[str, Any] = {}
         # If set, it publishes at once, before Celery's `after_task_publish`.
@@ -115,10 +138,17 @@ class Call:
         self._lock = threading.RLock()
 
     def make(self) -> None:
+        is_asked = self.task is not None and is_overridden(self.task)
+        self.isolation.call(self._apply_async, is_overridden=is_asked)
+
+    def _apply_async(self) -> None:
         self._given = message_format.as_sent(self.task, self.arguments)
         name, queue = self.message.task, self.message.queue or None
         send = self.task.apply_async if self.task else partial(self.app.send_task, name)
         options = {"queue": queue, "task_id": self.task_id, **self.celery_options}
+        if self.run_headers:
+            # A patch on `apply_async` may copy them to where the task will look.
+            options["headers"] = {**self.run_headers, **(options.get("headers") or {})}
         self.run(partial(send, *self.arguments, origin=self.origin(), **options))
         error = self.reason.error if isinstance(self.reason, Declined) else None
         if self.task and error and error.type == "TypeError":
@@ -206,7 +236,7 @@ class Call:
                 token = _current.set(None)
                 try:
                     send = partial(send, **self._complete(app, options))
-                    result = tenants.send(app, self.message, send)
+                    result = self.isolation.send_task(send)
                 except Exception as error:
                     # kombu wraps whatever looks like an error of its transport.
                     cause = error.__cause__ if isinstance(error, OperationalError) else None
@@ -227,11 +257,17 @@ class Call:
             self.own_connection = app.connection_for_write()
         self.task_id = options["task_id"] = options.get("task_id") or self.task_id
         own = options.pop("headers", None) or {}
+        own = {k: v for k, v in own.items() if k not in self.context or v != self.context[k]}
         # Even empty ones would take the place of the route's.
-        if headers := {**(message.headers or {}), **own, **self.headers}:
+        if headers := {**self.run_headers, **own, **self.headers}:
             options["headers"] = headers
         self.options = options
         ours = {"producer": self, "ignore_result": True, "add_to_parent": False}
+        if self.context:
+            router = options.get("router") or app.amqp.router
+            ours["router"] = SimpleNamespace(route=partial(self._route, router))
+        if self.isolation.backend and app is self.app:
+            ours["result_cls"] = partial(app.AsyncResult, backend=self.isolation.backend)
         if message.queue and not options.get("queue"):
             ours["queue"] = message.queue
         if message.expires_in is not None:
@@ -241,11 +277,19 @@ class Call:
             ours |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         return options | ours
 
+    def _route(self, router: Any, *arguments: Any) -> dict[str, Any]:
+        """Adds the context for handlers to see. As an option, it would oust the route's headers."""
+        options = dict(router.route(*arguments))
+        options["headers"] = dict(options.get("headers") or {})
+        context_headers.restore(options["headers"], self.context)
+        return options
+
     def publish(self, body: Any, **options: Any) -> None:
         # The `task-sent` event comes this way too.
         if isinstance(body, tuple):
             self.sent = list(body[0]), dict(body[1])
             body = (), self.envelope(), body[2]
+            context_headers.restore(options["headers"], self.context)
             options["declare"] = destinations.to_declare(self.app, options)
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:
@@ -288,8 +332,10 @@ def _find(name: str, *values: object) -> Call | None:
 
 
 @cache
-def install() -> None:
+def install() -> Any:
+    """Gives the patch."""
     compat.wrap_send_task(_intercepting)
+    return Celery.send_task
 
 
 def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:

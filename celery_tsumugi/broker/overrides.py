@@ -12,6 +12,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from typing import Any, Protocol, TypeVar
 from uuid import NAMESPACE_OID, uuid5
@@ -63,7 +64,7 @@ class OverriddenCall(Call):
         self._retries = node.retries if node else 0
         return node is not None
 
-    def make(self) -> None:
+    def _apply_async(self) -> None:
         approval, options = self._approval, self._routing() | {"origin": self.origin()}
         may_be_own = False
         if approval and approval.call is not None:
@@ -96,7 +97,8 @@ class OverriddenCall(Call):
         """The queue is left out where the router chose it, so that the override may choose."""
         message, (args, kwargs) = self.message, self._given
         options = dict(self.celery_options)
-        if headers := {**(message.headers or {}), **(options.get("headers") or {})}:
+        own = options.get("headers") or {}
+        if headers := {**self.run_headers, **deepcopy(self.context), **own}:
             options["headers"] = headers
         routed = self._registry.queue_of(message.task, Args(*args, **kwargs), None)
         return options | ({"queue": message.queue} if message.queue not in ("", routed) else {})

@@ -8,7 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,14 +17,13 @@ from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
 
-from celery_tsumugi import telemetry
 from celery_tsumugi.broker import (
     backend_states,
     calls,
     destinations,
+    isolation,
     message_format,
     overrides,
-    tenants,
 )
 from celery_tsumugi.broker.calls import Call, is_overridden
 from celery_tsumugi.broker.connections import Connections, Publication
@@ -90,11 +89,9 @@ class CeleryPublisher:
     def _send_together(self, messages: Sequence[Message], overridden: Task | None) -> list[Receipt]:
         made, receipts = [], []
         for message in messages:
-            tracing = telemetry.tracing()
             try:
-                with tracing.within(message.headers) if tracing else nullcontext():
-                    if call := self._call(message, overridden, is_alone=len(messages) == 1):
-                        made.append(call)
+                if call := self._call(message, overridden, is_alone=len(messages) == 1):
+                    made.append(call)
             except (StoreUnavailableError, SoftTimeLimitExceeded):
                 receipts.append(Receipt(message, None))
             except EncodeError as error:
@@ -212,7 +209,7 @@ class CeleryPublisher:
 
     def _send_late(self, call: Call, on_commit: Callable[[], object] = lambda: None) -> None:
         """Publishes a message that ``apply_async`` has left to a transaction or a thread."""
-        call.run(on_commit)
+        call.isolation.call(partial(call.run, on_commit), is_overridden=False)
         self._report(self._finish([call], is_late=True))
 
     def _report(self, receipts: Sequence[Receipt]) -> None:
@@ -287,6 +284,6 @@ class CeleryPublisher:
 
 def _rollback(message: Message) -> Receipt:
     """Only the transaction that started a run has a say in whether its nodes run."""
-    if tenants.is_callers(message):
+    if isolation.is_callers(message):
         return Receipt(message, _ROLLED_BACK)
     return Receipt(message, Declined("waited for a transaction that was rolled back"))

@@ -15,10 +15,7 @@ class Transactions:
     """The transactions that are open in this thread, before ``apply_async`` is called."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[Any, int]] = []
-        if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
-            connections = db.connections.all(initialized_only=True)
-            self._open = [(c, len(c.run_on_commit)) for c in connections if c.in_atomic_block]
+        self._open = [(c, len(c.run_on_commit)) for c in _connections() if c.in_atomic_block]
 
     def has_callbacks(self) -> bool:
         return any(connection.run_on_commit[count:] for connection, count in self._open)
@@ -51,6 +48,22 @@ class _Pending:
     def commit(self) -> None:
         self._dropped.detach()
         self._commit()
+
+
+def is_any_open() -> bool:
+    return any(connection.in_atomic_block for connection in _connections())
+
+
+def close_connections() -> None:
+    """Django leaves that to whoever has made a thread."""
+    for connection in _connections():
+        connection.close()
+
+
+def _connections() -> list[Any]:
+    if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
+        return list(db.connections.all(initialized_only=True))
+    return []
 
 
 def _call_all(callbacks: list[Callback]) -> None:

@@ -47,7 +47,7 @@ class Tracing:
         self._tracer = tracer
 
     @contextmanager
-    def starting(self, flow: str, run_id: str, headers: Headers) -> Iterator[Headers]:
+    def starting(self, flow: str, run_id: str, headers: Headers) -> Iterator[Mapping[str, Any]]:
         """Yields the run's headers. If the caller put a context there, that is the parent."""
         attributes = {"tsumugi.flow": flow, "tsumugi.run.id": run_id}
         parent = _context_of(headers, context.get_current())

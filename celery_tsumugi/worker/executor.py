@@ -22,7 +22,7 @@ from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt, current_scope
 from celery_tsumugi.body.context import NodeContext, current_context
 from celery_tsumugi.body.execution import NotNeeded
-from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker import isolation, message_format
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import delivery
@@ -108,7 +108,8 @@ class Delivery:
                 while node:
                     attempt = self._begin(node)
                     outcome = self._execute(attempt)
-                    node = self._report(attempt, outcome, carry=self._may_carry())
+                    with isolation.continuing(node.run.id if attempt.entered else None):
+                        node = self._report(attempt, outcome, carry=self._may_carry())
             if self._unclaimed:
                 self._session.commit(partial(delivery.send_again, entries=self._unclaimed))
         except StoreFormatError as error:

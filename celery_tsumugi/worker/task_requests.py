@@ -5,15 +5,16 @@ the request that a message of its own would have had.
 """
 
 from collections.abc import Mapping
-from copy import deepcopy
 from datetime import UTC, datetime
 from typing import Any
 
 from celery_tsumugi.body.attempt import Attempt
+from celery_tsumugi.broker import context_headers
 from celery_tsumugi.broker.backend_states import request_fields
 from celery_tsumugi.engine.cluster import messages
+from celery_tsumugi.model.celery_options import CELERY_HEADERS
 from celery_tsumugi.model.messages import Entry
-from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.records import NodeRecord
 
 
 class TaskRequests:
@@ -47,12 +48,15 @@ class TaskRequests:
 
     def _adapt(self, request: dict[str, Any], node: NodeRecord, options: Mapping[str, Any]) -> None:
         first = self._entry
-        for name in (self._options or {}).get("headers") or ():
-            request.pop(name, None)
+        foreign = set((self._options or {}).get("headers") or ())
         if node.run.id != first.run_id:
-            for name in RunRecord.unpack(first.run_record).headers or ():
+            # Whatever is not Celery's may come from the other run's caller.
+            foreign |= (request.keys() - CELERY_HEADERS) | {"headers"}
+        if foreign:
+            for name in foreign:
                 request.pop(name, None)
-            request |= deepcopy(dict(node.run.headers or {}))
+            ordinary, context = context_headers.split(node.run.headers)
+            request |= {k: v for k, v in (ordinary | context).items() if k not in request}
         request |= {"task": node.task, "shadow": None, "argsrepr": None, "kwargsrepr": None}
         if options or self._options:
             request |= request_fields(options)
