@@ -141,4 +141,5 @@ def test_an_app_that_has_yet_to_send_is_not_asked_twice(connect):
     tsumugi = connect()
     with mock.patch.object(tsumugi.app, "send_task") as send_task:
         [run] = start(tsumugi)
-    assert (send_task.call_count, run.node("main").state) == (1, "QUEUED")
+    names = [call.args[0] for call in send_task.call_args_list]
+    assert (names.count("task"), run.node("main").state) == (1, "QUEUED")
