@@ -6,7 +6,6 @@ instead, and is stored with the attempt's outcome.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace as with_fields
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from celery import Signature, group
 from celery.exceptions import Ignore
 from kombu.exceptions import EncodeError
 
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.definition.canvas import planning, serializing
 from celery_tsumugi.definition.canvas.planning import Planner

@@ -5,12 +5,13 @@ exception from a callback must reach the engine as a `CallbackError`, which fail
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.builder import Declaration, FlowDefinition

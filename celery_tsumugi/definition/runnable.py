@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.codec import restoring, sizes, validation
 from celery_tsumugi.codec.hints import has_type
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError

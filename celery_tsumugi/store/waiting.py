@@ -10,10 +10,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar, TypeVarTuple
 
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.store import LONGEST_TIMEOUT
 

@@ -6,13 +6,14 @@ on any worker can join the trace.
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.records import NodeRecord
 
@@ -111,20 +112,23 @@ class Tracing:
         parent: context.Context | None = None,
     ) -> Iterator[None]:
         """Records an exception itself, because the SDK would export the passwords in its text."""
-        with self._tracer.start_as_current_span(
-            name, parent, kind, attributes, record_exception=False, set_status_on_exception=False
-        ) as span:
-            try:
-                yield
-            # A suspension is no `Exception`, and so no error.
-            except Exception as error:
-                failure = Failure.of(error)
-                details = {
-                    "type": failure.type,
-                    "message": failure.message,
-                    "stacktrace": failure.traceback,
-                }
-                span.add_event("exception", {f"exception.{k}": text for k, text in details.items()})
-                span.set_attribute("error.type", failure.type)
-                span.set_status(StatusCode.ERROR, failure.summary)
-                raise
+        # Not `start_as_current_span`, whose exit would replace a frozen exception.
+        span = self._tracer.start_span(name, parent, kind, attributes)
+        token = context.attach(trace.set_span_in_context(span))
+        try:
+            yield
+        # A suspension is no `Exception`, and so no error.
+        except Exception as error:
+            failure = Failure.of(error)
+            details = {
+                "type": failure.type,
+                "message": failure.message,
+                "stacktrace": failure.traceback,
+            }
+            span.add_event("exception", {f"exception.{k}": text for k, text in details.items()})
+            span.set_attribute("error.type", failure.type)
+            span.set_status(StatusCode.ERROR, failure.summary)
+            raise
+        finally:
+            context.detach(token)
+            span.end()

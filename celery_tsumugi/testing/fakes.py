@@ -1,12 +1,12 @@
 """`fake_context`, which lets a test call a task's or a workflow's function with no run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, Unpack, cast
 
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.context import Context, current_context
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.step import Step

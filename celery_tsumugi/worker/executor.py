@@ -10,7 +10,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from typing import Any
 from celery import Task, states
 
 from celery_tsumugi import compat, telemetry
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt, current_scope
 from celery_tsumugi.body.context import NodeContext, current_context

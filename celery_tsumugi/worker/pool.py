@@ -11,11 +11,12 @@ import _thread
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from celery_tsumugi import compat
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.timeouts import Interrupted, interrupting_at
 from celery_tsumugi.engine.world import Abandoned, CallbackError
 from celery_tsumugi.model import keys

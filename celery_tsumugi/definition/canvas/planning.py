@@ -7,7 +7,6 @@ no node has to hold it whole.
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 
 from celery_tsumugi import compat
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.definition.canvas import result_trees, serializing
 from celery_tsumugi.definition.canvas.recorder import Group, Recorder, Send, Steps, sends_in
