@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from celery_tsumugi.api.run import Run
     from celery_tsumugi.api.status import (
         AttemptStatus,
+        Box,
         LimitStatus,
         LogLine,
         NodeStatus,
@@ -65,6 +66,7 @@ __all__ = [
     "AttemptStatus",
     "AttemptTimeoutError",
     "Backoff",
+    "Box",
     "ConfigurationError",
     "Context",
     "DependencyError",

@@ -15,22 +15,27 @@ from typing import Any
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from celery_tsumugi.api.status import LogLine, NodeStatus, RunStatus
+from celery_tsumugi.api.status import Box, LogLine, NodeStatus, RunStatus, counts_of_children
 from celery_tsumugi.codec.hints import is_secret
 from celery_tsumugi.codec.numbers import read_float
 from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.model.canvas import ERRBACKS
 from celery_tsumugi.model.failure import mask_passwords
+from celery_tsumugi.model.shape import CONTAINERS, Kind
 
 __all__ = [
     "MASK",
+    "counts_of_children",
     "largest_units",
     "parse_json",
     "plain",
     "plain_text",
     "seconds_between",
     "shortened",
+    "title_of",
     "tone_of",
+    "worded_counts",
 ]
 
 MASK = "**********"
@@ -120,10 +125,36 @@ def shortened(line: str, most: int) -> str:
     return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
-def tone_of(status: RunStatus | NodeStatus) -> str:
+def tone_of(status: RunStatus | NodeStatus | Box) -> str:
     """Names a colour: the state in lower case, or ``partial`` if it completed with failures."""
-    partial = status.state == "COMPLETED" and status.failed_children
-    return "partial" if partial else status.state.lower()
+    failed = status.counts.get("failed") if isinstance(status, Box) else status.failed_children
+    return "partial" if status.state == "COMPLETED" and failed else status.state.lower()
+
+
+def title_of(box: Box) -> str:
+    """Says what a box of a canvas runs, such as ``errback: alert`` or ``group of 90: resize…``."""
+    title = plain_text(box.task or "").rpartition(".")[2]
+    if box.task == ERRBACKS:
+        return "calls the errbacks"
+    size = sum(box.counts.values())
+    if box.node.kind is Kind.GROUP:
+        title = f"group of {size:,}" + (title and f": {title}…")
+    elif box.node.kind is Kind.CHAIN:
+        title = f"{size:,} step{'s' * (size > 1)}" if size else "canvas"
+    return f"{box.role}: {title}" if box.role else title
+
+
+def worded_counts(box: Box) -> list[str]:
+    """Such as ``["7/9", "1 failed", "1 skipped"]``. The fraction is of those that completed."""
+    counts = dict(box.counts)
+    if hidden := counts.pop("not shown", 0):
+        return [f"{hidden:,} more below"]
+    words = [f"{counts.get('completed', 0):,}/{sum(counts.values()):,}"] if counts else []
+    if failed := counts.get("failed"):
+        is_cancelled = box.state == "CANCELLED" and box.node.kind in CONTAINERS
+        words.append(f"{failed:,} failed" + " or cancelled" * is_cancelled)
+    others = {"skipped": counts.get("skipped"), "added": box.added}
+    return words + [f"{count:,} {word}" for word, count in others.items() if count]
 
 
 def seconds_between(start: datetime, end: datetime | None) -> float:

@@ -33,7 +33,7 @@ from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
 from celery_tsumugi.model.shape import CONTAINERS, MAIN, Kind
 from celery_tsumugi.model.states import NodeState, RunState
-from celery_tsumugi.model.transaction import Size
+from celery_tsumugi.model.transaction import Range, Size
 
 # "all": everything. "own": the same, but no results collected from a fan-out's children.
 # "none": no inputs, payloads, results, history, logs or steps.
@@ -64,6 +64,7 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
     counters = {state: keys.count(run.id, state) for state in NodeState}
     failed_children = keys.run(run.id, "failed children")
     inputs = [] if detail == "none" else [keys.run(run.id, "input")]
+    inputs += [keys.node(run.id, MAIN)] if inputs and not run.shape.is_flow else []
     draft.data.need((*counters.values(), failed_children, *inputs))
     counts = {state: draft.counters.value(cell, exact=False) for state, cell in counters.items()}
     result = None
@@ -95,10 +96,12 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
 
 
 def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
-    if not (text := draft.data.peek(keys.run(run.id, "input"))):
-        draft.data.need((keys.node(run.id, MAIN), keys.payload(run.id, MAIN)))
-        main = draft.records.peek(run, MAIN)
-        return main and _payload(draft, registry, main)
+    text = draft.data.peek(keys.run(run.id, "input"))
+    if main := None if run.shape.is_flow else draft.records.peek(run, MAIN):
+        # A workflow's input is the argument of its task.
+        hidden = messages.celery_options(draft.definitions, main).get("argsrepr")
+        if not text or hidden is not None:
+            return _payload(draft, registry, main)
     value, runnable = Stored(text), registry.runnables.get(run.flow)
     if runnable is None:
         return decode(text)
@@ -153,17 +156,19 @@ def node_statuses(
     parts = (keys.node,) if detail == "none" else _NODE_KEYS
     draft.data.need(part(run.id, node_id) for node_id in node_ids for part in parts)
     nodes = filter(None, (draft.records.peek(run, node_id) for node_id in node_ids))
-    return each(nodes, partial(_node_status, draft, registry, detail))
+    return each(nodes, partial(node_status, draft, registry, detail))
 
 
-def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRecord) -> NodeStatus:
+def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRecord) -> NodeStatus:
     run_id = node.run.id
-    open_children = failed_children = 0
+    open_children = failed_children = skipped_children = 0
     if node.children:
         counter, failed = keys.open_children(run_id, node.id), keys.failed_children(run_id, node.id)
-        draft.data.need((counter, Size(failed)))
+        draft.data.need((counter, Size(failed), keys.halted(run_id, node.id)))
         open_children = draft.counters.value(counter, exact=False)
         failed_children = draft.data.peek(Size(failed))
+        others = max(node.children - open_children - failed_children, 0)
+        skipped_children = min(others, _skipped(draft, node, others, failed_children))
     return NodeStatus(
         id=node.id,
         kind=node.kind,
@@ -179,11 +184,31 @@ def _node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRec
         children=node.children,
         open_children=open_children,
         failed_children=failed_children,
+        skipped_children=skipped_children,
         created_at=as_datetime(node.created_at),
         started_at=as_datetime(node.started_at),
         finished_at=as_datetime(node.finished_at),
         **_values(draft, registry, node, detail),
     )
+
+
+def _skipped(draft: Draft, node: NodeRecord, others: int, failed: int) -> int:
+    """``others`` counts the children that have ended and not failed. It reads none but one."""
+    if node.kind is Kind.TASK:
+        return 0
+    run = node.run
+    source = draft.records.peek(run, node.source) if node.source else None
+    if source and source.is_broken:
+        return others
+    halted = draft.counters.value(keys.halted(run.id, node.id), exact=False)
+    if node.kind is Kind.CHAIN and halted:
+        # A task that ends its chain has completed.
+        first = draft.records.peek(run, f"{node.id}:{others - halted}")
+        return halted - bool(first and first.kind is Kind.TASK and first.work_done)
+    if node.kind is Kind.CHAIN and failed:
+        page = draft.data.peek(Range(keys.failed_children(run.id, node.id), 1))
+        return max(others - int(page[0][1]), 0) if page else 0
+    return halted
 
 
 def _values(draft: Draft, registry: Registry, node: NodeRecord, detail: Detail) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from celery_tsumugi.api import readers
+from celery_tsumugi.api import outline, readers
 from celery_tsumugi.api.readers import Detail
-from celery_tsumugi.api.status import NodeStatus, RunStatus
+from celery_tsumugi.api.status import Box, NodeStatus, RunStatus
 from celery_tsumugi.codec.numbers import unrounded
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.canvas import result_trees
@@ -184,6 +184,16 @@ class Run(Generic[R_co]):
         if after is not None and after not in ids:
             raise NodeNotFoundError(f"run {self.id!r} has no declared node {after!r}")
         return self._statuses(ids[0 if after is None else ids.index(after) + 1 :][:limit], detail)
+
+    def outline(self, node: Id | None = None, *, after: str | None = None) -> list[Box]:
+        """The graph of the run, or of one node, with each canvas as its tasks. Large parts fold.
+
+        A box comes after those that it follows. ``after`` is a step of a long chain, and unfolds
+        the next ones.
+        """
+        top = None if node is None else self.node(node, detail="none").id
+        registry = self._runtime.registry
+        return self._runtime.read(lambda d: outline.boxes(d, registry, self._record(d), top, after))
 
     def cancel(self, grace: Duration | None = None, *, if_revision: str | None = None) -> None:
         """Nodes that have not started never will. Running ones are given up after ``grace``."""

@@ -1,12 +1,14 @@
 """The read-only snapshots that the API returns. The REST API's replies have the same fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
-from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.shape import Kind, Trigger
 from celery_tsumugi.model.states import NodeState, RunState
+
+BoxRole = Literal["replacement", "added", "link", "errback", "child"]
 
 
 class Counts(dict[NodeState, int]):
@@ -26,7 +28,7 @@ class RunStatus:
     error_node: str | None
     # Of all its nodes, children included. A state that none is in counts 0.
     counts: Mapping[NodeState, int]
-    # Children of fan-outs that failed, which need not have failed the run.
+    # Children of fan-outs, links and errbacks that failed, which need not have failed the run.
     failed_children: int
     parent_id: str | None
     group: str | None
@@ -97,13 +99,52 @@ class NodeStatus:
     progress: Any
     steps: list[StepStatus]
     child_run_id: str | None
-    # Its direct children: all, the unfinished ones, and the failed ones.
+    # Its direct children: all, the unfinished ones, and the failed ones. The last two leave out
+    # links and errbacks, which it does not wait for.
     children: int
     open_children: int
     failed_children: int
+    # Of a fan-out, a chain or a group: those that raised `Ignore`, or were not reached.
+    skipped_children: int
     created_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
+
+
+def counts_of_children(node: NodeStatus) -> dict[str, int]:
+    """By "completed", "skipped", "failed" and "unfinished". What counts 0 is left out."""
+    others = {
+        "skipped": node.skipped_children,
+        "failed": node.failed_children,
+        "unfinished": node.open_children,
+    }
+    counts = {"completed": node.children - sum(others.values()), **others}
+    return {word: count for word, count in counts.items() if count > 0}
+
+
+@dataclass(frozen=True)
+class Box:
+    """A part of `Run.outline`: a node, or a *fold* of a group's members or a chain's steps."""
+
+    # The node's; for some steps of a chain, such as "main:2..97".
+    id: str
+    # For a fold, the group or the chain.
+    node: NodeStatus
+    state: NodeState
+    # For a folded group, that of its first member.
+    task: str | None
+    # The boxes that it follows, and what it is to them if it is not just the next step.
+    after: tuple[str, ...]
+    role: BoxRole | None
+    trigger: Trigger
+    # What it folds, or else the node's children, as `counts_of_children` gives them.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    # The members that `add_to_chord` has added to a folded group.
+    added: int = 0
+    # For some steps of a chain: the `after` of the page that begins with them.
+    page_after: str | None = None
+    # Its group has not begun, so `Run.node` does not find it yet.
+    is_planned: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turns a command's arguments into the project's `Tsumugi`, a flow, a run or a JSON value."""
 
 import sys
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def load_tsumugi() -> Tsumugi:
 
 
 def task_names(tsumugi: Tsumugi) -> set[str]:
-    """Returns the names of the user's tasks, without Celery's and ours."""
+    """Returns the names of the user's tasks, without Celery's and ours, which take signatures."""
     return {name for name in tsumugi.app.tasks if not name.startswith(("celery.", "tsumugi."))}
 
 
@@ -58,9 +59,12 @@ def find_flow(tsumugi: Tsumugi, name: str) -> Flow[Any, Any] | Workflow[Any, Any
 
 
 def find_run(tsumugi: Tsumugi, run_id: str) -> Run[Any]:
+    """Takes a run's id, or the Celery id of a task or a group in its canvas."""
     try:
         return tsumugi.run(run_id)
     except RunNotFoundError:
+        with suppress(RunNotFoundError):
+            return tsumugi.run_of(run_id)
         if run_id in tsumugi.flows:
             raise Refusal(f"{run_id!r} is a flow; `runs --flow {run_id}` lists its runs") from None
         recent = [run.id for run in tsumugi.runs(limit=_RUNS_SEARCHED, detail="none")]

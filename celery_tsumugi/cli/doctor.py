@@ -12,6 +12,8 @@ from rich.text import Text
 from celery_tsumugi import (
     ConfigurationError,
     Flow,
+    Kind,
+    NodeStatus,
     Run,
     RunNotFoundError,
     RunState,
@@ -203,8 +205,18 @@ def _check_waiting(tsumugi: Tsumugi) -> Iterator[Finding]:
             yield Finding("note", f"older runs were not looked at; `{rest}` lists them")
 
 
-def _waits(run: Run[Any]) -> Iterator[str]:
+def _working_nodes(run: Run[Any]) -> Iterator[NodeStatus]:
+    """The declared nodes. A canvas only waits for its tasks, so they stand in its place."""
     for node in run.children(limit=_NODES, detail="none"):
+        if node.kind is Kind.CHAIN and node.children:
+            boxes = run.outline(node.id)
+            yield from (box.node for box in boxes if not box.page_after)
+        else:
+            yield node
+
+
+def _waits(run: Run[Any]) -> Iterator[str]:
+    for node in _working_nodes(run):
         if node.open_children:
             # A sample, since there may be a million.
             children = run.children(node.id, limit=_NODES, detail="none")

@@ -12,7 +12,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from celery_tsumugi import NodeStatus, RunStatus
+from celery_tsumugi import Box, NodeStatus, RunStatus
 from celery_tsumugi.plain import (
     largest_units,
     plain,
@@ -91,11 +91,11 @@ def aligned(rows: Iterable[Sequence[Text | str]]) -> list[Text]:
     return lines
 
 
-def style_of(status: RunStatus | NodeStatus) -> str:
+def style_of(status: RunStatus | NodeStatus | Box) -> str:
     return "yellow" if tone_of(status) == "partial" else STYLES[status.state][1]
 
 
-def state_of(status: RunStatus | NodeStatus) -> Text:
+def state_of(status: RunStatus | NodeStatus | Box) -> Text:
     return Text(str(status.state), style_of(status))
 
 

@@ -1,13 +1,17 @@
-"""Draws a run as a tree, one line to a node. It reads a bounded number, however large the run."""
+"""Draws a run as a tree, one line to a node. It reads a bounded number, however large the run.
+
+A canvas is no tree. Its lines are the boxes of its outline, and each names those that it follows.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rich.text import Text
 
 from celery_tsumugi import (
+    Box,
     Kind,
     NodeState,
     NodeStatus,
@@ -19,6 +23,7 @@ from celery_tsumugi import (
 )
 from celery_tsumugi.cli import output
 from celery_tsumugi.cli.output import STYLES, brief, counted, elapsed, first_line, safe
+from celery_tsumugi.plain import counts_of_children, title_of, worded_counts
 
 _BAR = 20
 _STEPS = 8
@@ -35,18 +40,29 @@ _FAILED = 5
 _DEPTH = 4
 # Nodes whose progress and steps are read.
 _DETAILED = 30
+# Nodes whose outline is read.
+_OUTLINED = 20
+_CANVAS = Kind.CHAIN, Kind.GROUP
 
 
 @dataclass
 class Branch:
-    nodes: list[tuple[NodeStatus, "Branch"]] = field(default_factory=list)
+    nodes: list[tuple[NodeStatus | Box, "Branch"]] = field(default_factory=list)
     # Siblings that were not read.
     omitted: int = 0
 
 
 def outline(tsumugi: Tsumugi, run: Run[Any]) -> Branch:
     nodes = run.children(limit=_DECLARED, detail="none")
-    return _Reader(tsumugi).branch(run, nodes, len(run.graph), 0)
+    branch = _Reader(tsumugi).branch(run, nodes, len(run.graph), 0)
+    # The heading says all that the only node of a canvas would.
+    is_canvas = [node.kind for node in nodes] == [Kind.CHAIN] and branch.nodes[0][1].nodes
+    return branch.nodes[0][1] if is_canvas else branch
+
+
+def draw_canvas(tsumugi: Tsumugi, run: Run[Any], node: NodeStatus) -> list[Text]:
+    rows = _rows(_Reader(tsumugi).below(run, node, 0), [], "", STYLES["RUNNING"][0])
+    return output.aligned(row.cells for row in rows)
 
 
 class _Reader:
@@ -54,10 +70,40 @@ class _Reader:
         self._tsumugi = tsumugi
         self._rows = _DESCENDANTS
         self._details = _DETAILED
+        self._outlines = _OUTLINED
 
     def branch(self, run: Run[Any], nodes: list[NodeStatus], total: int, depth: int) -> Branch:
-        rows = [(self._detailed(run, node), self._below(run, node, depth + 1)) for node in nodes]
-        return Branch(rows, max(total - len(nodes), 0))
+        return Branch(
+            [(self._detailed(run, node), self.below(run, node, depth + 1)) for node in nodes],
+            max(total - len(nodes), 0),
+        )
+
+    def below(self, run: Run[Any], node: NodeStatus, depth: int) -> Branch:
+        boxes = self._boxes(run, node, depth)
+        self._rows -= len(boxes)
+        drawn = [self._box(run, box, depth) for box in boxes]
+        if node.kind in _CANVAS:
+            return Branch([*drawn])
+        branch = self._children(run, node, depth, [f"{box.id}:" for box in boxes])
+        return Branch([*branch.nodes, *drawn], branch.omitted)
+
+    def _boxes(self, run: Run[Any], node: NodeStatus, depth: int) -> list[Box]:
+        """Gives the canvases at and below a node."""
+        # A fan-out has a task's name unless its children are canvases.
+        may_have = node.children and not node.parent and (node.kind is Kind.TASK or not node.task)
+        if (node.kind in _CANVAS or may_have) and depth <= _DEPTH and self._outlines:
+            self._outlines -= 1
+            with suppress(NotFoundError):
+                boxes = run.outline(node.id) if self._rows > 0 else []
+                is_fold = node.kind in _CANVAS and bool(boxes and boxes[0].counts)
+                return [box for box in boxes if box.id != node.id or is_fold]
+        return []
+
+    def _box(self, run: Run[Any], box: Box, depth: int) -> tuple[Box, Branch]:
+        if box.node.kind is Kind.TASK and box.state is NodeState.RUNNING:
+            return replace(box, node=self._detailed(run, box.node)), Branch()
+        is_open = box.node.kind is Kind.GROUP and box.counts.get("failed")
+        return box, self._children(run, box.node, depth + 1, []) if is_open else Branch()
 
     def _detailed(self, run: Run[Any], node: NodeStatus) -> NodeStatus:
         # The only node of a workflow has nothing to show but its steps.
@@ -69,14 +115,16 @@ class _Reader:
                 return run.node(node.id, detail="own")
         return node
 
-    def _below(self, run: Run[Any], node: NodeStatus, depth: int) -> Branch:
+    def _children(self, run: Run[Any], node: NodeStatus, depth: int, drawn: list[str]) -> Branch:
+        """Leaves out those that have, or lead to, an id in ``drawn``."""
         if depth <= _DEPTH and self._rows > 0:
             if node.children and (node.open_children or node.failed_children):
                 failed = node.children > _ALL_SHOWN
                 limit = min(_FAILED if failed else _ALL_SHOWN, self._rows)
                 nodes = run.children(node.id, failed=failed, limit=limit, detail="none")
-                self._rows -= len(nodes)
-                return self.branch(run, nodes, node.children, depth)
+                rest = [n for n in nodes if not any(d.startswith(f"{n.id}:") for d in drawn)]
+                self._rows -= len(rest)
+                return self.branch(run, rest, node.children - len(nodes) + len(rest), depth)
             if node.child_run_id and node.state is not NodeState.COMPLETED:
                 with suppress(NotFoundError):
                     child = self._tsumugi.run(node.child_run_id)
@@ -142,26 +190,43 @@ def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) ->
         name = Text.assemble(guide(), (sign, style), " ", first_line(step.name, 40))
         note = Text(first_line(step.error), "red")
         yield _Row((name, Text(step.state, style), "", note), step.state == "done")
-    for node, below in branch.nodes:
-        sign = running if node.state is NodeState.RUNNING else STYLES[node.state][0]
-        name = Text.assemble(guide(), (sign, output.style_of(node)), " ", safe(node.id))
-        time = Text(elapsed(node.started_at, node.finished_at), "dim")
-        routine = node.state in _ROUTINE and not node.failed_children
-        yield _Row((name, output.state_of(node), time, Text("  ").join(_notes(node))), routine)
+    for shown, below in branch.nodes:
+        box = shown if isinstance(shown, Box) else _as_box(shown)
+        node, is_part = box.node, box.page_after is not None
+        sign = running if box.state is NodeState.RUNNING else STYLES[box.state][0]
+        name = Text.assemble(guide(), (sign, output.style_of(box)), " ", safe(box.id))
+        if box is shown:
+            name.append(f" {first_line(title_of(box), 40)}")
+        time = Text("" if is_part else elapsed(node.started_at, node.finished_at), "dim")
+        routine = box.state in _ROUTINE and not box.counts.get("failed")
+        notes = [*_counts(box), *(() if is_part else _notes(node, has_bar=bool(box.counts)))]
+        notes += [Text(_sources(box.after), "dim")] if box.after else []
+        yield _Row((name, output.state_of(box), time, Text("  ").join(notes)), routine)
         yield from _rows(below, node.steps, indent + ("│  " if left else "   "), running)
     # A bar stands for children of which none is shown.
     if branch.omitted and branch.nodes:
         yield _Row((Text.assemble(guide(), (f"… {branch.omitted:,} more", "dim")),), True)
 
 
-def _notes(node: NodeStatus) -> Iterator[Text]:
-    if node.children:
-        done = node.children - node.open_children - node.failed_children
-        yield _bar(done, node.failed_children, node.children)
-        yield Text(f"{done:,}/{node.children:,}")
-        if node.failed_children:
-            yield Text(f"{node.failed_children:,} failed", "red")
-    elif node.progress is not None and node.state is NodeState.RUNNING:
+def _as_box(node: NodeStatus) -> Box:
+    return Box(node.id, node, node.state, node.task, (), None, "success", counts_of_children(node))
+
+
+def _sources(ids: tuple[str, ...]) -> str:
+    listed = ", ".join(ids) if len(ids) <= 2 else f"{ids[0]} … {ids[-1]}"
+    return safe(f"after {listed}")
+
+
+def _counts(box: Box) -> Iterator[Text]:
+    done, failed, skipped = (box.counts.get(word, 0) for word in ("completed", "failed", "skipped"))
+    if total := done + failed + skipped + box.counts.get("unfinished", 0):
+        yield _bar(done, failed, total, skipped)
+    for words in worded_counts(box):
+        yield Text(words, "red" if "failed" in words else "")
+
+
+def _notes(node: NodeStatus, *, has_bar: bool) -> Iterator[Text]:
+    if not has_bar and node.progress is not None and node.state is NodeState.RUNNING:
         yield from _progress(node.progress)
     if node.attempts > 1:
         yield Text(f"attempt {node.attempts}", "yellow")
@@ -182,10 +247,10 @@ def _progress(progress: object) -> list[Text]:
     return [Text(brief(progress, 60))]
 
 
-def _bar(done: float, failed: int, total: int) -> Text:
+def _bar(done: float, failed: int, total: int, skipped: int = 0) -> Text:
     # One failure in a million still shows.
     red = max(int(_BAR * failed / total), bool(failed))
     green = max(int(_BAR * (done + failed) / total) - red, 0)
-    return Text.assemble(
-        ("━" * green, "green"), ("━" * red, "red"), ("─" * (_BAR - green - red), "dim")
-    )
+    grey = max(int(_BAR * (done + failed + skipped) / total) - green - red, 0)
+    rest = "━" * grey + "─" * (_BAR - green - red - grey)
+    return Text.assemble(("━" * green, "green"), ("━" * red, "red"), (rest, "dim"))

@@ -3,13 +3,24 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import click
 from rich.live import Live
 from rich.text import Text
 
-from celery_tsumugi import NodeStatus, Run, RunState, RunStatus, StoreUnavailableError, Tsumugi
+from celery_tsumugi import (
+    Box,
+    Kind,
+    NodeStatus,
+    Run,
+    RunNotFoundError,
+    RunState,
+    RunStatus,
+    StoreUnavailableError,
+    Tsumugi,
+)
 from celery_tsumugi.cli import output, tree
 from celery_tsumugi.cli.arguments import (
     find_flow,
@@ -48,6 +59,8 @@ def show(run_id: str, node_id: str | None, as_json: bool) -> None:
         output.print_json(status)
     elif isinstance(status, NodeStatus):
         output.print_lines(_node_details(status))
+        if status.kind in (Kind.CHAIN, Kind.GROUP):
+            output.print_lines([Text(), *tree.draw_canvas(tsumugi, run, status)])
     else:
         _print_run(status, outline(tsumugi, run))
 
@@ -137,24 +150,30 @@ def _print_run(status: RunStatus, branch: Branch) -> None:
 def graph(name: str, language: str, as_json: bool) -> None:
     """Draw a flow, or a run with its states."""
     tsumugi = load_tsumugi()
-    statuses: list[NodeStatus] = []
-    # Only a run's id has a colon.
-    if ":" in name:
-        run = find_run(tsumugi, name)
-        nodes = run.graph
-        for after in [None, *(node.id for node in nodes[_PAGE - 1 :: _PAGE])]:
-            statuses += run.children(after=after, limit=_PAGE, detail="none")
-    else:
-        nodes = find_flow(tsumugi, name).shape.nodes
+    run = _run_named(tsumugi, name)
+    nodes = run.graph if run else find_flow(tsumugi, name).shape.nodes
+    boxes: list[Box] = run.outline() if run else []
     if as_json:
-        output.print_json({"nodes": nodes, "statuses": statuses})
+        statuses: list[NodeStatus] = []
+        for after in [None, *(node.id for node in nodes[_PAGE - 1 :: _PAGE])]:
+            statuses += run.children(after=after, limit=_PAGE, detail="none") if run else ()
+        output.print_json({"nodes": nodes, "statuses": statuses, "outline": boxes})
         return
     if language == "svg":
-        text = to_svg(nodes, statuses, title=name)
+        text = to_svg(boxes or nodes, title=name)
     else:
-        text = (to_dot if language == "dot" else to_mermaid)(nodes, statuses)
+        text = (to_dot if language == "dot" else to_mermaid)(boxes or nodes)
     # All three formats are UTF-8, whatever the terminal's encoding.
     click.echo(text.encode(), nl=False)
+
+
+def _run_named(tsumugi: Tsumugi, name: str) -> Run[Any] | None:
+    # A flow's name has no colon, and drawing one needs no store.
+    if ":" in name:
+        return find_run(tsumugi, name)
+    with suppress(RunNotFoundError, StoreUnavailableError):
+        return None if name in tsumugi.flows else tsumugi.run_of(name)
+    return None
 
 
 def _run_details(status: RunStatus) -> Iterator[Text]:
@@ -175,9 +194,12 @@ def _run_details(status: RunStatus) -> Iterator[Text]:
 def _node_details(node: NodeStatus) -> Iterator[Text]:
     yield Text.assemble((safe(node.id), "bold"), "  ", output.state_of(node))
     children = f"{node.children:,}: {node.open_children:,} open, {node.failed_children:,} failed"
+    if node.skipped_children:
+        children += f", {node.skipped_children:,} skipped"
     yield from _facts(
         {
             "task": node.task,
+            "task id": node.task_id,
             "queue": node.queue,
             "waits for": node.waiting_for,
             "child run": node.child_run_id,

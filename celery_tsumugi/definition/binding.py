@@ -6,7 +6,6 @@ result is plain data, so a worker that lacks the code can still send the node ag
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from reprlib import repr as brief
 from typing import Any
 
 from celery import Signature
@@ -220,8 +219,10 @@ def as_arguments(what: str, value: object) -> Args[...]:
         return Args()
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return Args(**value)
+    # Not the value itself, which `argsrepr` may be there to hide.
     raise InvalidInputError(
-        f"the input of {what} must be Args(...) or a dict of keyword arguments, not {brief(value)}"
+        f"the input of {what} must be Args(...) or a dict of keyword arguments, "
+        f"not a value of type {type(value).__name__}"
     )
 
 

@@ -1,11 +1,12 @@
 """The text and colours of a node's box, in all formats. A state is always written out too."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from celery_tsumugi.api.status import NodeStatus
-from celery_tsumugi.model.shape import Kind, NodeShape
-from celery_tsumugi.plain import plain_text, tone_of
+from celery_tsumugi.api.status import Box, NodeStatus, counts_of_children
+from celery_tsumugi.model.shape import CONTAINERS, Kind, NodeShape
+from celery_tsumugi.plain import plain_text, title_of, tone_of, worded_counts
 
 # By tone: the line and the fill.
 COLOURS = {
@@ -22,41 +23,68 @@ COLOURS = {
     "cancelled": ("#57534e", "#e9e7e5"),
     "skipped": ("#667085", "#f3f4f6"),
 }
-_KINDS = {Kind.TASK: "", Kind.FAN_OUT: "each: ", Kind.SUBFLOW: "flow: ", Kind.EVENT: "event"}
+_KINDS = {
+    Kind.TASK: "",
+    Kind.FAN_OUT: "each: ",
+    Kind.SUBFLOW: "flow: ",
+    Kind.EVENT: "event",
+    Kind.CHAIN: "canvas",
+}
+
+# A flow's declared nodes, or a run's outline.
+Nodes = Sequence[NodeShape] | Sequence[Box]
 
 
 class Label(NamedTuple):
     id: str
+    kind: Kind
+    after: tuple[str, ...]
+    # What the edges into it mean, unless they lead to the next step: a trigger, or a box's role.
+    edge: str
+    has_role: bool
     # What it runs, and when.
     what: str
     # Empty without a status.
-    state: str
-    tone: str
+    state: str = ""
+    tone: str = "declared"
 
     @property
     def lines(self) -> list[str]:
         return list(filter(None, (self.id, self.what, self.state)))
 
+    @property
+    def is_stack(self) -> bool:
+        """It stands for many nodes."""
+        return self.kind is Kind.FAN_OUT or self.kind in CONTAINERS
 
-def labels(nodes: Sequence[NodeShape], statuses: Iterable[NodeStatus]) -> Mapping[str, Label]:
+
+def labels(nodes: Nodes, statuses: Iterable[NodeStatus]) -> list[Label]:
     by_id = {status.id: status for status in statuses}
-    return {node.id: _label(node, by_id.get(node.id)) for node in nodes}
+    return [_of_box(n) if isinstance(n, Box) else _of_shape(n, by_id.get(n.id)) for n in nodes]
 
 
-def _label(node: NodeShape, status: NodeStatus | None) -> Label:
-    what = _KINDS[node.kind] + plain_text(node.task or "").rpartition(".")[2]
-    if node.trigger != "success":
-        what = f"[{node.trigger}] {what}"
+def _of_shape(node: NodeShape, status: NodeStatus | None) -> Label:
+    edge = "" if node.trigger == "success" else node.trigger
+    what = _what(node.kind, node.task, edge)
     if status is None:
-        return Label(node.id, what, "", "declared")
-    return Label(node.id, what, " · ".join((status.state, *_counts(status))), tone_of(status))
+        return Label(node.id, node.kind, node.after, edge, False, what)
+    box = Box(node.id, status, status.state, node.task, node.after, None, node.trigger)
+    return _of_box(replace(box, counts=counts_of_children(status)))._replace(what=what)
 
 
-def _counts(status: NodeStatus) -> Iterator[str]:
-    if status.children:
-        done = status.children - status.open_children - status.failed_children
-        yield f"{done:,}/{status.children:,}"
-    if status.failed_children:
-        yield f"{status.failed_children:,} failed"
-    if status.attempts > 1 and not status.children:
-        yield f"{status.attempts} attempts"
+def _of_box(box: Box) -> Label:
+    node, edge = box.node, "" if box.trigger == "success" else box.trigger
+    if node.kind in CONTAINERS or box.role:
+        what = (edge and f"[{edge}] ") + title_of(box)
+    else:
+        what = _what(node.kind, box.task, edge)
+    notes = worded_counts(box) or [f"{node.attempts} attempts"] * (node.attempts > 1)
+    state = " · ".join((box.state, *notes))
+    edges = box.after, box.role or edge, box.role is not None
+    return Label(box.id, node.kind, *edges, what, state, tone_of(box))
+
+
+def _what(kind: Kind, task: str | None, trigger: str) -> str:
+    # Only a fan-out over a signature has no task.
+    name = plain_text(task or "").rpartition(".")[2] or "canvas" * (kind is Kind.FAN_OUT)
+    return (trigger and f"[{trigger}] ") + _KINDS[kind] + name

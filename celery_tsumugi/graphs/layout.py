@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from statistics import fmean, median
 
-from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.graphs.labels import Label
 
 _SWEEPS = 4
 _WAYPOINT = 16.0
@@ -20,14 +20,14 @@ class Slot:
     """A place in a layer: a node's, or a waypoint of edges that pass through."""
 
     layer: int
-    node: NodeShape | None = None
+    node: Label | None = None
     position: float = 0.0
     before: list["Slot"] = field(default_factory=list)
     after: list["Slot"] = field(default_factory=list)
 
 
 class Layout:
-    def __init__(self, nodes: Sequence[NodeShape]) -> None:
+    def __init__(self, nodes: Sequence[Label]) -> None:
         """Dependencies must come first, as they do in a flow."""
         ranks = _ranks(nodes)
         self.slots = {node.id: Slot(ranks[node.id], node) for node in nodes}
@@ -97,7 +97,7 @@ class Layout:
                 _number(layer)
 
 
-def _ranks(nodes: Sequence[NodeShape]) -> dict[str, int]:
+def _ranks(nodes: Sequence[Label]) -> dict[str, int]:
     ranks: dict[str, int] = {}
     first_use: dict[str, int] = {}
     for node in nodes:

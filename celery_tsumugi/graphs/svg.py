@@ -4,14 +4,14 @@ The look is set by attributes and never by inline styles. So a page's CSS can re
 class, and a Content Security Policy has nothing to block.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from itertools import pairwise
 
 from celery_tsumugi.api.status import NodeStatus
-from celery_tsumugi.graphs.labels import COLOURS, Label, labels
+from celery_tsumugi.graphs.labels import COLOURS, Label, Nodes, labels
 from celery_tsumugi.graphs.layout import Layout, Slot
-from celery_tsumugi.model.shape import Kind, NodeShape
+from celery_tsumugi.model.shape import Kind
 
 _MARGIN = 14
 _PADDING = 11
@@ -24,37 +24,38 @@ _EDGE = "#8792a2"
 
 
 def to_svg(
-    nodes: Sequence[NodeShape],
+    nodes: Nodes,
     statuses: Iterable[NodeStatus] = (),
     links: Mapping[str, str] | None = None,
     *,
     title: str = "Flow",
 ) -> str:
-    """``links`` maps a node's id to the URL that its box leads to."""
+    """``links`` maps a box's id to the URL that it leads to."""
     shown = labels(nodes, statuses)
-    canvas = _Canvas(Layout(nodes), shown)
-    width, height = (round(side + 2 * _MARGIN) for side in canvas.size)
+    drawing = _Drawing(Layout(shown))
+    width, height = (round(side + 2 * _MARGIN) for side in drawing.size)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" class="tsumugi-graph" width="{width}" '
         f'height="{height}" viewBox="{-_MARGIN} {-_MARGIN} {width} {height}" role="group" '
         f'aria-label="{escape(title)}" font-family="system-ui, Helvetica, Arial, sans-serif">',
         f'<rect class="paper" x="{-_MARGIN}" y="{-_MARGIN}" width="{width}" height="{height}" '
         'fill="#fff"/>',
-        *canvas.edges(),
-        *(canvas.box(node, shown[node.id], (links or {}).get(node.id)) for node in nodes),
+        *drawing.edges(),
+        *(drawing.box(label, (links or {}).get(label.id)) for label in shown),
         "</svg>",
     ]
     return "\n".join(parts) + "\n"
 
 
-class _Canvas:
+class _Drawing:
     """Works along the layers and across them; `_point` turns that into x and y."""
 
-    def __init__(self, layout: Layout, shown: Mapping[str, Label]) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.height = 12 + _LINE * max((len(label.lines) for label in shown.values()), default=0)
+        shown = [slot.node for slot in layout.slots.values() if slot.node]
+        self.height = 12 + _LINE * max((len(label.lines) for label in shown), default=0)
         self.widths = [
-            max((_width(shown[slot.node.id]) for slot in layer if slot.node), default=0)
+            max((_width(slot.node) for slot in layer if slot.node), default=0)
             for layer in layout.layers
         ]
         widest = max(self.widths)
@@ -75,18 +76,19 @@ class _Canvas:
 
     def edges(self) -> Iterator[str]:
         """Edges share waypoints, so each hop between two layers is drawn once."""
-        hops: dict[tuple[Slot, Slot], bool] = {}
+        hops: dict[tuple[Slot, Slot], str] = {}
         for route in self.layout.routes.values():
-            dashed = route[-1].node is not None and route[-1].node.trigger != "success"
+            label = route[-1].node
+            dashes = ("2 3" if label.has_role else "5 4") if label and label.edge else ""
             for hop in pairwise(route):
-                hops[hop] = hops.get(hop, True) and dashed
-        for (source, target), dashed in hops.items():
+                hops[hop] = hops.get(hop, dashes) and dashes
+        for (source, target), dashes in hops.items():
             start, (end, far) = self.spans[source.layer][1], self.spans[target.layer]
             end -= _ARROW if target.node else 0
             bend, a, b = (start + end) / 2, source.position, target.position
             path = f"M{self._at(start, a)}C{self._at(bend, a)} {self._at(bend, b)} "
             path += self._at(end, b) + ("" if target.node else f"L{self._at(far, b)}")
-            dash = ' stroke-dasharray="5 4"' if dashed else ""
+            dash = f' stroke-dasharray="{dashes}"' if dashes else ""
             yield (
                 f'<path class="edge" d="{path}" fill="none" stroke="{_EDGE}" '
                 f'stroke-width="1.4"{dash}/>'
@@ -98,19 +100,19 @@ class _Canvas:
                 points = " ".join(self._at(*corner) for corner in corners)
                 yield f'<polygon class="arrow" points="{points}" fill="{_EDGE}"/>'
 
-    def box(self, node: NodeShape, label: Label, link: str | None) -> str:
-        slot = self.layout.slots[node.id]
+    def box(self, label: Label, link: str | None) -> str:
+        slot = self.layout.slots[label.id]
         width, (line, fill) = self.widths[slot.layer], COLOURS[label.tone]
         across = width if self.down else self.height
         x, y = self._point(self.spans[slot.layer][0], slot.position - across / 2)
         rect = (
-            f'width="{width}" height="{self.height}" rx="{16 if node.kind is Kind.EVENT else 6}" '
+            f'width="{width}" height="{self.height}" rx="{16 if label.kind is Kind.EVENT else 6}" '
             f'fill="{fill}" stroke="{line}" stroke-width="1.5"'
         )
         if label.tone == "skipped":
             rect += ' stroke-dasharray="4 3"'
         parts = [f"<title>{escape(', '.join(label.lines))}</title>"]
-        if node.kind is Kind.FAN_OUT:
+        if label.is_stack:
             parts.append(f'<rect x="4" y="4" {rect}/>')
         parts.append(f"<rect {rect}/>")
         styles = (
@@ -124,7 +126,7 @@ class _Canvas:
                 place = f'x="{_PADDING}" y="{19 + row * _LINE}"'
                 parts.append(f"<text {place} {style}>{escape(text)}</text>")
         group = (
-            f'<g class="node tone-{label.tone}" data-node="{escape(node.id)}" '
+            f'<g class="node tone-{label.tone}" data-node="{escape(label.id)}" '
             f'transform="translate({x:.1f} {y:.1f})">{"".join(parts)}</g>'
         )
         return f'<a href="{escape(link)}">{group}</a>' if link else group

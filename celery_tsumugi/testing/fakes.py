@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Unpack, cast
 
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.context import Context, current_context
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.step import Step
+from celery_tsumugi.definition.registry import is_signature
 from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.errors import EventTimeoutError, InvalidInputError, NodeNotFoundError
 from celery_tsumugi.model.names import Id, check_id
@@ -70,6 +71,11 @@ class _FakeStep:
         self._events = events
 
     def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(fn) is partial:
+            fn, args, kwargs = fn.func, fn.args + args, fn.keywords | kwargs
+        if is_signature(fn):
+            # Calling a chain or a group would send it to the broker.
+            return fn.clone().apply(args, kwargs).get(disable_sync_subtasks=False)
         return run_to_end(fn(*args, **kwargs))
 
     def parallel(self, steps: Mapping[str, Any]) -> dict[str, Any]:

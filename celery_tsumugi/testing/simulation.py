@@ -1,7 +1,7 @@
 """`simulate_flow`: the real engine and the real callbacks, with given results for the tasks."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.status import NodeStatus
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.builder import FlowDefinition
+from celery_tsumugi.definition.builder import Declaration, FlowDefinition
 from celery_tsumugi.definition.callbacks import RegistryDefinitions
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.eager import LocalRuntime
@@ -31,6 +31,9 @@ from celery_tsumugi.model.states import RunState
 J = TypeVar("J")
 
 Results = Mapping[str, Any] | Callable[[NodeStatus], Any]
+
+# Stands in for the name of a task, which a canvas lacks.
+_CANVAS = "tsumugi.canvas"
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,12 @@ def simulate_flow(
 
 
 def _as_tasks(shape: Shape) -> Shape:
-    """Subflows and events become tasks, and nothing waits or is retried."""
+    """Subflows, canvases and events become tasks, and nothing waits or is retried."""
     nodes = tuple(
         replace(
             node,
             kind=Kind.FAN_OUT if node.kind is Kind.FAN_OUT else Kind.TASK,
+            task=_CANVAS if Kind.CHAIN in (node.kind, node.child_kind) else node.task,
             child_kind=Kind.TASK,
             options={},
             max_parallel=None,
@@ -90,6 +94,8 @@ def _as_tasks(shape: Shape) -> Shape:
 def _as_declared(flow: FlowDefinition[Any, Any], node: NodeStatus) -> NodeStatus:
     declared = flow.shape.by_id[node.parent or node.id]
     kind = declared.child_kind if node.parent else declared.kind
+    if node.task == _CANVAS:
+        return replace(node, kind=kind, task=None, task_id=None)
     if kind is not Kind.SUBFLOW:
         return replace(node, kind=kind)
     return replace(node, kind=kind, result=flow.owner.rebuild_result(node.task, kind, node.result))
@@ -122,6 +128,16 @@ class _TaskDefinitions(RegistryDefinitions):
     def children(self, flow: str, node: NodeShape, inputs: Inputs) -> Iterator[Job]:
         for job in super().children(flow, self._real[node.id], inputs):
             yield Job(job.payload, key=job.key)
+
+    def _bind(
+        self, declaration: Declaration, name: str, kind: Kind, value: object, given: Sequence[Any]
+    ) -> Job:
+        """A canvas is checked as in a run. Its payload is the arguments that it is called with."""
+        job = super()._bind(declaration, name, kind, value, given)
+        if kind is not Kind.CHAIN:
+            return job
+        arguments, limit = binding.as_arguments("", value), self.registry.settings.max_value_size
+        return Job(encode_payload(arguments, (), limit, "the input of the canvas"))
 
     def deadline(self, task: str) -> None:
         return None

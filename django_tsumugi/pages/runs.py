@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.utils import unquote
@@ -11,8 +12,18 @@ from django.contrib.contenttypes.models import ContentType
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.safestring import mark_safe
 
-from celery_tsumugi import NodeStatus, Run, RunNotFoundError, RunState, RunStatus, Tsumugi
+from celery_tsumugi import (
+    Box,
+    Kind,
+    NodeStatus,
+    Run,
+    RunNotFoundError,
+    RunState,
+    RunStatus,
+    Tsumugi,
+)
 from celery_tsumugi.graphs import to_svg
+from celery_tsumugi.plain import title_of
 from django_tsumugi import models
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages.base import Page, link
@@ -23,6 +34,7 @@ CHILDREN = 50
 STEPS = 200
 _LIVE = (RunState.SCHEDULED, RunState.RUNNING)
 _THINNEST_BAR = 0.6
+_CANVAS = Kind.CHAIN, Kind.GROUP
 
 
 class Row(NamedTuple):
@@ -30,6 +42,8 @@ class Row(NamedTuple):
     # The place of the node's bar, as percentages. They are empty if it has not started.
     start: str = ""
     width: str = ""
+    # In a canvas, what it runs.
+    title: str = ""
 
 
 def run_list(request: HttpRequest) -> Page:
@@ -51,29 +65,36 @@ def run_list(request: HttpRequest) -> Page:
         older=older,
         query=query,
         chosen={"flow": flow, "state": state, "group": group, "before": before},
-        flows=sorted({*tsumugi.flows, *filter(None, [flow])}),
+        # A canvas is listed under a name that no flow has.
+        flows=sorted({*tsumugi.flows, *(run.flow for run in runs), *filter(None, [flow])}),
         states=[state.value for state in RunState],
     )
 
 
 def _search(tsumugi: Tsumugi, query: str) -> list[RunStatus]:
-    """Matches a whole id, or its part after the colon. Anything looser would take a scan."""
+    """Matches a whole id, a flow's after the colon, or a Celery id. More would take a scan."""
     found = []
     for run_id in query, *(f"{name}:{query}" for name in tsumugi.flows):
         with suppress(RunNotFoundError):
             found.append(tsumugi.run(run_id).status(detail="none"))
+    with suppress(RunNotFoundError):
+        return found or [tsumugi.run_of(query).status(detail="none")]
     return found
 
 
-def run(request: HttpRequest, run_id: str) -> Page:
-    run = get_tsumugi().run(run_id)
+def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
+    try:
+        run = get_tsumugi().run(run_id)
+    except RunNotFoundError:
+        with suppress(RunNotFoundError):
+            return HttpResponseRedirect(
+                link(request, "run_detail", get_tsumugi().run_of(run_id).id)
+            )
+        raise
     # Before the nodes, so that a page that stops updating shows their last states.
     status = run.status(detail="own")
     nodes, more = _children(run, None, request.GET.get("after"), MAX_DRAWN)
-    graph = None
-    if len(run.graph) <= MAX_DRAWN:
-        links = {node.id: link(request, "run_node", run.id, node.id) for node in run.graph}
-        graph = mark_safe(to_svg(run.graph, nodes, links, title=f"Graph of {run.id}"))
+    boxes = run.outline() if len(run.graph) <= MAX_DRAWN else []
     entries = LogEntry.objects.filter(
         content_type=ContentType.objects.get_for_model(models.Run), object_id=run.id
     )
@@ -81,10 +102,11 @@ def run(request: HttpRequest, run_id: str) -> Page:
         "run",
         run.id,
         **_run_context(status),
-        graph=graph,
+        graph=_graph(request, run, boxes),
+        is_canvas=(is_canvas := _is_canvas(run)),
         declared=len(run.graph),
         flow_is_known=run.flow in get_tsumugi().flows,
-        rows=_timeline(nodes),
+        rows=_timeline(_with_canvases(nodes, boxes, is_canvas), boxes),
         more=more,
         entries=entries.select_related("user")[:20],
     )
@@ -97,17 +119,20 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
     # Among many children, the failed ones are what the operator has come for.
     failed = bool(node.failed_children) and request.GET.get("show") != "all"
     children, more = _children(run, node.id, request.GET.get("after"), CHILDREN, failed)
+    has_parts = node.children or node.kind in _CANVAS
+    boxes = run.outline(node.id, after=request.GET.get("after")) if has_parts else []
     return Page(
         "node",
         node.id,
         **_run_context(status),
         parents=[(run.id, link(request, "run_detail", run.id))],
         node=node,
+        graph=_graph(request, run, boxes) if boxes[1:] else None,
         after=next((shape.after for shape in run.graph if shape.id == node.id), ()),
         steps=node.steps[-STEPS:],
         error_is_of_attempt=bool(node.history) and node.history[-1].error == node.error,
         only_failed=failed,
-        rows=_timeline(children),
+        rows=_timeline(children, boxes),
         more=more,
     )
 
@@ -135,7 +160,35 @@ def _children(
     return nodes[:limit], nodes[limit - 1].id if nodes[limit:] else None
 
 
-def _timeline(nodes: Sequence[NodeStatus]) -> list[Row]:
+def _is_canvas(run: Run[Any]) -> bool:
+    is_defined = run.flow in get_tsumugi().flows
+    return not is_defined and [(node.id, node.kind) for node in run.graph] == [("main", Kind.CHAIN)]
+
+
+def _graph(request: HttpRequest, run: Run[Any], boxes: Sequence[Box]) -> str | None:
+    links = {}
+    for box in boxes:
+        page = f"?{urlencode({'show': 'all', 'after': box.page_after})}" if box.page_after else ""
+        if not box.is_planned:
+            links[box.id] = link(request, "run_node", run.id, box.node.id) + page
+    return mark_safe(to_svg(boxes, links=links, title=f"Graph of {run.id}")) if boxes else None
+
+
+def _with_canvases(
+    nodes: Sequence[NodeStatus], boxes: Sequence[Box], is_canvas: bool
+) -> list[NodeStatus]:
+    """Puts the nodes that are drawn below a declared one after it. A canvas run needs only them."""
+    below: dict[str, list[NodeStatus]] = {}
+    for box in boxes:
+        if box.node.parent and not (box.is_planned or box.page_after):
+            below.setdefault(box.id.partition(":")[0], []).append(box.node)
+    if is_canvas and below and not any(box.page_after for box in boxes):
+        return below["main"]
+    return [each for node in nodes for each in (node, *below.get(node.id, ()))]
+
+
+def _timeline(nodes: Sequence[NodeStatus], boxes: Sequence[Box]) -> list[Row]:
+    titles = {box.id: title_of(box) for box in boxes if box.node.parent}
     now = datetime.now(UTC)
     spans = {
         node.id: (node.started_at.timestamp(), (node.finished_at or now).timestamp())
@@ -149,4 +202,7 @@ def _timeline(nodes: Sequence[NodeStatus]) -> list[Row]:
         node_id: ((start - first) * scale, max(0, end - start) * scale + _THINNEST_BAR)
         for node_id, (start, end) in spans.items()
     }
-    return [Row(node, *(f"{part:.2f}%" for part in bars.get(node.id, ()))) for node in nodes]
+    places = {
+        node_id: (f"{start:.2f}%", f"{width:.2f}%") for node_id, (start, width) in bars.items()
+    }
+    return [Row(node, *places.get(node.id, ("", "")), titles.get(node.id, "")) for node in nodes]

@@ -9,7 +9,7 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
-from celery_tsumugi import NodeState, NodeStatus, RunStatus
+from celery_tsumugi import Kind, NodeState, NodeStatus, RunStatus
 from celery_tsumugi.plain import (
     largest_units,
     plain,
@@ -26,6 +26,7 @@ register.filter("local", timezone.localtime)
 
 _MAX_VALUE = 20_000
 _MAX_SUMMARY = 300
+_NOUNS = {Kind.CHAIN: ("step", "steps"), Kind.GROUP: ("member", "members")}
 _FINISHED = (
     NodeState.COMPLETED,
     NodeState.SKIPPED,
@@ -80,6 +81,12 @@ def pretty(value: object) -> str:
 @register.filter
 def number(count: int) -> str:
     return f"{count:,}"
+
+
+@register.filter
+def children(node: NodeStatus) -> str:
+    one, many = _NOUNS.get(node.kind, ("child", "children"))
+    return f"{node.children:,} {one if node.children == 1 else many}"
 
 
 @register.filter

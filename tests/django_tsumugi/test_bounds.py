@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from celery import chain, chord
 from django.test import Client
 
 from celery_tsumugi.model import keys
@@ -102,3 +103,18 @@ def test_a_graph_too_large_to_draw_is_listed_in_pages(shop, cost):
     assert "too large to draw" in text_of(page)
     assert items < 600
     assert " n500 PENDING" in text_of(cost(next_page(page))[0])
+
+
+@pytest.mark.parametrize("size", [1000, pytest.param(MANY, marks=pytest.mark.slow)])
+def test_the_pages_of_a_wide_chord_and_a_long_chain(shop, cost, size):
+    echo = shop.rig.echo
+    wide = shop.tsumugi.start(chord([echo.si(n) for n in range(size)], echo.s()))
+    long = shop.tsumugi.start(chain(echo.si(n) for n in range(size // 10)))
+    shop.rig.advance()
+
+    for run, words in (wide, f"group of {size:,}"), (long, f"{size // 10 - 10:,} steps"):
+        page, items = cost(f"{RUNS}{run.id}/")
+        assert words in text_of(page)
+        assert items < 60
+    assert cost(f"{RUNS}{wide.id}/node/main:0/?after=main:0:900")[1] < 200
+    assert cost(f"{RUNS}{long.id}/node/main/?after=main:20")[1] < 200

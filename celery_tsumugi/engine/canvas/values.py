@@ -63,7 +63,9 @@ def tree(draft: Draft, run_id: str, node_id: str, most: int = sys.maxsize) -> Tr
     if added:
         members = sorted(members + _added(draft, run_id, node_id, min(added, most)))[:most]
     draft.data.need(keys.result(run_id, member_id) for _, member_id in members)
-    values = each(members, lambda member: tree(draft, run_id, member[1], most))
+    # Lists within a list share its bound, or nesting would multiply it.
+    share = most if most == sys.maxsize else max(most // max(len(members), 1), 1)
+    values = each(members, lambda member: tree(draft, run_id, member[1], share))
     if rest := count + added - len(members):
         values.append(dumps(f"({rest:,} more)"))
     return values

@@ -26,6 +26,8 @@
     if (!reply.ok) throw new Error(reply.statusText);
     const page = new DOMParser().parseFromString(await reply.text(), "text/html");
     for (const { id, innerHTML } of parts(page)) {
+      // A node's page gets a graph only once the node has a canvas below it.
+      if (!shown.has(id)) return location.reload();
       if (shown.get(id) !== innerHTML) replace(document.getElementById(id), innerHTML);
       shown.set(id, innerHTML);
     }
