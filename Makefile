@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
 
-.PHONY: admin-demo bench demo lowest matrix simulate slow soak test
+.PHONY: admin-demo bench chords-demo demo lowest matrix simulate slow soak test
 
 # Each target has a virtualenv of its own, made again when the metadata changes.
 .venv-demo/ready: setup.cfg
@@ -21,6 +21,9 @@ PORT ?= 8000
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m examples.demo $(FOLDER)
+
+chords-demo: .venv-demo/ready
+	.venv-demo/bin/python -m examples.chords $(ARGS)
 
 admin-demo: .venv-admin-demo/ready
 	.venv-admin-demo/bin/python examples/django_shop/manage.py demo --port $(PORT)

@@ -55,27 +55,38 @@ class Worker:
 
 
 @contextmanager
-def local_worker(tsumugi: Tsumugi) -> Iterator[Worker]:
-    """Points the app at a temporary folder, and runs a worker for it until the block ends."""
+def local_files(tsumugi: Tsumugi) -> Iterator[Path]:
+    """Points the app at a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="tsumugi-example-") as folder, closing(tsumugi):
         # Celery reads these here and in the worker. Any that name a real broker must go.
         for name in [name for name in os.environ if name.startswith("CELERY_")]:
             del os.environ[name]
         os.environ["CELERY_BROKER_URL"] = f"sqla+sqlite:///{folder}/broker.sqlite"
         os.environ["CELERY_RESULT_BACKEND"] = f"db+sqlite:///{folder}/runs.sqlite"
+        yield Path(folder)
 
-        # kombu creates its tables at first use, and two processes would race to do that.
-        with tsumugi.app.connection_for_write() as connection:
-            connection.default_channel.queue_declare(tsumugi.app.conf.task_default_queue)
 
-        worker = Worker(tsumugi.app.main, Path(folder, "worker.log"))
-        try:
-            while not tsumugi.workers():
-                worker.check()
-                time.sleep(0.05)
-            yield worker
-        finally:
-            worker.stop()
+@contextmanager
+def running_worker(tsumugi: Tsumugi, folder: Path) -> Iterator[Worker]:
+    """Runs a worker until the block ends, and then kills it."""
+    # kombu creates its tables at first use, and two processes would race to do that.
+    with tsumugi.app.connection_for_write() as connection:
+        connection.default_channel.queue_declare(tsumugi.app.conf.task_default_queue)
+
+    worker = Worker(tsumugi.app.main, folder / "worker.log")
+    try:
+        while not tsumugi.workers():
+            worker.check()
+            time.sleep(0.05)
+        yield worker
+    finally:
+        worker.stop()
+
+
+@contextmanager
+def local_worker(tsumugi: Tsumugi) -> Iterator[Worker]:
+    with local_files(tsumugi) as folder, running_worker(tsumugi, folder) as worker:
+        yield worker
 
 
 def show(run: Run[object]) -> None:

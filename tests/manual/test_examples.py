@@ -5,11 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+from collections import namedtuple
 
 import pytest
 
 from tests.manual.programs import output_of, started
 from tests.support.servers import eventually, program
+
+Counts = namedtuple("Counts", "finished failed hanging twice")
 
 
 def example(name, *arguments, **options):
@@ -86,6 +89,23 @@ def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, number):
     assert ("Interrupted." in output) == (number == signal.SIGINT)
     eventually(lambda: all(group != worker for _, _, group in live_processes()))
     assert list(tmp_path.glob("tsumugi-*")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("options", [(), ("--redis",)], ids=["sqlite", "redis"])
+def test_killed_chords_hang_only_without_the_setting(options):
+    if options:
+        program("redis-server", "redis-server")
+    output = example("chords", *options, timeout=380)
+    rows = re.findall(r"^.{22} +(\d+) +(\d+) +(\d+) +(\d+)$", output, re.MULTILINE)
+    plain, durable, resumed = (Counts(*map(int, row)) for row in rows)
+
+    assert plain.hanging == 50 - plain.finished > 0
+    assert (durable.finished + durable.failed, durable.twice) == (50, 0)
+    assert resumed.finished == 50
+    # Only what the two pool processes were running.
+    assert resumed.twice <= 2
 
 
 def test_the_crawler_fetches_each_page_once_and_retries_one():
