@@ -1,0 +1,140 @@
+"""Judges a canvas: the run must do what Celery did, or, where Celery errs, what the model says."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from tests.differential import faults
+from tests.differential.observing import stop_listening, text
+from tests.differential.symptoms import departures, is_due_failure, states
+from tests.differential.trials import DurableTrial, PlainTrial
+
+# A run stores Celery's results just after its own commit, so they may trail its end.
+GRACE = 3
+
+
+@dataclass
+class Verdict:
+    source: str
+    differences: list = field(default_factory=list)
+    # The faults of Celery's for which the model was the judge. With none, all was compared.
+    faults: list = field(default_factory=list)
+    # How Celery departed from the model.
+    symptoms: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return "\n    ".join([self.source, *self.differences])
+
+
+def compare(c, sources, other=DurableTrial):
+    """Gives a verdict for each source."""
+    firsts = PlainTrial.execute(c, sources)
+    references = [None if first.unbuildable else first.observe() for first in firsts]
+    seconds = other.execute(c, sources)
+    give_up = time.monotonic() + (GRACE if other.is_durable else 0)
+    verdicts = []
+    for first, reference, second in zip(firsts, references, seconds, strict=True):
+        while (verdict := judge(first, reference, second)).differences:
+            if time.monotonic() > give_up:
+                break
+            time.sleep(0.05)
+        verdicts.append(verdict)
+    stop_listening(c)
+    return verdicts
+
+
+def judge(first, reference, second):
+    if first.unbuildable:
+        return Verdict(first.source, faults=[faults.UNBUILDABLE.name])
+    seen, expected = second.observe(), first.expected
+    symptoms = departures(reference, expected)
+    if not second.is_durable:
+        # A fault that is a race may show in either execution.
+        symptoms = symptoms or departures(seen, second.expected)
+    known = faults.recognise(first.copy, expected, symptoms)
+    if not symptoms:
+        found = list(differences(reference, seen, expected))
+        if found and expected.failed and "PENDING" in states(reference):
+            # get() need not hang for this: it may find the failure through `.parent`.
+            hidden = faults.recognise(first.copy, expected, {"hangs": ""})
+            if known := [fault for fault in hidden if fault.loses_errbacks]:
+                found = list(
+                    differences(reference, without_more_errbacks(seen, reference), expected)
+                )
+    elif not known:
+        found = [f"by no known fault, on plain Celery {line}" for line in symptoms.values()]
+    else:
+        found = despite(known, symptoms, reference, seen, second)
+    names = [fault.name for fault in known]
+    return Verdict(first.source, found + second.problems(seen), names, symptoms)
+
+
+def despite(known, symptoms, reference, seen, second):
+    """What is wrong with the second execution, given that Celery erred in the first."""
+    expected = second.expected
+    if all(f.may_be_kept for f in known) and not any(differences(reference, seen, expected)):
+        return []
+    # Celery's faults do not show each time, so nothing is asked of it a second time.
+    if not second.is_durable:
+        return []
+    found = [f"unlike the model, {line}" for line in departures(seen, expected).values()]
+    if expected.failed and symptoms.keys() == {"hangs"} and not any(f.says for f in known):
+        # Celery only stopped short, so all that it did do is still the measure.
+        if any(fault.loses_errbacks for fault in known):
+            seen = without_more_errbacks(seen, reference)
+        found += differences(replace(reference, outcome=seen.outcome), seen, expected)
+    return found
+
+
+def without_more_errbacks(seen, reference):
+    """Takes the errbacks that only ``seen`` called out of it, with their results."""
+    calls = [call for call in seen.calls if call["label"][0] != "e" or call in reference.calls]
+    more = {f"<{call['label']}>" for call in seen.calls if call not in calls}
+    stored = {name: found for name, found in seen.stored.items() if name not in more}
+    stored |= {name: found for name, found in reference.stored.items() if name in more}
+    return replace(seen, calls=calls, stored=stored)
+
+
+def differences(reference, seen, expected):
+    if reference.tree != seen.tree:
+        yield f"the result tree: {text(reference.tree)} became {text(seen.tree)}"
+    has_more_failures = False
+    for name in sorted(reference.stored.keys() | seen.stored.keys()):
+        before, after = reference.stored.get(name, []), seen.stored.get(name, [])
+        if expected.failed and is_failed_for_pending(before, after):
+            has_more_failures = True
+        elif before != after:
+            yield f"stored for {name}: {contrast(before, after)}"
+    # With more results that have failed, get() may come upon another failure first.
+    may_differ = has_more_failures and is_due_failure(seen.outcome, expected)
+    if reference.outcome != seen.outcome and not may_differ:
+        yield f"get(): {text(reference.outcome)} became {text(seen.outcome)}"
+    for label in sorted({call["label"] for call in reference.calls + seen.calls}):
+        before, after = (calls_of(label, side) for side in (reference, seen))
+        if before != after:
+            yield f"calls of {label}: {contrast(before, after)}"
+
+
+def calls_of(label, seen):
+    calls = [call for call in seen.calls if call["label"] == label]
+    return sorted(calls, key=lambda call: call.get("retries", 0))
+
+
+def is_failed_for_pending(before, after):
+    """Celery leaves some tasks that a failure cut off PENDING for ever. A run may fail them."""
+    lost = [entry for entry in before if entry not in after]
+    gained = [entry for entry in after if entry not in before]
+    return (
+        len(before) == len(after)
+        and all(entry["state"] == "PENDING" for entry in lost)
+        and all(entry["state"] == "FAILURE" for entry in gained)
+        and bool(gained)
+    )
+
+
+def contrast(before, after):
+    """Leaves out the fields in which two lists of records agree."""
+    if len(before) == len(after):
+        pairs = list(zip(before, after, strict=True))
+        keys = {key for a, b in pairs for key in a.keys() | b.keys() if a.get(key) != b.get(key)}
+        before, after = ([{key: e.get(key) for key in keys} for e in s] for s in (before, after))
+    return f"{text(before)} became {text(after)}"

@@ -1,0 +1,234 @@
+"""Celery's own faults. One excuses Celery only if the canvas has its form and shows its symptom.
+
+The symptoms are those of `symptoms.departures`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import celery
+
+from tests.differential.forms import cut_off, headers, is_parallel, stages, within
+from tests.differential.model import body, is_empty, kind, last, members, parts, plan, steps
+
+VERSION = celery.VERSION[:2]
+FAULTS = []
+
+
+class Case(NamedTuple):
+    # The labels of the tasks that run and fail.
+    failures: set
+    # Links are handed down, to a chain's last step and to a replacement.
+    has_links: bool
+
+
+class Fault(NamedTuple):
+    name: str
+    symptoms: set
+    example: str = ""
+    # Is given each signature in the canvas, and the case.
+    has_form: Callable | None = None
+    # What the exception must say, if there is one.
+    says: str = ""
+    # No hang, crash, repeat or disorder comes of it, so a run may also do just as Celery does.
+    may_be_kept: bool = False
+    # It leaves a chord waiting whose errbacks a run has to call.
+    loses_errbacks: bool = False
+    # Its example does not show it each time.
+    is_race: bool = False
+
+
+UNBUILDABLE = Fault("the canvas cannot be built", set())
+REFUSED = Fault("the call raises", {"refused"}, may_be_kept=True)
+
+
+def fault(symptoms, example, since=(5, 0), before=(99, 0), **fields):
+    def register(has_form):
+        if since <= VERSION < before:
+            name = has_form.__name__.replace("_", " ")
+            FAULTS.append(Fault(name, set(symptoms.split()), example, has_form, **fields))
+        return has_form
+
+    return register
+
+
+def recognise(call, expected, symptoms):
+    """The faults that together explain all the symptoms, or none."""
+    if "refused" in symptoms:
+        return [REFUSED]
+    sigs = list(within(call.canvas))
+    has_links = "link" in call.options or any(sig["options"].get("link") for sig in sigs)
+    case = Case(expected.failures, has_links)
+    found = [
+        fault
+        for fault in FAULTS
+        if fault.symptoms & symptoms.keys()
+        and fault.says in symptoms.get("crashes", fault.says)
+        and any(fault.has_form(sig, case) for sig in sigs)
+    ]
+    return found if set().union(*(fault.symptoms for fault in found)) >= symptoms.keys() else []
+
+
+@fault("order", "chord([group([s('a'), s('b')])], s('c'))")
+def a_nested_group_is_reversed(sig, _):
+    return is_parallel(sig) and any(kind(m) == "group" and len(members(m)) > 1 for m in parts(sig))
+
+
+@fault("extra value", "chord([s('a')], group([s('b'), s('c')])) | group([s('d'), s('f')])")
+def what_follows_a_group_body_runs_for_each_member(sig, _):
+    return kind(sig) == "chain" and any(
+        kind(step) == "chord" and kind(last(step)) == "group" for step in steps(sig)[:-1]
+    )
+
+
+@fault("hangs", "s('a', fails='Boom') | group([s('b'), s('c')])")
+def a_group_after_a_failure_stays_pending(sig, case):
+    return any(map(is_parallel, cut_off(sig, case.failures)[1:]))
+
+
+@fault(
+    "hangs",
+    "chord([chord([chord([s('a', fails='Boom')], s('b'))], s('c'))], s('d'))",
+    loses_errbacks=True,
+)
+def a_failed_member_with_a_chord_in_it_does_not_report(sig, case):
+    inner = (member for header in headers(sig) for member in members(header))
+    return any(any(map(is_parallel, cut_off(member, case.failures))) for member in inner)
+
+
+@fault("crashes missing value", "chunks(['m1'], 2) | s('a')", says="GroupResult is not JSON")
+def chunks_as_a_task_gives_its_group_result(sig, _):
+    if kind(sig) == "chain":
+        return any(kind(step) == "chunks" for step in steps(sig))
+    # One that is rebuilt from JSON has lost its class.
+    return kind(sig) == "chunks" and not isinstance(sig, celery.chunks)
+
+
+@fault(
+    "crashes hangs missing",
+    "linked(s('a', becomes=chord([s('b')], group([s('c'), s('d')]))), s('l'))",
+    says="no attribute 'clone'",
+)
+def a_replacement_that_ends_in_a_group_body_cannot_take_a_link(sig, case):
+    new = plan(sig).get("becomes")
+    return case.has_links and new and kind(new) == "chord" and kind(last(new)) == "group"
+
+
+@fault(
+    "hangs missing",
+    "chord([s('a'), s('b') | group([s('c'), chord([s('d')], s('f'))])], s('g'))",
+    since=(5, 7),
+)
+def a_chord_in_a_group_that_ends_a_member_is_not_counted(sig, _):
+    ends = (last(member) for header in headers(sig) for member in members(header))
+    return any(kind(m) == "chord" for end in ends if kind(end) == "group" for m in members(end))
+
+
+@fault(
+    "crashes hangs",
+    "chord([s('a', fails='Boom')], s('b') | s('c'))",
+    before=(5, 6),
+    says="task_id must not be empty",
+    loses_errbacks=True,
+)
+def a_failed_header_cannot_fail_a_body_that_is_a_chain(sig, case):
+    line = cut_off(sig, case.failures)
+    return len(line) > 1 and is_parallel(line[0])
+
+
+@fault(
+    "hangs",
+    "s('a', becomes=chord([s('b', fails='Boom')], s('c'))) | s('d')",
+    before=(5, 7),
+    loses_errbacks=True,
+)
+def a_failed_header_leaves_the_rest_of_its_chain_pending(sig, case):
+    line = cut_off(sig, case.failures)
+    return len(line) > 1 and is_parallel(line[0])
+
+
+@fault(
+    "order",
+    "group([s('a'), s('b', becomes=group([s(label) for label in 'cdfghijkmn']))])",
+    before=(5, 6),
+)
+def a_replacement_scrambles_its_members(sig, _):
+    return "becomes" in plan(sig) and any(map(is_parallel, stages(sig)))
+
+
+@fault(
+    "crashes hangs missing",
+    "linked(s('a') | chord([s('b')], s('c')), s('l'))",
+    before=(5, 7),
+    says="Cannot add link to group",
+)
+def a_chain_that_ends_in_a_chord_cannot_take_a_link(sig, case):
+    return case.has_links and kind(sig) == "chain" and any(map(is_parallel, steps(sig)[-2:]))
+
+
+@fault("value", "chain(s('a'), s('b'), group([]))", before=(5, 7), may_be_kept=True)
+def an_empty_group_that_ends_a_chain_gives_its_value(sig, _):
+    return kind(sig) == "chain" and any(map(is_empty, parts(sig)[-1:]))
+
+
+@fault(
+    "order",
+    "chord([s('a', adds=chord([s(label) for label in 'cdfghijkmn'], s('p')))], s('b'))",
+    before=(5, 6),
+)
+def an_added_chord_scrambles_its_header(sig, _):
+    return "adds" in plan(sig) and kind(plan(sig)["adds"]) == "chord"
+
+
+@fault(
+    "hangs missing value",
+    "chord([s('a'), chord([s('b')], group([s('c')]))], s('d'))",
+    before=(5, 7),
+)
+def a_member_that_ends_in_a_group_is_miscounted(sig, _):
+    inner = (member for header in headers(sig) for member in members(header))
+    return any(kind(last(member)) == "group" for member in inner)
+
+
+@fault(
+    "crashes hangs missing",
+    "s('a', becomes=group([s('b'), chain()]))",
+    before=(5, 7),
+    says="list index out of range",
+)
+def a_replacement_cannot_hold_an_empty_chain(sig, _):
+    inner = within(plan(sig)["becomes"]) if "becomes" in plan(sig) else ()
+    return any(kind(part) == "chain" and is_empty(part) for part in inner)
+
+
+@fault(
+    "crashes revoked",
+    "chord([s('a', fails='Boom')], group([s('b'), s('c')]))",
+    since=(5, 6),
+    before=(5, 7),
+    says="TaskRevokedError",
+    is_race=True,
+)
+def a_failed_header_revokes_a_group_body(sig, case):
+    line = cut_off(sig, case.failures)
+    return len(line) > 1 and is_parallel(line[0]) and kind(line[1]) == "group"
+
+
+@fault(
+    "hangs missing",
+    "chord([s('a', becomes=chord([s('b')], s('c') | s('d')))], s('f'))",
+    since=(5, 6),
+)
+def a_replacement_whose_body_is_a_chain_does_not_report(sig, _):
+    new = plan(sig).get("becomes")
+    return new and kind(new) == "chord" and kind(body(new)) == "chain"
+
+
+@fault(
+    "hangs missing",
+    "guarded(chord([s('a')], s('b') | group([s('c'), s('d')])), called('e'))",
+    before=(5, 4),
+)
+def a_body_that_ends_in_a_group_cannot_take_an_errback(sig, _):
+    is_guarded = kind(sig) == "chord" and body(sig)["options"].get("link_error")
+    return is_guarded and kind(body(sig)) == "chain" and kind(last(sig)) == "group"

@@ -1,0 +1,57 @@
+"""Questions about the form of a built canvas, and about where in it a failure falls."""
+
+from tests.differential.model import body, kind, parts, plan, steps
+
+
+def within(sig):
+    """It and every signature in it, with replacements and additions."""
+    yield sig
+    if kind(sig) in ("task", "chunks"):
+        inner = [plan(sig)[key] for key in ("becomes", "adds") if key in plan(sig)]
+    else:
+        inner = parts(sig) + ([body(sig)] if kind(sig) == "chord" else [])
+    for part in inner:
+        yield from within(part)
+
+
+def fails(sigs, failures):
+    """Tells whether a task in any of them runs and fails."""
+    for inner in (inner for sig in sigs for inner in within(sig)):
+        labels = [label for _, label, _ in inner["kwargs"].get("it", ())]
+        if failures & {inner["kwargs"].get("label"), *labels}:
+            return True
+    return False
+
+
+def stages(sig):
+    """The tasks and groups that run one after another. A chord stands for its header."""
+    if kind(sig) == "chain":
+        return [stage for step in steps(sig) for stage in stages(step)]
+    if kind(sig) == "chord":
+        return [sig, *stages(body(sig))]
+    return [sig, *stages(plan(sig)["becomes"])] if "becomes" in plan(sig) else [sig]
+
+
+def is_parallel(sig):
+    return kind(sig) in ("group", "chord")
+
+
+def stage_fails(stage, failures):
+    if is_parallel(stage):
+        return fails(parts(stage), failures)
+    return "becomes" not in plan(stage) and fails([stage], failures)
+
+
+def cut_off(sig, failures):
+    """The stage that fails and those after it, or nothing."""
+    line = stages(sig)
+    return next((line[i:] for i, stage in enumerate(line) if stage_fails(stage, failures)), [])
+
+
+def headers(sig):
+    """The groups that Celery makes into chords' headers here."""
+    if kind(sig) == "chain":
+        return [step for step in steps(sig)[:-1] if kind(step) == "group"]
+    if "becomes" in plan(sig):
+        return [stage for stage in stages(sig)[-1:] if kind(stage) == "group"]
+    return [sig] if kind(sig) == "chord" else []
