@@ -178,6 +178,11 @@ with_queue = app.task(bind=True, name="with_queue", queue=OTHER)(_where)
 anywhere = app.task(bind=True, name="anywhere")(_where)
 
 
+@app.task(bind=True)
+def replaced(self):
+    return self.replace(add.s(1, 2))
+
+
 @app.task(soft_time_limit=0.3)
 def gives_up():
     try:

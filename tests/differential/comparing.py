@@ -1,15 +1,12 @@
 """Judges a canvas: the run must do what Celery did, or, where Celery errs, what the model says."""
 
-import time
+import re
 from dataclasses import dataclass, field, replace
 
 from tests.differential import faults
 from tests.differential.observing import stop_listening, text
 from tests.differential.symptoms import departures, is_due_failure, states
 from tests.differential.trials import DurableTrial, PlainTrial
-
-# A run stores Celery's results just after its own commit, so they may trail its end.
-GRACE = 3
 
 
 @dataclass
@@ -30,14 +27,7 @@ def compare(c, sources, other=DurableTrial):
     firsts = PlainTrial.execute(c, sources)
     references = [None if first.unbuildable else first.observe() for first in firsts]
     seconds = other.execute(c, sources)
-    give_up = time.monotonic() + (GRACE if other.is_durable else 0)
-    verdicts = []
-    for first, reference, second in zip(firsts, references, seconds, strict=True):
-        while (verdict := judge(first, reference, second)).differences:
-            if time.monotonic() > give_up:
-                break
-            time.sleep(0.05)
-        verdicts.append(verdict)
+    verdicts = list(map(judge, firsts, references, seconds))
     stop_listening(c)
     return verdicts
 
@@ -51,11 +41,14 @@ def judge(first, reference, second):
         # A fault that is a race may show in either execution.
         symptoms = symptoms or departures(seen, second.expected)
     known = faults.recognise(first.copy, expected, symptoms)
+    if faults.has_replacing_chord(first.copy):
+        reference = without_leaked_groups(reference, seen)
     if not symptoms:
         found = list(differences(reference, seen, expected))
-        if found and expected.failed and "PENDING" in states(reference):
+        if found and expected.failed:
             # get() need not hang for this: it may find the failure through `.parent`.
-            hidden = faults.recognise(first.copy, expected, {"hangs": ""})
+            hidden = {"hangs" if "PENDING" in states(reference) else "", "no-errback"}
+            hidden = [f for s in hidden for f in faults.recognise(first.copy, expected, {s: ""})]
             if known := [fault for fault in hidden if fault.loses_errbacks]:
                 found = list(
                     differences(reference, without_more_errbacks(seen, reference), expected)
@@ -85,6 +78,17 @@ def despite(known, symptoms, reference, seen, second):
     return found
 
 
+def without_leaked_groups(reference, seen):
+    """A chord that replaces a task takes later steps into its body, where they get its group."""
+    in_none = {call["label"] for call in seen.calls if call.get("group", "") is None}
+    members = re.findall(r'"results": \[(.*?)\]', text(reference.tree))
+    leaked = {label for label in in_none if not any(f"<{label}>" in found for found in members)}
+    calls = [
+        call | {"group": None} if call["label"] in leaked else call for call in reference.calls
+    ]
+    return replace(reference, calls=calls)
+
+
 def without_more_errbacks(seen, reference):
     """Takes the errbacks that only ``seen`` called out of it, with their results."""
     calls = [call for call in seen.calls if call["label"][0] != "e" or call in reference.calls]
@@ -97,6 +101,8 @@ def without_more_errbacks(seen, reference):
 def differences(reference, seen, expected):
     if reference.tree != seen.tree:
         yield f"the result tree: {text(reference.tree)} became {text(seen.tree)}"
+    if lost := reference.true_groups - seen.true_groups:
+        yield f"no task has the id of the groups at {sorted(lost)}"
     has_more_failures = False
     for name in sorted(reference.stored.keys() | seen.stored.keys()):
         before, after = reference.stored.get(name, []), seen.stored.get(name, [])

@@ -69,6 +69,23 @@ def recognise(call, expected, symptoms):
     return found if set().union(*(fault.symptoms for fault in found)) >= symptoms.keys() else []
 
 
+def has_replacing_chord(call):
+    replacements = (plan(sig).get("becomes") for sig in within(call.canvas))
+    return any(any(map(is_parallel, stages(new))) for new in replacements if new)
+
+
+@fault(
+    "no-errback",
+    "s('a', becomes=guarded(chord([s('b', fails='Boom')], s('c')), called('e'))) | s('d')",
+    since=(5, 7),
+    loses_errbacks=True,
+)
+def a_replacing_chord_loses_its_errbacks_to_the_steps_after_it(sig, case):
+    new = plan(sig).get("becomes")
+    line = cut_off(new, case.failures) if new else []
+    return len(line) > 1 and is_parallel(line[0])
+
+
 @fault("order", "chord([group([s('a'), s('b')])], s('c'))")
 def a_nested_group_is_reversed(sig, _):
     return is_parallel(sig) and any(kind(m) == "group" and len(members(m)) > 1 for m in parts(sig))

@@ -22,6 +22,8 @@ class Observation:
     # By the name of the id. One name may stand for several ids, as of an errback sent twice.
     stored: dict = field(default_factory=dict)
     calls: list = field(default_factory=list)
+    # The places of the groups in the tree whose id is the `request.group` of some call.
+    true_groups: set = field(default_factory=set)
 
 
 def text(value):
@@ -52,12 +54,18 @@ def walk(result, path="result"):
         yield from walk(result.parent, f"{path}.parent")
 
 
+def task_ids(result):
+    """Nothing reads a state under a group's id, though Celery stores a failure there at times."""
+    return [node.id for _, node in walk(result) if not isinstance(node, ResultSet)]
+
+
 def shape(result):
     if result is None:
         return None
     found = {"id": result.id}
     if isinstance(result, ResultSet):
-        found["results"] = [shape(member) for member in result.results]
+        # Celery may send a later step's header under another id than the one that it has given out.
+        found = {"id": "a group", "results": [shape(member) for member in result.results]}
     if result.parent is not None:
         found["parent"] = shape(result.parent)
     return found
@@ -118,7 +126,7 @@ def read_stored(c, ids, raisers):
             # Celery gives it the children of whichever task came to store it.
             children = []
         found[task_id] = {"state": state, "value": value, "children": list(map(shape, children))}
-        todo += [node.id for child in children for _, node in walk(child)]
+        todo += [task_id for child in children for task_id in task_ids(child)]
     return found
 
 
@@ -130,8 +138,9 @@ class Names:
         for call in calls:
             self.labels[call.get("id")].add(call["label"])
             grouped[call.get("group")].add(call["label"])
-        self.names = {key: f"group of {'+'.join(sorted(found))}" for key, found in grouped.items()}
-        self.names |= {node.id: path for path, node in reversed(list(walk(result)))}
+        self.names = {node.id: path for path, node in reversed(list(walk(result)))}
+        firsts = {key: min(found, key=lambda n: (len(n), n)) for key, found in grouped.items()}
+        self.names |= {key: f"group of {first}" for key, first in firsts.items()}
         self.names |= {key: "/".join(sorted(found)) for key, found in self.labels.items()}
         for key, name in known_ids.items():
             self.names[key] = f"{self.names.get(key, '')} ({name})"
@@ -165,7 +174,7 @@ def observe(c, result, calls, known_ids, expected):
     def plainly(value):
         return in_order(names(value), expected.adders)
 
-    ids = [node.id for _, node in walk(result)] + [call["id"] for call in calls if "id" in call]
+    ids = task_ids(result) + [call["id"] for call in calls if "id" in call]
     stored = defaultdict(list)
     raisers = {call["id"] for call in calls if call["label"] in expected.failures}
     for task_id, entry in read_stored(c, ids, raisers).items():
@@ -175,4 +184,5 @@ def observe(c, result, calls, known_ids, expected):
         names(shape(result)),
         {name: sorted(entries, key=text) for name, entries in stored.items()},
         sorted((plainly(without_races(call, names, expected.inflows)) for call in calls), key=text),
+        {path for path, node in walk(result) if node.id in {call.get("group") for call in calls}},
     )

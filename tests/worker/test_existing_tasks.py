@@ -44,7 +44,7 @@ def test_outside_a_run_tasks_behave_as_before(c):
     assert run_of(c, c.in_a_run).wait(60) == "main"
     assert c.flaky.delay(2).get(60) == 2
     assert (c.add.s(1, 2) | c.multiply.s(3)).delay().get(60) == 9
-    assert c.control.delay("replace").get(60) == 3
+    assert c.replaced.delay().get(60) == 3
 
 
 def test_hooks_and_signals_see_the_real_arguments(c):

@@ -28,12 +28,20 @@ def pass_on(witness: NodeRecord, node: NodeRecord) -> None:
     node.blame = witness.blame
 
 
-def pass_forward(source: NodeRecord, node: NodeRecord) -> None:
-    """For a task that is not reached. The members of a body that is a group get no `ChordError`."""
+def pass_forward(draft: Draft, source: NodeRecord, node: NodeRecord) -> None:
+    """For a task that is not reached."""
     if blame := source.blame:
-        is_body = source.has_failed_members and source.parent_id == node.parent_id
-        members = (*blame.members, blame.task_id) if is_body else blame.members
+        is_chords = source.has_failed_members and not _is_in_group_body(draft, source, node)
+        members = (*blame.members, blame.task_id) if is_chords else blame.members
         node.blame = blame._replace(task_id=node.task_id, members=members)
+
+
+def _is_in_group_body(draft: Draft, header: NodeRecord, node: NodeRecord) -> bool:
+    """Celery gives the members of such a body no `ChordError`. A further header is no such body."""
+    if header.parent_id == node.parent_id:
+        return False
+    body = draft.records.peek(node.run, f"{header.parent_id}:{header.index + 1}")
+    return not (body and body.role and body.role.has_next)
 
 
 def cause_of(draft: Draft, run_id: str, blame: Blame) -> Cause:

@@ -19,7 +19,7 @@ def decide(draft: Draft, node: NodeRecord) -> None:
     if source and not source.finished:
         draft.timers.set(node.ref)
     elif source and depends and source.is_broken:
-        failures.pass_forward(source, node)
+        failures.pass_forward(draft, source, node)
         transitions.end_work(draft, node, NodeState.SKIPPED, transitions.note_unreached(node))
     elif source and depends and source.halts:
         transitions.halt(node)

@@ -55,7 +55,10 @@ def _witness(draft: Draft, node: NodeRecord, first_failed: NodeRecord | None) ->
     if first_failed or node.kind is Kind.TASK:
         return first_failed
     # If the step before it has failed, no member was reached.
-    return draft.records.node(node.run, node.source) if node.source else None
+    if not (source := node.source and draft.records.node(node.run, node.source)):
+        return None
+    is_unreached = source.is_broken and node.children
+    return draft.records.node(node.run, f"{node.id}:0") if is_unreached else source
 
 
 def _last_id(node: NodeRecord) -> str:
