@@ -127,7 +127,10 @@ def replace(attempt: Attempt, call: Callable[[], Any]) -> Any:
         request.chain = chain
     for steps in calls:
         last = end_of(steps, -1)
-        if last and last.options["task_id"] == request.id and use.replacement is None:
+        options = last.options if last else {}
+        # In a chord whose body is a group, no task gets the id.
+        takes_over = options.get("task_id") == request.id or "replaced_task_nesting" in options
+        if last and takes_over and use.replacement is None:
             last.children = payload.children or []
             with planning.bounded():
                 job = _planner(attempt).chain(steps, payload.following if chain else 0)

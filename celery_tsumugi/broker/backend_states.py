@@ -39,7 +39,7 @@ def write(registry: Registry, writes: Sequence[BackendWrite]) -> list[Ref]:
     for each in writes:
         try:
             if isinstance(each, StaleStates):
-                _forget(registry, each.task_ids)
+                _forget(registry, each)
             else:
                 _store(registry, each)
         except Exception as error:
@@ -51,12 +51,13 @@ def write(registry: Registry, writes: Sequence[BackendWrite]) -> list[Ref]:
     return done
 
 
-def _forget(registry: Registry, task_ids: Sequence[str]) -> None:
+def _forget(registry: Registry, stale: StaleStates) -> None:
     backend = registry.app.backend
     # Some backends, such as rpc, keep nothing that could be forgotten.
     with suppress(NotImplementedError):
-        for task_id in task_ids:
-            if backend.get_task_meta(task_id, cache=False)["status"] in states.PROPAGATE_STATES:
+        for task_id in stale.task_ids:
+            state = backend.get_task_meta(task_id, cache=False)["status"]
+            if stale.even_successes or state in states.PROPAGATE_STATES:
                 backend.forget(task_id)
 
 

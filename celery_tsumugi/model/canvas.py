@@ -77,10 +77,12 @@ class FinalState(NamedTuple):
 
 
 class StaleStates(NamedTuple):
-    """Failures in the result backend that a resume has made untrue."""
+    """States in the result backend that a resume has made untrue."""
 
     ref: Ref
     task_ids: Sequence[str]
+    # The tasks start over. Otherwise only a failure is forgotten.
+    even_successes: bool
 
 
 BackendWrite = FinalState | StaleStates

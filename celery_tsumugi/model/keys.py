@@ -160,9 +160,9 @@ def links(run_id: str) -> str:
     return f"links:{run_id}"
 
 
-def failed_tasks(run_id: str) -> str:
-    """The task ids for which Celery's result backend holds a failure of this run."""
-    return f"failed-tasks:{run_id}"
+def stale_states(run_id: str) -> str:
+    """The task ids whose states in Celery's result backend a resume would make untrue."""
+    return f"stale-states:{run_id}"
 
 
 def owned(run_id: str) -> str:

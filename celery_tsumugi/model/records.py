@@ -9,7 +9,7 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort, Claimable, Lane
 from celery_tsumugi.model.packing import Record, stored
-from celery_tsumugi.model.shape import Kind, NodeShape, Shape
+from celery_tsumugi.model.shape import CONTAINERS, Kind, NodeShape, Shape
 from celery_tsumugi.model.states import FAILED, FINISHED, RUN_FINISHED, RunState
 
 
@@ -161,6 +161,11 @@ class NodeRecord(
     @property
     def is_canvas_task(self) -> bool:
         return self.role is not None and self.kind is Kind.TASK
+
+    @property
+    def holds_canvas(self) -> bool:
+        """The children that it waits for are parts of a canvas."""
+        return self.kind in CONTAINERS or self.role is not None or self.is_replaced
 
     @property
     def is_shown(self) -> bool:

@@ -137,8 +137,8 @@ class Session:
             work = self.follow_ups.popleft()
             if isinstance(work, Ref | Stored):
                 budget -= 1
-                if budget < 0:
-                    # A write to the backend that is not noted is simply made again.
+                # A write to the backend that is not noted is made again, so notes get more room.
+                if budget < (0 if isinstance(work, Ref) else -_FOLLOW_UPS_HERE):
                     passed_on += [work] if isinstance(work, Ref) else work.refs
                     continue
             try:

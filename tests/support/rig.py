@@ -123,7 +123,7 @@ class Rig:
     def __init__(self, store, broker=None, boot="first", **settings):
         self.store, self.clock, self.boot = store, store.clock, boot
         self.broker = broker or ListBroker()
-        self.app = Celery("rig", set_as_current=False)
+        self.app = Celery("rig", set_as_current=False, broker="memory://")
         self.app.conf.update({f"tsumugi_{name}": value for name, value in settings.items()})
         self.tsumugi = Tsumugi(self.app)
         self.runtime = RigRuntime(self.tsumugi._registry, store, self.broker)

@@ -54,7 +54,8 @@ def is_last_step(draft: Draft, node: NodeRecord) -> bool:
 
 def replace(draft: Draft, node: NodeRecord, replacement: Job) -> list[Job]:
     """Gives the job that must become the node's child, if the chain above does not take it."""
-    is_last = is_last_step(draft, node)
+    # If the task has emptied its chain, further steps would be skipped.
+    is_last = is_last_step(draft, node) and not node.halts
     assignments.note_replaced(node, has_next=is_last)
     if not is_last:
         draft.data.put(keys.result(node.run.id, node.id), f"{POINTER}{node.id}:{replacement.key}")

@@ -7,7 +7,7 @@ fires the errbacks that Celery has not. So they, and `Run.wait`, find the state 
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine.canvas import failures, links, values
+from celery_tsumugi.engine.canvas import failures, links, stale, values
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import results, transitions
@@ -38,7 +38,9 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     if state is not NodeState.COMPLETED and node.blame is None:
         failures.blame_itself(draft, node, _fault(node, state))
     if node.owes_state and node.store_tries < _TRIES:
-        draft.effects.backend_writes[node.ref] = final_state(draft, node, node.blame)
+        # A task that has succeeded shows so, whatever has become of its children.
+        blame = None if node.work_done else node.blame
+        draft.effects.backend_writes[node.ref] = final_state(draft, node, blame)
         draft.timers.set(node.ref, draft.now + draft.settings.lease / 2)
         node.store_tries += 1
         node.note = "its state to be stored in Celery's result backend"
@@ -49,9 +51,7 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     if node.blame and not node.work_done:
         _fire_errbacks(draft, node, node.blame)
         if not node.is_aside:
-            stale = keys.failed_tasks(node.run.id)
-            draft.data.insert(stale, results.task_id_of(draft, node), 0)
-            draft.data.insert(keys.owned(node.run.id), stale, 0)
+            stale.note_failure(draft, node, results.task_id_of(draft, node))
     transitions.finish(draft, node, state, node.error)
 
 
@@ -59,10 +59,11 @@ def stored(draft: Draft, refs: Sequence[Ref]) -> None:
     """The publisher has written to the backend for these nodes and runs."""
     draft.data.need(keys.node(ref.owner, ref.part) for ref in refs if ref.kind == "node")
     for ref in refs:
-        node = draft.records.locate(ref.owner, ref.part) if ref.kind == "node" else None
-        if node and node.is_ending:
+        if ref.kind == "run":
+            stale.forgotten(draft, ref)
+        elif (node := draft.records.locate(ref.owner, ref.part)) and node.is_ending:
             node.is_stored = True
-        draft.timers.wake(ref)
+            draft.timers.wake(ref)
 
 
 def _fault(node: NodeRecord, state: NodeState) -> Fault:

@@ -59,9 +59,9 @@ def tree(draft: Draft, run_id: str, node_id: str, most: int = sys.maxsize) -> Tr
     if not text or text[0] != LIST:
         return text
     count, added = json.loads(text[1:])
-    members = [(index * BAND, f"{node_id}:{index}") for index in range(min(count, most))]
-    if added:
-        members = sorted(members + _added(draft, run_id, node_id, min(added, most)))[:most]
+    members = _added(draft, run_id, node_id, min(added, most))
+    members += [(index * BAND, f"{node_id}:{index}") for index in range(min(count, most))]
+    members = sorted(members)[:most]
     draft.data.need(keys.result(run_id, member_id) for _, member_id in members)
     # Lists within a list share its bound, or nesting would multiply it.
     share = most if most == sys.maxsize else max(most // max(len(members), 1), 1)
@@ -73,5 +73,9 @@ def tree(draft: Draft, run_id: str, node_id: str, most: int = sys.maxsize) -> Tr
 
 def _added(draft: Draft, run_id: str, group_id: str, count: int) -> list[tuple[int, str]]:
     """Lists what ``add_to_chord`` has added. The scores put each after the member that added it."""
-    page = draft.data.peek(Range(keys.added_members(run_id, group_id), max(count, PAGE)))
-    return [(int(score), member_id) for member_id, score in page]
+    query = Range(keys.added_members(run_id, group_id), PAGE)
+    pages: list[list[tuple[str, float]]] = []
+    while len(pages) * PAGE < count and (page := draft.data.peek(query)):
+        pages.append(page)
+        query = query._replace(after=page[-1][1])
+    return [(int(score), member_id) for page in pages for member_id, score in page]

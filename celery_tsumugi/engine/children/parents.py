@@ -79,7 +79,10 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     draft.timers.set(node.ref)
     # A shorter grace needs another scan.
     stop = node.abort and f"{_STOP} {node.abort.grace_until}"
-    if stop and node.scan != stop:
+    if stop and node.scan == _RETRY and node.holds_canvas:
+        # The backend has forgotten their failures, so all are reopened to show the abort.
+        _drop_window(draft, node)
+    elif stop and node.scan != stop:
         _end_scan(draft, node)
         node.scan, node.cursor = stop, -1
     if node.scan in (_RELEASE, _RETRY):
@@ -121,9 +124,14 @@ def _batch(node: NodeRecord) -> int:
 
 
 def _end_scan(draft: Draft, node: NodeRecord) -> None:
+    _drop_window(draft, node)
+    node.scan = None
+
+
+def _drop_window(draft: Draft, node: NodeRecord) -> None:
     if node.window:
         draft.counters.add(keys.window_slots(node.run.id, node.id), _NO_MORE_ALARMS)
-    node.scan, node.window = None, 0
+    node.window = 0
 
 
 def _page(node: NodeRecord, key: str, limit: int) -> Range:
@@ -150,7 +158,8 @@ def _release(draft: Draft, node: NodeRecord) -> None:
     if exhausted:
         _end_scan(draft, node)
         # New children may all have finished, or there may have been none to retry.
-        if draft.counters.reached_zero(keys.open_children(node.run.id, node.id), node.ref):
+        open_children = keys.open_children(node.run.id, node.id)
+        if node.abort or draft.counters.reached_zero(open_children, node.ref):
             draft.timers.wake(node.ref)
     elif node.built < node.chunks or len(chosen) == page_size or not node.window:
         draft.timers.soon(node.ref)
@@ -197,6 +206,7 @@ def _failed_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRe
     for child in chosen:
         redo.clear_failure(draft, child, node)
         transitions.reopen(draft, child)
+        deadlines.pass_down(node, child)
         if node.redo_failed:
             redo.start_over(draft, child, new_keys=True)
     draft.counters.add(keys.open_children(node.run.id, node.id), len(chosen))
@@ -211,7 +221,7 @@ def _close(draft: Draft, node: NodeRecord) -> None:
     state, error = node.pending_state or NodeState.COMPLETED, node.error
     failed_set = keys.failed_children(node.run.id, node.id)
     is_fan_out = node.kind is Kind.FAN_OUT
-    if node.work_done and (node.kind in CONTAINERS or node.role or node.is_replaced):
+    if node.work_done and node.holds_canvas:
         first_failed = Range(failed_set, 1)
         draft.data.need((Size(failed_set), first_failed, *summaries.reads(node)))
         ids = dict(draft.data.peek(first_failed)) if draft.data.size(failed_set) else {}

@@ -138,7 +138,9 @@ def end(draft: Draft, node: NodeRecord, outcome: Outcome) -> None:
 
 
 def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
-    if outcome.spawned and not lifecycle.has_room(draft, node.run, len(outcome.spawned)):
+    has_room = not outcome.spawned or lifecycle.has_room(draft, node.run, len(outcome.spawned))
+    # In a canvas the backend shows its success already, and the abort ends what it has added.
+    if not (has_room or node.role):
         end(draft, node, Raised(Failure(lifecycle.too_many_nodes(draft)), recoverable=False))
         return
     if outcome.replacement and node.id.count(":") > containers.MAX_LEVELS:
@@ -149,6 +151,8 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
     else:
         # The guard on the node's record covers it: only a success writes a result.
         draft.data.known[keys.result(node.run.id, node.id)] = None
+    if outcome.halts:
+        transitions.halt(node)
     children = list(outcome.spawned)
     if outcome.replacement:
         children += containers.replace(draft, node, outcome.replacement)
@@ -156,8 +160,6 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
         for number, chunk in enumerate(staging.chunks(children)):
             staging.stage(draft, node, chunk, is_written=number < outcome.staged)
         parents.seal(draft, node, len(children))
-    if outcome.halts:
-        transitions.halt(node)
     transitions.end_work(draft, node, NodeState.COMPLETED)
 
 

@@ -48,6 +48,9 @@ def reconcile(draft: Draft, ref: Ref) -> None:
     elif node.abort and node.kind in CONTAINERS and node.created_at and not node.work_done:
         # Each of its tasks has a result that must show the abort.
         containers.begin(draft, node)
+    elif node.abort and node.work_done and node.holds_canvas and not node.kept:
+        # So must those that a resume was to run again, whose failures are forgotten by now.
+        parents.retry_failed(draft, node)
     elif abort := node.abort:
         staging.abandon(draft, node)
         if not node.work_done:

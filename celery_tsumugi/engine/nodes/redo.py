@@ -6,14 +6,14 @@ over several commits, before the node is decided again.
 
 from collections.abc import Sequence
 
-from celery_tsumugi.engine.canvas import summaries
+from celery_tsumugi.engine.canvas import stale, summaries
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal, transitions
 from celery_tsumugi.engine.runs import events
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
-from celery_tsumugi.model.states import FAILED
+from celery_tsumugi.model.states import FAILED, RunState
 from celery_tsumugi.model.transaction import PAGE, Range
 
 _CELLS = keys.payload, keys.result, keys.history, keys.progress, keys.log, keys.halted, keys.task_id
@@ -67,12 +67,15 @@ def discard_piece(draft: Draft, node: NodeRecord) -> None:
     if len(page) < PAGE:
         current.forget({"children"})
         node.discarding = None if current is node else current.parent_id
+    if run.state is RunState.SCHEDULED and not node.discarding:
+        draft.timers.soon(run.ref)
 
 
 def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
     run_id = node.run.id
     draft.records.delete_node(node)
     summaries.remove_member(draft, node)
+    stale.note_discarded(draft, node)
     for cell in _CELLS:
         draft.data.put(cell(run_id, node.id), None)
     draft.data.remove(keys.children(run_id, parent.id), node.id)

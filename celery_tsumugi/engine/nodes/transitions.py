@@ -44,7 +44,8 @@ def move(draft: Draft, node: NodeRecord, state: NodeState, due: float | None = N
             draft.data.remove(keys.urgent(node.task, node.queue), node.ref.name)
     node.forget(_UNTIL_NEXT_STATE)
     node.state, node.due = state, due
-    if state is NodeState.RUNNING or state is NodeState.WAITING:
+    # A canvas's task may wait to end though it never ran. A resume then keeps its countdown.
+    if state is NodeState.RUNNING or (state is NodeState.WAITING and not node.is_canvas_task):
         node.started_at = node.started_at or draft.now
     if node.window_slot and state not in _IN_WINDOW:
         places.free_window_slot(draft, node)

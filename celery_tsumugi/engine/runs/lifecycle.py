@@ -6,13 +6,13 @@ missed deadline or too many nodes. It wakes every node, and each then stops itse
 
 from collections.abc import Sequence
 
+from celery_tsumugi.engine.canvas import stale
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.nodes import assignments
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.canvas import StaleStates
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
@@ -20,7 +20,7 @@ from celery_tsumugi.model.node_fields import Abort
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import MAIN
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
-from celery_tsumugi.model.transaction import PAGE, Like, Next, Range
+from celery_tsumugi.model.transaction import Like, Next
 
 CANCELLED = "the run was cancelled"
 DEADLINE = "run deadline exceeded"
@@ -132,7 +132,7 @@ def reconcile(draft: Draft, ref: Ref) -> None:
 
 
 def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
-    if run.epoch and _forget_failures(draft, run):
+    if run.epoch and stale.forget(draft, run):
         return
     if run.due is not None and draft.now < run.due:
         groups.expect_arrival(draft, run, run.due)
@@ -146,17 +146,6 @@ def _reconcile_scheduled(draft: Draft, run: RunRecord) -> None:
         draft.timers.soon(run.ref)
     else:
         _arrive(draft, run)
-
-
-def _forget_failures(draft: Draft, run: RunRecord) -> bool:
-    """Before a resume begins, has Celery's result backend forget a page of the run's failures."""
-    page = draft.data.peek(Range(keys.failed_tasks(run.id), PAGE))
-    for task_id, _ in page:
-        draft.data.remove(keys.failed_tasks(run.id), task_id)
-    if page:
-        draft.effects.backend_writes[run.ref] = StaleStates(run.ref, list(dict(page)))
-        draft.timers.set(run.ref, draft.now + draft.settings.lease / 2)
-    return bool(page)
 
 
 def _arrive(draft: Draft, run: RunRecord) -> None:
