@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 from greenlet import getcurrent
 
+from celery_tsumugi import compat
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import current_attempt
-from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker import backend_states, message_format
 from celery_tsumugi.engine.cluster import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
@@ -21,6 +22,7 @@ from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.core import Publisher, Scheduler
 from celery_tsumugi.store.memory import MemoryStore
+from celery_tsumugi.worker import wrapper
 from celery_tsumugi.worker.advance import advance
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.keeper import Keeper
@@ -28,7 +30,7 @@ from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.scratchpads import Scratchpads
-from tests.simulator.plans import LEASE
+from tests.simulator.plans import LEASE, TASKS
 from tests.simulator.world import Host
 
 _FIRST_TIMER = Range(keys.TIMERS, 1)
@@ -69,8 +71,8 @@ class FaultyStore:
 
 
 class FaultyBroker(Publisher):
-    def __init__(self, world):
-        self.world = world
+    def __init__(self, world, registry):
+        self.world, self.registry = world, registry
         self.queues = defaultdict(list)
         self.consumers = []
         self.down_until = 0.0
@@ -91,6 +93,9 @@ class FaultyBroker(Publisher):
 
     def send_probe(self, queue, sent_at):
         self._publish(queue, {"probe": (queue, sent_at)})
+
+    def write_to_backend(self, writes):
+        return backend_states.write(self.registry, writes)
 
     def backlog(self, queue):
         self.world.hazard()
@@ -134,7 +139,8 @@ class FaultyBroker(Publisher):
 class Cluster:
     def __init__(self, world, program):
         self.world, self.program = world, program
-        self.store, self.broker = FaultyStore(world), FaultyBroker(world)
+        self.store, self.broker = FaultyStore(world), FaultyBroker(world, program.bare)
+        self.results = program.results
         self.workers = []
         # When a node last changed its state, or had the bad luck to meet the wrong worker.
         self.moved_at = world.now
@@ -158,7 +164,7 @@ class Process(Runtime):
 
     def _open(self):
         cluster, world = self.cluster, self.cluster.world
-        parts = cluster.store, cluster.broker, self.definitions, self.registry.settings
+        parts = cluster.store, cluster.broker, self.definitions, cluster.program.settings
         announce = cluster.program.monitor.noticed
         return Scheduler(*parts, announce, world.clock, world.sleep, world.nonce)
 
@@ -303,7 +309,10 @@ class Worker(Host):
             limit = self.world.random.choice([1, 600, *[None] * 18])
             worker_info = WorkerInfo(self.boot, 0, self.queues, bool(limit), time_limit=limit)
             request = {"task": message.task, "hostname": self.boot, WORKER_INFO: worker_info}
-            tracer_of = partial(_tracer_of, self.world.tally, message)
+            request["delivery_info"] = {"exchange": "", "routing_key": message.queue}
+            request |= backend_states.request_fields(message.options or {})
+            request["ignore_result"] = True
+            tracer_of = partial(_tracer_of, self.world, message)
             envelope = message_format.envelope(message.entries)
             Delivery(runtime, tracer_of, task, message.task_id, envelope, request, scratchpad).run()
         else:
@@ -311,19 +320,28 @@ class Worker(Host):
             self.cluster.moved_at = self.world.now
 
 
-def _tracer_of(tally, message, task):
-    """Celery's own would take most of the time."""
+def _tracer_of(world, message, task):
+    """Celery's own would take most of the time, so only the tasks of canvases get it."""
 
     def trace(task_id, args, kwargs, request):
         attempt = current_attempt.get()
         if task_id != message.task_id:
             batched = attempt.node.id in [entry.node_id for entry in message.entries[1:]]
-            tally["batched" if batched else "carried alone"] += 1
-        try:
-            execution.call(attempt, partial(task.run, *args, **kwargs))
-        except Exception:
-            if attempt.outcome is None:
-                raise
-        return SimpleNamespace(info=None)
+            world.tally["batched" if batched else "carried alone"] += 1
+        result = SimpleNamespace(info=None)
+        if task.name in (*TASKS, "work"):
+            task.push_request()
+            try:
+                execution.call(attempt, partial(task.run, *args, **kwargs))
+            except Exception:
+                if attempt.outcome is None:
+                    raise
+            finally:
+                task.pop_request()
+        else:
+            wrapper.patch(task)
+            result = compat.tracer_of(task)(task_id, args, kwargs, request)
+        getcurrent().doomed = world.strikes("crash_after_body")
+        return result
 
     return trace

@@ -6,13 +6,19 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from celery_tsumugi.codec.values import decode
+from celery_tsumugi.engine.data import Missing
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.nodes import results
+from celery_tsumugi.engine.world import World
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import decode_payload
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.model.transaction import Member
+from celery_tsumugi.model.transaction import Member, Transaction
 from tests.simulator import outcomes
+from tests.simulator.canvas_checks import CanvasChecks
+from tests.simulator.canvases import PARTS
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 from tests.simulator.program import lane_key
 
@@ -41,6 +47,15 @@ class RunView:
     executions: dict = field(default_factory=lambda: defaultdict(list))
     steps: dict = field(default_factory=lambda: defaultdict(dict))
     step_cells: set = field(default_factory=set)
+    # For the tasks of canvases: those that must not run again, and the links and errbacks due.
+    done: set = field(default_factory=set)
+    links_owed: Counter = field(default_factory=Counter)
+    ended_at: dict = field(default_factory=dict)
+    was_aborted: bool = False
+    # When it was last resumed and began, and the declared nodes that any resume has reopened.
+    resumed_at: float = 0
+    began_at: float = 0
+    reopened: set = field(default_factory=set)
 
     def children(self, node):
         found = [other for other in self.nodes.values() if other.parent_id == node.id]
@@ -51,10 +66,12 @@ class Monitor:
     def __init__(self, world, program, memory):
         self.world, self.program, self.plan, self.memory = world, program, program.plan, memory
         self.runs = {}
+        self.canvases = CanvasChecks(self)
         self.paused = set()
-        self._by_token = {}
+        self.by_token = {}
         self._running = {}
         self._rated = []
+        self._kept_plans = set()
         self._queues = defaultdict(list)
         self._started, self._occurrences = set(), set()
         self._finishes, self._announced = Counter(), Counter()
@@ -67,10 +84,22 @@ class Monitor:
         return decode_payload(self.memory.text(keys.payload(node.run.id, node.id)))[0]
 
     def result(self, node):
-        return decode(self.memory.text(keys.result(node.run.id, node.id)))
+        """What its own body has returned."""
+        text = None if node.is_replaced else self.memory.text(keys.result(node.run.id, node.id))
+        return json.loads(text[1:]) if text and node.role else decode(text)
+
+    def read_result(self, node):
+        """Reads it as a user's call would, but with no faults."""
+        world, known = World(self.program.settings, None, {}), {}
+        while True:
+            try:
+                return self.program.full.plain(results.result_of(Draft(world, known, 0, ""), node))
+            except Missing as missing:
+                reply = self.memory.apply(Transaction(reads=missing.questions), self.world.now)
+                known.update(zip(missing.questions, reply.values, strict=True))
 
     def body_started(self, attempt):
-        execution = self._by_token.get(attempt.token) or Execution(0, set(), started=True)
+        execution = self.by_token.get(attempt.token) or Execution(0, set(), started=True)
         self.check(
             not execution.started, "a body started with no claim of its own:", attempt.node.id
         )
@@ -79,7 +108,7 @@ class Monitor:
         return execution
 
     def step_started(self, attempt, name):
-        finished = self._by_token[attempt.token].finished_steps
+        finished = self.by_token[attempt.token].finished_steps
         self.check(name not in finished, "a finished step ran again:", name)
         self.check(attempt.node.undoing == name.startswith("undo"), "a step out of turn:", name)
         self.world.tally["steps"] += 1
@@ -96,6 +125,9 @@ class Monitor:
         for (key, name), text in transaction.cells.items():
             if name == "record" and key.startswith("run:"):
                 runs.append(self._load_run(key[4:], text))
+            elif key.startswith("plan:") and not name:
+                self.world.tally["half-stored plans"] += not text and key not in self._kept_plans
+                self._kept_plans |= {key} if text == "kept" else set()
         for (key, name), text in transaction.cells.items():
             if key.startswith("nodes:") and (view := self.runs.get(key[6:])):
                 part, _, node_id = name.partition("|")
@@ -120,7 +152,8 @@ class Monitor:
     def _load_run(self, run_id, text):
         record = RunRecord.unpack(text)
         runnable = self.program.runnables.get(record.flow)
-        record.id, record.shape = run_id, runnable.shape if runnable else Shape.single(record.flow)
+        shape_of = Shape.canvas if record.plan else Shape.single
+        record.id, record.shape = run_id, runnable.shape if runnable else shape_of(record.flow)
         view = self.runs.get(run_id)
         reborn = view and view.record.deleting and not record.deleting
         if view is None or view.record.nonce != record.nonce or reborn:
@@ -133,6 +166,7 @@ class Monitor:
             self.world.tally["runs"] += 1
             return self.runs[run_id], None
         before, view.record = view.record, record
+        view.was_aborted |= bool(record.abort)
         for node in view.nodes.values():
             node.run = record
         return view, before
@@ -141,6 +175,8 @@ class Monitor:
         before = view.nodes.pop(node_id, None)
         self._running.pop((view.record.id, node_id), None)
         if text is None:
+            # A resume has discarded it.
+            view.executions.pop(node_id, None)
             return before, None
         node = view.nodes[node_id] = NodeRecord.unpack(text)
         node.place(view.record, node_id)
@@ -166,11 +202,16 @@ class Monitor:
             history = json.loads(self.memory.text(keys.history(node.run.id, node.id)) or "[]")
             endings = {number: outcome for number, outcome, *_ in history}
             given_up = endings.get(before.attempts) in ("lost", "timed out", "cancelled")
-            self._by_token[before.token].given_up = given_up
+            self.by_token[before.token].given_up = given_up
         if node.state == "RUNNING" and node.token != (before and before.token):
             self._claimed(view, node, name)
-        if node.work_done and node.kind == "task" and not (before and before.work_done):
-            holder = self._by_token.get(before and before.token)
+        view.was_aborted |= bool(node.own_abort)
+        if node.declared and before.finished and not node.finished:
+            view.reopened.add(node.id)
+        self.canvases.node_changed(view, before, node, name)
+        is_ours = node.kind == "task" and node.task in (*TASKS, *PARTS, "work")
+        if node.work_done and is_ours and not (before and before.work_done):
+            holder = self.by_token.get(before and before.token)
             self.check(holder and holder.result == self.result(node), "a stale result in", name)
         if outcomes.is_orphaned(node) and not (before and before.finished):
             outcomes.check_nobody_had_the_code(self, node, name)
@@ -187,11 +228,11 @@ class Monitor:
         root = run
         while root.parent:
             root = self.runs[root.parent[0]].record
-        self._by_token[node.token] = execution = Execution(run.epoch, finished, root.epoch)
+        self.by_token[node.token] = execution = Execution(run.epoch, finished, root.epoch)
         view.executions[node.id].append(execution)
         undone = any(step.startswith("undo") for step in finished)
         self.check(node.undoing or not undone, "it goes on from steps that were undone:", name)
-        if node.task in AT_MOST_ONCE:
+        if node.task in (*AT_MOST_ONCE, "part"):
             self.check(all(e.raised for e in earlier), "at-most-once, but claimed again:", name)
             doubtful = any(e.given_up and e.resumes == root.epoch for e in view.executions[node.id])
             self.check(not doubtful, "at-most-once, but restarted with no resume:", name)
@@ -204,11 +245,12 @@ class Monitor:
         plan, running = self.plan, list(self._running.values())
         same = [other for other in running if other.task == node.task]
         caps = {"capped": plan.concurrency, "rated": plan.concurrency}
+        caps["sturdy"] = plan.concurrency + 1
         if node.task == "keyed":
             caps["keyed"] = plan.concurrency + 1
             lanes = Counter(lane_key(self.payload(other)[0]) for other in same)
             self.check(max(lanes.values()) <= plan.key_concurrency, "a key's cap is exceeded", name)
-        elif node.task not in TASKS:
+        elif node.task in plan.workflows:
             caps[node.task] = plan.workflows[node.task].options.get("concurrency")
         self.check(len(same) <= (caps.get(node.task) or len(same)), "a cap is exceeded by", name)
         most = self.program.settings.concurrency or len(running)
@@ -228,8 +270,11 @@ class Monitor:
             self._occurrences.add(run.scheduled_for)
             self.world.tally["occurrences"] += 1
         fresh = before is None or before.epoch != run.epoch
-        if run.group and run.state == "RUNNING" and (fresh or before.state != "RUNNING"):
-            self._check_group(run)
+        view.resumed_at = self.world.now if fresh else view.resumed_at
+        if run.state == "RUNNING" and (fresh or before.state != "RUNNING"):
+            self.canvases.run_began(view)
+            if run.group:
+                self._check_group(run)
         queue = self._queues[run.flow, run.group]
         if run.id in queue and not run.parked:
             queue.remove(run.id)

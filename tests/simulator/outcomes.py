@@ -5,6 +5,8 @@ import json
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import Capabilities, WorkerLease
 from tests.simulator import model
+from tests.simulator.canvas_checks import is_in_canvas
+from tests.simulator.canvases import PARTS
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
 
 STEP_OVER = ("done", "raised", "timed out")
@@ -32,11 +34,13 @@ def value(monitor, node):
     if node.child_run:
         child = monitor.runs[node.child_run]
         return value(monitor, child.nodes[child.record.shape.result])
+    if is_in_canvas(node):
+        return monitor.canvases.value(monitor.runs[node.run.id], node)
     if node.kind != "fan_out":
         return monitor.result(node)
     children = {n.id.rpartition(":")[2]: n for n in monitor.runs[node.run.id].children(node)}
     failed = [key for key, child in children.items() if child.state in model.FAILED]
-    results = [[key, value(monitor, child)] for key, child in children.items() if key not in failed]
+    results = [[key, value(monitor, n)] for key, n in children.items() if n.state == "COMPLETED"]
     collected = [results, failed] if node.declared.collect else [[], []]
     return [len(children), len(results), len(failed), *collected]
 
@@ -48,13 +52,15 @@ def check_end(monitor, view):
         check(node.finished, name, "unfinished in a finished run")
         if spec := _spec(monitor, view, node.id):
             _check_decision(monitor, view, node, spec, name)
+        if is_in_canvas(node):
+            monitor.canvases.check_end(view, node, name)
         if node.finished and node.state != "SKIPPED":
             _check_work(monitor, view, node, name)
     failed = any(view.nodes[node_id].state in model.FAILED for node_id in run.shape.by_id)
     wanted = run.abort.state if run.abort else "FAILED" if failed else "COMPLETED"
     check(run.state == wanted, run.id, "is", run.state, "and should be", wanted)
     check(run.state != "FAILED" or run.error, run.id, "failed with no error")
-    lost = sum(bool(n.fan_out) and n.state in model.FAILED for n in view.nodes.values())
+    lost = sum(n.state in model.FAILED for n in view.nodes.values() if n.fan_out or n.is_detached)
     counted = int(monitor.memory.text(keys.run(run.id, "failed children")) or 0)
     check(lost == counted, run.id, "has", lost, "failed children and counts", counted)
     total = int(monitor.memory.text(keys.run(run.id, "total")))
@@ -85,10 +91,14 @@ def _spec(monitor, view, node_id):
 
 def _is_wanted(monitor, view, spec):
     after = [view.nodes[node_id] for node_id in spec.after]
-    after = [model.Node(node.state.value, node.upstream_failed) for node in after]
-    return model.fires(spec.trigger, after) and (
+    # To its successors, a node that has emptied its chain is as good as skipped.
+    seen = [
+        model.Node("SKIPPED" if n.halts and n.state == "COMPLETED" else n.state, n.upstream_failed)
+        for n in after
+    ]
+    return model.fires(spec.trigger, seen) and (
         not spec.conditional
-        or monitor.plan.admits(f"{view.path}/{spec.id}", [node.state for node in after])
+        or monitor.plan.admits(f"{view.path}/{spec.id}", [node.state.value for node in after])
     )
 
 
@@ -119,7 +129,7 @@ def _is_oversized(node):
 def _check_decision(monitor, view, node, spec, name):
     run, wanted = view.record, _is_wanted(monitor, view, spec)
     if node.state == "SKIPPED":
-        monitor.check(not wanted, name, "it should have run")
+        monitor.check(node.halts or not wanted, name, "it should have run")
     elif not (run.abort or _lost_its_callbacks(node) or (run.epoch and node.state == "COMPLETED")):
         monitor.check(wanted, name, "it should have been skipped")
     if not run.abort:
@@ -129,7 +139,7 @@ def _check_decision(monitor, view, node, spec, name):
 
 
 def _check_work(monitor, view, node, name):
-    check, children = monitor.check, view.children(node)
+    check, children = monitor.check, [n for n in view.children(node) if not n.is_detached]
     failed = [child for child in children if child.state in model.FAILED and not child.awaited]
     most = node.declared.max_failures if node.kind == "fan_out" else 0
     too_many = most is not None and len(failed) > most
@@ -139,7 +149,8 @@ def _check_work(monitor, view, node, name):
         check(node.work_done and not too_many, name, "it has not succeeded")
         check(not child_run or child_run.state == "COMPLETED", name, "its subflow is not")
         found = [child.id.rpartition(":")[2] for child in children if not child.awaited]
-        check(found == _planned_children(monitor, view, node), name, "its children are", found)
+        is_planned = is_in_canvas(node) or found == _planned_children(monitor, view, node)
+        check(is_planned, name, "its children are", found)
     elif _is_aborted(node) or _is_past_a_workflows_deadline(monitor, view, node):
         _check_clean_ups(monitor, view, node, name)
     elif child_run:
@@ -171,7 +182,8 @@ def _has_cause(monitor, view, node):
     if node.state == "STALLED":
         source = node.declared or node.fan_out
         options = {**(source.options if source else {}), **(node.options or {})}
-        reruns = 0 if node.task in AT_MOST_ONCE else options.get("max_stalls", 3)
+        is_repeated = node.task in ("work", "sturdy", *TASKS) and node.task not in AT_MOST_ONCE
+        reruns = options.get("max_stalls", 3) if is_repeated else 0
         return monitor.world.tally["seeds with faults"] and len(executions) > reruns
     if node.state == "CANCELLED":
         return False
@@ -183,5 +195,8 @@ def _has_cause(monitor, view, node):
         return is_deadly or node.kind == "subflow" or monitor.world.tally["seeds with faults"]
     if error.message in ("input", "over"):
         return monitor.plan.has_bad_callback(f"{view.path}/{node.id}")
-    planned = error.type in ("PlannedError", "StepFailedError", "FinalStepError")
-    return planned and executions[-1].raised and len(executions) >= TASKS.get(node.task, 1)
+    if error.type == "Reject":
+        return executions[-1].raised
+    planned = error.type in ("PlannedError", "PartError", "StepFailedError", "FinalStepError")
+    tries = (TASKS | PARTS).get(node.task, 1)
+    return planned and executions[-1].raised and len(executions) >= tries

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from random import Random
 
 from celery_tsumugi import Backoff
+from tests.simulator.canvases import Canvases
 
 LEASE = 10.0
 TRIGGERS = ["success"] * 4 + ["failure", "failure", "none_failed", "always", "finally"]
@@ -59,6 +60,9 @@ class Plan:
         # Limits and remote queues rule out most batching and inlining, so some plans have few.
         self.carries = rng.random() < 0.3
         self.most_items = 9 if self.carries else self.most_items
+        self.canvases = Canvases(seed)
+        has_canvases = not timeless and self.chance("canvases") < 0.5
+        self.canvas_names = [*self.canvases.whole, *self.canvases.bare] * has_canvases
         self.flows, self.workflows = {}, {}
         self.flows["leaf"] = self._flow(rng.randint(1, 2))
         if not timeless:
@@ -95,7 +99,8 @@ class Plan:
         if path.count(":") >= 3 or self.chance(path, "spawns") >= self.spawn_rate:
             return {}
         numbers = range(1 + int(self.chance(path, "brood") * 3))
-        return {f"s{n}": list(TASKS)[int(self.chance(path, n) * len(TASKS))] for n in numbers}
+        targets = [*TASKS, *self.canvas_names[2:]]
+        return {f"s{n}": targets[int(self.chance(path, n) * len(targets))] for n in numbers}
 
     def _flow(self, size):
         nodes = []
@@ -118,7 +123,7 @@ class Plan:
             node.target = rng.choice(list(self.flows))
         else:
             tasks = UNLIMITED if self.carries else TASKS
-            node.target = rng.choice([*tasks, *self.workflows, *self.workflows])
+            node.target = rng.choice([*tasks, *[*self.workflows] * 2, *self.canvas_names[1:]])
             node.options = self.node_options(rng, node.target)
         if kind == "fan_out":
             node.keyed = rng.random() < 0.4
@@ -128,6 +133,8 @@ class Plan:
                 "max_parallel": None if self.carries else rng.choice([None, None, 1, 2]),
                 "batch": rng.choice([3, 5] if self.carries else [1, 1, 2, 3]),
             }
+            if node.target in self.canvases.whole:
+                del node.options["batch"]
         return node
 
     def node_options(self, rng, target):
@@ -153,6 +160,7 @@ class Plan:
     def _workflow(self):
         rng = self._random
         arguments = {"sleep": [0, 0.5, 4], "event": [None, 1, 6], "child": [*TASKS, "leaf", "leaf"]}
+        arguments["child"] += self.canvas_names[1:] * 2
         kinds = rng.choices(STEPS, k=rng.randint(1, 5))
         steps = [(kind, rng.choice(arguments.get(kind, [None]))) for kind in kinds]
         options = {"max_attempts": rng.randint(1, 3), "backoff": Backoff.fixed(0.3)}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 
 from celery import Celery
@@ -14,6 +15,9 @@ from celery_tsumugi.codec.fan_outs import Uncollected
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import EventTimeoutError, StepFailedError
 from celery_tsumugi.model.options import check_options
+from tests.simulator import canvas_tasks
+from tests.simulator.backend import FaultyBackend, Results
+from tests.simulator.canvases import PARTS
 from tests.simulator.plans import LEASE, TASKS
 
 
@@ -21,10 +25,16 @@ class PlannedError(Exception):
     pass
 
 
+class _App(Celery):
+    # A signature's options hold it, and it would differ from process to process.
+    thread_oid = "simulator"
+
+
 @cache
 def _app(knows_flows):
     """Shared by all seeds, since making one takes longer than many a simulation."""
-    app = Celery("simulator", set_as_current=False)
+    app = _App("simulator", set_as_current=False, broker="memory://", backend=FaultyBackend)
+    canvas_tasks.register(app)
 
     def task(path, given):
         return current_attempt.get().registry.program.task_body(path, given)
@@ -56,6 +66,7 @@ class Program:
     def __init__(self, plan, settings, world):
         self.plan, self.settings, self.world = plan, settings, world
         self.monitor = None
+        self.results = FaultyBackend.results = Results(world)
         # By path: what each execution was given.
         self.calls = defaultdict(list)
         self.full, self.bare = self._registry(True), self._registry(False)
@@ -67,11 +78,24 @@ class Program:
         self._add_flow("trunk")
 
     def target(self, name):
+        canvases = self.plan.canvases
+        if name in canvases.whole:
+            return canvas_tasks.signature(self.full.app, canvases.whole[name])
+        if name in canvases.bare:
+            return self.full.task(canvases.bare[name].task)
         return self.runnables.get(name) or self.full.task(name)
+
+    def input(self, name, path, given=()):
+        if name in self.plan.canvases.whole:
+            return Args()
+        if name in self.plan.canvases.bare:
+            return Args(name=self.plan.canvases.bare[name].name)
+        return Args(path, list(given)) if name in TASKS else path
 
     def _registry(self, knows_flows):
         registry, plan = Registry(_app(knows_flows)), self.plan
-        registry.settings, registry.program = self.settings, self
+        # So that a large canvas meets the engine's limit, and is not refused beforehand.
+        registry.settings, registry.program = replace(self.settings, max_nodes=10**6), self
         performers = {
             "twice": {"guarantee": "at-most-once", "backoff": Backoff.exponential(0.5)},
             "again": {"backoff": Backoff.fixed(0)},
@@ -83,9 +107,10 @@ class Program:
                 "backoff": lambda attempt: 0.2,
             },
             "rated": {"rate": Rate(*plan.rate), "concurrency": plan.concurrency},
+            "sturdy": {"backoff": Backoff.fixed(0.2), "concurrency": plan.concurrency + 1},
         }
         for name, options in performers.items():
-            checked = check_options(options | {"max_attempts": TASKS[name]})
+            checked = check_options(options | {"max_attempts": (TASKS | PARTS)[name]})
             registry.add_performer(registry.task(name), checked)
         return registry
 
@@ -109,7 +134,7 @@ class Program:
             self._call_back(f"{i}/{node.id}")
             if plan.has_bad_callback(path := f"{i}/{node.id}"):
                 raise PlannedError("input")
-            return Args(path, [plain(d.get(n)) for n in after]) if node.target in TASKS else path
+            return self.input(node.target, path, (plain(d.get(n)) for n in after))
 
         def over(i, d):
             yield from plan.items(path := f"{i}/{node.id}")
@@ -119,7 +144,7 @@ class Program:
 
         def item_input(item, i, d):
             path = f"{i}/{node.id}:{plan.key(node, item)}"
-            return Args(path, []) if node.target in TASKS else path
+            return self.input(node.target, path)
 
         options = node.options | {"when": when if node.conditional else None}
         if after:
@@ -148,15 +173,16 @@ class Program:
         self.calls[path].append(given)
         number = len(self.calls[path])
         for key, task in self.plan.spawns(path).items():
-            context().spawn(key, task, Args(f"{path}:{key}", []))
-        self._take_time(path, number)
+            target = task if task in TASKS else self.target(task)
+            context().spawn(key, target, self.input(task, f"{path}:{key}"))
+        self.take_time(path, number)
         if self.plan.fails(path, number):
             execution.raised = True
             raise PlannedError(path)
         execution.result = f"{path}#{number}"
         return execution.result
 
-    def _take_time(self, path, number):
+    def take_time(self, path, number):
         self.world.hazard_in_body(path)
         chance = self.plan.chance(path, "takes", number)
         if chance < 0.1:
@@ -198,15 +224,16 @@ class Program:
         elif kind == "undo":
             step.on_abort(name, effect, name)
         else:
-            extra = [[]] if argument in TASKS else []
-            step.do(name, self.target(argument), f"{path}:{name}", *extra)
+            given = self.input(argument, f"{path}:{name}")
+            given = given if isinstance(given, Args) else Args(given)
+            step.do(name, self.target(argument), *given.args, **given.kwargs)
 
     def _effect(self, path, name, may_fail=False):
         self.monitor.step_started(current_attempt.get(), name)
         calls = self.calls[f"{path}|{name}"]
         calls.append(None)
         number = len(calls)
-        self._take_time(f"{path}|{name}", number)
+        self.take_time(f"{path}|{name}", number)
         if may_fail and self.plan.chance(path, name, number) < 0.35:
             raise PlannedError(name)
         return number

@@ -4,7 +4,8 @@ from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 
-from celery_tsumugi import Args
+from greenlet import getcurrent
+
 from celery_tsumugi.api import starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.engine.limits import lanes
@@ -46,7 +47,7 @@ class Stage:
 
     def start(self, name, path, **options):
         runtime, target = self.cluster.runtime(), self.program.target(name)
-        value = Args(path, []) if name in TASKS else path
+        value = self.program.input(name, path)
         return starting.prepare(runtime, target, value, {"id": path, **options})()
 
     def live(self):
@@ -81,7 +82,7 @@ class Storm(Stage):
             keep_finished=rng.choice([0, 4, 2 * LEASE]),
             keep_failed=rng.choice([1, 2 * LEASE]),
             cancel_grace=rng.choice([None, None, 1]),
-            max_nodes=rng.choice([8, *[1_000_000] * 7]),
+            max_nodes=rng.choice([8, 25, *[1_000_000] * 10]),
         )
         self.length = rng.choice([4, 15, 40])
         self._users = []
@@ -92,7 +93,7 @@ class Storm(Stage):
         if rng.random() < 0.9:
             world.tally["seeds with faults"] += 1
             world.faults = Faults.draw(rng)
-            for name in "store", "broker":
+            for name in "store", "broker", "results":
                 if rng.random() < 0.2:
                     self._at(rng.uniform(0, self.length), partial(self._outage, name))
         self._plan_users()
@@ -112,11 +113,17 @@ class Storm(Stage):
     def _plan_users(self):
         rng, at = self.random, self._at
         names = ["trunk", "trunk", "trunk", "branch", "work", "work", rng.choice(list(TASKS))]
+        if canvas_names := self.plan.canvas_names:
+            names += ["canvas0"] * 6 + [rng.choice(canvas_names)]
+            if rng.random() < 0.3:
+                at(self._soon(), self._start_and_be_struck)
         name = rng.choice(names)
         for number in range(rng.randint(2, 4)):
             name = name if rng.random() < 0.6 else rng.choice(names)
             choices = {"group": "g", "priority": 2, "delay": 1.5, "deadline": rng.choice([0.3, 4])}
             options = {key: value for key, value in choices.items() if rng.random() < 0.15}
+            if name in self.plan.canvases.whole and rng.random() < 0.3:
+                options |= self.plan.node_options(rng, "once")
             for _ in range(rng.choice([1, 1, 1, 2])):
                 at(self._soon(), partial(self.start, name, f"r{number}", **options))
         for _ in range(rng.choice([0, 0, 1, 2])):
@@ -133,6 +140,19 @@ class Storm(Stage):
         if rng.random() < 0.12:
             for _ in range(2):
                 at(self._soon(), partial(self._schedule, rng.random() < 0.5))
+
+    def _start_and_be_struck(self):
+        """The caller dies or freezes, most likely between two pieces of its plan."""
+        caller, world = getcurrent(), self.world
+
+        def strike():
+            if self.random.random() < 0.5:
+                caller.host.crash(caller)
+            else:
+                caller.host.frozen_until = world.now + self.random.choice([3, 4, 5]) * LEASE
+
+        world.spawn(Host(), strike, self.random.random() / 70)
+        self.start("canvas0", "struck")
 
     def _soon(self):
         return self.length * self.random.random() ** 3

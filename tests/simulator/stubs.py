@@ -8,12 +8,15 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
+from celery import uuid
 from greenlet import GreenletExit, getcurrent
 
 from celery_tsumugi.body import attempt, execution
 from celery_tsumugi.body.steps import step
+from celery_tsumugi.definition.canvas import planning
 from celery_tsumugi.engine import decide
-from celery_tsumugi.engine.children import parents
+from celery_tsumugi.engine.canvas import values
+from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, transaction
@@ -34,6 +37,10 @@ _SMALL = [
     (commits, "_READS_PER_CALL", [3]),
     (timers, "_BATCH", [3]),
     (memory, "CLEAR_LIMIT", [25]),
+    (planning, "_TASK_IDS_PER_PIECE", [2, 5]),
+    (planning, "_SMALL", [500]),
+    (staging, "MAX_BYTES", [1500]),
+    (values, "_SENT_ALONG", [0]),
 ]
 _PAGED = [
     module
@@ -84,6 +91,8 @@ def stubbed(world):
             patch.setattr(module, "time", SimpleNamespace(monotonic=world.clock), raising=False)
         patch.setattr(executor, "os", SimpleNamespace(getpid=lambda: getcurrent().pid))
         patch.setattr(execution, "interrupting", lambda attempt: nullcontext())
+        patch.setattr(uuid, "__defaults__", (world.nonce,))
+        patch.setattr(planning, "secrets", SimpleNamespace(token_hex=lambda _: world.nonce()))
         patch.setattr(step, "ThreadPoolExecutor", _InTurn)
         # Tracebacks are slow to make, and would tie a seed's history to this checkout.
         patch.setattr(failure, "format_exception", lambda *_: [])
@@ -96,7 +105,7 @@ def stubbed(world):
             page = world.random.randint(2, 3)
             for module in _PAGED:
                 patch.setattr(module, "PAGE", page)
-            for module, name, values in _SMALL:
+            for module, name, sizes in _SMALL:
                 if world.random.random() < 0.6:
-                    patch.setattr(module, name, world.random.choice(values))
+                    patch.setattr(module, name, world.random.choice(sizes))
         yield

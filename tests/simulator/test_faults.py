@@ -12,14 +12,15 @@ import pytest
 from tests.simulator.scenario import simulate
 from tests.simulator.world import Faults, Violation
 
-# The rarest event below happens under about one seed in fifty.
-SEEDS = 300
+SEEDS_PER_TEST = 100
 
 
-@pytest.mark.timeout(540)
-def test_every_promise_holds_under_faults():
+@pytest.mark.timeout(300)
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
+@pytest.mark.parametrize("first", range(0, 300, SEEDS_PER_TEST))
+def test_every_promise_holds_under_faults(first):
     totals = Counter()
-    for seed in range(SEEDS):
+    for seed in range(first, first + SEEDS_PER_TEST):
         try:
             totals += simulate(seed)[0]
         except Violation as violation:
@@ -29,6 +30,9 @@ def test_every_promise_holds_under_faults():
     kinds = [fault.name for fault in fields(Faults)]
     kinds += ["store outages", "broker outages", "cancels", "resumes", "steps", "occurrences"]
     kinds += ["batched", "carried alone", "deadly callbacks", "results saved from a scratchpad"]
+    kinds += ["results outages", "canvases completed", "links and errbacks", "errbacks called"]
+    kinds += [f"parts that {act}" for act in ("replace", "add", "ignore", "halt", "requeue")]
+    kinds += ["half-stored plans"]
     assert [kind for kind in kinds if not totals[kind]] == []
 
 

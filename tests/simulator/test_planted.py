@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from celery_tsumugi.engine.canvas import endings, stale, summaries
 from celery_tsumugi.engine.cluster import holders, messages
 from celery_tsumugi.engine.data import Data
 from celery_tsumugi.engine.limits import lanes
@@ -72,6 +73,23 @@ def a_set_is_not_swept(patch):
     after(patch, Data, "insert", disown)
 
 
+def errbacks_fire_twice(patch):
+    fire = endings._fire_errbacks
+    after(patch, endings, "_fire_errbacks", lambda _, *args: fire(*args))
+
+
+def a_resume_forgets_nothing(patch):
+    patch.setattr(stale, "note_failure", lambda draft, node, task_id: None)
+
+
+def added_members_are_left_out(patch):
+    patch.setattr(summaries, "add_member", lambda draft, node: None)
+
+
+def a_failed_write_is_not_made_again(patch):
+    patch.setattr(endings, "_TRIES", 1)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -82,6 +100,10 @@ def a_set_is_not_swept(patch):
         (everything_may_be_repeated, "at-most-once"),
         (steps_are_forgotten, "a finished step"),
         (a_set_is_not_swept, "these leak"),
+        (errbacks_fire_twice, "has fired 2 links and errbacks, not 1"),
+        (a_resume_forgets_nothing, "a stale failure after a resume"),
+        (added_members_are_left_out, "was given"),
+        (a_failed_write_is_not_made_again, "the backend shows"),
     ],
 )
 def test_the_simulator_finds(monkeypatch, plant, symptom):

@@ -36,11 +36,15 @@ class Faults:
     # A task's `apply_async` holds a message back; a transport cannot tell a queue's length.
     decline: float = 0
     uncounted: float = 0
+    # A pool process dies between a body and the commit of its outcome.
+    crash_after_body: float = 0
+    # At each write to Celery's result backend.
+    backend_error: float = 0
 
     @classmethod
     def draw(cls, rng):
         """Each seed gets only some kinds, so that the common ones do not mask the rare."""
-        odds = [0.008, 0.005, 0.05, 0.04, 0.02, 0.1, 0.2, 0.4, 0.15, 0.25, 0.3, 1]
+        odds = [0.008, 0.005, 0.05, 0.04, 0.02, 0.1, 0.2, 0.4, 0.15, 0.25, 0.3, 1, 0.3, 0.2]
         return cls(*(rng.choice([0, 0.3, 1]) * most for most in odds))
 
 
@@ -58,6 +62,8 @@ class Actor(greenlet):
     # While it rests, `World.rouse` can move its next turn forward.
     resting = False
     frozen = False
+    # Its process dies at the next hazard.
+    doomed = False
     turn = wake_at = None
 
 
@@ -112,7 +118,9 @@ class World:
     def hazard(self):
         """Before and after each exchange with the store or the broker, anything may happen."""
         actor, seconds = getcurrent(), self.random.random() / 500
-        if self.strikes("crash"):
+        if actor.doomed and actor.alive:
+            actor.host.kill_process(actor)
+        elif self.strikes("crash"):
             actor.host.crash(actor)
         elif self.strikes("freeze"):
             actor.host.frozen_until = self.now + self.random.uniform(0.2, 2.5) * LEASE
