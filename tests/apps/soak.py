@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import celery
 from celery.utils.log import current_process_index
 from pydantic import BaseModel, field_validator
 
@@ -93,6 +94,58 @@ def journey(number: int, step: Step):
     value = step.do("child", work, step.wait_for_event("go"))
     step.do("2", log, "step 2")
     return value
+
+
+@tsumugi.performer
+def agree(values, count):
+    (value,) = set(values)
+    return _work(value if len(values) == count else None)
+
+
+@tsumugi.performer
+@app.task(name="swap", bind=True)
+def swap(self, value, times):
+    _work(value)
+    pair = celery.chord([work.s(value), work.s(value)], agree.s(2))
+    return self.replace(swap.s(value, times - 1) if times else pair)
+
+
+@tsumugi.performer
+@app.task(name="adder", bind=True)
+def adder(self, value):
+    self.add_to_chord(work.s(value))
+    return _work(value)
+
+
+@tsumugi.performer
+@app.task(name="hesitant", bind=True)
+def hesitant(self, value):
+    if not self.request.retries:
+        raise self.retry(countdown=0.1)
+    return _work(value)
+
+
+@tsumugi.performer
+def refuse(value):
+    raise ValueError(value)
+
+
+@tsumugi.performer
+@app.task(name="linked")
+def linked(value):
+    log(f"linked to {value}")
+    return _work(value)
+
+
+def canvas(number):
+    first = work.s(number).set(link=[linked.s()])
+    header = [payment.s(), work.s() | swap.s(2), adder.s(), hesitant.s()]
+    return first | celery.chord(header, agree.s(5)) | work.s().set(countdown=0.1)
+
+
+def broken_canvas(number):
+    failing = refuse.s(number).set(link_error=[linked.si(number)])
+    return celery.chord([work.s(number), failing | work.s()], agree.s(2)) | work.s()
 
 
 def _deadly_input(number, d):

@@ -20,6 +20,8 @@ class Evidence:
         for check in (
             self.results,
             self.poison,
+            self.canvases,
+            self.celery_results,
             self.completed_nodes_ran,
             self.no_attempt_began_twice,
             self.payments,
@@ -39,7 +41,8 @@ class Evidence:
     def results(self):
         for run, number in self.started:
             status = run.status()
-            if run.flow == "poison" or (status.state == "CANCELLED" and run.id in self.cancelled):
+            is_cancelled = status.state == "CANCELLED" and run.id in self.cancelled
+            if is_cancelled or run.flow in ("poison", "broken_canvas"):
                 continue
             if (status.state, status.result) != ("COMPLETED", number):
                 yield f"{run.id} is {status.state} with {status.result!r}: {status.error}"
@@ -57,10 +60,51 @@ class Evidence:
         if not any(what == "input in a pool process" for *_, what in self.log):
             yield "no process was killed"
 
+    def _canvases(self):
+        return [(run, number) for run, number in self.started if run.flow.endswith("canvas")]
+
+    def canvases(self):
+        """Each has its value or its failure in Celery's result, and has fired its link once."""
+        for run, number in self._canvases():
+            status, result = run.status(), run.async_result
+            if status.state == "CANCELLED":
+                continue
+            links = [node.id for node in self.nodes[run.id].values() if node.task == "linked"]
+            found = status.state, result.state, result.result
+            if run.flow == "canvas":
+                wanted, most = ("COMPLETED", "SUCCESS", number), 1
+            else:
+                found = *found[:2], type(result.result).__name__
+                # A task that fails again after a resume fires its errback again.
+                wanted, most = ("FAILED", "FAILURE", "ChordError"), 1 + status.resumes
+            if found != wanted:
+                yield f"{run.id} ends as {found}: {status.error}"
+            if not 1 <= len(links) <= most:
+                yield f"{run.id} has the links {links}"
+            for node_id in links:
+                if not self.positions(run.id, node_id, f"linked to {number}"):
+                    yield f"{run.id} {node_id} did not get its value"
+
+    def celery_results(self):
+        """Each task of a canvas has a last state, and it agrees with its node."""
+        states = {"COMPLETED": ["SUCCESS"], "CANCELLED": ["REVOKED"]}
+        states["SKIPPED"] = ["FAILURE", "REVOKED"]
+        for run, _ in self._canvases():
+            for node in self.nodes[run.id].values():
+                # A replaced task has passed its id on.
+                if node.kind != "task" or node.task in ("swap", "tsumugi.errbacks"):
+                    continue
+                wanted = states.get(node.state, ["FAILURE"])
+                # The tracer stores a success before the run does, and backends never take it back.
+                if self.positions(run.id, node.id, "end"):
+                    wanted = [*wanted, "SUCCESS"]
+                if (state := self.cluster.app.AsyncResult(node.task_id).state) not in wanted:
+                    yield f"{run.id} {node.id} is {node.state}, and its result {state}"
+
     def completed_nodes_ran(self):
         for run_id, nodes in self.nodes.items():
             for node in nodes.values():
-                is_body = node.kind == "task" and node.task != "journey"
+                is_body = node.kind == "task" and node.task not in ("journey", "tsumugi.errbacks")
                 ended = self.positions(run_id, node.id, "end", node.attempts)
                 if is_body and node.state == "COMPLETED" and not ended:
                     yield f"{run_id} {node.id} completed with no effect"
@@ -70,8 +114,9 @@ class Evidence:
 
     def payments(self):
         for run, _ in self.started:
-            if len(self.positions(run.id, "pay", "begin")) > 1 + run.status().resumes:
-                yield f"{run.id} paid again without a resume"
+            for node in (n for n in self.nodes[run.id].values() if n.task == "payment"):
+                if len(self.positions(run.id, node.id, "begin")) > 1 + run.status().resumes:
+                    yield f"{run.id} paid again without a resume"
 
     def dependencies(self):
         for run, _ in self.started:

@@ -19,6 +19,8 @@ LEASE = 2
 _GRACE = 180
 # One run in so many has an `input` that kills its process.
 _POISON_EVERY = 100
+# And one in so many is a canvas with a task that fails.
+_BROKEN_EVERY = 25
 
 
 @dataclass
@@ -76,9 +78,13 @@ class Load:
     def start_up_to(self, count):
         c = self.cluster
         for number in range(len(self.started), count):
-            flow = self.chance.choice([c.chord, c.checkout, c.nest, c.journey])
+            flow = self.chance.choice([c.chord, c.checkout, c.nest, c.journey, c.canvas, c.canvas])
+            flow = c.broken_canvas if number % _BROKEN_EVERY == 1 else flow
             flow = c.poison if number % _POISON_EVERY == 0 else flow
-            run = _insist(flow.start, number, id=number)
+            if flow in (c.canvas, c.broken_canvas):
+                run = _insist(c.tsumugi.start, flow(number), id=number, name=flow.__name__)
+            else:
+                run = _insist(flow.start, number, id=number)
             self.started.append((run, number))
             with suppress(InvalidStateError):
                 if flow is c.journey:
