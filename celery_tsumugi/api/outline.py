@@ -16,7 +16,7 @@ from celery_tsumugi.api.status import Box, BoxRole, NodeStatus, counts_of_childr
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.model import keys
+from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.canvas import ERRBACKS
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.records import NodeRecord, RunRecord
@@ -79,8 +79,8 @@ class _Reader:
         self._draft, self._run, self._after = draft, run, after or ""
         self._status = partial(readers.node_status, draft, registry, "none")
 
-    def read(self, node_ids: Sequence[str]) -> list[_Part]:
-        level = tops = self._stored(node_ids)
+    def read(self, ids: Sequence[str]) -> list[_Part]:
+        level = tops = self._stored(ids)
         room = _NODES
         for _ in range(_LEVELS):
             # What is known to be a canvas comes before the search for more.
@@ -113,8 +113,8 @@ class _Reader:
         if size <= _STEPS:
             return range(size)
         first = min(counts_of_children(part.status).get("completed", 0) - 2, size - _STEPS + _ENDS)
-        parent, _, index = self._after.rpartition(":")
-        if parent == part.record.id and index.isdecimal() and len(index) < 10:
+        index = self._after.rpartition(":")[2]
+        if self._after == part.record.child_id(index) and index.isdecimal() and len(index) < 10:
             first = int(index) + 1
         middle = range(max(first, 0), min(max(first, 0) + _STEPS - 2 * _ENDS, size))
         return sorted({*range(_ENDS), *middle, *range(size - _ENDS, size)})
@@ -124,7 +124,7 @@ class _Reader:
         if part.plan:
             return [self._planned(part, index) for index in self._places(part)]
         if record.kind in CONTAINERS:
-            return self._stored([f"{record.id}:{index}" for index in self._places(part)])
+            return self._stored([record.child_id(index) for index in self._places(part)])
         pages = [Range(keys.failed_children(self._run.id, record.id), _FAILED)]
         if record.kind is Kind.TASK or record.children <= _MEMBERS:
             children = keys.children(self._run.id, record.id)
@@ -133,11 +133,11 @@ class _Reader:
         places = dict(member for page in pages for member in data.peek(page))
         return self._stored(sorted(places, key=places.__getitem__))
 
-    def _stored(self, node_ids: Sequence[str]) -> list[_Part]:
+    def _stored(self, ids: Sequence[str]) -> list[_Part]:
         """A resume may have dropped some meanwhile."""
         draft = self._draft
-        draft.data.need(keys.node(self._run.id, node_id) for node_id in node_ids)
-        records = filter(None, (draft.records.peek(self._run, node_id) for node_id in node_ids))
+        draft.data.need(keys.node(self._run.id, node_id) for node_id in ids)
+        records = filter(None, (draft.records.peek(self._run, node_id) for node_id in ids))
         return each(records, self._part)
 
     def _part(self, record: NodeRecord) -> _Part:
@@ -146,9 +146,10 @@ class _Reader:
             part.plan = json.loads(data.peek(keys.payload(run.id, record.id)) or "null")
             part.task = _first_task(part.plan)
         elif record.kind is Kind.GROUP and record.children:
-            added, first = Size(keys.added_members(run.id, record.id)), f"{record.id}:0"
-            data.need((added, keys.node(run.id, first), keys.node(run.id, f"{first}:0")))
-            member, step = (self._draft.records.peek(run, each) for each in (first, f"{first}:0"))
+            added, first = Size(keys.added_members(run.id, record.id)), record.child_id(0)
+            firsts = first, node_ids.child(first, 0)
+            data.need((added, *(keys.node(run.id, each) for each in firsts)))
+            member, step = (self._draft.records.peek(run, each) for each in firsts)
             part.task = next((node.task for node in (member, step) if node and node.task), None)
             part.added = data.peek(added)
         return part
@@ -157,7 +158,7 @@ class _Reader:
         job = Job.parse(parent.plan["jobs"][index])
         record = NodeRecord(
             index=index, own_task=job.task, own_kind=job.kind, role=job.role, options=job.options
-        ).place(self._run, f"{parent.record.id}:{index}")
+        ).place_as_child(parent.record, index)
         status = self._status(record)
         return _Part(record, status, job.parts, is_planned=True, task=_first_task(job.parts))
 
@@ -220,7 +221,7 @@ class _Joiner:
 
     def _steps(self, chain: _Part, places: range, following: _Part, way: _Way) -> list[str]:
         """Steps end in their order, so the chain's own counts tell how these stand."""
-        status, name = chain.status, chain.record.id
+        status = chain.status
         done = counts_of_children(status).get("completed", 0)
         ended = status.children - status.open_children
         cut_short = "failed" if following.status.state is NodeState.CANCELLED else "skipped"
@@ -240,10 +241,10 @@ class _Joiner:
         return self._box(
             chain,
             way,
-            id=f"{name}:{places[0]}..{places[-1]}",
+            id=chain.record.child_id(f"{places[0]}..{places[-1]}"),
             counts=counts,
             state=state,
-            page_after=f"{name}:{places[0] - 1}",
+            page_after=chain.record.child_id(places[0] - 1),
         )
 
     def _box(self, part: _Part, way: _Way, **fields: Any) -> list[str]:

@@ -203,7 +203,7 @@ def _skipped(draft: Draft, node: NodeRecord, others: int, failed: int) -> int:
     halted = draft.counters.value(keys.halted(run.id, node.id), exact=False)
     if node.kind is Kind.CHAIN and halted:
         # A task that ends its chain has completed.
-        first = draft.records.peek(run, f"{node.id}:{others - halted}")
+        first = draft.records.peek(run, node.child_id(others - halted))
         return halted - bool(first and first.kind is Kind.TASK and first.work_done)
     if node.kind is Kind.CHAIN and failed:
         page = draft.data.peek(Range(keys.failed_children(run.id, node.id), 1))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from celery_tsumugi.api import outline, readers
+from celery_tsumugi.api import long_ids, outline, readers
 from celery_tsumugi.api.readers import Detail
 from celery_tsumugi.api.status import Box, NodeStatus, RunStatus
 from celery_tsumugi.codec.numbers import unrounded
@@ -145,7 +145,7 @@ class Run(Generic[R_co]):
 
     def node(self, id: Id, *, detail: Detail = "all") -> NodeStatus:
         node_id = str(id)
-        if node_id.isprintable() and (found := self._statuses([node_id], detail)):
+        if node_id.isprintable() and (found := self._statuses([self._stored_id(node_id)], detail)):
             return found[0]
         hint = suggestion(node_id, (node.id for node in self.graph))
         raise NodeNotFoundError(f"run {self.id!r} has no node {node_id!r}{hint}")
@@ -177,6 +177,7 @@ class Run(Generic[R_co]):
             if failed and parent is None:
                 raise ValueError("failed=True needs a parent")
         if parent is not None:
+            parent, after = self._stored_id(parent), after and self._stored_id(after)
             return self._statuses(
                 self._runtime.read(partial(self._child_ids, parent, failed, after, limit)), detail
             )
@@ -193,7 +194,8 @@ class Run(Generic[R_co]):
         """
         top = None if node is None else self.node(node, detail="none").id
         registry = self._runtime.registry
-        return self._runtime.read(lambda d: outline.boxes(d, registry, self._record(d), top, after))
+        step = after and self._stored_id(after)
+        return self._runtime.read(lambda d: outline.boxes(d, registry, self._record(d), top, step))
 
     def cancel(self, grace: Duration | None = None, *, if_revision: str | None = None) -> None:
         """Nodes that have not started never will. Running ones are given up after ``grace``."""
@@ -255,6 +257,9 @@ class Run(Generic[R_co]):
         if not run.finished:
             return False, None
         return True, readers.result_of_run(draft, self._runtime.registry, run)
+
+    def _stored_id(self, given: str) -> str:
+        return self._runtime.read(lambda draft: long_ids.stored_id(draft, self.id, given))
 
     def _statuses(self, node_ids: Sequence[str], detail: Detail) -> list[NodeStatus]:
         registry = self._runtime.registry

@@ -227,7 +227,7 @@ def _encode_result(attempt: Attempt, value: object) -> str:
 
 def _refuse_clash(attempt: Attempt) -> None:
     def taken(draft: Draft, node: NodeRecord) -> list[str]:
-        ids = [f"{node.id}:{key}" for key in attempt.spawned]
+        ids = [node.child_id(key) for key in attempt.spawned]
         draft.data.need(keys.node(node.run.id, child_id) for child_id in ids)
         return [child_id for child_id in ids if draft.records.peek(node.run, child_id)]
 

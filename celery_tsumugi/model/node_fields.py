@@ -261,6 +261,8 @@ class ChildrenFields(Record):
     """Its children, and its position among its siblings. Written by `parents`."""
 
     index: int = stored("i", 0)
+    # Its parent's id, if it is so deep that its children get short ids; see `node_ids`.
+    deep_below: str | None = stored("db", None)
     children: int = stored("n", 0)
     failed_children: int = stored("nf", 0)
     skipped_children: int = stored("ns", 0)

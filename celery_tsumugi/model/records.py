@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.model import node_fields as fields
+from celery_tsumugi.model import node_ids
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort, Claimable, Lane
@@ -133,7 +134,7 @@ class NodeRecord(
 
     def place(self, run: RunRecord, node_id: str) -> Self:
         self.run, self.id, self.ref = run, node_id, Ref("node", run.id, node_id)
-        self.parent_id = node_id.rpartition(":")[0] or None
+        self.parent_id = self.deep_below or node_id.rpartition(":")[0] or None
         self.declared = run.shape.by_id.get(node_id)
         parent = run.shape.by_id.get(self.parent_id or "")
         self.fan_out = parent if parent and parent.kind is Kind.FAN_OUT else None
@@ -144,6 +145,22 @@ class NodeRecord(
         else:
             self.kind, self.task = self.own_kind or Kind.TASK, self.own_task or ""
         return self
+
+    def place_as_child(self, parent: "NodeRecord", key: str | int) -> Self:
+        """Places a new node."""
+        node_id = parent.child_id(key)
+        if node_ids.level(node_id) >= node_ids.DEEP:
+            self.deep_below = parent.id
+        return self.place(parent.run, node_id)
+
+    def child_id(self, key: str | int) -> str:
+        # A node that release 0.1.0 has made may have children with long ids at any level.
+        return node_ids.child(self.id, key) if self.deep_below else f"{self.id}:{key}"
+
+    @property
+    def next_id(self) -> str:
+        """Of the step after it in its chain."""
+        return node_ids.sibling(self.id, self.index + 1)
 
     @property
     def finished(self) -> bool:

@@ -331,6 +331,6 @@ def _input_of(name: str, given: Args[...]) -> object:
 
 
 def _read_child(key: str, draft: Draft, node: NodeRecord) -> tuple[NodeRecord | None, Any]:
-    child_id = f"{node.id}:{key}"
+    child_id = node.child_id(key)
     child = draft.records.find(node.run, child_id)
     return child, results_of(draft, [child])[0] if child else None

@@ -20,7 +20,7 @@ from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 
-# A node's id has a part for each level.
+# Reading a value follows a pointer, or recurses into a list, at each level.
 MAX_LEVELS = 500
 TOO_DEEP = (
     f"replacements are nested more than {MAX_LEVELS // 2} deep. A task may replace itself any "
@@ -37,7 +37,7 @@ def begin(draft: Draft, node: NodeRecord) -> None:
     del draft.timers.woken[node.ref]
     parents.reconcile(draft, node)
     if slot:
-        first = draft.records.find(node.run, f"{node.id}:0") if node.children else None
+        first = draft.records.find(node.run, node.child_id(0)) if node.children else None
         if first and not first.window_slot:
             places.take_window_slot(first, slot)
         else:
@@ -58,7 +58,9 @@ def replace(draft: Draft, node: NodeRecord, replacement: Job) -> list[Job]:
     is_last = is_last_step(draft, node) and not node.halts
     assignments.note_replaced(node, has_next=is_last)
     if not is_last:
-        draft.data.put(keys.result(node.run.id, node.id), f"{POINTER}{node.id}:{replacement.key}")
+        draft.data.put(
+            keys.result(node.run.id, node.id), POINTER + node.child_id(replacement.key or "")
+        )
         return [replacement]
     chain = draft.records.node(node.run, node.parent_id or "")
     _stage(draft, chain, replacement.parts)

@@ -40,7 +40,7 @@ def _is_in_group_body(draft: Draft, header: NodeRecord, node: NodeRecord) -> boo
     """Celery gives the members of such a body no `ChordError`. A further header is no such body."""
     if header.parent_id == node.parent_id:
         return False
-    body = draft.records.peek(node.run, f"{header.parent_id}:{header.index + 1}")
+    body = draft.records.peek(node.run, header.next_id)
     return not (body and body.role and body.role.has_next)
 
 

@@ -58,11 +58,11 @@ def _witness(draft: Draft, node: NodeRecord, first_failed: NodeRecord | None) ->
     if not (source := node.source and draft.records.node(node.run, node.source)):
         return None
     is_unreached = source.is_broken and node.children
-    return draft.records.node(node.run, f"{node.id}:0") if is_unreached else source
+    return draft.records.node(node.run, node.child_id(0)) if is_unreached else source
 
 
 def _last_id(node: NodeRecord) -> str:
-    return f"{node.id}:{node.children - 1}"
+    return node.child_id(node.children - 1)
 
 
 def add_member(draft: Draft, node: NodeRecord) -> None:

@@ -10,7 +10,7 @@ import sys
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.model import keys
+from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.canvas import LIST, POINTER, Tree, is_canvas_payload
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.transaction import BAND, PAGE, Range
@@ -60,7 +60,7 @@ def tree(draft: Draft, run_id: str, node_id: str, most: int = sys.maxsize) -> Tr
         return text
     count, added = json.loads(text[1:])
     members = _added(draft, run_id, node_id, min(added, most))
-    members += [(index * BAND, f"{node_id}:{index}") for index in range(min(count, most))]
+    members += [(index * BAND, node_ids.child(node_id, index)) for index in range(min(count, most))]
     members = sorted(members)[:most]
     draft.data.need(keys.result(run_id, member_id) for _, member_id in members)
     # Lists within a list share its bound, or nesting would multiply it.

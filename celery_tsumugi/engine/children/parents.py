@@ -53,7 +53,7 @@ def create_child(draft: Draft, parent: NodeRecord, job: Job, detached: bool = Fa
         own_kind=job.kind,
         step_generation=parent.step_generation,
         idempotency_salt=parent.idempotency_salt,
-    ).place(parent.run, f"{parent.id}:{job.key or parent.children}")
+    ).place_as_child(parent, job.key or parent.children)
     draft.records.create_node(child)
     assignments.assign(draft, child, job)
     if job.role or detached or parent.is_aside:

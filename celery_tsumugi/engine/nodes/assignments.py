@@ -37,7 +37,7 @@ def reassign(draft: Draft, node: NodeRecord, retry: Retried) -> None:
 
 def place_below(parent: NodeRecord, child: NodeRecord, *, detached: bool) -> None:
     if parent.kind is Kind.CHAIN and child.index:
-        child.source = f"{parent.id}:{child.index - 1}"
+        child.source = parent.child_id(child.index - 1)
     elif parent.kind in CONTAINERS:
         child.source = parent.source
     child.is_detached, child.is_aside = detached, detached or parent.is_aside

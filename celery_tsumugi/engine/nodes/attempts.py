@@ -15,7 +15,7 @@ from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import assignments, deadlines, history, redo, sleeps, transitions
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.engine.world import Confidence
-from celery_tsumugi.model import keys
+from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.canvas import Piece
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
@@ -143,7 +143,7 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
     if not (has_room or node.role):
         end(draft, node, Raised(Failure(lifecycle.too_many_nodes(draft)), recoverable=False))
         return
-    if outcome.replacement and node.id.count(":") > containers.MAX_LEVELS:
+    if outcome.replacement and node_ids.level(node.id) > containers.MAX_LEVELS:
         end(draft, node, Raised(Failure(containers.TOO_DEEP), recoverable=False))
         return
     if outcome.result != "null":

@@ -151,8 +151,7 @@ def _needed_later(node: NodeRecord) -> Iterator[Cell]:
     if (role := node.role) and role.takes_previous and node.source:
         yield keys.result(run.id, node.source)
     if role and role.has_next:
-        next_id = f"{node.parent_id}:{node.index + 1}"
-        yield from (keys.node(run.id, next_id), keys.payload(run.id, next_id))
+        yield from (keys.node(run.id, node.next_id), keys.payload(run.id, node.next_id))
     if node.parent_id:
         return
     if successors := run.shape.successors[node.id]:

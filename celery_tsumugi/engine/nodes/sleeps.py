@@ -32,13 +32,13 @@ def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
             put_off.add(job.key)
         else:
             _start_child(draft, node, job)
-    node.awaits_children = tuple(f"{node.id}:{k}" for k in outcome.children if k not in put_off)
+    node.awaits_children = tuple(node.child_id(k) for k in outcome.children if k not in put_off)
     draft.timers.wake(node.ref)
 
 
 def _start_child(draft: Draft, node: NodeRecord, job: Job) -> None:
     """A child that failed in an earlier attempt goes on in place, as after a resume."""
-    child_id = f"{node.id}:{job.key}"
+    child_id = node.child_id(job.key or "")
     draft.data.assume(keys.node(node.run.id, child_id), None)
     child = draft.records.find(node.run, child_id)
     if child is None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, places
 from celery_tsumugi.engine.nodes import history
-from celery_tsumugi.model import keys
+from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import EXPIRED
@@ -145,6 +145,8 @@ def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | No
     # With no abort, it is cancelled because someone has cancelled its subflow or revoked its task.
     if state is NodeState.STALLED or (state is NodeState.CANCELLED and not node.run.abort):
         forbid_restart(draft, node.run, node.id)
+    if node.deep_below and node_ids.is_short(node.id):
+        _pass_up_ban(draft, node, node.deep_below)
     if node.lanes:
         lanes.leave(draft, node.ref, node.lanes)
     move(draft, node, state)
@@ -201,9 +203,22 @@ def forbid_restart(draft: Draft, run: RunRecord, node_id: str) -> None:
     """Keeps a retry of any step above the node from running it again. A resume still may."""
     while ":" in node_id:
         draft.data.put(keys.unrepeatable(run.id, node_id), str(run.epoch))
+        if node_ids.is_short(node_id):
+            # `_pass_up_ban` goes on from here.
+            return
         node_id = node_id.rpartition(":")[0]
     if run.parent and (parent := draft.records.run(run.parent[0])):
         forbid_restart(draft, parent, run.parent[1])
+
+
+def _pass_up_ban(draft: Draft, node: NodeRecord, parent_id: str) -> None:
+    """A short id names no ancestors, so a ban on restarts climbs one level as each node ends.
+
+    That is in time, since a step is restarted only after it has ended.
+    """
+    draft.data.assume(keys.unrepeatable(node.run.id, node.id), None)
+    if not may_restart(draft, node):
+        forbid_restart(draft, node.run, parent_id)
 
 
 def may_restart(draft: Draft, child: NodeRecord) -> bool:
@@ -223,7 +238,7 @@ def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:
     parent = Ref("node", run_id, parent_id)
     draft.counters.count_down(keys.open_children(run_id, parent_id), parent)
     if node.role and node.role.has_next:
-        draft.timers.wake(Ref("node", run_id, f"{parent_id}:{node.index + 1}"))
+        draft.timers.wake(Ref("node", run_id, node.next_id))
     if node.halts and (node.role or (node.fan_out and node.state is NodeState.SKIPPED)):
         draft.counters.add(keys.halted(run_id, parent_id), node.state not in FAILED)
     if node.awaited:
