@@ -11,6 +11,7 @@ from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
 from celery_tsumugi.body.context import context
 from celery_tsumugi.body.execution import IncompatibleInputError
+from celery_tsumugi.body.steps.earlier import has_begun
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.builder import FlowDefinition
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
@@ -140,7 +141,7 @@ class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
 
         def run(input: object) -> object:
             try:
-                value = self.check_again(input)
+                value = self.check_again(input, has_begun=has_begun())
             except InvalidInputError as error:
                 raise IncompatibleInputError(str(error)) from error
             return function(value, context().step)

@@ -10,11 +10,12 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from celery_tsumugi.codec import hints
+from celery_tsumugi.codec import hints, typed_dicts
 from celery_tsumugi.codec.secret_fields import secret_fields
 
 
 def describe(hint: Any) -> dict[str, Any]:
+    typed_dicts.prepare(hint)
     try:
         return TypeAdapter(hint).json_schema(schema_generator=_WithoutSecrets)
     except PydanticUserError:

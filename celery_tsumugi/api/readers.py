@@ -105,7 +105,7 @@ def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
     value, runnable = Stored(text), registry.runnables.get(run.flow)
     if runnable is None:
         return decode(text)
-    return _or_plain(registry, partial(runnable.restore_input, value), value)
+    return _or_plain(registry, partial(runnable.restore_input, value, was_accepted=True), value)
 
 
 def _payload(draft: Draft, registry: Registry, node: NodeRecord) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ variables. It is also made on a new thread, unless this one has just run a node 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from celery import Celery
 from celery.app.amqp import AMQP
 
 from celery_tsumugi import telemetry
+from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.broker import transactions
 from celery_tsumugi.model.messages import Message
 from celery_tsumugi.model.records import RunRecord

@@ -8,21 +8,38 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from datetime import date
+from datetime import date, datetime
 from enum import Enum
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import repeat
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NotRequired, Required, Union
 
-from pydantic import BaseModel, SecretBytes, SecretStr
+from pydantic import (
+    BaseModel,
+    FutureDate,
+    FutureDatetime,
+    PastDate,
+    PastDatetime,
+    SecretBytes,
+    SecretStr,
+)
+
+# At run time these are classes of which no value is an instance.
+_BY_THE_CLOCK: dict[Any, type] = {
+    FutureDate: date,
+    PastDate: date,
+    FutureDatetime: datetime,
+    PastDatetime: datetime,
+}
 
 
-def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+def hints_of(function: Callable[..., Any], more: dict[str, Any] | None = None) -> dict[str, Any]:
     """Resolves each annotation by itself, and leaves out those that only type checkers can."""
     function = inspect.unwrap(function)
     module = sys.modules.get(getattr(function, "__module__", ""))
     names = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+    names = more | names if more else names
     hints = {}
     for name, hint in getattr(function, "__annotations__", {}).items():
         holder = type("Holder", (), {"__annotations__": {name: hint}})
@@ -31,29 +48,6 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
         except (NameError, AttributeError, TypeError):
             continue
     return hints
-
-
-def first_parameter_hint(function: Callable[..., Any]) -> Any:
-    """Raises if the annotation does not resolve, because ignoring it would turn validation off."""
-    first = next(iter(inspect.signature(function).parameters.values()))
-    if first.annotation is first.empty:
-        return Any
-    try:
-        return hints_of(function)[first.name]
-    except KeyError:
-        raise ValueError(
-            f"the annotation {first.annotation!r} cannot be resolved; "
-            "define or import its names at the top level of the module"
-        ) from None
-
-
-def return_hint(function: Callable[..., Any]) -> Any:
-    if isinstance(function, partial):
-        return return_hint(function.func)
-    if isinstance(function, type):
-        return function
-    hint = getattr(function, "__annotations__", {}).get("return", Any)
-    return hint if isinstance(hint, type) else hints_of(function).get("return", Any)
 
 
 def has_class(hint: Any) -> bool:
@@ -71,7 +65,17 @@ _cached_has_class = lru_cache(maxsize=1024)(_has_class)
 
 def classes_in(hint: Any, *, with_subclasses: bool = True) -> Iterator[type]:
     """The models, dataclasses and enums that a value of this hint may hold, nearest first."""
+    return _classes_in(hint, [], with_subclasses)
+
+
+def parts_of(hint: Any) -> list[Any]:
+    """The hint and all those inside it, the fields of its classes included."""
     seen: list[Any] = []
+    list(_classes_in(hint, seen, with_subclasses=False))
+    return seen
+
+
+def _classes_in(hint: Any, seen: list[Any], with_subclasses: bool) -> Iterator[type]:
     pending = list(_named(hint, seen))
     for kind in pending:
         if not issubclass(kind, tuple) or issubclass(kind, Enum):
@@ -100,15 +104,6 @@ def has_fields(kind: Any) -> bool:
     )
 
 
-def subclasses(kind: type) -> Iterator[type]:
-    """Yields the newest first, since a function may define its class anew in each call."""
-    yield kind
-    # `kind.__subclasses__()` would fail for `type` itself.
-    below: list[type] = type.__subclasses__(kind)
-    for subclass in reversed(below):
-        yield from subclasses(subclass)
-
-
 @lru_cache(maxsize=1024)
 def field_hints(kind: type) -> dict[str, Any]:
     if issubclass(kind, BaseModel):
@@ -130,6 +125,9 @@ def _named(hint: Any, seen: list[Any]) -> Iterator[type]:
         inner = list(field_hints(hint).values())
     elif has_fields(hint) or issubclass(hint, Enum):
         yield hint
+    elif issubclass(hint, list | dict | set | frozenset | tuple):
+        # As in `class Basket(list[Item])`.
+        inner = list(getattr(hint, "__orig_bases__", ()))
     for part in inner:
         yield from _named(part, seen)
 
@@ -161,9 +159,9 @@ def has_type(value: Any, hint: Any) -> bool:
     if not arguments or not isinstance(value, Collection):
         return True
     if isinstance(value, Mapping):
-        return all(
-            has_type(k, arguments[0]) and has_type(v, arguments[-1]) for k, v in value.items()
-        )
+        # `Counter` takes only the type of its keys.
+        of_keys, of_items = (*arguments, Any)[:2]
+        return all(has_type(k, of_keys) and has_type(v, of_items) for k, v in value.items())
     wanted = item_hints(kind, arguments, len(value))
     return wanted is not None and all(map(has_type, value, wanted))
 
@@ -188,6 +186,7 @@ def item_hints(kind: Any, arguments: tuple[Any, ...], count: int) -> Iterable[An
 
 
 def _is_instance(value: object, kind: Any) -> bool:
+    kind = _BY_THE_CLOCK.get(kind, kind) if type(kind) is type else kind
     # A bool is an int and a datetime is a date, but validation would convert them.
     if kind is int or kind is date:
         return type(value) is kind

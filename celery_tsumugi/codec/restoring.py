@@ -8,7 +8,7 @@ changed, a stored field that still has its type keeps its value.
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
@@ -16,20 +16,19 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel
 
-from celery_tsumugi.codec import hints, validation
+from celery_tsumugi.codec import foreign, hints, validation
+from celery_tsumugi.codec.decoding import READERS, counts_in, decode, is_uncollected, object_parts
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
 from celery_tsumugi.codec.hints import has_type
 from celery_tsumugi.codec.labels import is_of_module, label, may_vary
+from celery_tsumugi.codec.recasting import fields_to_recast, recast
 from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
-from celery_tsumugi.codec.values import (
-    READERS,
-    Stored,
-    counts_in,
-    decode,
-    is_uncollected,
-    object_parts,
-)
+from celery_tsumugi.codec.sets import stabilize
+from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.errors import FlowDefinitionError
+
+# Unlike a listing, users' code must not be given the plain data of a registered type.
+_FOREIGN = '"$":["registered"'
 
 
 def plain(value: Any) -> Any:
@@ -40,8 +39,9 @@ def plain(value: Any) -> Any:
     return value
 
 
-def load(text: str | None, classes: Callable[[], Iterator[type]]) -> Any:
-    if text is None or ('"$":["object"' not in text and '"$":["enum"' not in text):
+def load(text: str | None, classes: Callable[[str], Iterable[type]]) -> Any:
+    """``classes`` gives those that may be meant by a qualified name."""
+    if text is None or not ('"$":["object"' in text or '"$":["enum"' in text or _FOREIGN in text):
         return decode(text)
     return _Loader(classes).value(json.loads(text))
 
@@ -50,23 +50,33 @@ def restore(value: Any, hint: Any) -> Any:
     """Restores the objects whose classes match, and leaves the rest as plain data."""
     if not isinstance(value, Stored):
         return plain(value)
-    return decode(value.text) if hint is Any else load(value.text, lambda: hints.classes_in(hint))
+    if hint is Any and _FOREIGN not in (value.text or ""):
+        return decode(value.text)
+    return load(value.text, lambda _: hints.classes_in(hint))
 
 
-def rebuild(value: Any, hint: Any, what: str) -> Any:
+def rebuild(value: Any, hint: Any, what: str, *, was_accepted: bool = False) -> Any:
     """Restores, and validates the rest. As in Celery, a hint such as ``int`` is not enforced."""
-    value = restore(value, hint)
+    value = recast(restore(value, hint), hint)
     if value is None or hint is Any or not hints.has_class(hint) or has_type(value, hint):
         return value
     try:
-        return validation.validate(value, hint, what, strict=False)
+        return conform(value, hint, what, was_accepted=was_accepted)
     except FlowDefinitionError:
         # An existing task's annotation was never meant for pydantic.
         return value
 
 
+def conform(value: Any, hint: Any, what: str, *, was_accepted: bool = False) -> Any:
+    """Validates what is left of stored data. That is plain, which a strict model would refuse."""
+    value = recast(value, hint)
+    if was_accepted:
+        return stabilize(validation.validate_accepted(value, hint, what))
+    return stabilize(validation.validate(value, hint, what, strict=False))
+
+
 class _Loader:
-    def __init__(self, classes: Callable[[], Iterator[type]]) -> None:
+    def __init__(self, classes: Callable[[str], Iterable[type]]) -> None:
         self._classes = classes
         # By label: the class that matches it, and a class of its name with other fields.
         self._found: dict[str, Any] = {}
@@ -82,6 +92,12 @@ class _Loader:
         if "$" not in data:
             return {key: self.value(item) for key, item in data.items()}
         tag, content = data["$"]
+        if "registered" in data and not (tag in ("object", "enum") and self._find(content[0])):
+            theirs = foreign.read_or(self.value(data["registered"]), foreign.UNKNOWN)
+            if theirs is not foreign.UNKNOWN:
+                return theirs
+        if tag == "registered":
+            return foreign.read(self.value(content))
         if tag == "object":
             return self._object(*object_parts(content))
         content = self.value(content)
@@ -95,7 +111,7 @@ class _Loader:
         if wanted not in self._found:
             name, _, _ = wanted.rsplit(":", 2)
             alike = wanted.rpartition(":")[0]
-            named = [kind for kind in self._classes() if kind.__qualname__ == name]
+            named = [kind for kind in self._classes(name) if kind.__qualname__ == name]
             matching = [kind for kind in named if label(kind).startswith(alike)]
             exact = [kind for kind in matching if label(kind) == wanted]
             self._found[wanted] = next(iter(exact or matching), None)
@@ -149,11 +165,15 @@ def _declared(kind: Any) -> dict[str, Any]:
 
 
 def _repair_fields(kind: Any, fields: dict[str, Any], lossy: set[str]) -> dict[str, Any]:
+    for name, hint in fields_to_recast(kind).items():
+        if name in fields:
+            fields[name] = recast(fields[name], hint)
+            lossy = lossy - {name} if has_type(fields[name], hint) else lossy
     for name in lossy & fields.keys():
         hint = hints.field_hints(kind).get(name, Any)
         with suppress(FlowDefinitionError):
             what = f"{kind.__name__}.{name}"
-            fields[name] = validation.validate(fields[name], hint, what, strict=False)
+            fields[name] = conform(fields[name], hint, what, was_accepted=True)
     # 0.1.0 stored a secret's plain default as it was.
     for name, hint in secret_fields(kind).items():
         if name in fields:
@@ -186,7 +206,7 @@ def _assemble(kind: Any, fields: dict[str, Any], unset: dict[str, bool], private
 
 def _migrate(kind: Any, data: object, stored: dict[str, Any]) -> Any:
     """Validates for a changed class. A field that still has its type keeps its stored value."""
-    made = validation.validate(deepcopy(data), kind, kind.__name__, strict=False)
+    made = conform(deepcopy(data), kind, kind.__name__, was_accepted=True)
     for name, hint in _declared(kind).items():
         if name in stored and has_type(stored[name], hint):
             object.__setattr__(made, name, stored[name])
@@ -205,12 +225,3 @@ def _assemble_dataclass(kind: Any, fields: dict[str, Any]) -> object:
     for name, value in fields.items():
         object.__setattr__(made, name, value)
     return made
-
-
-def loaded_classes() -> Iterator[type]:
-    """Yields every class that a label could name, for a value that has no annotation."""
-    return (
-        kind
-        for kind in hints.subclasses(object)
-        if issubclass(kind, Enum | BaseModel) or dataclasses.is_dataclass(kind)
-    )

@@ -5,12 +5,16 @@ value must not cost much more than accepting it would.
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, SchemaValidator
 
+from celery_tsumugi.codec import typed_dicts
 from celery_tsumugi.codec.numbers import holds_written_float
 from celery_tsumugi.codec.sizes import OverLimitError, SizeCounter
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
@@ -32,6 +36,10 @@ _ABOUT_VALUES = (
     "multiple_of",
     "value_error",
 )
+
+
+_BY_THE_CLOCK = "date_future", "datetime_future"
+_FUNCTIONS = "function-before", "function-after", "function-wrap"
 
 
 def validate(value: object, hint: Any, what: str, *, strict: bool | None = None) -> Any:
@@ -58,7 +66,46 @@ def validate(value: object, hint: Any, what: str, *, strict: bool | None = None)
         except TypeError:
             # A validator that is not written for JSON.
             pass
-    raise refusal(what, [(".".join(map(str, p["loc"][1:])), p["msg"]) for p in problems])
+    raise _refusal_of(what, problems)
+
+
+def check_again(value: object, hint: Any, what: str) -> None:
+    """For a value that its starter has validated. A time that has passed since is no fault."""
+    try:
+        _validate_python(_validator_for(value, hint), value, strict=False)
+    except ValidationError as error:
+        if problems := [p for p in _first_problems(error) if p["type"] not in _BY_THE_CLOCK]:
+            raise _refusal_of(what, problems) from None
+    except PydanticUserError as error:
+        raise FlowDefinitionError(f"pydantic cannot check {what}: {error.message}") from error
+
+
+def validate_accepted(value: object, hint: Any, what: str) -> Any:
+    """For a value that was valid once. Only its types and declared constraints can refuse it now.
+
+    The clock has moved, and a validator may ask a database that has changed.
+    """
+    try:
+        # On a copy, since a validator may change what it is given.
+        return validate(_copy_of(value), hint, what, strict=False)
+    except FlowDefinitionError:
+        raise
+    except Exception:
+        validator = _rebuilt(_adapter(hint), _forgiving)
+    try:
+        return _validate_python(validator, value, strict=False)
+    except ValidationError as error:
+        raise _refusal_of(what, _first_problems(error)) from None
+
+
+def _copy_of(value: object) -> object:
+    with suppress(Exception):
+        return deepcopy(value)
+    return value
+
+
+def _refusal_of(what: str, problems: list[ErrorDetails]) -> InvalidInputError:
+    return refusal(what, [(".".join(map(str, p["loc"][1:])), p["msg"]) for p in problems])
 
 
 def _validate_python(validator: Any, value: object, strict: bool | None) -> Any:
@@ -104,14 +151,20 @@ def _validator_for(value: object, hint: Any) -> Any:
     if (entry := _validators.get((id(hint), is_large))) is None:
         if len(_validators) > 1000:
             _validators.clear()
-        # Inside a tuple, because pydantic takes no config for a bare class.
-        adapter = TypeAdapter(tuple[hint], config=ConfigDict(arbitrary_types_allowed=True))
-        entry = _validators[id(hint), is_large] = hint, _fail_fast(adapter) if is_large else adapter
+        adapter = _adapter(hint)
+        validator = _rebuilt(adapter, _failing_fast) if is_large else adapter
+        entry = _validators[id(hint), is_large] = hint, validator
     return entry[1]
 
 
-def _fail_fast(adapter: TypeAdapter[Any]) -> SchemaValidator:
-    schema = _with_fail_fast(dict(adapter.core_schema))
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    typed_dicts.prepare(hint)
+    # Inside a tuple, because pydantic takes no config for a bare class.
+    return TypeAdapter(tuple[hint], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _rebuilt(adapter: TypeAdapter[Any], change: Callable[[Any], Any]) -> SchemaValidator:
+    schema = _changed(change, dict(adapter.core_schema))
     try:
         # Otherwise a model is checked by its own validator, and not by our copy of its schema.
         return SchemaValidator(schema, _use_prebuilt=False)
@@ -120,22 +173,47 @@ def _fail_fast(adapter: TypeAdapter[Any]) -> SchemaValidator:
         return SchemaValidator(schema)
 
 
-def _with_fail_fast(part: Any) -> Any:
-    """Copies a core schema, and sets ``fail_fast`` on each collection in it."""
+def _changed(change: Callable[[Any], Any], part: Any) -> Any:
+    """Copies a core schema, and passes each schema in it through ``change``."""
     if type(part) in (list, tuple):
-        return type(part)(map(_with_fail_fast, part))
+        return type(part)(_changed(change, each) for each in part)
     if type(part) is not dict:
         return part
     if part.get("type") == "default":
         # The default itself is the user's data.
-        return part | {"schema": _with_fail_fast(part["schema"])}
-    copy = {key: _with_fail_fast(inner) for key, inner in part.items()}
-    return copy | {"fail_fast": True} if part.get("type") in _COLLECTIONS else copy
+        return part | {"schema": _changed(change, part["schema"])}
+    return change({key: _changed(change, inner) for key, inner in part.items()})
+
+
+def _failing_fast(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else schema
+
+
+def _forgiving(schema: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the clock, and passes over a user's validator that raises."""
+    if schema.get("type") in ("date", "datetime"):
+        return {key: setting for key, setting in schema.items() if key != "now_op"}
+    if schema.get("type") in _FUNCTIONS:
+        function = schema["function"]["function"]
+        module = getattr(getattr(function, "func", function), "__module__", None) or ""
+        # pydantic checks some declared constraints by functions of its own.
+        if module.partition(".")[0] not in ("pydantic", "pydantic_core"):
+            lenient = partial(_call_leniently, function, schema["type"] == "function-wrap")
+            return schema | {"function": schema["function"] | {"function": lenient}}
+    return schema
+
+
+def _call_leniently(function: Callable[..., Any], wraps: bool, value: Any, *more: Any) -> Any:
+    try:
+        return function(value, *more)
+    except Exception:
+        return more[0](value) if wraps else value
 
 
 def is_checkable(hint: Any) -> bool:
     """False where pydantic knows a class only by ``isinstance``, which JSON never satisfies."""
     try:
+        typed_dicts.prepare(hint)
         TypeAdapter(hint)
     except Exception:
         return False

@@ -1,21 +1,23 @@
 """Encodes users' values as JSON, and decodes them. Every input, payload and result passes here.
 
 A type that JSON lacks is written as ``{"$": [tag, data]}``. The text is a stored format that other
-releases read, so it must not change. `decode` returns models, dataclasses and enums as plain data;
-`restoring` returns them as objects.
+releases read, so it must not change. `decoding` returns models, dataclasses and enums as plain
+data; `restoring` returns them as objects.
 """
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel, RootModel, Secret, SecretBytes
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
+from celery_tsumugi.codec import foreign, sets
+from celery_tsumugi.codec.decoding import decode
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected
 from celery_tsumugi.codec.hints import is_secret
 from celery_tsumugi.codec.labels import label
@@ -25,8 +27,12 @@ from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.codec.sizes import OverLimitError, SizeCounter, too_large
 from celery_tsumugi.errors import UnstorableValueError
 
+__all__ = ["Stored", "decode", "dumps", "encode", "encode_exactly"]
+
 _MAX_DEPTH = 100
 _CONTAINERS = list, dict, tuple, set, frozenset
+_EXACT = (*_CONTAINERS, sets.StableSet, sets.StableFrozenSet)
+_JSON = str, int, float, list, tuple, dict
 _SHORT_SCALARS = frozenset({type(None), bool, float})
 _TEXT = frozenset({str})
 _TOO_DEEP = f"it contains itself, or is nested more than {_MAX_DEPTH} deep"
@@ -37,8 +43,6 @@ _SMALL = 16_384
 _PARTS_KEPT = 4096
 # Encoding goes this far past the limit, so that the error can give the size of a near miss.
 _MARGIN = 2**20
-# Its label without the module, which has changed since 0.1.0.
-_FAN_OUT = label(FanOut).rpartition(":")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,24 +63,13 @@ def dumps(data: object) -> str:
 
 def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:
     """``what`` names the value in errors. If its reader will validate it, it may hold URLs too."""
-    if value is None:
-        return "null"
-    try:
-        text = dumps(_Encoder(limit + _MARGIN).data(value, 0, validated))
-    except TypeError as error:
-        raise UnstorableValueError(f"{what} cannot be stored: {error}") from None
-    except OverLimitError:
-        raise too_large(what, limit) from None
-    size = len(text) if text.isascii() else len(text.encode())
-    if size > limit:
-        raise too_large(what, limit, size)
-    return text
+    return "null" if value is None else _Encoder(limit).text(value, what, validated)
 
 
-def decode(text: str | None) -> Any:
-    if text is None:
-        return None
-    return (_decode_tagged if '"$"' in text else _decode_plain)(text)[0]
+def encode_exactly(value: object, limit: int) -> tuple[str, bool]:
+    """Also tells whether all of it comes back with its own type, without an annotation."""
+    encoder = _Encoder(limit)
+    return encoder.text(value, "it", validated=False), encoder.is_exact
 
 
 class _Encoder:
@@ -85,12 +78,29 @@ class _Encoder:
     __slots__ = ("_left", "_limit", "_losses", "_open", "_recent")
 
     def __init__(self, limit: int) -> None:
-        self._limit = self._left = limit
+        self._limit = self._left = limit + _MARGIN
         # How many values so far will come back as another type, unless they are validated.
         self._losses = 0
         # The ids of the objects that the current value is inside.
         self._open: tuple[int, ...] = ()
         self._recent: dict[tuple[int, int, bool], tuple[object, Any, int, int]] = {}
+
+    @property
+    def is_exact(self) -> bool:
+        return not self._losses
+
+    def text(self, value: object, what: str, validated: bool) -> str:
+        limit = self._limit - _MARGIN
+        try:
+            text = dumps(self.data(value, 0, validated))
+        except TypeError as error:
+            raise UnstorableValueError(f"{what} cannot be stored: {error}") from None
+        except OverLimitError:
+            raise too_large(what, limit) from None
+        size = len(text) if text.isascii() else len(text.encode())
+        if size > limit:
+            raise too_large(what, limit, size)
+        return text
 
     def data(self, value: Any, depth: int, validated: bool) -> Any:
         kind: Any = type(value)
@@ -111,7 +121,12 @@ class _Encoder:
         is_plain = kind is list or kind is dict
         if is_plain and not value:
             return value
-        convert = self._container if is_plain else self._other
+        if is_plain:
+            convert = self._container
+        elif issubclass(kind, Enum | BaseModel) or hasattr(kind, "__dataclass_fields__"):
+            convert = self._instance
+        else:
+            convert = self._by_type
         if self._limit - self._left > _SMALL:
             return self._once(convert, value, depth + 1, validated)
         return convert(value, depth + 1, validated)
@@ -156,12 +171,37 @@ class _Encoder:
         self._spend(_TAG_SIZE)
         return {"$": [tag, items]}
 
-    def _other(self, value: Any, depth: int, validated: bool) -> Any:
-        if isinstance(value, Enum):
+    def _instance(self, value: Any, depth: int, validated: bool) -> Any:
+        """If it is a registered type too, it has both forms. 0.1.0 reads only ours."""
+        try:
+            if isinstance(value, Enum):
+                self._spend(_TAG_SIZE)
+                ours = {
+                    "$": ["enum", [label(type(value)), self.data(value.value, depth, validated)]]
+                }
+            else:
+                ours = self._by_type(value, depth, validated)
+        except TypeError:
+            if (written := foreign.written(value)) is foreign.UNKNOWN:
+                raise
+            return self._foreign(written, depth)
+        # kombu asks its encoders only about what is none of JSON's types.
+        if type(ours) is dict and "$" in ours and not isinstance(value, _JSON):
+            with suppress(TypeError):
+                if theirs := foreign.marked(foreign.written(value)):
+                    return ours | {"registered": self.data(theirs, depth, False)}
+        return ours
+
+    def _foreign(self, written: object, depth: int) -> Any:
+        if marked := foreign.marked(written):
             self._spend(_TAG_SIZE)
-            return {"$": ["enum", [label(type(value)), self.data(value.value, depth, validated)]]}
+            return {"$": ["registered", self.data(marked, depth, False)]}
+        self._losses += 1
+        return self.data(written, depth, False)
+
+    def _by_type(self, value: Any, depth: int, validated: bool) -> Any:
         if isinstance(value, _CONTAINERS):
-            self._losses += type(value).__module__ != "builtins"
+            self._losses += type(value) not in _EXACT
             return self._container(value, depth, validated)
         for kind, tag, write, _ in SCALARS:
             if isinstance(value, kind):
@@ -184,7 +224,11 @@ class _Encoder:
             self._spend(len(value))
             return str.__str__(value)
         if isinstance(value, int | float):
-            return self.data(int(value) if isinstance(value, int) else float(value), depth, False)
+            return self.data(
+                int.__int__(value) if isinstance(value, int) else float.__float__(value),
+                depth,
+                False,
+            )
         if validated and type(value).__module__ == "ipaddress":
             # pydantic 2.11 cannot write these without their annotation.
             return self.data(str(value), depth, False)
@@ -193,9 +237,13 @@ class _Encoder:
             SizeCounter(self._left).add(value)
             with suppress(ValueError, PydanticSerializationError):
                 return self.data(to_jsonable_python(value), depth, False)
+        if (written := foreign.written(value)) is not foreign.UNKNOWN:
+            self._losses -= 1
+            return self._foreign(written, depth)
         raise TypeError(
             f"it holds a value of type {type(value).__qualname__}. Use JSON's types, dates, "
-            "Decimal, UUID, Path, bytes, sets, tuples, dataclasses, enums or pydantic models."
+            "Decimal, UUID, Path, bytes, sets, tuples, dataclasses, enums or pydantic models, "
+            "or give the type to kombu.utils.json.register_type."
         )
 
     def _model(self, model: BaseModel, depth: int) -> Any:
@@ -291,65 +339,3 @@ class _Encoder:
 def _differs(model: BaseModel, name: str, default: object) -> bool:
     """A default may have been changed in place."""
     return repr(vars(model).get(name)) != repr(default)
-
-
-def object_parts(data: list[Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """Returns the label, the fields and the details of a stored model or dataclass."""
-    pairs = data[1]
-    return data[0], dict(zip(pairs[::2], pairs[1::2], strict=True)), data[2] if data[2:] else {}
-
-
-def is_uncollected(stored_label: str, fields: dict[str, Any], details: dict[str, Any]) -> bool:
-    """0.1.0 stored no mark, but a `FanOut` that has children and lists none was not collected."""
-    if not stored_label.startswith(_FAN_OUT):
-        return False
-    is_bare = fields["total"] and not (fields["results"] or fields["errors"])
-    return bool(details.get("uncollected") or is_bare)
-
-
-def counts_in(fields: dict[str, Any]) -> dict[str, int]:
-    return {name: fields[name] for name in Uncollected.__dataclass_fields__}
-
-
-def _plain_object(data: list[Any]) -> Any:
-    name, fields, details = object_parts(data)
-    if is_uncollected(name, fields, details):
-        return counts_in(fields)
-    fields |= {name: SecretStr(fields[name]) for name in details.get("secret", ())}
-    return fields["root"] if details.get("root") else fields
-
-
-def _if_hashable(make: Callable[[Iterable[Any]], object]) -> Callable[[list[Any]], object]:
-    """As plain data, objects can be neither members nor keys."""
-
-    def read(items: list[Any]) -> object:
-        try:
-            return make(items)
-        except TypeError:
-            return items
-
-    return read
-
-
-READERS: dict[str, Callable[[Any], Any]] = {
-    "int": lambda data: int(data, 16),
-    "tuple": tuple,
-    "dict": _if_hashable(dict),
-    "set": _if_hashable(set),
-    "frozenset": _if_hashable(frozenset),
-    "anysecret": Secret,
-    "enum": lambda data: data[1],
-    "object": _plain_object,
-    **{tag: read for _, tag, _, read in SCALARS},
-}
-
-
-def _revive(data: dict[str, Any]) -> Any:
-    if "$" not in data:
-        return data
-    tag, content = data["$"]
-    return READERS[tag](content)
-
-
-_decode_plain = json.JSONDecoder().raw_decode
-_decode_tagged = json.JSONDecoder(object_hook=_revive).raw_decode

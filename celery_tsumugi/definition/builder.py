@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
-from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.fan_outs import FanOut
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.definition.deps import Deps, Node
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, kind_of
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.definition.signatures import first_parameter_hint
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.names import (
@@ -297,7 +298,7 @@ class FlowDefinition(Runnable[I, R_co]):
                 f"flow {name!r} must return one of its own nodes or None, not {self.result!r}"
             )
         with refusing(FlowDefinitionError, f"flow {name!r}"):
-            arguments = typing.get_args(hints.first_parameter_hint(function))
+            arguments = typing.get_args(first_parameter_hint(function))
         self.input_type = arguments[0] if arguments else Any
 
     @cached_property

@@ -191,7 +191,7 @@ class RegistryDefinitions:
 
     def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
         flow = self._flows[name]
-        value = flow.restore_input(inputs.input)
+        value = flow.restore_input(inputs.input, was_accepted=True)
         return value, Deps(flow.builder, node.id, inputs, flow.rebuild_node)
 
 

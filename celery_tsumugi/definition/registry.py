@@ -10,9 +10,10 @@ from typing import Any, TypeGuard
 
 from celery import Celery, Signature, Task
 from celery.local import Proxy
+from kombu.utils.json import JSONEncoder, object_hook
 
 from celery_tsumugi import compat
-from celery_tsumugi.codec import restoring
+from celery_tsumugi.codec import foreign, restoring
 from celery_tsumugi.codec.fan_outs import FanOut, map_results
 from celery_tsumugi.definition.canvas import serializing
 from celery_tsumugi.definition.runnable import Runnable
@@ -29,6 +30,8 @@ _AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
 # With any of these, Celery itself may run a task twice.
 _REPEATING = ("acks_late", "retry_on_worker_lost")
 _ROUTES_KEPT = 1000
+
+foreign.use(JSONEncoder().default, object_hook)
 
 
 def is_task(target: object) -> bool:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.blocks import contextmanager
-from celery_tsumugi.codec import restoring, sizes, validation
+from celery_tsumugi.codec import foreign, restoring, sizes, validation
 from celery_tsumugi.codec.hints import has_type
+from celery_tsumugi.codec.recasting import recast
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError, TsumugiError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.names import (
@@ -79,19 +80,25 @@ class Runnable(ABC, Generic[I, R_co]):
             return value
         what = f"the input of {self.name!r}"
         value = sizes.check_size(value, self.owner.settings.max_value_size, what)
-        return validation.validate(value, self.input_type, what)
+        try:
+            return validation.validate(value, self.input_type, what)
+        except InvalidInputError as refusal:
+            try:
+                resolved = foreign.with_text(value)
+            except (RecursionError, TypeError):
+                raise refusal from None
+            if resolved is value:
+                raise
+        return validation.validate(resolved, self.input_type, what)
 
-    def restore_input(self, value: object) -> Any:
-        restored = restoring.restore(value, self.input_type)
+    def restore_input(self, value: object, *, was_accepted: bool = False) -> Any:
+        """``was_accepted`` says that this type, or an earlier version of it, has validated it."""
+        restored = recast(restoring.restore(value, self.input_type), self.input_type)
         # It was validated at the start, and a validator must not have its effect twice.
         if self.input_type is Any or has_type(restored, self.input_type):
             return restored
-        return self._validate_stored(restored)
-
-    def _validate_stored(self, value: object) -> Any:
-        # What is left of stored data is plain, which a strict model would refuse.
         what = f"the input of {self.name!r}"
-        return validation.validate(value, self.input_type, what, strict=False)
+        return restoring.conform(restored, self.input_type, what, was_accepted=was_accepted)
 
     def group_of(self, value: object) -> str | None:
         try:

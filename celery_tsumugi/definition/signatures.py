@@ -20,7 +20,7 @@ from typing import Any
 from celery import Task
 
 from celery_tsumugi import compat
-from celery_tsumugi.codec import hints, restoring, sizes, validation
+from celery_tsumugi.codec import callables, hints, recasting, restoring, sizes, validation
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.codec.values import decode, encode
@@ -41,7 +41,7 @@ class TaskSignature:
         self._task = task
         function = compat.inner_run(task)
         self._signature = signature_of(function)
-        annotations = hints.hints_of(function)
+        annotations = callables.call_hints(function)
         parameters = self._signature.parameters.values()
         self.positional = [p.name for p in positional(self._signature)]
         self._variadic = {p.kind: p.name for p in parameters if p.kind in _VARIADIC}
@@ -49,6 +49,9 @@ class TaskSignature:
         self._annotations = annotations
         self._hints = {name: hint for name, hint in annotations.items() if hints.has_class(hint)}
         self._all_hints = GenericAlias(tuple, tuple(self._hints.values()))
+        self._hints |= {
+            n: hint for n, hint in annotations.items() if recasting.names_subclass(hint)
+        }
 
     def check(self, arguments: Args[...]) -> None:
         """Checks the call as Celery would, unless the task has ``typing=False``."""
@@ -188,6 +191,20 @@ def signature_of(function: Callable[..., Any]) -> Signature:
             names = {parameter.name for parameter in own}
             return inner.replace(parameters=own + [p for p in rest if p.name not in names])
     return inner
+
+
+def first_parameter_hint(function: Callable[..., Any]) -> Any:
+    """Raises if the annotation does not resolve, because ignoring it would turn validation off."""
+    first = next(iter(signature_of(function).parameters.values()))
+    if first.annotation is first.empty:
+        return Any
+    try:
+        return callables.call_hints(function)[first.name]
+    except KeyError:
+        raise ValueError(
+            f"the annotation {first.annotation!r} cannot be resolved; "
+            "define or import its names at the top level of the module"
+        ) from None
 
 
 def positional(signature: Signature) -> list[Parameter]:

@@ -1,6 +1,5 @@
 """Defines a workflow. Its function may be attached later, or only in another code base."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,10 +9,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from celery_tsumugi import compat
-from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec import callables, restoring, validation
 from celery_tsumugi.codec.labels import type_digest
+from celery_tsumugi.codec.recasting import recast
 from celery_tsumugi.codec.values import Stored, decode, encode
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.definition.signatures import first_parameter_hint, signature_of
 from celery_tsumugi.errors import FlowDefinitionError, InvalidInputError
 from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import Shape
@@ -36,15 +37,14 @@ class WorkflowDefinition(Runnable[I, R_co]):
 
     def attach(self, function: Callable[..., Any]) -> None:
         if self.function is not None:
-            raise FlowDefinitionError(
-                f"workflow {self.name!r} already has a handler, {self.function.__qualname__}"
-            )
+            handler = getattr(self.function, "__qualname__", self.function)
+            raise FlowDefinitionError(f"workflow {self.name!r} already has a handler, {handler}")
         if self.name in compat.registered_tasks(self.owner.app):
             raise FlowDefinitionError(
                 f"workflow {self.name!r} has the name of a Celery task; give it another name=..."
             )
         try:
-            inspect.signature(function).bind("input", "step")
+            signature_of(function).bind("input", "step")
         except TypeError:
             raise FlowDefinitionError(
                 f"workflow {self.name!r}: its function must take two arguments, the input and "
@@ -65,27 +65,34 @@ class WorkflowDefinition(Runnable[I, R_co]):
         if self._input is not None or self.function is None:
             return self._input or Any
         with refusing(FlowDefinitionError, f"workflow {self.name!r}"):
-            return hints.first_parameter_hint(self.function)
+            return first_parameter_hint(self.function)
 
     @cached_property
     def result_type(self) -> Any:
         if self._returns is not None or self.function is None:
             return self._returns or Any
-        return hints.return_hint(self.function)
+        return callables.return_hint(self.function)
 
-    def check_again(self, value: object) -> Any:
-        """Validates a stored input again, since this worker's validators may be stricter."""
-        value = self.restore_input(value)
+    def check_again(self, value: object, *, has_begun: bool) -> Any:
+        """Validates a stored input again, since this worker's type may be stricter.
+
+        Once the function has begun, no validator can refuse the input any more.
+        """
+        value = self.restore_input(value, was_accepted=has_begun)
+        hint, what = self.input_type, f"the input of {self.name!r}"
+        check = validation.validate_accepted if has_begun else validation.check_again
         if isinstance(value, BaseModel):
-            try:
-                self._validate_stored(decode(encode(value, sys.maxsize, "the input")))
-            except InvalidInputError:
-                # A validator may take only what the model's serializer gives.
-                self._validate_stored(value.model_dump(round_trip=True, warnings=False))
-        elif self.input_type is not Any:
+            # Restoring it has compared its class's fields and constraints with the stored ones.
+            if not has_begun:
+                try:
+                    check(recast(decode(encode(value, sys.maxsize, what)), hint), hint, what)
+                except InvalidInputError:
+                    # A validator may take only what the model's serializer gives.
+                    check(value.model_dump(round_trip=True, warnings=False), hint, what)
+        elif hint is not Any:
             # On a copy, since a validator may change what it is given.
-            text = encode(value, sys.maxsize, "the input", validated=True)
-            self._validate_stored(restoring.restore(Stored(text), self.input_type))
+            text = encode(value, sys.maxsize, what, validated=True)
+            check(recast(restoring.restore(Stored(text), hint), hint), hint, what)
         return value
 
     def rebuild_result(self, value: Any) -> Any:

@@ -25,10 +25,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        try:
-            message = str(error)
-        except Exception:
-            message = "<the exception cannot be printed>"
+        message = message_of(error)
         frames = error.__traceback__
         while frames and frames.tb_next and is_plumbing(frames.tb_frame.f_globals.get("__name__")):
             frames = frames.tb_next
@@ -42,6 +39,13 @@ class Failure(NamedTuple):
     @property
     def text(self) -> str:
         return f"{self.summary}\n\n{self.traceback}".rstrip()
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<the exception cannot be printed>"
 
 
 def is_plumbing(module: object) -> bool:

@@ -19,7 +19,7 @@ from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps import caught
 from celery_tsumugi.body.steps.replay import Replay
-from celery_tsumugi.codec import hints, restoring
+from celery_tsumugi.codec import callables, restoring
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition import binding
@@ -86,7 +86,8 @@ class Step:
             is_sent = is_task(fn) or is_signature(fn)
             if (is_sent and not self._replay.is_cleaning_up) or as_runnable(fn):
                 return _run_as_child(self._replay, full, record, fn, Args(*args, **kwargs))
-            if record is None or record.kind != "done":
+            was_stored = record is not None and record.kind == "done"
+            if record is None or not was_stored:
                 record = self._call(full, partial(fn, *args, **kwargs))
         except (Retry, Ignore, Reject):
             # No failure to remember: the step runs again if the task does.
@@ -94,9 +95,8 @@ class Step:
         except Exception as error:
             self._replay.scope.raised.append((full, error))
             raise
-        return restoring.rebuild(
-            Stored(record.value), hints.return_hint(fn), f"step {full!r}'s result"
-        )
+        hint, what = callables.return_hint(fn), f"step {full!r}'s result"
+        return restoring.rebuild(Stored(record.value), hint, what, was_accepted=was_stored)
 
     def parallel(self, steps: Mapping[str, Callable[[], R]]) -> dict[str, R]:
         """Runs steps on threads. If one fails, the others finish and are stored first."""
