@@ -55,6 +55,12 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     transitions.finish(draft, node, state, node.error)
 
 
+def store_again(draft: Draft, node: NodeRecord) -> None:
+    """An attempt that was given up may have stored RETRY or the like over the node's last state."""
+    if node.blame and (node.finished or node.is_ending) and not node.work_done:
+        draft.effects.backend_writes[node.ref] = final_state(draft, node, node.blame)
+
+
 def stored(draft: Draft, refs: Sequence[Ref]) -> None:
     """The publisher has written to the backend for these nodes and runs."""
     draft.data.need(keys.node(ref.owner, ref.part) for ref in refs if ref.kind == "node")

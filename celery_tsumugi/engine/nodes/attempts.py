@@ -22,6 +22,7 @@ from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.node_fields import Fault
 from celery_tsumugi.model.options import BY_FUNCTION, Backoff, Options
 from celery_tsumugi.model.outcomes import (
+    Backend,
     Ignored,
     Lost,
     Outcome,
@@ -53,6 +54,8 @@ def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome
     """Ends the attempt, unless the token is stale. The worker has checked its `timeout`."""
     if node := holders.held(draft, run_id, node_id, token):
         end(draft, node, outcome)
+    elif outcome.backend is Backend.BEHIND and (node := draft.records.locate(run_id, node_id)):
+        endings.store_again(draft, node)
 
 
 def stage_early(

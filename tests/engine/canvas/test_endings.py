@@ -66,6 +66,18 @@ def test_a_cancel_ends_each_result_also_in_unopened_groups_and_delayed_links(rig
     assert (rig.calls, rig.errors) == (["a"], [])
 
 
+def test_a_state_that_an_attempt_stores_after_it_was_given_up_does_not_last(rig):
+    @rig.task(bind=True)
+    def stubborn(self):
+        run.cancel(grace=0)
+        assert run.status().state == "CANCELLED"
+        raise self.retry()
+
+    run = rig.tsumugi.start(stubborn.s())
+    rig.drain()
+    assert run.async_result.state == "REVOKED"
+
+
 def test_ignore_ends_the_run_and_stores_nothing(rig):
     r = Results(rig)
     run = rig.tsumugi.start(chord([r.part("a"), r.part("ignore")], r.part("body")))
