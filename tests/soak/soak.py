@@ -57,7 +57,11 @@ def soak(store, runs, faults, seed, folder=None):
         problems += [
             f"{w.name}: the keeper failed" for w in cluster.workers if "keeper failed" in w.log
         ]
-        problems += [f"{w.name} has died" for w in saboteur.workers if w.process.poll() is not None]
+        problems += [
+            f"{w.name} has died with status {status}:\n{w.log[-3000:]}"
+            for w in saboteur.workers
+            if (status := w.process.poll()) is not None
+        ]
         states = Counter(run.status(detail="none").state.value for run, _ in load.started)
         return Outcome(states, saboteur.done, load.resumes, problems)
 
