@@ -59,8 +59,13 @@ def lending(attempt: Attempt) -> Iterator[None]:
     request.chain = [_stand_in() for _ in chain] or None
     request.chord = _stand_in() if payload.in_header else None
     if payload.callbacks:
-        callbacks = serializing.loads(attempt.registry.app, payload.callbacks)
-        request.callbacks, request.errbacks = callbacks.get("link"), callbacks.get("link_error")
+        app = attempt.registry.app
+        stored = serializing.loads(app, payload.callbacks)
+        # As signatures, since `replace()` cannot link plain dicts to every canvas.
+        request.callbacks, request.errbacks = (
+            [app.signature(each) for each in stored.get(name, ())] or None
+            for name in ("link", "link_error")
+        )
     try:
         yield
         if request.chain and request.chain != chain:
