@@ -28,6 +28,23 @@ _SCHEMA = (
         key TEXT NOT NULL, name TEXT NOT NULL, score REAL NOT NULL, PRIMARY KEY (key, name)
     ) WITHOUT ROWID""",
     "CREATE INDEX IF NOT EXISTS tsumugi_members_order ON tsumugi_members (key, score)",
+    # Counting a set would scan it. Triggers keep the sizes, since release 0.1.0 must too.
+    """CREATE TABLE IF NOT EXISTS tsumugi_sizes (
+        key TEXT NOT NULL PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID""",
+    # Whether a REPLACE fires the trigger for deletions depends on the connection's settings.
+    """CREATE TRIGGER IF NOT EXISTS tsumugi_member_replaced BEFORE INSERT ON tsumugi_members BEGIN
+        DELETE FROM tsumugi_members WHERE key = new.key AND name = new.name;
+    END""",
+    """CREATE TRIGGER IF NOT EXISTS tsumugi_member_added AFTER INSERT ON tsumugi_members BEGIN
+        INSERT INTO tsumugi_sizes VALUES (new.key, 1)
+        ON CONFLICT (key) DO UPDATE SET size = size + 1;
+    END""",
+    """CREATE TRIGGER IF NOT EXISTS tsumugi_member_removed AFTER DELETE ON tsumugi_members BEGIN
+        UPDATE tsumugi_sizes SET size = size - 1 WHERE key = old.key;
+        DELETE FROM tsumugi_sizes WHERE key = old.key AND size = 0;
+    END""",
+    "DELETE FROM tsumugi_sizes",
+    "INSERT INTO tsumugi_sizes SELECT key, count(*) FROM tsumugi_members GROUP BY key",
 )
 _BUSY_SECONDS = 5.0
 _SYNCHRONOUS = ("off", "normal", "full", "extra")
@@ -155,8 +172,7 @@ class _Tables(Tables):
         return self._value(query, *member)
 
     def size(self, key: str, most: int) -> int:
-        query = "SELECT count(*) FROM (SELECT 1 FROM tsumugi_members WHERE key = ? LIMIT ?)"
-        return int(self._value(query, key, most))
+        return min(int(self._value("SELECT size FROM tsumugi_sizes WHERE key = ?", key) or 0), most)
 
     def range(self, span: Range) -> list[tuple[str, float]]:
         order = "DESC" if span.descending else "ASC"

@@ -5,12 +5,14 @@ def work(rig, size): ...
 assert growth(partial(on_redis, redis_server), work, 200).written < LINEAR
 """
 
+import sqlite3
 from contextlib import closing
 from typing import NamedTuple
 
 import psycopg
 
 from celery_tsumugi.model.transaction import Transaction
+from celery_tsumugi.store.sqlite import SQLiteStore
 from tests.support.rig import Clock, ClockedStore, Rig
 from tests.support.servers import eventually
 from tests.support.stores import OpenStore
@@ -37,6 +39,11 @@ class PostgresCost(NamedTuple):
     rows: float
 
 
+class SQLiteCost(NamedTuple):
+    # Of its virtual machine, in hundreds.
+    instructions: float
+
+
 def on_redis(server, work):
     """Calls ``work(rig)`` on an empty namespace. Nobody else may use the server meanwhile."""
     with closing(OpenStore(server.url).store) as store:
@@ -57,6 +64,16 @@ def on_postgres(server, work):
         # A backend may keep its counts to itself until it ends.
         eventually(lambda: connection.execute(_OTHERS).fetchone() == (0,))
         return PostgresCost(int(connection.execute(_ROWS).fetchone()[0]))
+
+
+def on_sqlite(work):
+    """Calls ``work(rig)`` on a new database."""
+    ticks = []
+    connection = sqlite3.connect(":memory:")
+    connection.set_progress_handler(lambda: ticks.append(None), 100)
+    with closing(SQLiteStore(lambda: connection, "")) as store:
+        work(_ready(store))
+    return SQLiteCost(len(ticks))
 
 
 def growth(measure, work, size):

@@ -1,4 +1,4 @@
-"""Implements the store on PostgreSQL. A transaction is one call of the function in `schema.sql`.
+"""Implements the store on PostgreSQL. A transaction is one call of the function in `functions.sql`.
 
 We keep no state in a session, since a pooler may run each statement on another connection.
 """
@@ -39,6 +39,7 @@ from celery_tsumugi.store import LONGEST_TIMEOUT, OUTAGES
 from celery_tsumugi.store.postgres.connections import Connections
 
 _SCHEMA = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
+_FUNCTIONS = files(__package__).joinpath("functions.sql").read_text(encoding="utf-8")
 _TRANSACT = "SELECT tsumugi_transact_1(%s::jsonb)"
 
 # Passes on only the reads that begin within so many bytes. It is no function, because the role
@@ -62,6 +63,14 @@ SELECT current_setting('server_encoding'), current_setting('transaction_isolatio
         SELECT FROM pg_class WHERE oid = to_regclass('tsumugi_cells')
         AND pg_get_userbyid(relowner) <> %s::text
         AND has_table_privilege(session_user, oid, 'INSERT'))"""
+
+# The functions are those of release 0.1.0, and we may replace both where they stand.
+_MAY_UPGRADE = """
+SELECT count(*) = 2 FROM pg_proc JOIN pg_namespace AS place ON place.oid = pronamespace
+WHERE proname IN ('tsumugi_transact_1', 'tsumugi_read_1') AND nspname = current_schema()
+    AND strpos(prosrc, '#members') = 0 AND pg_has_role(proowner, 'USAGE')
+    AND has_schema_privilege(place.oid, 'CREATE') AND has_language_privilege(prolang, 'USAGE')
+    AND current_setting('transaction_read_only') = 'off'"""
 
 _MORE_TIME = f"SET LOCAL statement_timeout = '{LONGEST_TIMEOUT}s'; "
 
@@ -167,13 +176,17 @@ class PostgresStore:
 
     def _call(self, statement: str, *parameters: object) -> str:
         if (preamble := self._preamble) is None:
-            preamble = self._preamble = self._inspect()
+            preamble = self._inspect()
+            # The old functions give the same answers, only more slowly for large sets.
+            if self._execute(preamble, _MAY_UPGRADE)[0]:
+                self._execute(preamble + _MORE_TIME, _FUNCTIONS)
+            self._preamble = preamble
         try:
             return str(self._execute(preamble, statement, *parameters)[0])
         except self._driver.Error as error:
             if state_of(error) not in NOT_INSTALLED:
                 raise
-        self._execute(preamble + _MORE_TIME, _SCHEMA)
+        self._execute(preamble + _MORE_TIME, _SCHEMA + _FUNCTIONS)
         return str(self._execute(preamble, statement, *parameters)[0])
 
     def _inspect(self) -> str:
