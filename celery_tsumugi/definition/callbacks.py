@@ -66,6 +66,15 @@ class RegistryDefinitions:
             return True
         return node.kind is Kind.TASK and self._job_calls_back(name, declaration.options)
 
+    def takes_values(self, flow: str, node: NodeShape) -> bool:
+        declaration = self._flows[flow].declarations[node.id]
+        if declaration.input or declaration.when or declaration.over:
+            return True
+        options = declaration.options
+        if node.kind is Kind.TASK:
+            options = options.over(self.registry.options(node.task or ""))
+        return bool(options.functions.keys() - {"backoff"})
+
     def launch_calls_back(self, flow: str) -> bool:
         runnable = self.registry.runnables[flow]
         try:
@@ -92,7 +101,7 @@ class RegistryDefinitions:
     def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
         declaration = self._flows[flow].declarations[node.id]
         with _user_code():
-            arguments = self._arguments(flow, node, inputs) if self.calls_back(flow, node) else ()
+            arguments = self._arguments(flow, node, inputs) if self.takes_values(flow, node) else ()
             value = declaration.input(*arguments) if declaration.input else None
             return self._bind(declaration, node.task or "", node.kind, value, arguments)
 

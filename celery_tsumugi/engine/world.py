@@ -34,10 +34,13 @@ class Abandoned(BaseException):
 
 class Definitions(Protocol):
     def has(self, flow: str, node: NodeShape) -> bool:
-        """Tells whether this process defines the node. The next six methods need that."""
+        """Tells whether this process defines the node. The next seven methods need that."""
 
     def calls_back(self, flow: str, node: NodeShape) -> bool:
         """Tells whether deciding the node runs callbacks, validators or routers."""
+
+    def takes_values(self, flow: str, node: NodeShape) -> bool:
+        """Tells whether any of that code gets the run's input and the dependencies' results."""
 
     def shape(self, flow: str) -> Shape:
         """Gives this process's shape of the flow, which need not be the run's."""

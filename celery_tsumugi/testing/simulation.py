@@ -148,6 +148,9 @@ class _TaskDefinitions(RegistryDefinitions):
     def calls_back(self, flow: str, node: NodeShape) -> bool:
         return super().calls_back(flow, self._real[node.id])
 
+    def takes_values(self, flow: str, node: NodeShape) -> bool:
+        return super().takes_values(flow, self._real[node.id])
+
     def late_options(self, node: NodeRecord) -> tuple[str, ...]:
         return ()
 

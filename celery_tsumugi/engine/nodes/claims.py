@@ -17,6 +17,7 @@ from celery_tsumugi.engine.nodes import (
     assignments,
     attempts,
     deadlines,
+    declared,
     dispatch,
     history,
     transitions,
@@ -138,11 +139,11 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     history.begin(draft, node, claimant.hostname)
     deadlines.start(draft, node)
     attempts.reconcile(draft, node)
-    draft.data.transaction.reads += _needed_later(node)
+    draft.data.transaction.reads += _needed_later(draft, node)
     return node
 
 
-def _needed_later(node: NodeRecord) -> Iterator[Cell]:
+def _needed_later(draft: Draft, node: NodeRecord) -> Iterator[Cell]:
     """Names what the body and its outcome's commit will read, so that the claim fetches it."""
     run = node.run
     yield keys.payload(run.id, node.id)
@@ -155,7 +156,10 @@ def _needed_later(node: NodeRecord) -> Iterator[Cell]:
     if node.parent_id:
         return
     if successors := run.shape.successors[node.id]:
-        yield keys.run(run.id, "input")
+        # A join fetches the input along with its dependencies, and failures are the exception.
+        next_ones = (s for s in successors if len(s.after) == 1 and s.trigger != "failure")
+        if any(declared.reads_values(draft, run, successor) for successor in next_ones):
+            yield keys.run(run.id, "input")
         joins = [successor for successor in successors if len(successor.after) > 1]
         yield from (keys.joined(run.id, join.id) for join in joins[:_JOINS_FETCHED])
     else:

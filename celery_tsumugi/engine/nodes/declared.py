@@ -16,14 +16,17 @@ from celery_tsumugi.engine.nodes.results import results_of
 from celery_tsumugi.engine.nodes.transitions import Skip
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Inputs, Settled
-from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Trigger
 from celery_tsumugi.model.states import FAILED, NodeState
+
+_NO_INPUTS = Inputs(Stored(None), {}, None)
 
 
 def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     run = node.run
-    if len(shape.after) > 1:
+    # Only a pool process has a holder. The keeper leaves callbacks, and so their values, to one.
+    if len(shape.after) > 1 and draft.world.holder and reads_values(draft, run, shape):
         _read_ahead(draft, node, shape)
     after = draft.records.nodes(run, shape.after)
     held_back = run.abort and not run.finalizing and node.state is NodeState.PENDING
@@ -36,13 +39,20 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     elif any(draft.data.touched(keys.children(run.id, n.id)) for n in after if n.children):
         draft.timers.soon(node.ref)
     elif not draft.definitions.calls_back(run.flow, shape):
-        _start(draft, node, shape, Inputs(Stored(None), {}, None))
+        _start(draft, node, shape, _NO_INPUTS)
     elif callbacks.may_call(draft, node):
-        _start(draft, node, shape, _inputs(draft, node, after))
+        inputs = _inputs(draft, node, after) if reads_values(draft, run, shape) else _NO_INPUTS
+        _start(draft, node, shape, inputs)
+
+
+def reads_values(draft: Draft, run: RunRecord, shape: NodeShape) -> bool:
+    """Tells whether this process needs the run's input and results to decide the node."""
+    definitions = draft.definitions
+    return definitions.has(run.flow, shape) and definitions.takes_values(run.flow, shape)
 
 
 def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
-    """Asks for the results of a join's dependencies along with their records."""
+    """Asks for what a join's callbacks take along with the records of its dependencies."""
     run = node.run
     try:
         draft.data.need(keys.node(run.id, node_id) for node_id in shape.after)
@@ -51,6 +61,8 @@ def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         missing.questions += [
             keys.result(run.id, n) for n in shape.after if keys.node(run.id, n) in lacking
         ]
+        if keys.run(run.id, "input") not in draft.data.known:
+            missing.questions.append(keys.run(run.id, "input"))
         raise
 
 
