@@ -33,7 +33,8 @@ class _App(Celery):
 @cache
 def _app(knows_flows):
     """Shared by all seeds, since making one takes longer than many a simulation."""
-    app = _App("simulator", set_as_current=False, broker="memory://", backend=FaultyBackend)
+    backend = f"{FaultyBackend.__module__}:FaultyBackend"
+    app = _App("simulator", set_as_current=False, broker="memory://", backend=backend)
     canvas_tasks.register(app)
 
     def task(path, given):

@@ -21,7 +21,7 @@ def shapes(memory_rig):
         return self.replace(loop.s(left - 1, total)) if left else total
 
     return {
-        "members": lambda size: chord([count.s() for _ in range(size)], count.s()),
+        "members": lambda size: chord([count.s() for _ in range(size)], count.s(), app=rig.app),
         "steps": lambda size: chain([count.s() for _ in range(size)]),
         "replacements": lambda size: loop.s(size, size),
     }
@@ -52,8 +52,8 @@ def test_ten_times_as_many_cost_ten_times_as_much(memory_rig, shapes, what, few)
     assert run.wait(0) == 10 * few
     assert calls <= 11 * small[0]
     assert size <= 12 * small[1]
-    # Ids and counts have more digits.
-    assert message <= small[2] + 30
+    # Ids have more digits, and a member of a wide group names its window.
+    assert message <= small[2] + 60
 
 
 def test_a_step_costs_two_round_trips_and_one_publish(rig):
@@ -68,7 +68,7 @@ def test_a_step_costs_two_round_trips_and_one_publish(rig):
 
 def test_six_chained_chords_of_ten_are_66_tasks(memory_rig, shapes):
     rig = memory_rig
-    run, _, _, message = cost(rig, chain([shapes["members"](10) for _ in range(6)]))
+    run, _, _, message = cost(rig, chain([shapes["members"](10) for _ in range(6)], app=rig.app))
     assert run.wait(0) == 10
     assert sum(node.kind == "task" for node in run.nodes()) == len(rig.broker.sent) == 66
     assert message <= cost(rig, shapes["members"](10))[3] + 100
