@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     )
     from celery_tsumugi.api.tsumugi import Tsumugi
     from celery_tsumugi.body.context import Context, context
+    from celery_tsumugi.body.steps.aio import AsyncStep
     from celery_tsumugi.body.steps.step import Step
+    from celery_tsumugi.body.steps.waits import Message
     from celery_tsumugi.codec.fan_outs import FanOut
     from celery_tsumugi.definition.builder import FlowBuilder
     from celery_tsumugi.definition.deps import Deps, Node
@@ -63,6 +65,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Args",
+    "AsyncStep",
     "AttemptStatus",
     "AttemptTimeoutError",
     "Backoff",
@@ -82,6 +85,7 @@ __all__ = [
     "Kind",
     "LimitStatus",
     "LogLine",
+    "Message",
     "Node",
     "NodeNotFoundError",
     "NodeShape",

@@ -10,6 +10,7 @@ from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
 from celery_tsumugi.body.context import context
+from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.execution import IncompatibleInputError
 from celery_tsumugi.body.steps.earlier import has_begun
 from celery_tsumugi.definition import binding
@@ -144,7 +145,7 @@ class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
                 value = self.check_again(input, has_begun=has_begun())
             except InvalidInputError as error:
                 raise IncompatibleInputError(str(error)) from error
-            return function(value, context().step)
+            return run_to_end(function(value, context().step))
 
         run.__module__, run.__doc__ = function.__module__, function.__doc__
         self.owner.app.task(name=self.name, shared=False)(run)

@@ -87,6 +87,7 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
         group=run.group,
         waiting_for=_run_waits_for(run),
         resumes=run.epoch,
+        restarts=run.restarts,
         revision=revisions.revision(run),
         created_at=_time(run.created_at),
         started_at=as_datetime(run.started_at),
@@ -269,7 +270,7 @@ def _steps(draft: Draft, node: NodeRecord) -> list[StepStatus]:
 
 def _step_status(step: StepRecord) -> StepStatus:
     value, error = decode(step.value), None
-    if step.kind in ("raised", "failed"):
+    if step.kind in ("raised", "uncaught", "failed"):
         error = f"{value['class'].rpartition('.')[2]}: {value['message']}"
     if step.kind != "done":
         value = None
@@ -296,6 +297,7 @@ def _node_waits_for(node: NodeRecord) -> str | None:
     if node.pending_state or node.child_run:
         return "its children" if node.pending_state else f"run {node.child_run!r}"
     causes = [f"the event {name!r}" for name in node.awaits_events]
+    causes += [f"a message of {topic!r}" for topic in node.awaits_topics]
     causes += [f"node {child_id!r}" for child_id in node.awaits_children]
     causes += [f"the time {_time_text(node.due)}"] if node.due else []
     return " or ".join(causes)

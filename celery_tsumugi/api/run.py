@@ -22,7 +22,7 @@ from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.eager import driving
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.runs import events, lifecycle, resume, revisions
+from celery_tsumugi.engine.runs import events, lifecycle, mail, resume, revisions
 from celery_tsumugi.errors import (
     ConfigurationError,
     InvalidInputError,
@@ -53,6 +53,7 @@ from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.store import OUTAGES
 from celery_tsumugi.store.waiting import deadline
 
+T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 
 _PAGE = 100
@@ -94,7 +95,7 @@ class Run(Generic[R_co]):
     def async_result(self) -> Any:
         """What ``apply_async()`` of this canvas would have given. A resume needs a new one."""
         run = self._runtime.read(self._record)
-        if run.plan is None:
+        if run.shape.is_flow or not run.shape.has_canvas:
             raise InvalidStateError(f"run {self.id!r} is not a canvas's; use wait() or status()")
         if self._async_result is None or self._async_result[0] != run.epoch:
             # Were the old one collected later, it would end the subscriptions of the new.
@@ -216,19 +217,35 @@ class Run(Generic[R_co]):
         text = encode(unrounded(value), limit, f"the event {name!r}")
         self._change(lambda draft, run: events.send(draft, run, name, text), if_revision)
 
-    def _change(self, change: Callable[[Draft, RunRecord], None], if_revision: str | None) -> None:
+    def post(
+        self,
+        topic: Id,
+        value: object = None,
+        *,
+        id: Id | None = None,
+        if_revision: str | None = None,
+    ) -> bool:
+        """Queues a message for ``step.receive``. Gives False if this ``id`` was posted before."""
+        with refusing(InvalidInputError):
+            name = check_text(topic, "a message's topic")
+            post_id = None if id is None else check_text(id, "a message's id")
+        limit = self._runtime.registry.settings.max_value_size
+        text = encode(unrounded(value), limit, f"the message of {name!r}")
+        return self._change(lambda d, run: mail.post(d, run, name, text, post_id), if_revision)
+
+    def _change(self, change: Callable[[Draft, RunRecord], T], if_revision: str | None) -> T:
         if not isinstance(if_revision, str | None):
             raise InvalidInputError(
                 f"if_revision must be the text in a status's `revision`, not {if_revision!r}"
             )
 
-        def rule(draft: Draft) -> None:
+        def rule(draft: Draft) -> T:
             run = self._record(draft)
             if if_revision is not None:
                 revisions.check(run, if_revision)
-            change(draft, run)
+            return change(draft, run)
 
-        self._runtime.change(rule)
+        return self._runtime.change(rule)
 
     def _record(self, draft: Draft) -> RunRecord:
         run = draft.records.run(self.id)

@@ -35,6 +35,8 @@ class RunStatus:
     # Why it is not moving, or that it is being aborted.
     waiting_for: str | None
     resumes: int
+    # By `step.restart`.
+    restarts: int
     # For `if_revision`. It changes when the run is resumed or cancelled, and when it ends.
     revision: str
     created_at: datetime
@@ -64,7 +66,8 @@ class AttemptStatus:
 @dataclass(frozen=True)
 class StepStatus:
     name: str
-    # "done", "raised", "failed", "timed out", "sleeping", "waiting", "child" or "clean-up".
+    # "done", "raised", "uncaught", "failed", "timed out", "sleeping", "waiting", "child" or
+    # "clean-up".
     state: str
     result: Any
     error: str | None

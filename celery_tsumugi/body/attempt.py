@@ -52,8 +52,11 @@ class Scope:
     """The body of a workflow, or of one step."""
 
     name: str = ""
-    # Errors that its steps raised. If another step follows, they were caught and are stored.
-    raised: list[tuple[str, Exception]] = field(default_factory=list)
+    # The thread or the coroutine that runs it, which may start others.
+    branch: object = field(default_factory=threading.current_thread)
+    outer: "Scope | None" = None
+    # By branch, the failures of its steps that are not known to be caught; see `catching`.
+    failures: dict[object, list[Any]] = field(default_factory=dict)
     # It is raised again if the code catches it, or takes more steps in a `finally` block.
     halt: Halt | None = None
     # Whether its latest step was skipped while replaying to find the clean-ups.
@@ -62,6 +65,12 @@ class Scope:
     def raise_halt(self) -> None:
         if self.halt:
             raise self.halt
+
+    def halt_all(self, halt: Halt) -> None:
+        """Halts it and the scopes around it."""
+        self.halt = halt
+        if self.outer:
+            self.outer.halt_all(halt)
 
 
 @dataclass(slots=True)
@@ -98,6 +107,10 @@ class Attempt:
         self.task_id = task_id
         self.outcome: Outcome | None = None
         self.scope = Scope()
+        # Its `Replay`, once it has asked for a step.
+        self.replay: Any = None
+        # A value of a step that could not be stored or rebuilt. The attempt ends with it.
+        self.fatal: Exception | None = None
         # Set once Celery's tracer has called the task, which may then call itself.
         self.entered = False
         # The signature that `Task.retry` would have sent.

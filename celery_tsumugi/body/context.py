@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any, Unpack
 
 from celery_tsumugi.body.attempt import Attempt, current_scope
+from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.body.steps.step import Step
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
@@ -66,6 +67,11 @@ class Context(ABC):
 
     @property
     @abstractmethod
+    def replaying(self) -> bool:
+        """Whether this code between two steps has run before, in an earlier pass."""
+
+    @property
+    @abstractmethod
     def step(self) -> Step: ...
 
     @abstractmethod
@@ -74,7 +80,7 @@ class Context(ABC):
 
     @abstractmethod
     def log(self, message: object) -> None:
-        """Adds a line to the node's log."""
+        """Adds a line to the node's log, unless the code is `replaying`."""
 
     @abstractmethod
     def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
@@ -117,6 +123,11 @@ class NodeContext(Context):
             self._attempt.try_commit(lambda draft, node: None)
         return self._attempt.aborted or self._attempt.lost
 
+    @property
+    def replaying(self) -> bool:
+        attempt = self._attempt
+        return not attempt.node.is_on_first_pass and Replay.of(attempt).is_replaying
+
     @cached_property
     def step(self) -> Step:
         return Step(self._attempt)
@@ -130,6 +141,8 @@ class NodeContext(Context):
         self._attempt.heartbeat(text)
 
     def log(self, message: object) -> None:
+        if self.replaying:
+            return
         line = clip(str(message), journal.MAX_LOG_LINE)
         logger.info("%s %s: %s", self.run_id, self.node_id, line)
         self._attempt.try_commit(partial(journal.log, message=line))
@@ -137,7 +150,7 @@ class NodeContext(Context):
     def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
         with refusing(InvalidInputError):
             key = check_id(id, "a spawned child's id")
-        if current_scope.get():
+        if (scope := current_scope.get()) and scope.name:
             raise NonRecoverableError(
                 f"spawn({key!r}) is inside a step, so a replay would lose it; spawn after the step"
             )

@@ -42,6 +42,7 @@ from celery_tsumugi.model.outcomes import (
     Retried,
     Stopped,
     Succeeded,
+    Suspended,
     TimedOut,
 )
 from celery_tsumugi.model.records import NodeRecord
@@ -69,6 +70,8 @@ def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
             attempt.outcome = _success(attempt, value)
     except Halt as halt:
         attempt.outcome = halt.outcome
+        if attempt.replay and isinstance(halt.outcome, Suspended):
+            attempt.replay.keep_for_next_pass()
         raise NotNeeded from None
     except Exception as error:
         attempt.outcome = outcome_of(attempt, error)
@@ -111,22 +114,34 @@ def _run_with_timeout(attempt: Attempt, body: Callable[[], Any]) -> Any:
 def _run(attempt: Attempt, body: Callable[[], Any]) -> Any:
     try:
         value = run_to_end(body())
-    except Exception:
-        attempt.scope.raise_halt()
+    except Exception as error:
+        _raise_ours(attempt)
+        if attempt.replay and not attempt.node.undoing:
+            attempt.replay.catching.release(error)
+        raise
+    except Halt:
+        _raise_ours(attempt)
         raise
     except (BaseExceptionGroup, asyncio.CancelledError) as error:
         # A task group wraps a suspension. Otherwise it is a failure, and no dying worker.
-        attempt.scope.raise_halt()
+        _raise_ours(attempt)
         raise RuntimeError(f"the task ended with {error!r}") from error
-    attempt.scope.raise_halt()
+    _raise_ours(attempt)
     return value
+
+
+def _raise_ours(attempt: Attempt) -> None:
+    """What a step has raised to end the attempt stands, whatever the body has made of it."""
+    if attempt.fatal:
+        raise attempt.fatal from attempt.fatal.__cause__
+    attempt.scope.raise_halt()
 
 
 def outcome_of(attempt: Attempt, error: BaseException) -> Outcome:
     if isinstance(error, AttemptTimeoutError) and attempt.is_late:
         return TimedOut(Failure.of(error))
     error = _effective_error(attempt, error)
-    if attempt.retry is not None:
+    if attempt.retry is not None and error is not attempt.fatal:
         return _retry(attempt, getattr(error, "exc", None) or error)
     if isinstance(error, Ignore):
         return _ignored(attempt)
@@ -170,7 +185,10 @@ def _declared_error(meta: Any) -> Exception:
 
 
 def _is_final(attempt: Attempt, error: BaseException | None) -> bool:
-    return isinstance(error, NonRecoverableError) or attempt.is_unstorable_result(error)
+    if isinstance(error, BaseExceptionGroup):
+        return any(_is_final(attempt, member) for member in error.exceptions)
+    is_ours = error is not None and (error is attempt.fatal or attempt.is_unstorable_result(error))
+    return is_ours or isinstance(error, NonRecoverableError)
 
 
 def _effective_error(attempt: Attempt, error: BaseException) -> BaseException:
@@ -268,8 +286,8 @@ def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
     except Exception as error:
         cause += f", because of {Failure.of(error).summary}"
         input_refused = isinstance(error, IncompatibleInputError)
-    attempt.scope.halt = None
-    missing = Replay(attempt).missing_clean_ups()
+    attempt.scope.halt = attempt.fatal = None
+    missing = Replay.of(attempt).missing_clean_ups()
     errors = [f"clean-up {name!r} did not run: {cause}" for name in missing]
     errors += filter(None, (clean_up() for clean_up in reversed(attempt.clean_ups.values())))
     if not errors:

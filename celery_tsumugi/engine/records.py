@@ -70,7 +70,7 @@ class Records:
         except Missing as missing:
             missing.questions.append(keys.node(run_id, node_id))
             raise
-        return self.find(run, node_id) if run and not run.deleting else None
+        return self.find(run, node_id) if run and not (run.deleting or run.is_restarting) else None
 
     def create_run(self, run: RunRecord) -> None:
         """The caller must have read that there is none."""

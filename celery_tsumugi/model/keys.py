@@ -69,6 +69,9 @@ RunField = Literal[
     "work",
     "failed",
     "failed children",
+    # While it restarts: the fresh run's input and job, and the events that are sent to that.
+    "restart",
+    "early events",
 ]
 
 
@@ -112,6 +115,8 @@ child_queues = partial(node, part="queues")
 undone = partial(node, part="undone")
 
 
+# The child that a suspended body names in its record, if it really waits for all its children.
+awaits_all = partial(node, part="all")
 # Why a task of a canvas has failed, as a `Cause`.
 cause = partial(node, part="cause")
 # Counts the children that were ignored, or that have ended their chain.
@@ -148,6 +153,20 @@ def children(run_id: str, node_id: str) -> str:
 
 def failed_children(run_id: str, node_id: str) -> str:
     return f"failed:{run_id}|{_short(node_id)}"
+
+
+def message(run_id: str, name: str) -> Cell:
+    return Cell(f"mail:{run_id}", name)
+
+
+def unread(run_id: str, topic: str | None = None) -> str:
+    """The unread messages of a run, or of one topic, in the order of their posts."""
+    return f"unread:{run_id}" if topic is None else f"unread:{run_id}|{escaped(topic)}"
+
+
+def posted(run_id: str) -> str:
+    """The ids of the posts, with their times."""
+    return f"posted:{run_id}"
 
 
 def added_members(run_id: str, group_id: str) -> str:

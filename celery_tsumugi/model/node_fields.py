@@ -284,6 +284,7 @@ class WaitFields(Record):
 
     has_slept: bool = stored("hs", False)
     awaits_events: Sequence[str] = stored("ae", (), until=_NEXT_STATE)
+    awaits_topics: Sequence[str] = stored("am", (), until=_NEXT_STATE)
     awaits_children: Sequence[str] = stored("ac", (), until=_NEXT_STATE)
     # A step of the parent waits for this child, and last started it in this attempt.
     awaited: bool = stored("aw", False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery_tsumugi.model.canvas import Piece
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.jobs import Job
+from celery_tsumugi.model.jobs import Job, Launch
 
 
 class Backend(Enum):
@@ -42,6 +42,8 @@ class Succeeded(_Ending):
     # It has emptied `request.chain`.
     halts: bool = False
     replacement: Job | None = None
+    # The fresh run that `step.restart` has asked for.
+    restart: Launch | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ class Suspended(_Ending):
     # The keys of children to wait for, and jobs for those that must first be (re)started.
     children: Sequence[str] = ()
     starts: Sequence[Job] = ()
+    topics: Sequence[str] = ()
+    # It waits for those children alone, and can do nothing until all have ended.
+    awaits_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,3 +110,17 @@ class Stopped(_Ending):
 
 
 Outcome = Succeeded | Raised | Ignored | Requeued | TimedOut | Retried | Suspended | Lost | Stopped
+
+
+def merge(outcomes: Sequence[Outcome]) -> Outcome:
+    """Whatever ends the attempt outranks a suspension; suspensions end at the first wake."""
+    waits = [outcome for outcome in outcomes if isinstance(outcome, Suspended)]
+    if len(waits) < len(outcomes):
+        return next(outcome for outcome in outcomes if not isinstance(outcome, Suspended))
+    return Suspended(
+        min((wait.until for wait in waits if wait.until is not None), default=None),
+        list(dict.fromkeys(name for wait in waits for name in wait.events)),
+        list(dict.fromkeys(key for wait in waits for key in wait.children)),
+        list({job.key: job for wait in waits for job in wait.starts}.values()),
+        list(dict.fromkeys(topic for wait in waits for topic in wait.topics)),
+    )

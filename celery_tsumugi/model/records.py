@@ -78,6 +78,10 @@ class RunRecord(Record):
     error: Failure | None = stored("e", None, Failure._make)
     error_node: str | None = stored("en", None)
     deleting: bool = stored("x", False)
+    # `step.restart` has ended it. Once all its nodes have ended too, their data is deleted.
+    wants_restart: bool = stored("wr", False)
+    is_restarting: bool = stored("ir", False)
+    restarts: int = stored("rs", 0)
     # The plan that was stored before the run of a canvas.
     plan: str | None = stored("pl", None)
 

@@ -32,6 +32,7 @@ class FakeContext(Context):
     scheduled_for: datetime | None = None
     idempotency_key: str = "fake-idempotency-key"
     cancel_requested: bool = False
+    replaying: bool = False
     # What `results(fan_out_id)` and `step.wait_for_event(name)` give.
     fan_outs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     events: Mapping[str, Any] = field(default_factory=dict)

@@ -235,7 +235,8 @@ class Delivery:
         """Leaves a result with the main process. Tells whether callbacks may delay its commit."""
         if not self._scratchpad or not isinstance(outcome, Succeeded):
             return False
-        if outcome.spawned or outcome.pieces or outcome.halts or outcome.backend is Backend.BEHIND:
+        has_more = outcome.spawned or outcome.pieces or outcome.halts or outcome.restart
+        if has_more or outcome.backend is Backend.BEHIND:
             return False
         now, ref, token = time.monotonic(), attempt.node.ref, attempt.token
         saved = token, outcome.result, outcome.undoable, now, definition

@@ -15,7 +15,7 @@ from celery import Task
 from celery_tsumugi import compat
 from celery_tsumugi.body import backend_states, canvas, execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt
-from celery_tsumugi.body.coroutines import run_to_end
+from celery_tsumugi.body.coroutines import run_to_end, running_loop
 from celery_tsumugi.broker import calls, message_format
 
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
@@ -39,8 +39,8 @@ def patch(task: Task) -> None:
             compat.wrap_inner_run(task, partial(_noting, task, "dumped"))
         is_async = inspect.iscoroutinefunction
         body = inspect.unwrap(compat.inner_run(task), stop=is_async)
-        if compat.has_autoretry(task) and is_async(body):
-            # `autoretry_for` must see what the coroutine raises.
+        if is_async(body):
+            # `autoretry_for` and a base class's `__call__` must enclose the whole coroutine.
             compat.wrap_inner_run(task, partial(_awaiting, task))
 
 
@@ -132,7 +132,9 @@ def _awaiting(task: Task, run: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(run)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         coroutine = run(*args, **kwargs)
-        return run_to_end(coroutine) if _attempt_of(task) else coroutine
+        # With a loop running, the body is calling its own task.
+        is_body = _attempt_of(task) and not running_loop()
+        return run_to_end(coroutine) if is_body else coroutine
 
     return wrapper
 

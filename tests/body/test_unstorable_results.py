@@ -49,7 +49,7 @@ def test_it_fails_once(rig, bad, where):
     assert error in run.status().error
 
 
-def test_a_retry_for_another_error_does_not_repeat_the_step_but_a_resume_does(rig):
+def test_the_workflow_cannot_catch_it_and_only_a_resume_repeats_the_step(rig):
     values = [object(), "receipt"]
 
     @rig.workflow(**RETRIED)
@@ -61,7 +61,7 @@ def test_a_retry_for_another_error_does_not_repeat_the_step_but_a_resume_does(ri
 
     run = pay.start()
     rig.pass_time(60)
-    assert (run.status().state, run.node("main").attempts, rig.calls) == ("FAILED", 3, ["effect"])
+    assert (run.status().state, run.node("main").attempts, rig.calls) == ("FAILED", 1, ["effect"])
     run.resume()
     rig.drain()
     assert run.wait(0) == "receipt"

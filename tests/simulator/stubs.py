@@ -93,7 +93,7 @@ def stubbed(world):
         patch.setattr(execution, "interrupting", lambda attempt: nullcontext())
         patch.setattr(uuid, "__defaults__", (world.nonce,))
         patch.setattr(planning, "secrets", SimpleNamespace(token_hex=lambda _: world.nonce()))
-        patch.setattr(step, "ThreadPoolExecutor", _InTurn)
+        patch.setattr(step, "Threads", _InTurn)
         # Tracebacks are slow to make, and would tie a seed's history to this checkout.
         patch.setattr(failure, "format_exception", lambda *_: [])
         for name in "celery_tsumugi", "celery":

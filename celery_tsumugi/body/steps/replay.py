@@ -1,18 +1,21 @@
 """Reads and writes a node's step records for one pass through its function.
 
-The function runs again from the top after each sleep, retry or lost worker, and `Step` asks here
-which steps are already stored. No new step may start once the attempt is lost or the run aborted.
+The function runs again from the top after each sleep, retry or lost worker, and the steps ask here
+which are already stored. No new step may start once the attempt is lost or the run aborted.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
-from functools import cached_property, partial
+from contextvars import ContextVar
+from functools import cached_property
 from typing import NoReturn
 
 from celery_tsumugi.body.attempt import Attempt, Halt, Scope, current_scope
-from celery_tsumugi.body.steps import caught
+from celery_tsumugi.body.steps import journals
+from celery_tsumugi.body.steps.catching import Catching
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal
-from celery_tsumugi.errors import InvalidInputError, NonRecoverableError
+from celery_tsumugi.errors import InvalidInputError, NonRecoverableError, StoreRefusedError
 from celery_tsumugi.model.outcomes import Outcome, Stopped
 from celery_tsumugi.model.records import NodeRecord, StepRecord
 
@@ -22,15 +25,32 @@ _MAX_NAME = 1024
 # Without a bound, skipping the steps of an endless loop would never end.
 _MAX_SKIPPED = 100
 
+# Set once this thread or coroutine has come to a step that no earlier pass has got beyond.
+_is_ahead: ContextVar[bool] = ContextVar("tsumugi_is_ahead", default=False)
+
 
 class Replay:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         # While true, stored steps are replayed only to find the clean-ups.
         self.searching = attempt.node.undoing
+        self.catching = Catching(self)
+        # The children of steps, as they were when this pass first asked.
+        self.children: dict[str, NodeRecord | None] | None = None
         self._skipped = 0
-        self._used: set[str] = set()
-        self._count = 0
+        # How often each name has been used.
+        self._used: dict[str, int] = {}
+        with attempt.lock:
+            self._journal = journals.load(attempt)
+        self.stored = self._journal.latest
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> "Replay":
+        with attempt.lock:
+            if attempt.replay is None:
+                attempt.replay = cls(attempt)
+            replay: Replay = attempt.replay
+        return replay
 
     @property
     def scope(self) -> Scope:
@@ -40,37 +60,60 @@ class Replay:
     def is_cleaning_up(self) -> bool:
         return self.attempt.node.undoing and not self.searching
 
-    @cached_property
-    def stored(self) -> dict[str, StepRecord]:
-        """The latest record of each name."""
-        found: dict[str, StepRecord] = {}
-        attempt = self.attempt
-        if attempt.node.is_on_first_pass:
-            return found
-        with attempt.lock:
-            read = partial(journal.steps_page, node=attempt.node)
-            while page := attempt.session.view(partial(read, first=self._count)):
-                found |= {step.name: step for step in page}
-                self._count += len(page)
-        return found
+    @property
+    def is_replaying(self) -> bool:
+        """Whether an earlier pass has run the code that is asking, which lies between steps."""
+        if self.scope.name:
+            return False
+        return self.searching or (bool(self._unreached) and not _is_ahead.get())
 
-    def enter(self, name: object) -> tuple[str, StepRecord | None]:
-        """Gives the step's full name and its record."""
+    @cached_property
+    def _unreached(self) -> set[str]:
+        return {name for name in self.stored if not self._is_inside_ended(name)}
+
+    @cached_property
+    def awaited(self) -> OrderedDict[str, int]:
+        """The steps that have ended but not returned in this pass, in the order of their ends."""
+        ended = self._journal.ended
+        return OrderedDict((name, ended[name]) for name in ended if name in self._unreached)
+
+    def _is_inside_ended(self, name: str) -> bool:
+        while name := name.rpartition("|")[0]:
+            if name in self._journal.ended:
+                return True
+        return False
+
+    def enter(self, name: object, *, may_wait_again: bool = False) -> str:
+        """Begins a step, and gives its full name."""
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
             raise InvalidInputError(f"a step's name must be 1 to {_MAX_NAME} characters of text")
         scope = self.scope
         scope.raise_halt()
-        full = f"{scope.name}|{name}" if scope.name else name
+        if self.attempt.fatal:
+            self.fail(self.attempt.fatal)
+        first = full = f"{scope.name}|{name}" if scope.name else name
         with self.attempt.lock:
-            record = self.stored.get(full)
+            if (count := self._used.get(first, 0)) and may_wait_again:
+                last = self.stored.get(_numbered(first, count))
+                if last and last.kind == "timed out":
+                    full, self._used[first] = _numbered(first, count + 1), count + 1
             if full in self._used:
                 raise NonRecoverableError(
                     f"the step name {full!r} is used twice in one pass; give each step its own, "
                     "for instance with the loop's index"
                 )
-            self._used.add(full)
-        self.store_caught()
-        return full, record
+            self._used[full] = 1
+            record = self.stored.get(full)
+            if full not in self.awaited and not (record and record.kind == "clean-up"):
+                _is_ahead.set(True)
+            self.catching.before_step()
+        return full
+
+    def leave(self, name: str) -> None:
+        """The step has given the code its result, or never will in this pass."""
+        with self.attempt.lock:
+            self.awaited.pop(name, None)
+            self._unreached.discard(name)
 
     def missing_clean_ups(self) -> list[str]:
         waiting = (name for name, step in self.stored.items() if step.kind == "clean-up")
@@ -83,22 +126,20 @@ class Replay:
         self._skipped += skips
         return skips
 
-    def store_caught(self) -> None:
-        raised = self.scope.raised
-        while raised:
-            name, error = raised.pop(0)
-            if (record := self.stored.get(name)) and record.kind == "timed out":
-                self.store(name, record.kind, at=record.at)
-            else:
-                self.store(name, "raised", caught.dump(error))
-
     def halt(self, outcome: Outcome) -> NoReturn:
         self.scope.halt = halt = Halt(outcome)
         raise halt
 
-    def halt_unless_running(self) -> None:
+    def fail(self, error: Exception) -> NoReturn:
+        """Our own trouble is not the step's error. It fails the node past any ``except``."""
+        if self.is_cleaning_up:
+            raise error
+        self.attempt.fatal = self.attempt.fatal or error
+        self.halt(Stopped(str(error)))
+
+    def halt_unless_running(self, *, may_ask: bool = True) -> None:
         """Steps call this before they begin anything that is not stored yet."""
-        if not self.searching and self.attempt.is_stale(_FRESH_ENOUGH):
+        if may_ask and not self.searching and self.attempt.is_stale(_FRESH_ENOUGH):
             self.attempt.commit(lambda draft, node: None)
         self._require_lease()
         if self.searching or self.attempt.aborted:
@@ -116,23 +157,46 @@ class Replay:
     ) -> StepRecord:
         record = StepRecord(name, kind, self.attempt.now if at is None else at, value)
 
-        def change(draft: Draft, node: NodeRecord) -> None:
-            journal.add_step(draft, node, self._count, record)
+        def change(number: int, draft: Draft, node: NodeRecord) -> StepRecord:
+            journal.add_step(draft, node, number, record)
             if also:
                 also(draft, node)
+            return record
 
+        self.store_from(name, change)
+        return record
+
+    def store_from(
+        self, name: str, change: Callable[[int, Draft, NodeRecord], StepRecord | None]
+    ) -> StepRecord | None:
+        """``change`` may add a record under the number that it is given, and then returns that."""
         with self.attempt.lock:
             if name not in self.stored and len(self.stored) >= journal.MAX_STEPS:
-                raise NonRecoverableError(
+                too_many = (
                     f"a node may have at most {journal.MAX_STEPS:,} steps; use a fan-out, or "
-                    "go on in a new run"
+                    "go on with step.restart()"
                 )
-            self.attempt.commit(change)
+                self.fail(NonRecoverableError(too_many))
+            number, awaited = self._journal.count, self.awaited
+            try:
+                record = self.attempt.commit(lambda draft, node: change(number, draft, node))
+            except StoreRefusedError as error:
+                self.fail(error)
+            if record:
+                is_new = name not in self._journal.ended
+                self._journal.add(record)
+                if is_new and record.kind in journals.ENDED and name in self._used:
+                    awaited[name] = number
             self._require_lease()
-            self.stored[name] = record
-            self._count += 1
         return record
+
+    def keep_for_next_pass(self) -> None:
+        journals.keep(self.attempt, self._journal)
 
     def _require_lease(self) -> None:
         if self.attempt.lost or self.attempt.is_late:
             self.halt(Stopped("the attempt has lost its lease"))
+
+
+def _numbered(name: str, count: int) -> str:
+    return name if count == 1 else f"{name} (wait {count})"

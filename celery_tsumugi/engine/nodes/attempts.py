@@ -13,7 +13,7 @@ from celery_tsumugi.engine.cluster import holders, routing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import assignments, deadlines, history, redo, sleeps, transitions
-from celery_tsumugi.engine.runs import lifecycle
+from celery_tsumugi.engine.runs import lifecycle, restarts
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.canvas import Piece
@@ -156,6 +156,8 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
         draft.data.known[keys.result(node.run.id, node.id)] = None
     if outcome.halts:
         transitions.halt(node)
+    if outcome.restart:
+        restarts.request(draft, node, outcome.restart)
     children = list(outcome.spawned)
     if outcome.replacement:
         children += containers.replace(draft, node, outcome.replacement)

@@ -18,9 +18,12 @@ MAX_LOG_LINE = 2_000
 MAX_PROGRESS = 16_384
 
 
-def steps_page(draft: Draft, node: NodeRecord, first: int) -> list[StepRecord]:
-    """Gives steps from a number on, and none at the end. They may be large, so pages grow."""
-    numbers = range(first, first + min(PAGE, 4 * first + 1))
+def steps_page(draft: Draft, node: NodeRecord, first: int, known: int = 0) -> list[StepRecord]:
+    """Gives steps from a number on, and none at the end. They may be large, so pages grow.
+
+    ``known`` is the number at which the reader began.
+    """
+    numbers = range(first, first + min(PAGE, 4 * (first - known) + 1))
     cells = [keys.step(node.run.id, node.id, node.step_generation, number) for number in numbers]
     draft.data.need(cells)
     return [_parse(text) for text in map(draft.data.peek, cells) if text]
@@ -31,6 +34,12 @@ def steps(draft: Draft, node: NodeRecord) -> Iterator[StepRecord]:
     while page := steps_page(draft, node, count):
         yield from page
         count += len(page)
+
+
+def step_at(draft: Draft, node: NodeRecord, number: int) -> StepRecord | None:
+    cell = keys.step(node.run.id, node.id, node.step_generation, number)
+    draft.data.assume(cell, None)
+    return _parse(text) if (text := draft.data.read(cell)) else None
 
 
 def has_clean_ups(draft: Draft, node: NodeRecord) -> bool:

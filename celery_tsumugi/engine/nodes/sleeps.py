@@ -1,4 +1,4 @@
-"""A node that waits for a time, an event or a child, and holds no process meanwhile.
+"""A node that waits for a time, an event, a message or a child, and holds no process meanwhile.
 
 A workflow's body suspends itself and is sent again when the wait is over; its replay then finds
 what it waited for. An event's node has no body, and completes with the event's value.
@@ -7,7 +7,7 @@ what it waited for. An event's node has no body, and completes with the event's 
 from celery_tsumugi.engine.children import parents
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import assignments, journal, transitions
-from celery_tsumugi.engine.runs import events, lifecycle
+from celery_tsumugi.engine.runs import events, lifecycle, mail
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
@@ -24,6 +24,7 @@ def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
         return
     transitions.move(draft, node, NodeState.WAITING, outcome.until)
     node.has_slept, node.awaits_events = True, tuple(outcome.events)
+    node.awaits_topics = tuple(outcome.topics)
     put_off = set()
     for job in () if node.abort else outcome.starts:
         if draft.data.is_full:
@@ -32,7 +33,14 @@ def suspend(draft: Draft, node: NodeRecord, outcome: Suspended) -> None:
             put_off.add(job.key)
         else:
             _start_child(draft, node, job)
-    node.awaits_children = tuple(node.child_id(k) for k in outcome.children if k not in put_off)
+    children = tuple(node.child_id(k) for k in outcome.children if k not in put_off)
+    awaits_all = outcome.awaits_all and len(children) > 1 and not put_off
+    # A worker that knows nothing of the cell wakes it for that child, which is only sooner.
+    node.awaits_children = children[-1:] if awaits_all else children
+    if children:
+        draft.data.put(keys.awaits_all(node.run.id, node.id), children[-1] if awaits_all else None)
+    if awaits_all:
+        node.note = f"{len(children):,} children of step.parallel"
     draft.timers.wake(node.ref)
 
 
@@ -61,13 +69,26 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     if (
         (node.due is not None and draft.now >= node.due)
         or any(events.received(draft, run.id, name) for name in node.awaits_events)
-        or any(child.finished for child in draft.records.nodes(run, node.awaits_children))
+        or any(mail.has_unread(draft, run.id, topic) for topic in node.awaits_topics)
+        or _has_children_ended(draft, node)
     ):
         transitions.schedule(draft, node, draft.now)
         return
     for name in node.awaits_events:
         events.add_waiter(draft, node, name)
+    for topic in node.awaits_topics:
+        events.join(draft, node, mail.waiters(run.id, topic))
     draft.timers.set(node.ref, node.due)
+
+
+def _has_children_ended(draft: Draft, node: NodeRecord) -> bool:
+    run_id, awaited = node.run.id, node.awaits_children
+    if len(awaited) == 1 and node.children > 1:
+        marker, counter = keys.awaits_all(run_id, node.id), keys.open_children(run_id, node.id)
+        draft.data.need((marker, counter, keys.node(run_id, awaited[0])))
+        if draft.data.peek(marker) == awaited[0]:
+            return draft.counters.reached_zero(counter, node.ref)
+    return any(child.finished for child in draft.records.nodes(node.run, awaited))
 
 
 def begin_event(draft: Draft, node: NodeRecord, timeout: float | None) -> None:

@@ -1,7 +1,9 @@
 """Stores the values that are sent to a run, and wakes the nodes that wait for them."""
 
+import json
 from collections.abc import Sequence
 
+from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import InvalidStateError
 from celery_tsumugi.model import keys
@@ -15,10 +17,27 @@ def send(draft: Draft, run: RunRecord, name: str, value: str) -> None:
     cell = keys.event(run.id, name)
     if run.finished:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run takes events")
-    if draft.data.read(cell) is not None:
+    text = f"{draft.nonce} {draft.now!r} {value}"
+    early = _early(draft, run) if run.is_restarting else None
+    if draft.data.read(cell) is not None if early is None else name in early:
         raise InvalidStateError(f"run {run.id!r} already has a value for the event {name!r}")
-    draft.data.put(cell, f"{draft.nonce} {draft.now!r} {value}")
+    if early is not None:
+        # The cells of its events are being deleted.
+        draft.data.put(keys.run(run.id, "early events"), dumps(early | {name: text}))
+        return
+    draft.data.put(cell, text)
     draft.timers.soon(Ref("event", run.id, keys.escaped(name)))
+
+
+def deliver_early(draft: Draft, run: RunRecord) -> None:
+    """Gives a fresh run the events that were sent while it restarted."""
+    for name, text in _early(draft, run).items():
+        draft.data.put(keys.event(run.id, name), text)
+    draft.data.put(keys.run(run.id, "early events"), None)
+
+
+def _early(draft: Draft, run: RunRecord) -> dict[str, str]:
+    return dict(json.loads(draft.data.read(keys.run(run.id, "early events")) or "{}"))
 
 
 def received(draft: Draft, run_id: str, name: str, until: float | None = None) -> str | None:
@@ -53,13 +72,16 @@ def forget(draft: Draft, run: RunRecord, names: Sequence[str], redone_at: float 
 
 def add_waiter(draft: Draft, node: NodeRecord, name: str) -> None:
     """The caller must have read that the event has not come."""
-    waiters = keys.event_waiters(node.run.id, keys.escaped(name))
+    join(draft, node, keys.event_waiters(node.run.id, keys.escaped(name)))
+
+
+def join(draft: Draft, node: NodeRecord, waiters: str) -> None:
     draft.data.insert(waiters, node.id, 0)
     draft.data.insert(keys.owned(node.run.id), waiters, 0)
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
-    """Wakes the waiters of an event that has come."""
+    """Wakes the waiters of an event that has come, or of a topic that has a message."""
     waiters = keys.event_waiters(ref.owner, ref.part)
     page = draft.data.peek(Range(waiters, PAGE))
     for node_id, _ in page:

@@ -10,7 +10,7 @@ from celery_tsumugi.engine.canvas import stale
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.nodes import assignments
-from celery_tsumugi.engine.runs import retention
+from celery_tsumugi.engine.runs import restarts, retention
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -125,6 +125,8 @@ def reconcile(draft: Draft, ref: Ref) -> None:
         draft.timers.set(ref)
     elif run.finished:
         retention.reconcile_run(draft, run)
+    elif run.is_restarting:
+        restarts.reconcile(draft, run)
     elif run.state is RunState.SCHEDULED and not run.abort:
         _reconcile_scheduled(draft, run)
     else:
@@ -200,6 +202,9 @@ def _reconcile_begun(draft: Draft, run: RunRecord) -> None:
 def _close(draft: Draft, run: RunRecord) -> None:
     state = RunState.COMPLETED
     failures = draft.counters.value(keys.run(run.id, "failed"))
+    if run.wants_restart and not (run.abort or failures):
+        restarts.begin(draft, run)
+        return
     if run.abort:
         state, run.error = RunState(run.abort.state), Failure(run.abort.reason)
     elif failures:

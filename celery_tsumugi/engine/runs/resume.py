@@ -12,7 +12,7 @@ from celery_tsumugi.errors import InvalidStateError, NodeNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.records import NodeRecord, RunRecord
-from celery_tsumugi.model.shape import Kind
+from celery_tsumugi.model.shape import MAIN, Kind
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
 
 
@@ -93,6 +93,8 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
     run.request = draft.nonce
     run.abort = run.error = run.error_node = run.finished_at = run.due = None
     run.finalizing = False
+    # A body that runs again asks anew.
+    run.wants_restart = run.wants_restart and nodes[MAIN].work_done
     lifecycle.reconcile(draft, run.ref)
 
 

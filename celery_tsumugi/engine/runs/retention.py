@@ -17,6 +17,8 @@ _SETS_PER_COMMIT = 10
 _CHILD_RUNS_PER_COMMIT = PAGE // 10
 # For about this long, TCP goes on trying to deliver a request.
 _LATEST_ARRIVAL = 900
+# The score of a key in the set of those that a run owns, if a restart keeps it. Others have 0.
+OUTLASTS_RESTART = 1
 
 
 def indexes(run: RunRecord) -> list[str]:
@@ -58,8 +60,16 @@ def _mark_deleted(draft: Draft, run: RunRecord) -> None:
 
 
 def _delete_piece(draft: Draft, run: RunRecord) -> None:
+    if clear_piece(draft, run, OUTLASTS_RESTART):
+        draft.data.transaction.clears.append(keys.run(run.id).key)
+        draft.counters.add(keys.shape(run.version, "runs"), -1, alarm=Ref("shape", run.version))
+        draft.timers.set(run.ref)
+
+
+def clear_piece(draft: Draft, run: RunRecord, highest_score: int) -> bool:
+    """Deletes some of what the run's nodes have stored. Gives True once nothing is left."""
     child_runs = Range(keys.child_runs(run.id), _CHILD_RUNS_PER_COMMIT)
-    owned = Range(keys.owned(run.id), _SETS_PER_COMMIT)
+    owned = Range(keys.owned(run.id), _SETS_PER_COMMIT, until=highest_score)
     nodes = Exists(keys.nodes(run.id))
     draft.data.need((child_runs, owned, nodes, keys.plan(run.plan_id)))
     draft.timers.soon(run.ref)
@@ -80,10 +90,9 @@ def _delete_piece(draft: Draft, run: RunRecord) -> None:
     elif draft.data.peek(nodes):
         draft.data.transaction.clears.append(nodes.key)
     else:
-        draft.data.transaction.clears.append(keys.run(run.id).key)
         plans.release(draft, run)
-        draft.counters.add(keys.shape(run.version, "runs"), -1, alarm=Ref("shape", run.version))
-        draft.timers.set(run.ref)
+        return True
+    return False
 
 
 def hold_shape(draft: Draft, shape: Shape) -> None:

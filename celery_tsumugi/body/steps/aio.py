@@ -1,0 +1,147 @@
+"""Implements ``step.aio``: the steps of `Step`, to be awaited.
+
+Each runs the same code as its plain twin. Where that would suspend the workflow, only this
+coroutine waits, and `branches` suspends the workflow once all of them do.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextvars import copy_context
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, ParamSpec, TypeVar, overload
+
+from celery_tsumugi.body.attempt import Halt, current_scope
+from celery_tsumugi.body.steps import functions, waits
+from celery_tsumugi.body.steps.branches import Branches
+from celery_tsumugi.body.steps.functions import Call
+from celery_tsumugi.body.steps.replay import Replay
+from celery_tsumugi.body.steps.waits import Message
+from celery_tsumugi.definition.runnable import Runnable
+from celery_tsumugi.errors import EventTimeoutError
+from celery_tsumugi.model.names import Duration, Id
+from celery_tsumugi.model.outcomes import Outcome
+
+P = ParamSpec("P")
+R = TypeVar("R")
+J = TypeVar("J")
+
+
+class AsyncStep:
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._branches: dict[asyncio.AbstractEventLoop, Branches] = {}
+
+    # fmt: off
+    @overload
+    async def do(
+        self, name: str, fn: Runnable[J, R], input: J | Mapping[str, Any] = ..., /
+    ) -> R: ...
+    @overload
+    async def do(
+        self, name: str, fn: Callable[P, Coroutine[Any, Any, R]], /,
+        *args: P.args, **kwargs: P.kwargs,
+    ) -> R: ...
+    @overload
+    async def do(
+        self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    # fmt: on
+    async def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A coroutine runs on this loop, and a plain function in a thread."""
+        call = Call.of(fn, args, kwargs)
+
+        async def step(branches: Branches, full: str) -> Any:
+            if functions.needs_call(self._replay, full, call):
+                await self._call(branches, full, call)
+            return functions.do(self._replay, full, call)
+
+        return await self._take(name, step, is_wait=False)
+
+    async def wait(self, name: str, duration: Duration) -> None:
+        await self._wait(name, waits.sleep_for, duration)
+
+    async def wait_until(self, name: str, when: datetime) -> None:
+        await self._wait(name, waits.sleep_until, when)
+
+    async def wait_for_event(self, name: str, timeout: Duration | None = None) -> Any:
+        return await self._wait(name, waits.event, name, timeout)
+
+    async def receive(self, name: str, *topics: Id, timeout: Duration | None = None) -> Message:
+        message: Message = await self._wait(name, waits.message, topics, timeout)
+        return message
+
+    async def _wait(self, name: str, wait: Callable[..., Any], *arguments: Any) -> Any:
+        async def step(_: Branches, full: str) -> Any:
+            return wait(self._replay, full, *arguments)
+
+        return await self._take(name, step, is_wait=True)
+
+    async def _take(
+        self, name: str, step: Callable[[Branches, str], Awaitable[Any]], *, is_wait: bool
+    ) -> Any:
+        replay, loop = self._replay, asyncio.get_running_loop()
+        branches = self._branches.get(loop) or self._branches.setdefault(loop, Branches(replay))
+        if branches.is_closed:
+            raise asyncio.CancelledError
+        outer, full = replay.scope, ""
+        try:
+            while True:
+                # A halt is this coroutine's alone, until all have come to one.
+                own = replace(outer, outer=outer)
+                token = current_scope.set(own)
+                try:
+                    full = full or replay.enter(name, may_wait_again=is_wait)
+                    value, error = await self._outcome(branches, full, step, is_wait)
+                    break
+                except Halt as halt:
+                    outcome: Outcome = halt.outcome
+                finally:
+                    outer.skipped = own.skipped
+                    current_scope.reset(token)
+                await branches.park(full, outcome, may_wake=is_wait)
+            await branches.turn(full)
+        finally:
+            replay.leave(full)
+        if error:
+            raise error
+        return value
+
+    async def _outcome(
+        self,
+        branches: Branches,
+        name: str,
+        step: Callable[[Branches, str], Awaitable[Any]],
+        is_wait: bool,
+    ) -> tuple[Any, Exception | None]:
+        try:
+            return await step(branches, name), None
+        except Exception as error:
+            if not is_wait or isinstance(error, EventTimeoutError):
+                self._replay.catching.note(name, error, is_alone=branches.is_alone())
+            return None, error
+
+    async def _call(self, branches: Branches, name: str, call: Call) -> None:
+        replay = self._replay
+
+        def in_thread() -> Awaitable[Any] | None:
+            """It stores the result itself, since the coroutine may be cancelled meanwhile."""
+            with branches.in_thread(name):
+                with functions.inside(replay, name):
+                    value = call.make()
+                if inspect.isawaitable(value):
+                    return value
+                functions.store_result(replay, name, value)
+                return None
+
+        replay.halt_unless_running()
+        with branches.running(name):
+            awaitable = None
+            if not inspect.iscoroutinefunction(call.fn):
+                job = branches.threads.submit(copy_context().run, in_thread)
+                if (awaitable := await asyncio.wrap_future(job)) is None:
+                    return
+            with functions.inside(replay, name):
+                value = await (call.make() if awaitable is None else awaitable)
+            functions.store_result(replay, name, value)
