@@ -34,7 +34,7 @@ class Branches:
         self._running: set[str] = set()
         self._in_threads: set[str] = set()
         self._turns: list[tuple[int, str, asyncio.Future[None]]] = []
-        self._parked: dict[asyncio.Future[None], tuple[str, Scope, Outcome]] = {}
+        self._parked: dict[asyncio.Future[None], tuple[Scope, Outcome]] = {}
         self._conductor: asyncio.Task[None] | None = None
         self._active_at = time.monotonic()
         if body := coroutines.current_body():
@@ -79,7 +79,7 @@ class Branches:
             raise asyncio.CancelledError
         loop, replay = asyncio.get_running_loop(), self._replay
         future: asyncio.Future[None] = loop.create_future()
-        self._parked[future] = name, replay.scope, outcome
+        self._parked[future] = replay.scope, outcome
         replay.leave(name)
         until = outcome.until if may_wake and isinstance(outcome, Suspended) else None
         seconds = None if until is None else max(until - replay.attempt.now, 0)
@@ -121,12 +121,13 @@ class Branches:
     def _suspend(self) -> bool:
         parked = list(self._parked.values())
         # A step whose own steps are parked is waiting too.
-        working = (n for n in self._running if not any(p[0].startswith(f"{n}|") for p in parked))
+        inside = {f"{scope.name}|" for scope, _ in parked}
+        working = (n for n in self._running if not any(i.startswith(f"{n}|") for i in inside))
         if not parked or self._in_threads or any(working) or not self._is_still():
             return False
         earlier = self._replay.attempt.scope.halt
-        halt = Halt(merge([*([earlier.outcome] if earlier else []), *(p[2] for p in parked)]))
-        for _, scope, _ in parked:
+        halt = Halt(merge([*([earlier.outcome] if earlier else []), *(p[1] for p in parked)]))
+        for scope, _ in parked:
             scope.halt_all(halt)
         self.is_closed = True
         # Unlike an exception, a cancel passes through `gather(return_exceptions=True)`.
