@@ -45,6 +45,7 @@ class RunAdmin(PagesAdmin):
         ("<path:run_id>/cancel/", "cancel", "change", actions.cancel),
         ("<path:run_id>/resume/", "resume", "change", actions.resume),
         ("<path:run_id>/send/", "send", "change", actions.send),
+        ("<path:run_id>/post/", "post", "change", actions.post),
         ("<path:object_id>/change/", "change", "view", runs.from_log_entry),
         ("<path:run_id>/", "detail", "view", runs.run),
     ]

@@ -18,6 +18,7 @@ _COMMANDS = {
     "cancel": "control",
     "resume": "control",
     "send": "control",
+    "post": "control",
     "graph": "viewing",
     "schedules": "listing",
     "pause": "control",

@@ -1,4 +1,4 @@
-"""The commands that start, cancel, resume, send to, pause or move something."""
+"""The commands that start, cancel, resume, send or post to, pause or move something."""
 
 from difflib import get_close_matches
 from typing import Any
@@ -87,6 +87,20 @@ def send(run_id: str, event: str, given: str | None) -> None:
     close = get_close_matches(event, [node.id for node in run.graph if node.kind is Kind.EVENT], 1)
     hint = f" No node has that name; did you mean {close[0]!r}?" if set(close) - {event} else ""
     say(f"Sent {event!r} to {run.id}.{hint}")
+
+
+@click.command()
+@run_argument
+@click.argument("topic")
+@click.option("--value", "given", metavar=_VALUE, help="The value; - reads standard input.")
+@click.option("--id", help="A second message with this id is dropped.")
+def post(run_id: str, topic: str, given: str | None, id: str | None) -> None:
+    """Post a message to a run, for a step to receive."""
+    run = find_run(load_tsumugi(), run_id)
+    if run.post(topic, read_json(given, "--value"), id=id):
+        say(f"Posted a message of {topic!r} to {run.id}.")
+    else:
+        say(f"{run.id} has had a message with the id {id!r} already; nothing new was posted.")
 
 
 @click.command()

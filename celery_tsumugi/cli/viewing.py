@@ -183,6 +183,7 @@ def _run_details(status: RunStatus) -> Iterator[Text]:
             "group": status.group,
             "parent": status.parent_id,
             "resumes": status.resumes,
+            "restarts": status.restarts,
             "input": status.input is not None and brief(status.input, _MAX_VALUE),
             "result": status.result is not None and brief(status.result, _MAX_VALUE),
             "failed at": status.error_node,

@@ -1,15 +1,18 @@
 """`fake_context`, which lets a test call a task's or a workflow's function with no run."""
 
+import asyncio
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Unpack, cast
+from typing import Any, NamedTuple, NoReturn, Unpack, cast
 
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.context import Context, current_context
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.step import Step
+from celery_tsumugi.body.steps.waits import Message
 from celery_tsumugi.definition.registry import is_signature
 from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.errors import EventTimeoutError, InvalidInputError, NodeNotFoundError
@@ -24,6 +27,13 @@ class Spawned(NamedTuple):
     options: Mapping[str, Any]
 
 
+class Restarted(BaseException):
+    """What ``step.restart(input)`` raises under `fake_context`."""
+
+    def __init__(self, input: Any) -> None:
+        self.input = input
+
+
 @dataclass
 class FakeContext(Context):
     run_id: str = "fake:run"
@@ -36,6 +46,8 @@ class FakeContext(Context):
     # What `results(fan_out_id)` and `step.wait_for_event(name)` give.
     fan_outs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     events: Mapping[str, Any] = field(default_factory=dict)
+    # Pairs of a topic and a value, for `step.receive`, which takes them from this list.
+    messages: list[tuple[Id, Any]] = field(default_factory=list)
 
     spawned: list[Spawned] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
@@ -43,7 +55,7 @@ class FakeContext(Context):
 
     @cached_property
     def step(self) -> Step:
-        return cast(Step, _FakeStep(self.events))
+        return cast(Step, _FakeStep(self.events, self.messages))
 
     def heartbeat(self, progress: object = None) -> None:
         if progress is not None:
@@ -68,8 +80,9 @@ class FakeContext(Context):
 class _FakeStep:
     """Calls steps at once, and remembers nothing."""
 
-    def __init__(self, events: Mapping[str, Any]) -> None:
-        self._events = events
+    def __init__(self, events: Mapping[str, Any], messages: list[tuple[Id, Any]]) -> None:
+        self._events, self._messages = events, messages
+        self.aio = _FakeAsyncStep(self)
 
     def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(fn) is partial:
@@ -87,10 +100,41 @@ class _FakeStep:
             raise EventTimeoutError(f"fake_context was given no event {name!r}")
         return self._events[name]
 
+    def receive(self, name: str, *topics: Id, timeout: object = None) -> Message:
+        for index, (topic, value) in enumerate(self._messages):
+            if str(topic) in map(str, topics):
+                del self._messages[index]
+                return Message(str(topic), value)
+        raise EventTimeoutError(f"fake_context has no message left of the topics {topics!r}")
+
+    def restart(self, input: Any = None) -> NoReturn:
+        raise Restarted(input)
+
     def _skip(self, *args: Any, **kwargs: Any) -> None:
         """Sleeps take no time here, and no run is aborted."""
 
     wait = wait_until = on_abort = _skip
+
+
+class _FakeAsyncStep:
+    def __init__(self, step: _FakeStep) -> None:
+        self._step = step
+
+    async def do(self, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if inspect.iscoroutinefunction(fn):
+            return await fn(*args, **kwargs)
+        return await asyncio.to_thread(self._step.do, name, fn, *args, **kwargs)
+
+    async def wait_for_event(self, name: str, timeout: object = None) -> Any:
+        return self._step.wait_for_event(name)
+
+    async def receive(self, name: str, *topics: Id, timeout: object = None) -> Message:
+        return self._step.receive(name, *topics)
+
+    async def _skip(self, *args: Any, **kwargs: Any) -> None:
+        """Sleeps take no time here."""
+
+    wait = wait_until = _skip
 
 
 @contextmanager

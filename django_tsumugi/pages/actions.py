@@ -107,6 +107,19 @@ def send(request: HttpRequest, run_id: str) -> Reply:
     return _change_run(request, run, form, act, "Send", f"an event to {run.id}", note)
 
 
+def post(request: HttpRequest, run_id: str) -> Reply:
+    run, form = get_tsumugi().run(run_id), forms.PostForm(_posted(request))
+
+    def act(revision: str) -> str:
+        topic, value = form.cleaned_data["topic"], form.cleaned_data["value"]
+        # With the form's key as its id, a post that an outage left in doubt can be made again.
+        run.post(topic, value, id=once.key_of(request), if_revision=revision)
+        return f"Posted a message of {topic}"
+
+    note = "The message is queued until a step receives it."
+    return _change_run(request, run, form, act, "Post", f"a message to {run.id}", note)
+
+
 def pause(request: HttpRequest, name: str) -> Reply:
     form, back = forms.ActionForm(_posted(request)), link(request, "limit_changelist")
 
@@ -246,7 +259,7 @@ def _record(
 
 
 def _log(request: HttpRequest, name: str, what: str, flag: int, model: type[Model]) -> None:
-    """Never the input or an event's value, which may hold secrets."""
+    """Never the input, nor the value of an event or a message, which may hold secrets."""
     LogEntry.objects.create(
         user_id=request.user.pk,
         content_type=ContentType.objects.get_for_model(model),

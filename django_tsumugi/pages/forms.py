@@ -11,6 +11,8 @@ from django import forms
 from celery_tsumugi import InvalidInputError, NodeShape, TsumugiError
 from celery_tsumugi.plain import parse_json, plain_text
 
+_JSON_HELP = 'JSON, such as true, "text" or {"by": "ann"}.'
+
 
 class JSONField(forms.CharField):
     """Django's own takes ``[]`` and ``{}`` for a blank, and ``null`` too, and it rounds numbers."""
@@ -53,4 +55,9 @@ class ResumeForm(ActionForm):
 
 class SendForm(ActionForm):
     name = forms.CharField(max_length=1024)
-    value = JSONField(required=False, help_text='JSON, such as true, "text" or {"by": "ann"}.')
+    value = JSONField(required=False, help_text=_JSON_HELP)
+
+
+class PostForm(ActionForm):
+    topic = forms.CharField(max_length=1024)
+    value = JSONField(required=False, help_text=_JSON_HELP)

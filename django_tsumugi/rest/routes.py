@@ -201,6 +201,16 @@ def send_event(
     return _json(run.status(detail="none"))
 
 
+@_route("POST", "runs/{run_id}/messages/{path:topic}", "change", {200: schemas.Posted})
+def post_message(
+    request: HttpRequest, run_id: str, topic: str, body: schemas.Message | None = None
+) -> JsonResponse:
+    """The message is queued until a step receives it."""
+    run = get_tsumugi().run(run_id)
+    body = body or schemas.Message()
+    return _json({"posted": run.post(topic, body.value, id=body.id, if_revision=body.if_revision)})
+
+
 @_route("GET", "schedules", "view", {200: list[schemas.Schedule]})
 def list_schedules(request: HttpRequest, flow: str | None = None) -> JsonResponse:
     """Of one flow, or of all."""

@@ -62,6 +62,17 @@ class Event(Change):
     value: Any = None
 
 
+class Message(Change):
+    value: Any = None
+    id: str | StrictInt | None = Field(
+        default=None, description="A second message with this id is dropped."
+    )
+
+
+class Posted(BaseModel):
+    posted: bool = Field(description="False if the run has had a message with this id before.")
+
+
 class Problem(BaseModel):
     field: str
     message: str

@@ -1,6 +1,7 @@
 """Callbacks that use Django's ORM on PostgreSQL."""
 
 import django
+from asgiref.sync import sync_to_async
 from celery import signals
 from django.conf import settings
 from django.db import connection
@@ -48,3 +49,40 @@ def dropping(f):
     first = f.node("first", echo)
     drops = f.node("drops", echo, after=[first], input=lambda i, d: drop_connection())
     f.node("reads", echo, after=[drops], trigger="always", input=lambda i, d: Args(*numbers(1)))
+
+
+def backend_pid():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        # A connection that nothing refers to would be closed when it is collected.
+        kept.append(connection.connection)
+        return cursor.fetchone()[0]
+
+
+kept = []
+
+
+@tsumugi.workflow
+async def threaded(i, step):
+    pids = step.parallel({f"thread {n}": backend_pid for n in range(3)})
+    pids["aio"] = await step.aio.do("aio", backend_pid)
+    pids["asgiref"] = await sync_to_async(backend_pid)()
+    return list(pids.values())
+
+
+@app.task
+async def querying(drops):
+    return await sync_to_async(drop_connection if drops else backend_pid)()
+
+
+@tsumugi.flow
+def dropping_async(f):
+    drops = f.node("drops", querying, input=lambda i, d: Args(True))
+    f.node(
+        "reads",
+        querying,
+        after=[drops],
+        trigger="always",
+        input=lambda i, d: Args(False),
+        inline=True,
+    )

@@ -79,6 +79,11 @@ def stranded(f: FlowBuilder[int]):
     f.node("picky", odd, queue=lambda i, d: "nowhere", input=lambda i, d: {"number": 1})
 
 
+@tsumugi.workflow
+def chat(i, step: Step):
+    return [step.receive(f"line {n}", "say").value for n in range(2)]
+
+
 @tsumugi.workflow(group=lambda i: i["user"])
 def onboard(i, step: Step):
     step.do("welcome", str)

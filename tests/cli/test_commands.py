@@ -130,6 +130,14 @@ def test_send_reaches_a_workflow(cli):
     }
 
 
+def test_post_drops_a_second_message_with_an_id(cli):
+    run = cli.start("chat")
+    assert "Posted" in cli("post", run.id, "say", "--value", '"hello"', "--id", "1").stderr
+    assert "nothing new" in cli("post", run.id, "say", "--value", '"again"', "--id", "1").stderr
+    cli("post", run.id, "say", "--value", "[2]")
+    assert run.wait(30) == ["hello", [2]]
+
+
 def test_waiting_tells_a_timeout_from_a_cancel(cli):
     name = unique()
     cli("start", "approval", "--id", name, "--wait", "--timeout", 0, code=4)

@@ -26,6 +26,7 @@ PAGES = [
     ("add", "schedule/remind/daily/run/", {}),
     ("change", "run/checkout:failed/resume/", {}),
     ("change", "run/approved:waiting/send/", {"name": "other"}),
+    ("change", "run/approved:waiting/post/", {"topic": "other"}),
     ("change", "run/approved:waiting/cancel/", {}),
     ("change", "run/bulk/", {"action": "resume", "run": "checkout:failed", "confirmed": "yes"}),
     ("change", "limit/label/pause/", {}),
@@ -42,6 +43,7 @@ ROUTES = [
     ("add", "schedules/remind/daily/run", {}),
     ("change", "runs/checkout:failed/resume", {}),
     ("change", "runs/approved:waiting/events/other", {}),
+    ("change", "runs/approved:waiting/messages/other", {}),
     ("change", "runs/approved:waiting/cancel", {}),
 ]
 

@@ -138,6 +138,22 @@ def test_send(shop, operator, log):
     assert log() == [("operator", run.id, "Sent the event reply/1")]
 
 
+def test_post(shop, operator, log):
+    @shop.rig.workflow
+    def chat(first, step):
+        line = step.receive("line", "say").value
+        return [first, line] if first else step.restart(line)
+
+    run = chat.start()
+    for line in '"warp"', '"weft"':
+        assert any("/post/" in link for link in links_of(operator.get(f"{RUNS}{run.id}/")))
+        submit(operator, f"{RUNS}{run.id}/post/", {"topic": "say", "value": line})
+        shop.settle()
+    assert run.wait(0) == ["warp", "weft"]
+    assert "<dt>Restarts</dt><dd>1<" in operator.get(f"{RUNS}{run.id}/").content.decode()
+    assert log() == [("operator", run.id, "Posted a message of say")] * 2
+
+
 @pytest.mark.parametrize(
     ("action", "states"),
     [("cancel", ["FAILED", "CANCELLED"]), ("resume", ["COMPLETED", "RUNNING"])],

@@ -65,6 +65,19 @@ def test_events_and_cancel(shop, api):
     assert (run.wait(0), other.status().state) == ({"ok": True}, "CANCELLED")
 
 
+def test_messages(shop, api):
+    @shop.rig.workflow
+    def chat(i, step):
+        return [step.receive(f"line {n}", "say/1").value for n in range(2)]
+
+    run = chat.start()
+    path, bodies = f"runs/{run.id}/messages/say/1", [{"value": 1, "id": 7}] * 2 + [{"value": 2}]
+    assert [api("POST", path, body)["posted"] for body in bodies] == [True, False, True]
+    shop.settle()
+    assert run.wait(0) == [1, 2]
+    api("POST", path, {}, 409)
+
+
 def test_flows_and_schedules(shop, api):
     flows = {flow["name"]: flow for flow in api("GET", "flows")}
     assert flows["remind"]["kind"] == "workflow"
@@ -181,4 +194,4 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
         fuzz(operation, schemathesis.GenerationMode.POSITIVE)
         if operation.body or operation.path.endswith(("runs", "nodes")):
             fuzz(operation, schemathesis.GenerationMode.NEGATIVE)
-    assert len(operations) == len(succeeded) == 10
+    assert len(operations) == len(succeeded) == 11

@@ -34,6 +34,33 @@ def test_a_chain_of_spawns(redis_server, monkeypatch, length, deep, bottom):
     assert max(grown) < LINEAR
 
 
+def parallel_tasks(rig, count):
+    @rig.workflow
+    def wide(i, step):
+        return len(step.parallel({f"t{n}": partial(rig.echo, n) for n in range(count)}))
+
+    run = wide.start()
+    rig.drain()
+    assert run.wait(0) == count
+
+
+def sleep_loop(rig, count):
+    @rig.workflow
+    def poll(i, step):
+        for n in range(count):
+            step.wait(f"nap {n}", 1)
+        return count
+
+    run = poll.start()
+    rig.pass_time(2 * count)
+    assert run.wait(0) == count
+
+
+@pytest.mark.parametrize(("work", "size"), [(parallel_tasks, 20), (sleep_loop, 60)])
+def test_the_steps_of_a_workflow(redis_server, work, size):
+    assert max(growth(partial(on_redis, redis_server), work, size)) < LINEAR
+
+
 def starts_under_a_rate(rig, count, limit=100_000):
     @rig.performer(rate=Rate(limit, per=86400))
     def task():

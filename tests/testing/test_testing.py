@@ -1,5 +1,6 @@
 """The helpers that users test with."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -16,7 +17,7 @@ from celery_tsumugi import (
     RunFailedError,
     context,
 )
-from celery_tsumugi.testing import fake_context, run_locally, simulate_flow
+from celery_tsumugi.testing import Restarted, fake_context, run_locally, simulate_flow
 
 
 @pytest.fixture
@@ -111,6 +112,33 @@ def test_run_locally_skips_sleeps_and_backoff(rig, greetings):
     assert run_locally(outer, events={"answer": 42}).wait() == 42
     with pytest.raises(RunFailedError, match="EventTimeoutError"):
         run_locally(slow).wait()
+
+
+async def metering(total, step):
+    message = await step.aio.receive("next", "used", "close")
+    await step.aio.wait("pause", 60)
+    if message.topic == "close":
+        return await step.aio.do("bill", str, total)
+    step.restart(total + await step.aio.do("read", asyncio.sleep, 0, message.value))
+
+
+def test_run_locally_posts_messages(rig):
+    meter = rig.workflow(metering)
+    assert (
+        run_locally(meter, 0, messages=[("used", 5), ("used", 7), ("close", None)]).wait() == "12"
+    )
+    with pytest.raises(InvalidStateError, match=r"a message of 'used'.*messages="):
+        run_locally(meter, 0, messages=[("used", 5)])
+    with pytest.raises(InvalidInputError, match="pairs of a topic and a value"):
+        run_locally(meter, 0, messages={"used": 5})
+
+
+def test_a_fake_context_has_messages_restarts_and_awaited_steps():
+    with fake_context(messages=[("other", 1), ("used", 5), ("close", None)]) as fake:
+        with pytest.raises(Restarted) as restarted:
+            asyncio.run(metering(2, fake.step))
+        assert asyncio.run(metering(restarted.value.input, fake.step)) == "7"
+    assert fake.messages == [("other", 1)]
 
 
 def test_run_locally_runs_real_tasks_and_can_resume(rig):

@@ -10,20 +10,31 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from celery.exceptions import Ignore, Reject, Retry
 
-from celery_tsumugi.body.attempt import Scope
+from celery_tsumugi.body.attempt import Attempt, Scope
 from celery_tsumugi.body.coroutines import current_branch
 from celery_tsumugi.body.steps import caught
 from celery_tsumugi.model.records import StepRecord
 
-if TYPE_CHECKING:
-    from celery_tsumugi.body.steps.replay import Replay
-
 # They are no failures to remember: the step runs again if the task does.
 _CELERYS = Retry, Ignore, Reject
+
+
+class _Replay(Protocol):
+    """What is needed of the `Replay` that owns this."""
+
+    attempt: Attempt
+    stored: dict[str, StepRecord]
+
+    @property
+    def scope(self) -> Scope: ...
+    def leave(self, name: str) -> None: ...
+    def store(
+        self, name: str, kind: str, value: str | None = None, *, at: float | None = None
+    ) -> StepRecord: ...
 
 
 @dataclass(slots=True)
@@ -35,7 +46,7 @@ class _Failure:
 
 
 class Catching:
-    def __init__(self, replay: "Replay") -> None:
+    def __init__(self, replay: _Replay) -> None:
         self._replay = replay
         # By name, those that are stored as uncaught.
         self._uncaught: dict[str, _Failure] = {}

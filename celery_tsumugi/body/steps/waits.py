@@ -117,7 +117,7 @@ def _wait(
     if record.kind == "timed out":
         raise EventTimeoutError(f"timed out waiting for {what}")
     try:
-        return restoring.plain(Stored(record.value))
+        return restoring.restore(Stored(record.value), Any)
     except Exception as error:
         replay.fail(error)
 
