@@ -62,7 +62,7 @@ def everything_may_be_repeated(patch):
 
 
 def steps_are_forgotten(patch):
-    patch.setattr(journal, "steps_page", lambda draft, node, first: [])
+    patch.setattr(journal, "steps_page", lambda draft, node, first, known=0: [])
 
 
 def a_set_is_not_swept(patch):
