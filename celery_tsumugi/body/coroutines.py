@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from celery_tsumugi.body.attempt import Attempt, current_attempt
+from celery_tsumugi.body.attempt import Attempt, Halt, current_attempt
 from celery_tsumugi.body.threads import MAX_THREADS, Threads, close_connections, has_django
 
 
@@ -24,8 +24,8 @@ class Body:
 
     task: "asyncio.Task[Any] | None"
     threads: Threads
-    # Awaited if it raises, before the loop's other coroutines are cancelled.
-    on_failure: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
+    # Awaited if it fails or halts, before the loop's other coroutines are cancelled.
+    on_early_end: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
 
 
 _body: ContextVar[Body | None] = ContextVar("tsumugi_body", default=None)
@@ -88,8 +88,8 @@ async def _run(
 async def _ending_steps(coroutine: Coroutine[Any, Any, Any], body: Body) -> Any:
     try:
         return await coroutine
-    except Exception:
-        for end_steps in body.on_failure:
+    except (Exception, Halt):
+        for end_steps in body.on_early_end:
             await end_steps()
         raise
 

@@ -27,6 +27,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 J = TypeVar("J")
 
+# It is given the step's full name.
+_Step = Callable[[Branches, str], Awaitable[Any]]
+
 
 class AsyncStep:
     def __init__(self, replay: Replay) -> None:
@@ -78,13 +81,21 @@ class AsyncStep:
 
         return await self._take(name, step, is_wait=True)
 
-    async def _take(
-        self, name: str, step: Callable[[Branches, str], Awaitable[Any]], *, is_wait: bool
-    ) -> Any:
+    async def _take(self, name: str, step: _Step, *, is_wait: bool) -> Any:
         replay, loop = self._replay, asyncio.get_running_loop()
         branches = self._branches.get(loop) or self._branches.setdefault(loop, Branches(replay))
         if branches.is_closed:
             raise asyncio.CancelledError
+        with branches.stepping():
+            value, error = await self._see_through(branches, name, step, is_wait)
+        if error is not None:
+            raise error
+        return value
+
+    async def _see_through(
+        self, branches: Branches, name: str, step: _Step, is_wait: bool
+    ) -> tuple[Any, Exception | None]:
+        replay = self._replay
         outer, full = replay.scope, ""
         try:
             while True:
@@ -93,7 +104,8 @@ class AsyncStep:
                 token = current_scope.set(own)
                 try:
                     full = full or replay.enter(name, may_wait_again=is_wait)
-                    value, error = await self._outcome(branches, full, step, is_wait)
+                    await branches.hold(full, is_wait=is_wait)
+                    result = await self._outcome(branches, full, step, is_wait)
                     break
                 except Halt as halt:
                     outcome: Outcome = halt.outcome
@@ -104,16 +116,10 @@ class AsyncStep:
             await branches.turn(full)
         finally:
             replay.leave(full)
-        if error:
-            raise error
-        return value
+        return result
 
     async def _outcome(
-        self,
-        branches: Branches,
-        name: str,
-        step: Callable[[Branches, str], Awaitable[Any]],
-        is_wait: bool,
+        self, branches: Branches, name: str, step: _Step, is_wait: bool
     ) -> tuple[Any, Exception | None]:
         try:
             return await step(branches, name), None
@@ -124,24 +130,48 @@ class AsyncStep:
 
     async def _call(self, branches: Branches, name: str, call: Call) -> None:
         replay = self._replay
+        replay.halt_unless_running()
+        with branches.running(name):
+            awaitable = None
+            if not inspect.iscoroutinefunction(call.fn):
+                awaitable = await self._call_in_thread(branches, name, call)
+                if awaitable is None:
+                    return
+            with functions.inside(replay, name):
+                value = await (call.make() if awaitable is None else awaitable)
+            functions.store_result(replay, name, value)
 
-        def in_thread() -> Awaitable[Any] | None:
-            """It stores the result itself, since the coroutine may be cancelled meanwhile."""
+    async def _call_in_thread(
+        self, branches: Branches, name: str, call: Call
+    ) -> Awaitable[Any] | None:
+        """The thread stores the result itself, since this coroutine may be cancelled meanwhile.
+
+        If the function returns something to await, that is given back instead.
+        """
+        replay = self._replay
+
+        def work() -> Awaitable[Any] | Exception | None:
             with branches.in_thread(name):
-                with functions.inside(replay, name):
-                    value = call.make()
+                # It may have waited long for a thread.
+                replay.halt_unless_running(may_ask=False)
+                try:
+                    with functions.inside(replay, name):
+                        value = call.make()
+                except Exception as error:
+                    # asyncio would copy a `TimeoutError`, and hang on a `StopIteration`.
+                    return error
                 if inspect.isawaitable(value):
                     return value
                 functions.store_result(replay, name, value)
                 return None
 
-        replay.halt_unless_running()
-        with branches.running(name):
-            awaitable = None
-            if not inspect.iscoroutinefunction(call.fn):
-                job = branches.threads.submit(copy_context().run, in_thread)
-                if (awaitable := await asyncio.wrap_future(job)) is None:
-                    return
-            with functions.inside(replay, name):
-                value = await (call.make() if awaitable is None else awaitable)
-            functions.store_result(replay, name, value)
+        job = branches.threads.submit(copy_context().run, work)
+        try:
+            result = await asyncio.wrap_future(job)
+        except asyncio.CancelledError:
+            # Later steps must not wait for this one to return.
+            job.add_done_callback(lambda _: replay.leave(name))
+            raise
+        if isinstance(result, Exception):
+            raise result
+        return result

@@ -1,21 +1,28 @@
 """Keeps the coroutines of one event loop in step with the journal.
 
-It does two things for ``step.aio``. Steps return one at a time, in the order in which they were
-stored, so that a replay sees them end as the first pass did. And a coroutine that has to wait is
-*parked*. Once no step is running and no other coroutine can go on, the workflow is suspended until
-the first of the parked ones could.
+It does three things for ``step.aio``:
+
+- Steps return one at a time, in the order in which they were stored, so that a replay sees them end
+  as the first pass did.
+- A step that has not ended is *held* until the stored ones have returned. If it lost a race to one
+  of them, it is cancelled again before it can repeat its effect or take a message.
+- A coroutine that has to wait is *parked*. Once no step is running and no other coroutine can go
+  on, the workflow is suspended until the first of the parked ones could.
+
+One task, the *conductor*, decides all three.
 """
 
 import asyncio
 import heapq
 import time
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body import coroutines
 from celery_tsumugi.body.attempt import Halt, Scope
-from celery_tsumugi.body.steps.replay import Replay
+from celery_tsumugi.body.steps.replay import Replay, outer_names
 from celery_tsumugi.body.threads import MAX_THREADS, Threads
 from celery_tsumugi.model.outcomes import Outcome, Suspended, merge
 
@@ -23,7 +30,7 @@ from celery_tsumugi.model.outcomes import Outcome, Suspended, merge
 _SETTLING = 12
 _POLL = 0.005
 # A coroutine that waits in these waits for another coroutine.
-_PASSIVE = "asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks", __name__
+_PASSIVE = "asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks"
 
 
 class Branches:
@@ -34,18 +41,32 @@ class Branches:
         self._running: set[str] = set()
         self._in_threads: set[str] = set()
         self._turns: list[tuple[int, str, asyncio.Future[None]]] = []
+        self._held: deque[asyncio.Future[None]] = deque()
+        # The tasks that are in a step. Their frames would not show it past an async generator.
+        self._stepping: Counter[object] = Counter()
         self._parked: dict[asyncio.Future[None], tuple[Scope, Outcome]] = {}
         self._conductor: asyncio.Task[None] | None = None
         self._active_at = time.monotonic()
         if body := coroutines.current_body():
             self.threads = body.threads
-            body.on_failure.append(self._let_steps_end)
+            body.on_early_end.append(self._let_steps_end)
         else:
             self.threads = Threads(MAX_THREADS, replay.attempt.task)
 
     def is_alone(self) -> bool:
         is_root = not isinstance(coroutines.current_branch(), asyncio.Task)
         return is_root and not self._in_threads and len(asyncio.all_tasks()) == 1
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        task = asyncio.current_task()
+        self._stepping[task] += 1
+        try:
+            yield
+        finally:
+            self._stepping[task] -= 1
+            if not self._stepping[task]:
+                del self._stepping[task]
 
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -63,6 +84,17 @@ class Branches:
             yield
         finally:
             self._in_threads.discard(name)
+
+    async def hold(self, name: str, *, is_wait: bool) -> None:
+        """Waits until the step may begin. A wait may end at once, so this pass's results count."""
+        replay = self._replay
+        is_behind = self._held or (replay.awaited if is_wait else replay.is_catching_up)
+        if is_behind and not replay.has_results(name) and not self.is_alone():
+            self._held.append(future := asyncio.get_running_loop().create_future())
+            self._conduct()
+            await future
+            if self.is_closed:
+                raise asyncio.CancelledError
 
     async def turn(self, name: str) -> None:
         """Waits until the steps that have ended before this one have returned."""
@@ -95,10 +127,11 @@ class Branches:
             self._conductor = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
-        while self._turns or self._parked:
+        while self._turns or self._held or self._parked:
             for _ in range(_SETTLING):
                 await asyncio.sleep(0)
-            if not (self._give_turn() if self._turns else self._suspend()):
+            act = self._give_turn if self._turns else self._admit if self._held else self._suspend
+            if not act():
                 await asyncio.sleep(_POLL)
 
     def _give_turn(self) -> bool:
@@ -107,8 +140,7 @@ class Branches:
             awaited = self._replay.awaited
             first = next(iter(awaited), name)
             if first != name and name in awaited and not future.done():
-                # A step may be stored that this pass never asks for: it lost a race, or is renamed.
-                if first in self._running or not self._is_still():
+                if self._may_yet_return(first):
                     return False
                 while next(iter(awaited)) != name:
                     awaited.popitem(last=False)
@@ -118,13 +150,33 @@ class Branches:
         self._active_at = time.monotonic()
         return True
 
-    def _suspend(self) -> bool:
-        parked = list(self._parked.values())
-        # A step whose own steps are parked is waiting too.
-        inside = {f"{scope.name}|" for scope, _ in parked}
-        working = (n for n in self._running if not any(i.startswith(f"{n}|") for i in inside))
-        if not parked or self._in_threads or any(working) or not self._is_still():
+    def _admit(self) -> bool:
+        """Lets the next held step begin, or all of them if the stored steps lie beyond them."""
+        with self._replay.attempt.lock:
+            first = next(iter(self._replay.awaited), None)
+        if first is not None and self._may_yet_return(first):
             return False
+        for _ in range(1 if first is None else len(self._held)):
+            if not (future := self._held.popleft()).done():
+                future.set_result(None)
+        self._active_at = time.monotonic()
+        return True
+
+    def _may_yet_return(self, name: str) -> bool:
+        """A step may be stored that this pass never asks for: it lost a race, or is renamed."""
+        return name in self._running or not self._is_still()
+
+    def _is_working(self) -> bool:
+        """Whether a step is running. One whose own steps are parked is only waiting."""
+        if self._in_threads:
+            return True
+        waiting = {scope.name for scope, _ in self._parked.values()}
+        return bool(self._running - waiting.union(*map(outer_names, waiting)))
+
+    def _suspend(self) -> bool:
+        if self.is_closed or not self._parked or self._is_working() or not self._is_still():
+            return False
+        parked = list(self._parked.values())
         earlier = self._replay.attempt.scope.halt
         halt = Halt(merge([*([earlier.outcome] if earlier else []), *(p[1] for p in parked)]))
         for scope, _ in parked:
@@ -142,29 +194,32 @@ class Branches:
         worker for ever.
         """
         lease = self._replay.attempt.session.scheduler.settings.lease
-        is_patient = time.monotonic() - self._active_at < lease
+        if time.monotonic() - self._active_at >= lease:
+            return True
         for task in asyncio.all_tasks() - {self._conductor}:
             # asyncio has no public way to tell what a task waits for.
             waiter = getattr(task, "_fut_waiter", None)
-            if is_patient and (waiter is None or waiter.done() or not _is_passive(task, waiter)):
+            if waiter is None or waiter.done():
+                return False
+            if task not in self._stepping and not _is_passive(task, waiter):
                 return False
         return True
 
     async def _let_steps_end(self) -> None:
-        """After a failure, the steps that are running end and are stored, as in threads."""
+        """The body has raised. The steps that are running end and are stored, as in threads."""
         self.is_closed = True
-        while self._running and not self._parked:
+        while self._is_working():
             await asyncio.sleep(_POLL)
 
 
 def _is_passive(task: "asyncio.Task[Any]", waiter: "asyncio.Future[Any]") -> bool:
+    """Whether it waits for other coroutines, and not for the clock or the network."""
     if isinstance(waiter, asyncio.Task) or type(waiter).__module__ == "asyncio.tasks":
         return True
-    frames = []
+    innermost = None
     coroutine: Any = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
-        frames.append((frame.f_globals.get("__name__"), frame.f_code.co_name))
-        coroutine = getattr(coroutine, "cr_await", None)
-    if ("celery_tsumugi.body.steps.aio", "_call") in frames:
-        return True
-    return bool(frames) and frames[-1][0] in _PASSIVE and frames[-1][1] != "sleep"
+        innermost, coroutine = frame, getattr(coroutine, "cr_await", None)
+    if innermost is None or innermost.f_code.co_name == "sleep":
+        return False
+    return innermost.f_globals.get("__name__") in _PASSIVE

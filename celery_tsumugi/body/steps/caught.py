@@ -25,8 +25,6 @@ from celery_tsumugi.codec.values import decode, dumps, encode_exactly
 from celery_tsumugi.errors import InvalidInputError, UnstorableValueError
 from celery_tsumugi.model.failure import MAX_MESSAGE, clip, message_of
 
-__all__ = ["MissingValue", "dump", "load"]
-
 Part = list[Any] | None
 
 _MAX_PART = 65_536

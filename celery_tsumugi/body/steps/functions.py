@@ -10,6 +10,7 @@ from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.attempt import Scope, current_scope
 from celery_tsumugi.body.coroutines import current_branch, run_to_end
 from celery_tsumugi.body.steps import caught, children
+from celery_tsumugi.body.steps.missing import MissingValue
 from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.codec import callables, restoring
 from celery_tsumugi.codec.values import Stored
@@ -37,7 +38,7 @@ def do(replay: Replay, name: str, call: Call) -> Any:
     record = replay.stored.get(name)
     if replay.skips(record):
         return not_run(name)
-    if record and (error := _stored_error(replay, record)):
+    if record and (error := _stored_error(replay, record)) is not None:
         raise error
     if is_child(replay, call):
         return children.do(replay, name, call.fn, call.arguments)
@@ -59,8 +60,8 @@ def needs_call(replay: Replay, name: str, call: Call) -> bool:
     return record is None or not (record.kind == "done" or _holds(replay, record))
 
 
-def not_run(name: str) -> caught.MissingValue:
-    return caught.MissingValue(f"step {name!r} has no result: it is newer than this aborted run")
+def not_run(name: str) -> MissingValue:
+    return MissingValue(f"step {name!r} has no result: it is newer than this aborted run")
 
 
 def call_and_store(replay: Replay, name: str, call: Callable[[], object]) -> StepRecord:

@@ -4,8 +4,9 @@ The function runs again from the top after each sleep, retry or lost worker, and
 which are already stored. No new step may start once the attempt is lost or the run aborted.
 """
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import cached_property
 from typing import NoReturn
@@ -43,6 +44,7 @@ class Replay:
         with attempt.lock:
             self._journal = journals.load(attempt)
         self.stored = self._journal.latest
+        self._first_new_number = self._journal.count
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Replay":
@@ -77,11 +79,23 @@ class Replay:
         ended = self._journal.ended
         return OrderedDict((name, ended[name]) for name in ended if name in self._unreached)
 
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether a step that ended in an earlier pass has yet to return in this one."""
+        with self.attempt.lock:
+            return next(iter(self.awaited.values()), math.inf) < self._first_new_number
+
+    def has_results(self, name: str) -> bool:
+        """Whether the step has ended, or an earlier pass has stored steps inside it."""
+        return name in self._journal.ended or name in self._outer_names
+
+    @cached_property
+    def _outer_names(self) -> set[str]:
+        with self.attempt.lock:
+            return {outer for name in self.stored for outer in outer_names(name)}
+
     def _is_inside_ended(self, name: str) -> bool:
-        while name := name.rpartition("|")[0]:
-            if name in self._journal.ended:
-                return True
-        return False
+        return any(outer in self._journal.ended for outer in outer_names(name))
 
     def enter(self, name: object, *, may_wait_again: bool = False) -> str:
         """Begins a step, and gives its full name."""
@@ -196,6 +210,12 @@ class Replay:
     def _require_lease(self) -> None:
         if self.attempt.lost or self.attempt.is_late:
             self.halt(Stopped("the attempt has lost its lease"))
+
+
+def outer_names(name: str) -> Iterator[str]:
+    """Gives the names of the steps that this one is inside."""
+    while name := name.rpartition("|")[0]:
+        yield name
 
 
 def _numbered(name: str, count: int) -> str:

@@ -89,6 +89,10 @@ class Step:
                 outcome = replace(outcome, awaits_all=are_children)
             replay.halt(outcome)
         outer.skipped = any(scope.skipped for scope in scopes.values())
+        for future in futures.values():
+            # `result` would overlook an error that is falsy, as one with a length of 0 is.
+            if (raised := future.exception()) is not None:
+                raise raised
         return {name: future.result() for name, future in futures.items()}
 
     def wait(self, name: str, duration: Duration) -> None:

@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from celery_tsumugi import EventTimeoutError, NonRecoverableError, RunFailedError, context
+from celery_tsumugi.body.steps import journals
 from celery_tsumugi.testing import run_locally
 
 
@@ -169,3 +170,44 @@ def test_a_final_error_in_a_group_is_not_retried(memory_rig):
         raise ExceptionGroup("", [ValueError(), ExceptionGroup("", [NonRecoverableError("no")])])
 
     assert run_locally(grouped).node("main").attempts == 1
+
+
+@pytest.mark.parametrize("way", ["do", "parallel", "aio"])
+def test_an_error_that_is_falsy_is_raised_and_is_history(memory_rig, way):
+    class EmptyError(Exception):
+        def __len__(self):
+            return 0
+
+    def call():
+        memory_rig.calls.append("call")
+        raise EmptyError
+
+    @memory_rig.workflow
+    async def calling(i, step):
+        try:
+            if way == "aio":
+                await step.aio.do("call", call)
+            else:
+                step.do("call", call) if way == "do" else step.parallel({"call": call})
+        except EmptyError:
+            step.wait("nap", 60)
+            return "caught"
+
+    assert (run_locally(calling).wait(), memory_rig.calls) == ("caught", ["call"])
+
+
+def test_steps_that_a_worker_has_no_room_to_keep_are_read_again(memory_rig, monkeypatch):
+    monkeypatch.setattr(journals, "KEPT_BYTES", 10_000)
+
+    @memory_rig.workflow
+    def bulky(size: int, step):
+        text = step.do("make", lambda: memory_rig.calls.append(size) or "x" * size)
+        step.wait("nap", 60)
+        return len(text)
+
+    sizes = [3000, 3001, 3002, 3003, 20_000]
+    runs = [bulky.start(size) for size in sizes]
+    memory_rig.drain()
+    assert len(journals._kept[memory_rig.runtime.scheduler].journals) == 2
+    memory_rig.pass_time(100)
+    assert [run.status().result for run in runs] == sorted(memory_rig.calls) == sizes
