@@ -57,7 +57,11 @@ class AsyncStep:
 
         async def step(branches: Branches, full: str) -> Any:
             if functions.needs_call(self._replay, full, call):
-                await self._call(branches, full, call)
+                try:
+                    await self._call(branches, full, call)
+                except asyncio.CancelledError:
+                    self._note_cancel(branches, full)
+                    raise
             return functions.do(self._replay, full, call)
 
         return await self._take(name, step, is_wait=False)
@@ -128,6 +132,12 @@ class AsyncStep:
                 self._replay.catching.note(name, error, is_alone=branches.is_alone())
             return None, error
 
+    def _note_cancel(self, branches: Branches, name: str) -> None:
+        """A replay cancels a race's loser again. Only a clock it cannot repeat, so it raises this."""
+        if not (branches.is_closed or self._replay.attempt.is_late):
+            error = TimeoutError(f"step {name!r} was cancelled before it had returned")
+            self._replay.catching.note(name, error, is_alone=branches.is_alone())
+
     async def _call(self, branches: Branches, name: str, call: Call) -> None:
         replay = self._replay
         replay.halt_unless_running()
@@ -162,7 +172,10 @@ class AsyncStep:
                     return error
                 if inspect.isawaitable(value):
                     return value
-                functions.store_result(replay, name, value)
+                with replay.attempt.lock:
+                    # The code may have given it up, and have gone on without its result.
+                    if not ((record := replay.stored.get(name)) and record.kind == "raised"):
+                        functions.store_result(replay, name, value)
                 return None
 
         job = branches.threads.submit(copy_context().run, work)

@@ -92,7 +92,9 @@ class Catching:
         replay, causes = self._replay, {id(each) for each in _within(error)}
         before = (replay.attempt.node.attempt_at or 0) - 0.001
         for name, failure in self._uncaught.items():
-            if id(failure.error) in causes or not failure.is_passed:
+            is_open = id(failure.error) in causes or not failure.is_passed
+            # The thread of a cancelled step may have ended since.
+            if is_open and replay.stored[name].kind == "uncaught":
                 replay.store(name, "failed", replay.stored[name].value, at=before)
 
     def _store_caught(self, failure: _Failure) -> None:
@@ -109,7 +111,7 @@ class Catching:
     def _store_uncaught(self, failure: _Failure) -> None:
         replay, name = self._replay, failure.name
         kind = record.kind if (record := replay.stored.get(name)) else None
-        if kind == "timed out":
+        if kind in ("timed out", "done"):
             return
         if kind != "uncaught":
             replay.store(name, "uncaught", caught.dump(failure.error))

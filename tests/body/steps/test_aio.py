@@ -264,3 +264,58 @@ def test_a_base_class_encloses_an_async_body(memory_rig):
     run = rig.start(enclosed)
     rig.drain()
     assert (run.status().result, rig.calls) == (1, ["enter", "body", "exit"])
+
+
+async def by_wait_for(awaitable):
+    return await asyncio.wait_for(awaitable, 0.05)
+
+
+async def by_timeout(awaitable):
+    async with asyncio.timeout(0.05):
+        return await awaitable
+
+
+@pytest.mark.parametrize("bounded", [by_wait_for, by_timeout])
+@pytest.mark.parametrize("is_thread", [False, True])
+def test_a_step_that_asyncio_has_timed_out_times_out_in_each_replay(memory_rig, bounded, is_thread):
+    rig, may_end = memory_rig, threading.Event()
+
+    def in_thread():
+        rig.calls.append("slow")
+        may_end.wait(30)
+
+    async def on_loop():
+        rig.calls.append("slow")
+        while not may_end.is_set():
+            await asyncio.sleep(0.001)
+
+    @rig.workflow
+    async def impatient(i, step):
+        try:
+            await bounded(step.aio.do("slow", in_thread if is_thread else on_loop))
+            path = "in time"
+        except TimeoutError:
+            path = "late"
+        await step.aio.do("let it end", may_end.set)
+        await step.aio.wait("nap", 60)
+        return path
+
+    run = impatient.start()
+    rig.pass_time(100)
+    assert (run.wait(0), rig.calls) == ("late", ["slow"])
+
+
+@pytest.mark.parametrize("bounded", [by_wait_for, by_timeout])
+def test_a_timeout_of_asyncio_that_nobody_catches_is_retried(memory_rig, bounded):
+    async def slow_at_first():
+        await asyncio.sleep(30 if context().attempt == 1 else 0)
+        return "quick"
+
+    @memory_rig.workflow(max_attempts=2)
+    async def impatient(i, step):
+        call = step.aio.do("slow", slow_at_first)
+        return await (bounded(call) if context().attempt == 1 else call)
+
+    run = impatient.start()
+    memory_rig.pass_time(100)
+    assert run.wait(0) == "quick"
