@@ -72,6 +72,10 @@ def may_vary(kind: Any) -> bool:
     return any(token in ("{", "Literal[", "partial(") for token in tokens)
 
 
+def has_label(kind: type) -> bool:
+    return issubclass(kind, Enum | BaseModel) or dataclasses.is_dataclass(kind)
+
+
 def _fields(kind: Any) -> list[object]:
     if issubclass(kind, Enum):
         return []

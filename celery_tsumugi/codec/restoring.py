@@ -20,7 +20,7 @@ from celery_tsumugi.codec import foreign, hints, validation
 from celery_tsumugi.codec.decoding import READERS, counts_in, decode, is_uncollected, object_parts
 from celery_tsumugi.codec.fan_outs import FanOut, Uncollected, map_results
 from celery_tsumugi.codec.hints import has_type
-from celery_tsumugi.codec.labels import is_of_module, label, may_vary
+from celery_tsumugi.codec.labels import has_label, is_of_module, label, may_vary
 from celery_tsumugi.codec.recasting import fields_to_recast, recast
 from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.codec.sets import stabilize
@@ -111,7 +111,7 @@ class _Loader:
         if wanted not in self._found:
             name, _, _ = wanted.rsplit(":", 2)
             alike = wanted.rpartition(":")[0]
-            named = [kind for kind in self._classes(name) if kind.__qualname__ == name]
+            named = [k for k in self._classes(name) if k.__qualname__ == name and has_label(k)]
             matching = [kind for kind in named if label(kind).startswith(alike)]
             exact = [kind for kind in matching if label(kind) == wanted]
             self._found[wanted] = next(iter(exact or matching), None)

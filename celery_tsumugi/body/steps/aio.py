@@ -6,14 +6,16 @@ coroutine waits, and `branches` suspends the workflow once all of them do.
 
 import asyncio
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import copy_context
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
 from celery_tsumugi.body.attempt import Halt, current_scope
-from celery_tsumugi.body.steps import functions, waits
+from celery_tsumugi.body.steps import children, functions, waits
 from celery_tsumugi.body.steps.branches import Branches
 from celery_tsumugi.body.steps.functions import Call
 from celery_tsumugi.body.steps.replay import Replay
@@ -29,6 +31,8 @@ J = TypeVar("J")
 
 # It is given the step's full name.
 _Step = Callable[[Branches, str], Awaitable[Any]]
+# Tells when that came which a step waits for, besides its time.
+_CameAt = Callable[[], float] | None
 
 
 class AsyncStep:
@@ -73,31 +77,35 @@ class AsyncStep:
         await self._wait(name, waits.sleep_until, when)
 
     async def wait_for_event(self, name: str, timeout: Duration | None = None) -> Any:
-        return await self._wait(name, waits.event, name, timeout)
+        came_at = partial(waits.event_came_at, self._replay, name)
+        return await self._wait(name, waits.event, name, timeout, came_at=came_at)
 
     async def receive(self, name: str, *topics: Id, timeout: Duration | None = None) -> Message:
-        message: Message = await self._wait(name, waits.message, topics, timeout)
+        came_at = partial(waits.message_came_at, self._replay, topics)
+        message: Message = await self._wait(name, waits.message, topics, timeout, came_at=came_at)
         return message
 
-    async def _wait(self, name: str, wait: Callable[..., Any], *arguments: Any) -> Any:
+    async def _wait(
+        self, name: str, wait: Callable[..., Any], *arguments: Any, came_at: _CameAt = None
+    ) -> Any:
         async def step(_: Branches, full: str) -> Any:
             return wait(self._replay, full, *arguments)
 
-        return await self._take(name, step, is_wait=True)
+        return await self._take(name, step, is_wait=True, came_at=came_at)
 
-    async def _take(self, name: str, step: _Step, *, is_wait: bool) -> Any:
+    async def _take(self, name: str, step: _Step, *, is_wait: bool, came_at: _CameAt = None) -> Any:
         replay, loop = self._replay, asyncio.get_running_loop()
         branches = self._branches.get(loop) or self._branches.setdefault(loop, Branches(replay))
         if branches.is_closed:
             raise asyncio.CancelledError
         with branches.stepping():
-            value, error = await self._see_through(branches, name, step, is_wait)
+            value, error = await self._see_through(branches, name, step, is_wait, came_at)
         if error is not None:
             raise error
         return value
 
     async def _see_through(
-        self, branches: Branches, name: str, step: _Step, is_wait: bool
+        self, branches: Branches, name: str, step: _Step, is_wait: bool, came_at: _CameAt
     ) -> tuple[Any, Exception | None]:
         replay = self._replay
         outer, full = replay.scope, ""
@@ -108,7 +116,8 @@ class AsyncStep:
                 token = current_scope.set(own)
                 try:
                     full = full or replay.enter(name, may_wait_again=is_wait)
-                    await branches.hold(full, is_wait=is_wait)
+                    over_at = None if branches.is_alone() else self._over_at(full, came_at)
+                    await branches.hold(full, over_at, is_wait=is_wait)
                     result = await self._outcome(branches, full, step, is_wait)
                     break
                 except Halt as halt:
@@ -122,6 +131,15 @@ class AsyncStep:
             replay.leave(full)
         return result
 
+    def _over_at(self, name: str, came_at: _CameAt) -> float | None:
+        """For a step that the workflow has slept on: when its wait was over, or will be."""
+        record = self._replay.stored.get(name)
+        if record and record.kind == "child":
+            return children.ended_at(self._replay, name)
+        if record and record.kind in ("sleeping", "waiting"):
+            return min(record.at, came_at() if came_at else math.inf)
+        return None
+
     async def _outcome(
         self, branches: Branches, name: str, step: _Step, is_wait: bool
     ) -> tuple[Any, Exception | None]:
@@ -133,7 +151,7 @@ class AsyncStep:
             return None, error
 
     def _note_cancel(self, branches: Branches, name: str) -> None:
-        """A replay cancels a race's loser again. Only a clock it cannot repeat, so it raises this."""
+        """A replay cancels a race's loser again. It cannot repeat a clock, so it raises this."""
         if not (branches.is_closed or self._replay.attempt.is_late):
             error = TimeoutError(f"step {name!r} was cancelled before it had returned")
             self._replay.catching.note(name, error, is_alone=branches.is_alone())

@@ -5,7 +5,8 @@ It does three things for ``step.aio``:
 - Steps return one at a time, in the order in which they were stored, so that a replay sees them end
   as the first pass did.
 - A step that has not ended is *held* until the stored ones have returned. If it lost a race to one
-  of them, it is cancelled again before it can repeat its effect or take a message.
+  of them, it is cancelled again before it can repeat its effect or take a message. Waits that
+  ended while the workflow slept are let go in the order in which they did.
 - A coroutine that has to wait is *parked*. Once no step is running and no other coroutine can go
   on, the workflow is suspended until the first of the parked ones could.
 
@@ -15,8 +16,9 @@ One task, the *conductor*, decides all three.
 import asyncio
 import heapq
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from celery_tsumugi.blocks import contextmanager
@@ -24,13 +26,18 @@ from celery_tsumugi.body import coroutines
 from celery_tsumugi.body.attempt import Halt, Scope
 from celery_tsumugi.body.steps.replay import Replay, outer_names
 from celery_tsumugi.body.threads import MAX_THREADS, Threads
-from celery_tsumugi.model.outcomes import Outcome, Suspended, merge
+from celery_tsumugi.errors import NonRecoverableError
+from celery_tsumugi.model.outcomes import Outcome, Stopped, Suspended, merge
 
 # In so many turns of the loop, a result passes up through any `gather` and `wait` above it.
 _SETTLING = 12
 _POLL = 0.005
 # A coroutine that waits in these waits for another coroutine.
 _PASSIVE = "asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks"
+_LOST_TIMEOUT = (
+    "the workflow has to sleep inside asyncio.timeout, wait_for or wait(timeout=...), whose clock "
+    "would stop for good. Give the step its own timeout, or race it against step.aio.wait."
+)
 
 
 class Branches:
@@ -41,7 +48,8 @@ class Branches:
         self._running: set[str] = set()
         self._in_threads: set[str] = set()
         self._turns: list[tuple[int, str, asyncio.Future[None]]] = []
-        self._held: deque[asyncio.Future[None]] = deque()
+        self._held: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._arrivals = count()
         # The tasks that are in a step. Their frames would not show it past an async generator.
         self._stepping: Counter[object] = Counter()
         self._parked: dict[asyncio.Future[None], tuple[Scope, Outcome]] = {}
@@ -85,12 +93,16 @@ class Branches:
         finally:
             self._in_threads.discard(name)
 
-    async def hold(self, name: str, *, is_wait: bool) -> None:
+    async def hold(self, name: str, over_at: float | None, *, is_wait: bool) -> None:
         """Waits until the step may begin. A wait may end at once, so this pass's results count."""
         replay = self._replay
         is_behind = self._held or (replay.awaited if is_wait else replay.is_catching_up)
-        if is_behind and not replay.has_results(name) and not self.is_alone():
-            self._held.append(future := asyncio.get_running_loop().create_future())
+        now = replay.attempt.now
+        may_race = is_behind or over_at is not None
+        if may_race and not replay.has_results(name) and not self.is_alone():
+            future = asyncio.get_running_loop().create_future()
+            place = now if over_at is None else min(over_at, now)
+            heapq.heappush(self._held, (place, next(self._arrivals), future))
             self._conduct()
             await future
             if self.is_closed:
@@ -114,11 +126,13 @@ class Branches:
         self._parked[future] = replay.scope, outcome
         replay.leave(name)
         until = outcome.until if may_wake and isinstance(outcome, Suspended) else None
-        seconds = None if until is None else max(until - replay.attempt.now, 0)
+        alarm = None if until is None else loop.call_later(until - replay.attempt.now, _end, future)
         self._conduct()
         try:
-            await asyncio.wait([future], timeout=seconds)
+            await future
         finally:
+            if alarm:
+                alarm.cancel()
             del self._parked[future]
 
     def _conduct(self) -> None:
@@ -144,9 +158,7 @@ class Branches:
                     return False
                 while next(iter(awaited)) != name:
                     awaited.popitem(last=False)
-        heapq.heappop(self._turns)
-        if not future.done():
-            future.set_result(None)
+        _end(heapq.heappop(self._turns)[2])
         self._active_at = time.monotonic()
         return True
 
@@ -157,8 +169,7 @@ class Branches:
         if first is not None and self._may_yet_return(first):
             return False
         for _ in range(1 if first is None else len(self._held)):
-            if not (future := self._held.popleft()).done():
-                future.set_result(None)
+            _end(heapq.heappop(self._held)[2])
         self._active_at = time.monotonic()
         return True
 
@@ -179,6 +190,9 @@ class Branches:
         parked = list(self._parked.values())
         earlier = self._replay.attempt.scope.halt
         halt = Halt(merge([*([earlier.outcome] if earlier else []), *(p[1] for p in parked)]))
+        if isinstance(halt.outcome, Suspended) and _has_timeout():
+            self._replay.attempt.fatal = NonRecoverableError(_LOST_TIMEOUT)
+            halt = Halt(Stopped(_LOST_TIMEOUT))
         for scope, _ in parked:
             scope.halt_all(halt)
         self.is_closed = True
@@ -210,6 +224,18 @@ class Branches:
         self.is_closed = True
         while self._is_working():
             await asyncio.sleep(_POLL)
+
+
+def _end(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _has_timeout() -> bool:
+    """asyncio has no public way to list its timers."""
+    timers = getattr(asyncio.get_running_loop(), "_scheduled", ())
+    calls = (timer._callback for timer in timers if not timer.cancelled())
+    return any(getattr(c, "__module__", "") in ("asyncio.timeouts", "asyncio.tasks") for c in calls)
 
 
 def _is_passive(task: "asyncio.Task[Any]", waiter: "asyncio.Future[Any]") -> bool:

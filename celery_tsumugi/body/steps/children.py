@@ -1,5 +1,6 @@
 """Runs a step that is a task, a canvas or a flow as a child node, while the workflow sleeps."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -63,6 +64,11 @@ def do(replay: Replay, name: str, target: Any, given: Args[...]) -> Any:
     if record is None:
         replay.store(name, "child")
     replay.halt(Suspended(children=[key], starts=[job]))
+
+
+def ended_at(replay: Replay, name: str) -> float:
+    child = _child(replay, name)
+    return (child and child.finished and child.finished_at) or math.inf
 
 
 def _child(replay: Replay, name: str) -> NodeRecord | None:

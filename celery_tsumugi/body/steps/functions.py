@@ -114,7 +114,10 @@ def _holds(replay: Replay, record: StepRecord) -> bool:
 def _stored_error(replay: Replay, record: StepRecord) -> Exception | None:
     if not _holds(replay, record):
         return None
-    error = caught.load(record.value or "")
+    try:
+        error = caught.load(record.value or "")
+    except Exception as trouble:
+        replay.fail(trouble)
     if record.kind == "failed" and replay.attempt.is_unstorable_result(error):
         replay.fail(error)
     return error

@@ -16,6 +16,7 @@ from celery_tsumugi.body.steps.replay import Replay
 from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal
 from celery_tsumugi.engine.runs import events, mail
 from celery_tsumugi.errors import EventTimeoutError, InvalidInputError
@@ -120,6 +121,21 @@ def _wait(
         return restoring.restore(Stored(record.value), Any)
     except Exception as error:
         replay.fail(error)
+
+
+def event_came_at(replay: Replay, name: str) -> float:
+    run_id = replay.attempt.node.run.id
+    return _ask(replay, lambda draft: events.sent_at(draft, run_id, name))
+
+
+def message_came_at(replay: Replay, topics: Sequence[object]) -> float:
+    run_id, names = replay.attempt.node.run.id, list(map(str, topics[:_MAX_TOPICS]))
+    return _ask(replay, lambda draft: mail.first_posted_at(draft, run_id, names))
+
+
+def _ask(replay: Replay, when: Callable[[Draft], float]) -> float:
+    time = replay.attempt.commit(lambda draft, _: when(draft))
+    return math.inf if time is None else time
 
 
 def _seconds(timeout: object) -> float:

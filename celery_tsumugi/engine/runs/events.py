@@ -1,6 +1,7 @@
 """Stores the values that are sent to a run, and wakes the nodes that wait for them."""
 
 import json
+import math
 from collections.abc import Sequence
 
 from celery_tsumugi.codec.values import dumps
@@ -46,6 +47,12 @@ def received(draft: Draft, run_id: str, name: str, until: float | None = None) -
         return None
     _, sent_at, value = text.split(" ", 2)
     return value if until is None or float(sent_at) <= until else None
+
+
+def sent_at(draft: Draft, run_id: str, name: str) -> float:
+    """Infinite if it has not come."""
+    text = draft.data.peek(keys.event(run_id, name))
+    return math.inf if text is None else float(text.split(" ", 2)[1])
 
 
 def forget(draft: Draft, run: RunRecord, names: Sequence[str], redone_at: float | None) -> None:

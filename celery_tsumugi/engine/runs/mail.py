@@ -4,6 +4,7 @@ They lie apart from the nodes' data, so that they outlast a restart. A message l
 the commit that stores the step which has taken it.
 """
 
+import math
 from collections.abc import Sequence
 
 from celery_tsumugi.codec.values import dumps
@@ -80,6 +81,16 @@ def take(
     record = StepRecord(name, "done", draft.now, value)
     journal.add_step(draft, node, number, record)
     return record
+
+
+def first_posted_at(draft: Draft, run_id: str, topics: Sequence[str]) -> float:
+    """Of the oldest unread message of these topics. Infinite if there is none."""
+    heads = [Range(keys.unread(run_id, topic), 1) for topic in topics]
+    draft.data.need(heads)
+    cells = [keys.message(run_id, each) for head in heads for each, _ in draft.data.peek(head)]
+    draft.data.need(cells)
+    texts = filter(None, map(draft.data.peek, cells))
+    return min((float(text.partition(" ")[0]) for text in texts), default=math.inf)
 
 
 def has_unread(draft: Draft, run_id: str, topic: str) -> bool:

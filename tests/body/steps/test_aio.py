@@ -266,12 +266,12 @@ def test_a_base_class_encloses_an_async_body(memory_rig):
     assert (run.status().result, rig.calls) == (1, ["enter", "body", "exit"])
 
 
-async def by_wait_for(awaitable):
-    return await asyncio.wait_for(awaitable, 0.05)
+async def by_wait_for(awaitable, seconds=0.05):
+    return await asyncio.wait_for(awaitable, seconds)
 
 
-async def by_timeout(awaitable):
-    async with asyncio.timeout(0.05):
+async def by_timeout(awaitable, seconds=0.05):
+    async with asyncio.timeout(seconds):
         return await awaitable
 
 
@@ -319,3 +319,41 @@ def test_a_timeout_of_asyncio_that_nobody_catches_is_retried(memory_rig, bounded
     run = impatient.start()
     memory_rig.pass_time(100)
     assert run.wait(0) == "quick"
+
+
+@pytest.mark.parametrize("bounded", [by_wait_for, by_timeout])
+def test_a_sleep_inside_a_timeout_of_asyncio_is_refused(memory_rig, bounded):
+    @memory_rig.workflow(max_attempts=3)
+    async def forgetful(i, step):
+        await bounded(step.aio.wait_for_event("never"), 3600)
+
+    run = forgetful.start()
+    memory_rig.pass_time(100)
+    assert "race it against step.aio.wait" in run.status().error
+    assert run.node("main").attempts == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("comes_after", "winner"), [(1, "answer"), (20, "timer")])
+@pytest.mark.parametrize("how", ["send", "post"])
+def test_the_earliest_wins_a_race_that_no_worker_saw(memory_rig, how, comes_after, winner, order):
+    rig = memory_rig
+
+    @rig.workflow
+    async def approval(i, step):
+        answer = step.aio.wait_for_event("ok") if how == "send" else step.aio.receive("ok", "ok")
+        waits = [("answer", answer), ("timer", step.aio.wait("timer", 10))][::order]
+        names = {asyncio.create_task(wait): name for name, wait in waits}
+        done, losers = await asyncio.wait(names, return_when=asyncio.FIRST_COMPLETED)
+        for loser in losers:
+            loser.cancel()
+        await step.aio.wait("nap", 5)
+        return [names[task] for task in done]
+
+    run = approval.start()
+    rig.drain()
+    rig.pass_time(comes_after, work=False)
+    getattr(run, how)("ok")
+    rig.pass_time(20, work=False)
+    rig.pass_time(100)
+    assert run.wait(0) == [winner]

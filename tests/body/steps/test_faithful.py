@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from enum import Enum
 
 import pytest
 from pydantic import BaseModel
@@ -211,3 +212,24 @@ def test_steps_that_a_worker_has_no_room_to_keep_are_read_again(memory_rig, monk
     assert len(journals._kept[memory_rig.runtime.scheduler].journals) == 2
     memory_rig.pass_time(100)
     assert [run.status().result for run in runs] == sorted(memory_rig.calls) == sizes
+
+
+class Verdict(Enum):
+    DECLINED = 1
+
+
+def test_a_caught_error_keeps_an_enum_whose_name_a_plain_class_has_too(memory_rig):
+    namesake = type("Verdict", (), {})
+
+    def pay():
+        raise ValueError(Verdict.DECLINED)
+
+    @memory_rig.workflow
+    def order(i, step):
+        try:
+            step.do("pay", pay)
+        except ValueError as error:
+            step.wait("nap", 1)
+            return error.args == (Verdict.DECLINED,) and not isinstance(error.args[0], namesake)
+
+    assert run_locally(order).wait() is True
