@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from celery_tsumugi.body.steps.waits import Message
     from celery_tsumugi.codec.fan_outs import FanOut
     from celery_tsumugi.definition.builder import FlowBuilder
-    from celery_tsumugi.definition.deps import Deps, Node
+    from celery_tsumugi.definition.deps import Deps, FanOutNode, Node
     from celery_tsumugi.errors import (
         AttemptTimeoutError,
         ConfigurationError,
@@ -76,6 +76,7 @@ __all__ = [
     "Deps",
     "EventTimeoutError",
     "FanOut",
+    "FanOutNode",
     "Flow",
     "FlowBuilder",
     "FlowDefinitionError",

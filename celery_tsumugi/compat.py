@@ -13,14 +13,15 @@ from functools import cache, partial, wraps
 from pkgutil import resolve_name
 from traceback import walk_tb
 from types import CellType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from billiard import einfo
-from celery import Celery, Task, canvas, current_app, states
+from celery import Celery, Task, _state, canvas, current_app, states
 from celery.app import routes, trace, utils
 from celery.backends.base import Backend
 from celery.concurrency import solo, thread
 from celery.exceptions import TimeLimitExceeded
+from celery.local import PromiseProxy, Proxy
 from celery.result import AsyncResult
 from celery.worker import request, state
 from kombu import Connection
@@ -35,6 +36,7 @@ Tracer = Callable[..., Any]
 _ATTRIBUTES = (
     "billiard.einfo:ExceptionInfo",
     "billiard.einfo:ExceptionWithTraceback",
+    "celery._state:_on_app_finalizers",
     "celery.app.base:Celery._task_from_fun",
     "celery.app.routes:MapRoute",
     "celery.app.task:Task._get_exec_options",
@@ -50,6 +52,10 @@ _ATTRIBUTES = (
     "celery.canvas:_basemap.apply_async",
     "celery.canvas:_chain.apply_async",
     "celery.canvas:group._freeze_group_tasks",
+    "celery.local:PromiseProxy.__evaluated__",
+    "celery.local:Proxy._Proxy__args",
+    "celery.local:Proxy._Proxy__kwargs",
+    "celery.local:Proxy._Proxy__local",
     "celery.local:Proxy._get_current_object",
     "celery.worker.consumer:Consumer.reset_rate_limits",
     "celery.worker.consumer:Consumer.update_strategies",
@@ -186,6 +192,43 @@ def inner_run(task: Task) -> Function:
     """The task's ``run``, without the wrapper of ``autoretry_for``."""
     run: Function = task._orig_run if has_autoretry(task) else task.run
     return run
+
+
+class TaskFunction(NamedTuple):
+    run: Function
+    takes_self: bool
+    checks_calls: bool
+
+
+def task_function(task: Any) -> TaskFunction | None:
+    """Any public use of a lazy task would make it, and read a configuration that may come later."""
+    if type(task) is PromiseProxy and task.__evaluated__():
+        task = task._get_current_object()
+    if not issubclass(type(task), Proxy):
+        return TaskFunction(inner_run(task), False, bool(argument_checker(task)))
+    maker, args, options = (
+        object.__getattribute__(task, f"_Proxy__{name}") for name in ("local", "args", "kwargs")
+    )
+    if args:
+        function, app = args[0], getattr(maker, "__self__", None)
+    else:
+        # Of a shared task, only the callback that adds it to an app has the options.
+        function, app = _closure(maker).get("fun"), running_app()
+        shared = (c for c in map(_closure, list(_state._on_app_finalizers)) if "options" in c)
+        options = next((c["options"] for c in shared if c.get("fun") is function), None)
+        if options is None:
+            return None
+    base = options.get("base") or getattr(app, "task_cls", None)
+    checks = options.get("typing", getattr(base, "typing", None))
+    checks = getattr(app, "strict_typing", False) if checks is None else checks
+    return TaskFunction(function, bool(options.get("bind")), bool(checks))
+
+
+def _closure(function: Any) -> Mapping[str, Any]:
+    if not inspect.isfunction(function):
+        return {}
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return dict(zip(function.__code__.co_freevars, cells, strict=True))
 
 
 def wrap_inner_run(task: Task, wrap: Callable[[Function], Function]) -> None:

@@ -66,10 +66,14 @@ def boxes(
     reader, joiner = _Reader(draft, registry, run, after), _Joiner()
     tops = reader.read([top] if top else list(run.shape.by_id))
     ends: dict[str, list[str]] = {}
+    declared = registry.described(run.shape).by_id
     for part in tops:
-        shape = None if top else part.record.declared
+        shape = None if top else declared[part.record.id]
         sources = [end for source in (shape.after if shape else ()) for end in ends[source]]
-        way = _Way(sources, None, shape.trigger if shape else "success")
+        way = _Way(sources)
+        if shape:
+            reads = tuple(end for source in shape.reads for end in ends[source])
+            way = _Way(sources, None, shape.trigger, reads, shape.has_condition)
         ends[part.record.id] = joiner.add(part, way)
     return joiner.boxes
 
@@ -176,6 +180,8 @@ class _Way(NamedTuple):
     after: Sequence[str]
     role: BoxRole | None = None
     trigger: Trigger = "success"
+    reads: tuple[str, ...] = ()
+    has_condition: bool = False
 
 
 class _Joiner:
@@ -250,6 +256,7 @@ class _Joiner:
     def _box(self, part: _Part, way: _Way, **fields: Any) -> list[str]:
         node, after = part.status, tuple(dict.fromkeys(way.after))
         box = Box(node.id, node, node.state, node.task, after, way.role, way.trigger)
+        box = replace(box, reads=way.reads, has_condition=way.has_condition)
         self.boxes.append(box := replace(box, is_planned=part.is_planned, **fields))
         return [box.id]
 

@@ -81,8 +81,7 @@ class Run(Generic[R_co]):
         self.group = record.group
         # False if `start` found a run with this id.
         self.created = created
-        # The declared nodes, as they were when the run started.
-        self.graph: Sequence[NodeShape] = record.shape.nodes
+        self._shape = record.shape
         self._runtime = runtime
         self._nonce = record.nonce
         # With the number of resumes that it was made after.
@@ -90,6 +89,11 @@ class Run(Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
+
+    @property
+    def graph(self) -> Sequence[NodeShape]:
+        """The declared nodes, as they were when the run started."""
+        return self._runtime.registry.described(self._shape).nodes
 
     @property
     def async_result(self) -> Any:

@@ -148,6 +148,9 @@ class Box:
     page_after: str | None = None
     # Its group has not begun, so `Run.node` does not find it yet.
     is_planned: bool = False
+    # Those of `after` whose values its references read, and whether it has a `when`.
+    reads: tuple[str, ...] = ()
+    has_condition: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,33 @@ import typing
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    cast,
+    get_args,
+    overload,
+)
 
 from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.fan_outs import FanOut
 from celery_tsumugi.codec.labels import type_digest
-from celery_tsumugi.definition.deps import Deps, Node
-from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, kind_of
+from celery_tsumugi.definition import template_checks
+from celery_tsumugi.definition.deps import Deps, FanOutNode, Node
+from celery_tsumugi.definition.references import Reference, Source, is_reference
+from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature, kind_of
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
 from celery_tsumugi.definition.signatures import first_parameter_hint
+from celery_tsumugi.definition.templates import (
+    Template,
+    refuse_references,
+    refusing_references_in_models,
+)
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.names import (
@@ -38,6 +56,12 @@ J = TypeVar("J")
 Keywords = Mapping[str, Any]
 
 MAX_BATCH = 100
+
+
+class Value(Protocol):
+    """Any value. In a union with ``object``, a lambda's parameters would lose their types."""
+
+    def __repr__(self) -> str: ...
 
 
 class Placement(TypedDict, total=False):
@@ -67,41 +91,67 @@ class Declaration:
     when: Callable[..., Any] | None = None
     over: Callable[..., Any] | None = None
     key: Callable[..., Any] | None = None
+    # The fan-outs whose values it refers to.
+    collects: frozenset[str] = frozenset()
+
+    def hint(self, *, of_values: bool = False) -> Any:
+        """The annotation of its result, or of a fan-out's values."""
+        if self.shape.kind is Kind.FAN_OUT and not of_values:
+            return FanOut
+        hint = template_checks.result_hint(self.target)
+        return template_checks.list_of(hint) if of_values else hint
 
 
 class FlowBuilder(Generic[I]):
     """The type argument is that of the flow's input."""
 
-    def __init__(self, registry: Registry, flow: str) -> None:
+    def __init__(self, registry: Registry, flow: str, function: Callable[..., Any]) -> None:
         self._registry = registry
         self._flow = flow
+        self._function = function
         self._declarations: dict[str, Declaration] = {}
         self._closed = False
+
+    @property
+    def input(self) -> I:
+        """A reference to the run's input."""
+        return cast(I, Reference(Source(self, "input")))
+
+    @property
+    def item(self) -> Any:
+        """A reference to the item, for a fan-out's ``input`` and ``key``."""
+        return Reference(Source(self, "item"))
+
+    @cached_property
+    def input_type(self) -> Any:
+        with refusing(FlowDefinitionError, f"flow {self._flow!r}"):
+            arguments = typing.get_args(first_parameter_hint(self._function))
+        return arguments[0] if arguments else Any
 
     # fmt: off
     @overload
     def node(
         self, id: Id, task: Runnable[J, R], *,
-        input: Callable[[I, Deps], J | Keywords] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+        input: Callable[[I, Deps], J | Keywords] | J | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
     ) -> Node[R]: ...
     @overload
     def node(
         self, id: Id, task: Callable[P, Coroutine[Any, Any, R]], *,
-        input: Callable[[I, Deps], Args[P] | Keywords] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+        input: Callable[[I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
     ) -> Node[R]: ...
     @overload
     def node(
         self, id: Id, task: Callable[P, R], *,
-        input: Callable[[I, Deps], Args[P] | Keywords] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+        input: Callable[[I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
     ) -> Node[R]: ...
     @overload
     def node(
         self, id: Id, task: str, *,
-        input: Callable[[I, Deps], Args[...] | Keywords] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[TaskOptions],
+        input: Callable[[I, Deps], Args[...] | Keywords] | Args[...] | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
     ) -> Node[Any]: ...
     # fmt: on
     def node(
@@ -118,33 +168,35 @@ class FlowBuilder(Generic[I]):
     # fmt: off
     @overload
     def fan_out(
-        self, id: Id, task: Runnable[J, R], *, over: Callable[[I, Deps], Iterable[T]],
-        input: Callable[[T, I, Deps], J | Keywords] | None = None,
-        key: Callable[[T], Id] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
-    ) -> Node[FanOut[R]]: ...
+        self, id: Id, task: Runnable[J, R], *,
+        over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
+        input: Callable[[T, I, Deps], J | Keywords] | J | Keywords | None = None,
+        key: Callable[[T], Id] | Id | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+    ) -> FanOutNode[R]: ...
     @overload
     def fan_out(
         self, id: Id, task: Callable[P, Coroutine[Any, Any, R]], *,
-        over: Callable[[I, Deps], Iterable[T]],
-        input: Callable[[T, I, Deps], Args[P] | Keywords] | None = None,
-        key: Callable[[T], Id] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
-    ) -> Node[FanOut[R]]: ...
+        over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
+        input: Callable[[T, I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
+        key: Callable[[T], Id] | Id | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+    ) -> FanOutNode[R]: ...
     @overload
     def fan_out(
-        self, id: Id, task: Callable[P, R], *, over: Callable[[I, Deps], Iterable[T]],
-        input: Callable[[T, I, Deps], Args[P] | Keywords] | None = None,
-        key: Callable[[T], Id] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
-    ) -> Node[FanOut[R]]: ...
+        self, id: Id, task: Callable[P, R], *,
+        over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
+        input: Callable[[T, I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
+        key: Callable[[T], Id] | Id | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+    ) -> FanOutNode[R]: ...
     @overload
     def fan_out(
-        self, id: Id, task: str, *, over: Callable[[I, Deps], Iterable[T]],
-        input: Callable[[T, I, Deps], Args[...] | Keywords] | None = None,
-        key: Callable[[T], Id] | None = None,
-        when: Callable[[I, Deps], object] | None = None, **options: Unpack[FanOutOptions],
-    ) -> Node[FanOut[Any]]: ...
+        self, id: Id, task: str, *, over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
+        input: Callable[[T, I, Deps], Args[...] | Keywords] | Args[...] | Keywords | None = None,
+        key: Callable[[T], Id] | Id | None = None,
+        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+    ) -> FanOutNode[Any]: ...
     # fmt: on
     def fan_out(
         self,
@@ -161,7 +213,7 @@ class FlowBuilder(Generic[I]):
         with self._checking(id):
             self._registry.check_target(task)
             if over is None:
-                raise ValueError("over must be a function of (i, d)")
+                template_checks.check_items(over)
             shape = NodeShape(
                 "",
                 Kind.FAN_OUT,
@@ -182,8 +234,8 @@ class FlowBuilder(Generic[I]):
         id: Id,
         flow: Runnable[J, R],
         *,
-        input: Callable[[I, Deps], J | Keywords] | None = None,
-        when: Callable[[I, Deps], object] | None = None,
+        input: Callable[[I, Deps], J | Keywords] | J | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value = None,
         **placement: Unpack[Placement],
     ) -> Node[R]:
         """Starts a flow or a workflow as a run of its own, and gives its result."""
@@ -199,7 +251,7 @@ class FlowBuilder(Generic[I]):
         id: Id,
         *,
         timeout: Duration | None = None,
-        when: Callable[[I, Deps], object] | None = None,
+        when: Callable[[I, Deps], object] | Value = None,
         **placement: Unpack[Placement],
     ) -> Node[Any]:
         """Waits for ``run.send(id, value)``, and gives the value."""
@@ -228,26 +280,38 @@ class FlowBuilder(Generic[I]):
             raise ValueError("the flow is already defined; use context().spawn to add to a run")
         if node_id in self._declarations:
             raise ValueError("the id is used twice")
-        for name, callback in callbacks.items():
-            if callback is not None and not callable(callback):
-                raise ValueError(f"{name} must be a function, such as a lambda, not {callback!r}")
-            if inspect.iscoroutinefunction(callback):
-                raise ValueError(f"{name} cannot be async; do what needs awaiting in a node")
-            if inspect.isfunction(callback):
-                _check_parameters(name, callback, shape.kind)
-        after, trigger = self._placement(options)
+        if is_signature(target):
+            refuse_references(target, "the signature", "Give its arguments as input=Args(...)")
+        for name in options.keys() - {"after"}:
+            refuse_references(options[name], f"the option {name}", "Use `lambda i, d: ...`")
+        callbacks = {n: _as_callback(n, given, shape.kind) for n, given in callbacks.items()}
+        sources = template_checks.check(self, self._root_hint, target, callbacks)
+        reads = tuple(dict.fromkeys(source.node_id for source in sources if source.node_id))
+        after, trigger = self._placement(options, reads)
         checked = check_options(options)
         if options and (shape.kind in (Kind.SUBFLOW, Kind.EVENT) or is_flow(target)):
             raise ValueError(
                 f"unknown option {next(iter(options))!r}: only tasks take node options"
             )
         shape = replace(shape, id=node_id, after=after, trigger=trigger, options=checked.values)
-        self._declarations[node_id] = Declaration(shape, target, checked, **callbacks)
-        return Node(node_id, self)
+        shape = replace(shape, reads=reads, has_condition=callbacks.get("when") is not None)
+        collects = frozenset(s.node_id or "" for s in sources if s.root == "values")
+        self._declarations[node_id] = Declaration(
+            shape, target, checked, collects=collects, **callbacks
+        )
+        return (FanOutNode if shape.kind is Kind.FAN_OUT else Node)(node_id, self)
 
-    def _placement(self, options: dict[str, Any]) -> tuple[tuple[str, ...], Trigger]:
-        after, trigger = options.pop("after", None) or (), options.pop("trigger", None)
-        if isinstance(after, str) or not isinstance(after, Iterable):
+    def _root_hint(self, source: Source) -> Any:
+        if source.node_id is None:
+            return self.input_type
+        return self._declarations[source.node_id].hint(of_values=source.root == "values")
+
+    def _placement(
+        self, options: dict[str, Any], reads: tuple[str, ...]
+    ) -> tuple[tuple[str, ...], Trigger]:
+        after, trigger = options.pop("after", None), options.pop("trigger", None)
+        after = after if is_reference(after) else after or ()
+        if is_reference(after) or isinstance(after, str) or not isinstance(after, Iterable):
             raise ValueError(f"after must be a list of nodes, not {after!r}")
         is_unordered, after = isinstance(after, Set), list(after)
         for node in after:
@@ -257,20 +321,31 @@ class FlowBuilder(Generic[I]):
         if trigger is not None and trigger not in get_args(Trigger):
             hint = suggestion(str(trigger), get_args(Trigger))
             raise ValueError(f"unknown trigger {trigger!r}{hint}")
-        if trigger is not None and not after:
+        if trigger is not None and not (after or reads):
             raise ValueError(f"trigger={trigger!r} needs nodes in after")
         ids = dict.fromkeys(node.id for node in after)
         # A set's order differs between processes, and would make a version of each.
-        return tuple(sorted(ids) if is_unordered else ids), trigger or "success"
+        listed = sorted(ids) if is_unordered else ids
+        return tuple(dict.fromkeys((*listed, *reads))), trigger or "success"
 
 
-def _check_parameters(name: str, callback: Callable[..., Any], kind: Kind) -> None:
-    per_item = {"key": ["item"], "input": ["item", "i", "d"]} if kind is Kind.FAN_OUT else {}
-    wanted = per_item.get(name, ["i", "d"])
-    try:
-        inspect.signature(callback).bind(*wanted)
-    except TypeError:
-        raise ValueError(f"{name} must take ({', '.join(wanted)})") from None
+def _as_callback(name: str, given: Any, kind: Kind) -> Callable[..., Any] | None:
+    per_item = {"key": ("item",), "input": ("item", "i", "d")} if kind is Kind.FAN_OUT else {}
+    wanted = per_item.get(name, ("i", "d"))
+    if given is None:
+        return None
+    if is_reference(given) or not callable(given):
+        if name == "key" and not is_reference(given):
+            raise ValueError("key must be a part of f.item, or a function of (item)")
+        return Template(given, wanted)
+    if inspect.iscoroutinefunction(given):
+        raise ValueError(f"{name} cannot be async; do what needs awaiting in a node")
+    if inspect.isfunction(given):
+        try:
+            inspect.signature(given).bind(*wanted)
+        except TypeError:
+            raise ValueError(f"{name} must take ({', '.join(wanted)})") from None
+    return cast(Callable[..., Any], given)
 
 
 def _pop_count(options: dict[str, Any], name: str, least: int, default: int | None) -> int | None:
@@ -290,16 +365,18 @@ class FlowDefinition(Runnable[I, R_co]):
         super().__init__(registry, name, options)
         self._registry = registry
         self._module = function.__module__
-        self.builder: FlowBuilder[I] = FlowBuilder(registry, name)
-        self.result = function(self.builder)
+        self.builder: FlowBuilder[I] = FlowBuilder(registry, name, function)
+        with refusing_references_in_models(name):
+            self.result = function(self.builder)
         self.declarations = self.builder.close()
         if self.result is not None and not self.builder.owns(self.result):
             raise FlowDefinitionError(
                 f"flow {name!r} must return one of its own nodes or None, not {self.result!r}"
             )
-        with refusing(FlowDefinitionError, f"flow {name!r}"):
-            arguments = typing.get_args(first_parameter_hint(function))
-        self.input_type = arguments[0] if arguments else Any
+        self.input_type = self.builder.input_type
+
+    def result_hint(self) -> Any:
+        return self.declarations[self.result.id].hint() if self.result else Any
 
     @cached_property
     def shape(self) -> Shape:

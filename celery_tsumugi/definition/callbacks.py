@@ -4,7 +4,7 @@ The engine calls these methods while it decides a node, and some of them run use
 exception from a callback must reach the engine as a `CallbackError`, which fails only that node.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -17,6 +17,7 @@ from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.builder import Declaration, FlowDefinition
 from celery_tsumugi.definition.deps import Deps
 from celery_tsumugi.definition.registry import Registry, is_signature
+from celery_tsumugi.definition.templates import Template
 from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
@@ -68,12 +69,16 @@ class RegistryDefinitions:
 
     def takes_values(self, flow: str, node: NodeShape) -> bool:
         declaration = self._flows[flow].declarations[node.id]
-        if declaration.input or declaration.when or declaration.over:
+        is_constant = isinstance(declaration.input, Template) and not declaration.input.sources
+        if (declaration.input and not is_constant) or declaration.when or declaration.over:
             return True
         options = declaration.options
         if node.kind is Kind.TASK:
             options = options.over(self.registry.options(node.task or ""))
         return bool(options.functions.keys() - {"backoff"})
+
+    def collects(self, flow: str, node: NodeShape) -> Collection[str]:
+        return self._flows[flow].declarations[node.id].collects
 
     def launch_calls_back(self, flow: str) -> bool:
         runnable = self.registry.runnables[flow]

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
+from celery_tsumugi.codec.fan_outs import FanOut
+from celery_tsumugi.definition.references import Reference, Source
 from celery_tsumugi.errors import DependencyError
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.names import as_datetime
@@ -20,6 +22,20 @@ class Node(Generic[R_co]):
     id: str
     builder: object = field(repr=False)
 
+    @property
+    def result(self) -> R_co:
+        """A reference to its result."""
+        return cast(R_co, Reference(Source(self.builder, "result", self.id)))
+
+
+class FanOutNode(Node[FanOut[R_co]]):
+    """A declared fan-out. The type argument is its children's results'."""
+
+    @property
+    def values(self) -> list[R_co]:
+        """A reference to the results of its children that succeeded, in the items' order."""
+        return cast(list[R_co], Reference(Source(self.builder, "values", self.id)))
+
 
 class Deps:
     """The nodes in a node's ``after``, all finished."""
@@ -35,12 +51,7 @@ class Deps:
         self.scheduled_for = as_datetime(inputs.scheduled_for)
 
     def __getitem__(self, node: Node[R]) -> R:
-        settled = self._settled(node)
-        if settled.state is not NodeState.COMPLETED:
-            raise DependencyError(
-                f"node {node.id!r} has no result, since it is {settled.state}; "
-                "use d.get(node) where it may not complete"
-            )
+        settled = self._completed(node)
         if node.id not in self._results:
             self._results[node.id] = self._rebuild(node.id, settled.result)
         result: R = self._results[node.id]
@@ -55,6 +66,14 @@ class Deps:
     def error(self, node: Node[Any]) -> str | None:
         return self._settled(node).error
 
+    def _completed(self, node: Node[Any]) -> Settled:
+        if (settled := self._settled(node)).state is not NodeState.COMPLETED:
+            raise DependencyError(
+                f"node {node.id!r} has no result, since it is {settled.state}; "
+                "use d.get(node) in a callback where it may not complete"
+            )
+        return settled
+
     def _settled(self, node: Node[Any]) -> Settled:
         if not isinstance(node, Node) or node.builder is not self._builder:
             raise DependencyError(f"d takes what this flow's builder returned, not {node!r}")
@@ -64,3 +83,12 @@ class Deps:
                 "there. A run keeps the dependencies that it started with."
             )
         return self._after[node.id]
+
+
+def values_of(deps: Deps, node: Node[Any]) -> list[Any]:
+    """What ``node.values`` stands for. They are read only for a node that refers to them."""
+    if (key := f"{node.id}.values") not in deps._results:
+        collected = deps._rebuild(node.id, deps._completed(node).collected)
+        deps._results[key] = list(collected.results.values())
+    values: list[Any] = deps._results[key]
+    return values

@@ -24,7 +24,7 @@ from celery_tsumugi.model.args import Args, decode_payload
 from celery_tsumugi.model.canvas import Serialized, is_canvas_payload
 from celery_tsumugi.model.options import NO_OPTIONS, CheckedOptions
 from celery_tsumugi.model.settings import Settings
-from celery_tsumugi.model.shape import Kind, NodeShape
+from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 
 _AT_LEAST_ONCE = CheckedOptions({"guarantee": "at-least-once"}, {})
 # With any of these, Celery itself may run a task twice.
@@ -96,6 +96,11 @@ class Registry:
     @cached_property
     def performers(self) -> Mapping[str, CheckedOptions]:
         return {task.name: options for task, options in self._declared_performers}
+
+    def described(self, shape: Shape) -> Shape:
+        """A run's shape, with what only the code tells if that is still of this version."""
+        defined = self.runnables.get(shape.name) if shape.is_flow else None
+        return defined.shape if defined and defined.shape.version == shape.version else shape
 
     def task(self, name: str) -> Task | None:
         return self.tasks.get(name)

@@ -73,6 +73,10 @@ class Runnable(ABC, Generic[I, R_co]):
     def shape(self) -> Shape: ...
 
     @abstractmethod
+    def result_hint(self) -> Any:
+        """The annotation of its result, as far as it can be told now."""
+
+    @abstractmethod
     def rebuild_result(self, value: Any) -> R_co: ...
 
     def validate(self, value: object) -> Any:

@@ -69,6 +69,9 @@ class WorkflowDefinition(Runnable[I, R_co]):
 
     @cached_property
     def result_type(self) -> Any:
+        return self.result_hint()
+
+    def result_hint(self) -> Any:
         if self._returns is not None or self.function is None:
             return self._returns or Any
         return callables.return_hint(self.function)

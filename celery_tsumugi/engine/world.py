@@ -4,7 +4,7 @@ The scheduler fills in the `World`, and `definition.callbacks` implements its `D
 process may have only some of the flows and tasks, or another version of them.
 """
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -34,13 +34,16 @@ class Abandoned(BaseException):
 
 class Definitions(Protocol):
     def has(self, flow: str, node: NodeShape) -> bool:
-        """Tells whether this process defines the node. The next seven methods need that."""
+        """Tells whether this process defines the node. The next eight methods need that."""
 
     def calls_back(self, flow: str, node: NodeShape) -> bool:
         """Tells whether deciding the node runs callbacks, validators or routers."""
 
     def takes_values(self, flow: str, node: NodeShape) -> bool:
         """Tells whether any of that code gets the run's input and the dependencies' results."""
+
+    def collects(self, flow: str, node: NodeShape) -> Collection[str]:
+        """Names the fan-outs whose children's results it takes, with or without ``collect``."""
 
     def shape(self, flow: str) -> Shape:
         """Gives this process's shape of the flow, which need not be the run's."""

@@ -47,6 +47,8 @@ class Label(NamedTuple):
     # Empty without a status.
     state: str = ""
     tone: str = "declared"
+    # Those of `after` whose edges carry data.
+    reads: tuple[str, ...] = ()
 
     @property
     def lines(self) -> list[str]:
@@ -65,26 +67,31 @@ def labels(nodes: Nodes, statuses: Iterable[NodeStatus]) -> list[Label]:
 
 def _of_shape(node: NodeShape, status: NodeStatus | None) -> Label:
     edge = "" if node.trigger == "success" else node.trigger
-    what = _what(node.kind, node.task, edge)
+    what = _conditions(edge, node.has_condition) + _what(node.kind, node.task)
     if status is None:
-        return Label(node.id, node.kind, node.after, edge, False, what)
+        return Label(node.id, node.kind, node.after, edge, False, what, reads=node.reads)
     box = Box(node.id, status, status.state, node.task, node.after, None, node.trigger)
-    return _of_box(replace(box, counts=counts_of_children(status)))._replace(what=what)
+    return _of_box(replace(box, counts=counts_of_children(status), reads=node.reads))._replace(
+        what=what
+    )
 
 
 def _of_box(box: Box) -> Label:
     node, edge = box.node, "" if box.trigger == "success" else box.trigger
-    if node.kind in CONTAINERS or box.role:
-        what = (edge and f"[{edge}] ") + title_of(box)
-    else:
-        what = _what(node.kind, box.task, edge)
+    title = title_of(box) if node.kind in CONTAINERS or box.role else _what(node.kind, box.task)
+    what = _conditions(edge, box.has_condition) + title
     notes = worded_counts(box) or [f"{node.attempts} attempts"] * (node.attempts > 1)
     state = " · ".join((box.state, *notes))
     edges = box.after, box.role or edge, box.role is not None
-    return Label(box.id, node.kind, *edges, what, state, tone_of(box))
+    return Label(box.id, node.kind, *edges, what, state, tone_of(box), box.reads)
 
 
-def _what(kind: Kind, task: str | None, trigger: str) -> str:
+def _conditions(trigger: str, has_condition: bool) -> str:
+    words = ", ".join(filter(None, (trigger, "when" * has_condition)))
+    return words and f"[{words}] "
+
+
+def _what(kind: Kind, task: str | None) -> str:
     # Only a fan-out over a signature has no task.
     name = plain_text(task or "").rpartition(".")[2] or "canvas" * (kind is Kind.FAN_OUT)
-    return (trigger and f"[{trigger}] ") + _KINDS[kind] + name
+    return _KINDS[kind] + name

@@ -77,11 +77,13 @@ class _Drawing:
     def edges(self) -> Iterator[str]:
         """Edges share waypoints, so each hop between two layers is drawn once."""
         hops: dict[tuple[Slot, Slot], str] = {}
-        for route in self.layout.routes.values():
+        with_data: set[tuple[Slot, Slot]] = set()
+        for (source_id, _), route in self.layout.routes.items():
             label = route[-1].node
             dashes = ("2 3" if label.has_role else "5 4") if label and label.edge else ""
             for hop in pairwise(route):
                 hops[hop] = hops.get(hop, dashes) and dashes
+            with_data.update(pairwise(route) if label and source_id in label.reads else ())
         for (source, target), dashes in hops.items():
             start, (end, far) = self.spans[source.layer][1], self.spans[target.layer]
             end -= _ARROW if target.node else 0
@@ -89,9 +91,10 @@ class _Drawing:
             path = f"M{self._at(start, a)}C{self._at(bend, a)} {self._at(bend, b)} "
             path += self._at(end, b) + ("" if target.node else f"L{self._at(far, b)}")
             dash = f' stroke-dasharray="{dashes}"' if dashes else ""
+            kind, width = ("edge data", 3) if (source, target) in with_data else ("edge", 1.4)
             yield (
-                f'<path class="edge" d="{path}" fill="none" stroke="{_EDGE}" '
-                f'stroke-width="1.4"{dash}/>'
+                f'<path class="{kind}" d="{path}" fill="none" stroke="{_EDGE}" '
+                f'stroke-width="{width}"{dash}/>'
             )
         for slot in self.layout.slots.values():
             if slot.before:

@@ -30,7 +30,8 @@ def to_mermaid(
         text = "<br>".join(map(_mermaid_text, node.lines))
         lines.append(f'{name}{left}"{text}"{right}:::{node.tone}')
         arrow = ("-.->" if node.edge else "-->") + f"|{node.edge}|" * node.has_role
-        lines += [f"{names[source]} {arrow} {name}" for source in node.after]
+        data = "-.->|data|" if node.edge else "==>"
+        lines += [f"{names[s]} {data if s in node.reads else arrow} {name}" for s in node.after]
         if links and node.id in links:
             lines.append(f'click {name} href "{quote(links[node.id], safe="%/:?=&#")}"')
     for tone in sorted({label.tone for label in shown}):
@@ -58,7 +59,9 @@ def to_dot(
         if node.has_role:
             style = f" [style=dotted, label={_dot_text(node.edge)}]"
         lines.append(f"{name} [{listed}]")
-        lines += [f"{_dot_text(source)} -> {name}{style}" for source in node.after]
+        for source in node.after:
+            width = " [penwidth=2.5]" * (source in node.reads)
+            lines.append(f"{_dot_text(source)} -> {name}{style}{width}")
     return "\n    ".join(["digraph {", *lines]) + "\n}\n"
 
 

@@ -73,6 +73,8 @@ class Settled(NamedTuple):
     error: str | None
     # `Stored` or `Serialized`, or a `FanOut` of such.
     result: Any
+    # Of a fan-out whose values the successor refers to: the `FanOut` with all its results.
+    collected: Any = None
 
 
 class Inputs(NamedTuple):

@@ -45,6 +45,10 @@ class NodeShape:
     max_parallel: int | None = None
     batch: int = 1
     timeout: float | None = None
+    # For drawings: the nodes that its references read, and whether it has a `when`. They describe
+    # its callbacks, so like those they are not stored.
+    reads: tuple[str, ...] = field(default=(), compare=False)
+    has_condition: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,10 @@ class Shape:
 
     @cached_property
     def text(self) -> str:
-        return dumps(asdict(self))
+        data = asdict(self)
+        for node in data["nodes"]:
+            del node["reads"], node["has_condition"]
+        return dumps(data)
 
     @cached_property
     def version(self) -> str:

@@ -12,7 +12,7 @@ from celery_tsumugi.engine.cluster import routing
 from celery_tsumugi.engine.data import Missing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import assignments, callbacks, dispatch, redo, sleeps, transitions
-from celery_tsumugi.engine.nodes.results import results_of
+from celery_tsumugi.engine.nodes.results import collected, results_of
 from celery_tsumugi.engine.nodes.transitions import Skip
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Inputs, Settled
@@ -41,7 +41,9 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     elif not draft.definitions.calls_back(run.flow, shape):
         _start(draft, node, shape, _NO_INPUTS)
     elif callbacks.may_call(draft, node):
-        inputs = _inputs(draft, node, after) if reads_values(draft, run, shape) else _NO_INPUTS
+        inputs = (
+            _inputs(draft, node, shape, after) if reads_values(draft, run, shape) else _NO_INPUTS
+        )
         _start(draft, node, shape, inputs)
 
 
@@ -66,7 +68,9 @@ def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
         raise
 
 
-def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inputs:
+def _inputs(
+    draft: Draft, node: NodeRecord, shape: NodeShape, after: Sequence[NodeRecord]
+) -> Inputs:
     run = node.run
     plain = (n for n in after if n.state is NodeState.COMPLETED and n.kind is Kind.TASK)
     draft.data.need((keys.run(run.id, "input"), *(keys.result(run.id, n.id) for n in plain)))
@@ -74,6 +78,10 @@ def _inputs(draft: Draft, node: NodeRecord, after: Sequence[NodeRecord]) -> Inpu
         n.id: Settled(n.state, n.error.text if n.error else None, result)
         for n, result in zip(after, results_of(draft, after), strict=True)
     }
+    wanted = draft.definitions.collects(run.flow, shape)
+    for n in after:
+        if n.id in wanted and n.state is NodeState.COMPLETED and n.kind is Kind.FAN_OUT:
+            settled[n.id] = settled[n.id]._replace(collected=collected(draft, n))
     return Inputs(Stored(draft.data.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
 
 

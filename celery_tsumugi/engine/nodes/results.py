@@ -58,7 +58,7 @@ def run_result(draft: Draft, run: RunRecord, collect: bool = True) -> Any:
 
 
 def children_page(draft: Draft, node: NodeRecord, first: int) -> list[NodeRecord]:
-    """Gives a page of a finished fan-out's children."""
+    """Gives a page of a finished node's children."""
     page = draft.data.peek(_page(node, first))
     return _finished(draft, node.run, [child_id for child_id, _ in page])
 
@@ -68,12 +68,17 @@ def _page(node: NodeRecord, first: int) -> Range:
 
 
 def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
-    succeeded = node.children - node.failed_children - node.skipped_children
-    counts = node.children, succeeded, node.failed_children
     if not (node.declared and node.declared.collect):
-        return Uncollected(*counts)
-    if not collect:
-        return LeftOut(*counts)
+        return Uncollected(*_counts(node))
+    return collected(draft, node) if collect else LeftOut(*_counts(node))
+
+
+def _counts(node: NodeRecord) -> tuple[int, int, int]:
+    succeeded = node.children - node.failed_children - node.skipped_children
+    return node.children, succeeded, node.failed_children
+
+
+def collected(draft: Draft, node: NodeRecord) -> FanOut[Any]:
     pages = [_page(node, first) for first in range(0, node.children, PAGE)]
     draft.data.need(pages)
     child_ids = [child_id for page in pages for child_id, _ in draft.data.peek(page)]
@@ -90,7 +95,7 @@ def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
             results[key] = result
         elif child.state is not NodeState.SKIPPED:
             errors[key] = child.error.text if child.error else child.state.value
-    return FanOut(*counts, results, errors)
+    return FanOut(*_counts(node), results, errors)
 
 
 def _finished(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> list[NodeRecord]:
