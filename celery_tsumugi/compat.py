@@ -197,7 +197,8 @@ def inner_run(task: Task) -> Function:
 class TaskFunction(NamedTuple):
     run: Function
     takes_self: bool
-    checks_calls: bool
+    # None leaves it to the app's `strict_typing`.
+    typing: bool | None
 
 
 def task_function(task: Any) -> TaskFunction | None:
@@ -210,18 +211,16 @@ def task_function(task: Any) -> TaskFunction | None:
         object.__getattribute__(task, f"_Proxy__{name}") for name in ("local", "args", "kwargs")
     )
     if args:
-        function, app = args[0], getattr(maker, "__self__", None)
+        function = args[0]
     else:
         # Of a shared task, only the callback that adds it to an app has the options.
-        function, app = _closure(maker).get("fun"), running_app()
+        function = _closure(maker).get("fun")
         shared = (c for c in map(_closure, list(_state._on_app_finalizers)) if "options" in c)
         options = next((c["options"] for c in shared if c.get("fun") is function), None)
         if options is None:
             return None
-    base = options.get("base") or getattr(app, "task_cls", None)
-    checks = options.get("typing", getattr(base, "typing", None))
-    checks = getattr(app, "strict_typing", False) if checks is None else checks
-    return TaskFunction(function, bool(options.get("bind")), bool(checks))
+    typing = options.get("typing", getattr(options.get("base"), "typing", None))
+    return TaskFunction(function, bool(options.get("bind")), typing)
 
 
 def _closure(function: Any) -> Mapping[str, Any]:

@@ -55,8 +55,8 @@ def unlock(path: Path) -> None:
 
 @tsumugi.flow(deadline=3600)
 def backup(f: FlowBuilder[Job]) -> Node[Path]:
-    locked = f.node("lock", lock, input=lambda job, d: Args(job.work))
-    packed = f.node("pack", pack, after=[locked], input=lambda job, d: Args(job.source, job.work))
+    locked = f.node("lock", lock, input=Args(f.input.work))
+    packed = f.node("pack", pack, after=[locked], input=Args(f.input.source, f.input.work))
     # The lock guards the source, so it goes once packing has ended in any way, even by a cancel.
     # To pack again under a new lock, resume with from_node="lock".
     f.node(
@@ -65,11 +65,9 @@ def backup(f: FlowBuilder[Job]) -> Node[Path]:
         after=[locked, packed],
         trigger="finally",
         when=lambda job, d: d.get(locked) is not None,
-        input=lambda job, d: Args(d[locked]),
+        input=Args(locked.result),
     )
-    uploaded = f.node(
-        "upload", upload, after=[packed], input=lambda job, d: Args(d[packed], job.target)
-    )
+    uploaded = f.node("upload", upload, input=Args(packed.result, f.input.target))
     guarded = [locked, packed, uploaded]
     f.node(
         "alert",

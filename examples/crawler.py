@@ -32,7 +32,7 @@ def fetch(site: str, path: str) -> int:
 
 @tsumugi.flow(deadline=120)
 def crawl(f: FlowBuilder[str]) -> None:
-    f.node("home", fetch, input=lambda site, d: Args(site, "/"))
+    f.node("home", fetch, input=Args(f.input, "/"))
 
 
 class Site(BaseHTTPRequestHandler):

@@ -102,13 +102,12 @@ def write_report(files: list[Facts], sections: list[str]) -> list[str]:
 
 @tsumugi.flow(deadline=300)
 def survey(f: FlowBuilder[Path]) -> Node[list[str]]:
-    names = f.node("list", list_files, input=lambda folder, d: Args(folder))
+    names = f.node("list", list_files, input=Args(f.input))
     each = f.fan_out(
         "analyse",
         analyse,
-        after=[names],
-        over=lambda folder, d: d[names],
-        input=lambda name, folder, d: Args(folder, name),
+        over=names.result,
+        input=Args(f.input, f.item),
         collect=True,
         # A file that cannot be read is left out of the report.
         max_failures=None,
@@ -125,7 +124,7 @@ def survey(f: FlowBuilder[Path]) -> Node[list[str]]:
         "problems",
         list_problems,
         after=[names, each],
-        when=lambda folder, d: d[each].failed > 0,
+        when=each.result.failed,
         input=lambda folder, d: Args({d[names][int(k)]: e for k, e in d[each].errors.items()}),
     )
     return f.node(

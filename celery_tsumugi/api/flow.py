@@ -1,9 +1,11 @@
 """`Flow` and `Workflow`, which add starting and scheduling to the classes of `definition`."""
 
 from collections.abc import Callable, Mapping
-from datetime import tzinfo
+from datetime import timedelta, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from celery.schedules import crontab
 
 from celery_tsumugi.api import input_schema, overview, starting
 from celery_tsumugi.api.run import Run
@@ -13,7 +15,7 @@ from celery_tsumugi.body.context import context
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.execution import IncompatibleInputError
 from celery_tsumugi.body.steps.earlier import has_begun
-from celery_tsumugi.definition import binding
+from celery_tsumugi.definition import beat, binding
 from celery_tsumugi.definition.builder import FlowDefinition
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowDefinition
@@ -47,7 +49,7 @@ class Startable(Runnable[I, R_co]):
         self,
         id: Id,
         *,
-        cron: str,
+        cron: str | crontab | timedelta,
         input: I | Mapping[str, Any] | None = None,
         tz: str | tzinfo | None = None,
         group: Id | None = None,
@@ -58,10 +60,11 @@ class Startable(Runnable[I, R_co]):
         runtime = self.runtime()
         with refusing(InvalidInputError, f"schedule {id!r} of {self.name!r}"):
             schedule_id = check_id(id, "its id")
-            zone = str(tz or runtime.registry.app.timezone)
-            cron_times.check(cron, zone, runtime.scheduler.now())
+            zone = str(tz or beat.zone_of(cron) or runtime.registry.app.timezone)
+            pattern = beat.pattern_of(cron)
+            cron_times.check(pattern, zone, runtime.scheduler.now())
             wanted = ScheduleRecord(
-                cron=cron,
+                cron=pattern,
                 tz=zone,
                 group=check_text(schedule_id if group is None else group, "group"),
                 priority=None if priority is None else check_option("priority", priority),

@@ -29,7 +29,6 @@ from celery_tsumugi.model.failure import clip
 from celery_tsumugi.model.names import Id, as_datetime, check_id, suggestion
 from celery_tsumugi.model.options import NodeOptions
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import PAGE, Read, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
@@ -87,8 +86,8 @@ class Context(ABC):
         """Adds a child, which is created together with this attempt's success."""
 
     @abstractmethod
-    def results(self, fan_out_id: str) -> Iterator[tuple[str, Any]]:
-        """Pages through ``(key, result)`` of the completed children of a finished fan-out."""
+    def results(self, node_id: str) -> Iterator[tuple[str, Any]]:
+        """Pages through ``(key, result)`` of a finished node's fanned-out or spawned children."""
 
 
 current_context: ContextVar[Context | None] = ContextVar("tsumugi_context", default=None)
@@ -166,37 +165,36 @@ class NodeContext(Context):
                 )
             spawned[key] = binding.child_job(self._attempt.registry, key, task, input, options)
 
-    def results(self, fan_out_id: str) -> Iterator[tuple[str, Any]]:
-        shape = self._attempt.node.run.shape
-        fan_outs = {node.id: node for node in shape.nodes if node.kind is Kind.FAN_OUT}
-        if fan_out_id not in fan_outs:
-            hint = suggestion(str(fan_out_id), fan_outs)
-            raise NodeNotFoundError(f"flow {shape.name!r} has no fan-out {fan_out_id!r}{hint}")
-        fan_out = fan_outs[fan_out_id]
-        rebuild = partial(self._attempt.registry.rebuild_result, fan_out.task, fan_out.child_kind)
-        for key, value in _read_results(self._attempt.session.scheduler, self.run_id, fan_out_id):
-            yield key, rebuild(value)
+    def results(self, node_id: str) -> Iterator[tuple[str, Any]]:
+        shape, registry = self._attempt.node.run.shape, self._attempt.registry
+        if not isinstance(node_id, str) or node_id.partition(":")[0] not in shape.by_id:
+            hint = suggestion(str(node_id), shape.by_id)
+            raise NodeNotFoundError(f"flow {shape.name!r} has no node {node_id!r}{hint}")
+        for child, value in _read_results(self._attempt.session.scheduler, self.run_id, node_id):
+            key = child.id.rpartition(":")[2]
+            yield key, registry.rebuild_result(child.task, child.kind, value)
 
 
-def _read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterator[tuple[str, Any]]:
+def _read_results(
+    scheduler: Scheduler, run_id: str, node_id: str
+) -> Iterator[tuple[NodeRecord, Any]]:
     """Reads a few results at a time, since each may be megabytes. It waits through outages."""
 
-    def fan_out(draft: Draft) -> NodeRecord:
-        node = draft.records.locate(run_id, fan_out_id)
+    def parent(draft: Draft) -> NodeRecord:
+        if (node := draft.records.locate(run_id, node_id)) is None and ":" in node_id:
+            raise NodeNotFoundError(f"run {run_id!r} has no node {node_id!r}")
         if node is None or not node.finished:
-            raise InvalidStateError(
-                f"the fan-out {fan_out_id!r} has not finished; list it in `after`"
-            )
+            raise InvalidStateError(f"the node {node_id!r} has not finished; list it in `after`")
         return node
 
     def page(first: int, draft: Draft) -> tuple[int, list[NodeRecord]]:
-        node = fan_out(draft)
+        node = parent(draft)
         children = results.children_page(draft, node, first)
-        return node.children, [child for child in children if child.state is NodeState.COMPLETED]
+        return node.children, [child for child in children if _has_own_result(child)]
 
     def results_of(children: Sequence[NodeRecord], draft: Draft) -> list[Any]:
         # Had it been redone or deleted meanwhile, its results would read as None.
-        fan_out(draft)
+        parent(draft)
         return results.results_of(draft, children)
 
     first, total = 0, 1
@@ -213,8 +211,13 @@ def _read_results(scheduler: Scheduler, run_id: str, fan_out_id: str) -> Iterato
                 )
                 count = len(session.cache.known)
             some, children = children[:count], children[count:]
-            for child, value in zip(some, session.commit(partial(results_of, some)), strict=True):
-                yield child.id.rpartition(":")[2], value
+            yield from zip(some, session.commit(partial(results_of, some)), strict=True)
+
+
+def _has_own_result(child: NodeRecord) -> bool:
+    """A task's steps, links and replacement are children too, but it has not spawned them."""
+    is_ours = "." in child.id.rpartition(":")[2]
+    return child.state is NodeState.COMPLETED and not child.awaited and not is_ours
 
 
 def _read_some(scheduler: Scheduler, reads: list[Read]) -> Snapshot:

@@ -133,25 +133,25 @@ class FlowBuilder(Generic[I]):
     def node(
         self, id: Id, task: Runnable[J, R], *,
         input: Callable[[I, Deps], J | Keywords] | J | Keywords | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[TaskOptions],
     ) -> Node[R]: ...
     @overload
     def node(
         self, id: Id, task: Callable[P, Coroutine[Any, Any, R]], *,
         input: Callable[[I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[TaskOptions],
     ) -> Node[R]: ...
     @overload
     def node(
         self, id: Id, task: Callable[P, R], *,
         input: Callable[[I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[TaskOptions],
     ) -> Node[R]: ...
     @overload
     def node(
         self, id: Id, task: str, *,
         input: Callable[[I, Deps], Args[...] | Keywords] | Args[...] | Keywords | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[TaskOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[TaskOptions],
     ) -> Node[Any]: ...
     # fmt: on
     def node(
@@ -172,7 +172,7 @@ class FlowBuilder(Generic[I]):
         over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
         input: Callable[[T, I, Deps], J | Keywords] | J | Keywords | None = None,
         key: Callable[[T], Id] | Id | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[FanOutOptions],
     ) -> FanOutNode[R]: ...
     @overload
     def fan_out(
@@ -180,7 +180,7 @@ class FlowBuilder(Generic[I]):
         over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
         input: Callable[[T, I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
         key: Callable[[T], Id] | Id | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[FanOutOptions],
     ) -> FanOutNode[R]: ...
     @overload
     def fan_out(
@@ -188,14 +188,14 @@ class FlowBuilder(Generic[I]):
         over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
         input: Callable[[T, I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
         key: Callable[[T], Id] | Id | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[FanOutOptions],
     ) -> FanOutNode[R]: ...
     @overload
     def fan_out(
         self, id: Id, task: str, *, over: Callable[[I, Deps], Iterable[T]] | Iterable[T],
         input: Callable[[T, I, Deps], Args[...] | Keywords] | Args[...] | Keywords | None = None,
         key: Callable[[T], Id] | Id | None = None,
-        when: Callable[[I, Deps], object] | Value = None, **options: Unpack[FanOutOptions],
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[FanOutOptions],
     ) -> FanOutNode[Any]: ...
     # fmt: on
     def fan_out(
@@ -235,7 +235,7 @@ class FlowBuilder(Generic[I]):
         flow: Runnable[J, R],
         *,
         input: Callable[[I, Deps], J | Keywords] | J | Keywords | None = None,
-        when: Callable[[I, Deps], object] | Value = None,
+        when: Callable[[I, Deps], object] | Value | None = None,
         **placement: Unpack[Placement],
     ) -> Node[R]:
         """Starts a flow or a workflow as a run of its own, and gives its result."""
@@ -251,7 +251,7 @@ class FlowBuilder(Generic[I]):
         id: Id,
         *,
         timeout: Duration | None = None,
-        when: Callable[[I, Deps], object] | Value = None,
+        when: Callable[[I, Deps], object] | Value | None = None,
         **placement: Unpack[Placement],
     ) -> Node[Any]:
         """Waits for ``run.send(id, value)``, and gives the value."""
@@ -285,7 +285,9 @@ class FlowBuilder(Generic[I]):
         for name in options.keys() - {"after"}:
             refuse_references(options[name], f"the option {name}", "Use `lambda i, d: ...`")
         callbacks = {n: _as_callback(n, given, shape.kind) for n, given in callbacks.items()}
-        sources = template_checks.check(self, self._root_hint, target, callbacks)
+        sources = template_checks.check(
+            self._registry.app, self, self._root_hint, target, callbacks
+        )
         reads = tuple(dict.fromkeys(source.node_id for source in sources if source.node_id))
         after, trigger = self._placement(options, reads)
         checked = check_options(options)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from celery_tsumugi.codec.fan_outs import FanOut
 from celery_tsumugi.definition.references import Reference, Source
-from celery_tsumugi.errors import DependencyError
+from celery_tsumugi.errors import DependencyError, FlowDefinitionError
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.states import NodeState
@@ -26,6 +26,13 @@ class Node(Generic[R_co]):
     def result(self) -> R_co:
         """A reference to its result."""
         return cast(R_co, Reference(Source(self.builder, "result", self.id)))
+
+    # Hidden from type checkers, which then refuse it themselves.
+    if not TYPE_CHECKING:
+
+        @property
+        def values(self):
+            raise FlowDefinitionError(f"{self.id!r} is no fan-out, so write .result, not .values")
 
 
 class FanOutNode(Node[FanOut[R_co]]):

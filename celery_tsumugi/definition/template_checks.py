@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequen
 from types import GenericAlias, NoneType
 from typing import Any, Union
 
+from celery import Celery
+from kombu.utils.imports import symbol_by_name
 from pydantic import BaseModel
 
 from celery_tsumugi import compat
@@ -22,7 +24,11 @@ _SCALARS = str, bytes, int, float, bool
 
 
 def check(
-    builder: object, root_hint: Callable[[Source], Any], target: Any, callbacks: Mapping[str, Any]
+    app: Celery,
+    builder: object,
+    root_hint: Callable[[Source], Any],
+    target: Any,
+    callbacks: Mapping[str, Any],
 ) -> list[Source]:
     """Checks those of a node's callbacks that are templates, and gives what they refer to."""
     templates = {name: each for name, each in callbacks.items() if isinstance(each, Template)}
@@ -46,7 +52,7 @@ def check(
     if "over" in templates:
         check_items(over)
     if "input" in templates:
-        check_arguments(target, templates["input"].value, hint_at)
+        check_arguments(app, target, templates["input"].value, hint_at)
     return [source for template in templates.values() for source in template.sources]
 
 
@@ -130,7 +136,7 @@ def check_items(value: Any) -> None:
         raise ValueError(f"over must be a reference, a list or a function of (i, d), not {value!r}")
 
 
-def check_arguments(target: Any, value: Any, hint_at: Callable[[Source], Any]) -> None:
+def check_arguments(app: Celery, target: Any, value: Any, hint_at: Callable[[Source], Any]) -> None:
     """Checks that the task can be called with this ``input``."""
     if runnable := as_runnable(target):
         if type(value) is Args:
@@ -150,7 +156,7 @@ def check_arguments(target: Any, value: Any, hint_at: Callable[[Source], Any]) -
             f"not a {type(value).__name__}"
         )
     function = compat.task_function(target) if is_task(target) else None
-    if function and function.checks_calls:
+    if function and (_is_strict(app) if function.typing is None else function.typing):
         # A wrapper may add arguments, so only its own parameters count.
         signature = inspect.signature(function.run, follow_wrapped=False)
         try:
@@ -158,6 +164,12 @@ def check_arguments(target: Any, value: Any, hint_at: Callable[[Source], Any]) -
         except TypeError as error:
             name = getattr(function.run, "__name__", "the task")
             raise ValueError(f"{name}{_shown(signature)} cannot take its input: {error}") from None
+
+
+def _is_strict(app: Celery) -> bool:
+    """``app.Task`` would bind the class, and so read the configuration."""
+    typing = getattr(symbol_by_name(app.task_cls), "typing", None)
+    return bool(app.strict_typing if typing is None else typing)
 
 
 def _shown(signature: inspect.Signature) -> str:

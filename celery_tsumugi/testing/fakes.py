@@ -43,7 +43,7 @@ class FakeContext(Context):
     idempotency_key: str = "fake-idempotency-key"
     cancel_requested: bool = False
     replaying: bool = False
-    # What `results(fan_out_id)` and `step.wait_for_event(name)` give.
+    # What `results(node_id)` and `step.wait_for_event(name)` give.
     fan_outs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     events: Mapping[str, Any] = field(default_factory=dict)
     # Pairs of a topic and a value, for `step.receive`, which takes them from this list.
@@ -71,10 +71,10 @@ class FakeContext(Context):
         if all(child.id != key for child in self.spawned):
             self.spawned.append(Spawned(key, task, input, options))
 
-    def results(self, fan_out_id: str) -> Iterator[tuple[str, Any]]:
-        if fan_out_id not in self.fan_outs:
-            raise NodeNotFoundError(f"pass fan_outs={{{fan_out_id!r}: {{...}}}} to fake_context")
-        return iter(self.fan_outs[fan_out_id].items())
+    def results(self, node_id: str) -> Iterator[tuple[str, Any]]:
+        if node_id not in self.fan_outs:
+            raise NodeNotFoundError(f"pass fan_outs={{{node_id!r}: {{...}}}} to fake_context")
+        return iter(self.fan_outs[node_id].items())
 
 
 class _FakeStep:

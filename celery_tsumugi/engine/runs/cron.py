@@ -1,5 +1,11 @@
-"""Works out when a cron pattern is due."""
+"""Works out when a schedule's pattern is due.
 
+Two forms stand for what Celery beat takes and cron cannot say. A ``+`` before the weekdays asks for
+both kinds of day to match, and ``@every 90s`` is an interval.
+"""
+
+import math
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import takewhile
@@ -16,6 +22,7 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+_INTERVAL = re.compile(r"\s*@every\s+([0-9]{1,10}(?:\.[0-9]{1,6})?)s\s*", re.IGNORECASE)
 
 
 def check(pattern: object, zone: str, now: float) -> None:
@@ -25,9 +32,11 @@ def check(pattern: object, zone: str, now: float) -> None:
         raise ValueError(f"unknown time zone {zone!r}; use a name like 'Europe/Paris'") from None
     try:
         if not isinstance(pattern, str):
-            raise CronSimError("It must be text, such as '30 7 * * 1'")
+            raise CronSimError("It must be a crontab, a timedelta or text, such as '30 7 * * 1'")
         if len(pattern) > 1000:
             raise CronSimError("It is too long")
+        if (seconds := _interval(pattern)) is not None and seconds < 1:
+            raise CronSimError("It is more often than once a second")
         if next_time(pattern, zone, now) is None:
             raise CronSimError("It never matches")
     except CronSimError as error:
@@ -37,12 +46,18 @@ def check(pattern: object, zone: str, now: float) -> None:
         ) from None
 
 
-def next_time(pattern: str, zone: str, after: float) -> float | None:
+def next_time(pattern: str, zone: str, after: float, last: float | None = None) -> float | None:
+    """``last`` is the occurrence that has just fired, from which an interval counts."""
+    if (seconds := _interval(pattern)) is not None:
+        return (math.ceil(after) if last is None else last) + seconds
     return next((time for time in _times(pattern, zone, after) if time > after), None)
 
 
 def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
     """Gives the last occurrence from ``due`` until ``now``, without going through them all."""
+    if (seconds := _interval(pattern)) is not None:
+        # As in beat, a run that makes up for missed ones begins the count anew.
+        return due if now < due + seconds else now
     span = 1
     while True:
         since = max(now - span, due)
@@ -50,6 +65,10 @@ def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
         if (latest := max(passed, default=None)) is not None or since == due:
             return max(latest or due, due)
         span *= 4
+
+
+def _interval(pattern: str) -> float | None:
+    return float(found[1]) if (found := _INTERVAL.fullmatch(pattern)) else None
 
 
 def _times(pattern: str, zone: str, after: float) -> Iterator[float]:
@@ -60,5 +79,12 @@ def _times(pattern: str, zone: str, after: float) -> Iterator[float]:
         raise CronSimError("Wrong number of fields")
     this_minute = datetime.fromtimestamp(after - after % 60 - 1, ZoneInfo(zone))
     offsets = sorted(CronSim(f"{seconds} * * * * *", this_minute).seconds)
-    for minute in CronSim(" ".join(fields), this_minute):
+    for minute in _minutes(fields, this_minute):
         yield from (minute.timestamp() + offset for offset in offsets)
+
+
+def _minutes(fields: list[str], after: datetime) -> Iterator[datetime]:
+    *others, weekdays = fields
+    times = CronSim(" ".join((*others, weekdays.removeprefix("+"))), after)
+    times.day_and |= weekdays.startswith("+")
+    return times

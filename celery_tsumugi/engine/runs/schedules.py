@@ -89,7 +89,7 @@ def _note_occurrence(
     occurrences = [*firing.occurrences, latest]
     firing.occurrences = occurrences[-_MAX_WAITING:]
     schedule.skipped += len(occurrences) - len(firing.occurrences)
-    schedule.next_run_at = cron.next_time(schedule.cron, schedule.tz, draft.now)
+    schedule.next_run_at = cron.next_time(schedule.cron, schedule.tz, draft.now, latest)
 
 
 def _go_on(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord) -> None:

@@ -18,14 +18,12 @@ class Order(BaseModel):
 
 @tsumugi.flow
 def checkout(f: FlowBuilder[Order]):
-    stock = f.node("reserve", reserve_stock, input=lambda i, d: Args(i.parcels))
+    stock = f.node("reserve", reserve_stock, input=Args(f.input.parcels))
     charge = f.node(
-        "charge", charge_card, after=[stock], input=lambda i, d: Args(i.card, i.flaky_gateway)
+        "charge", charge_card, after=[stock], input=Args(f.input.card, f.input.flaky_gateway)
     )
     # The parcels that have a label are shipped, even if others have none.
-    labels = f.fan_out(
-        "labels", print_label, after=[stock], over=lambda i, d: d[stock], max_failures=None
-    )
+    labels = f.fan_out("labels", print_label, over=stock.result, max_failures=None)
     f.node(
         "alert",
         notify,
@@ -44,7 +42,7 @@ def checkout(f: FlowBuilder[Order]):
 @tsumugi.flow
 def wholesale(f: FlowBuilder[Order]):
     approval = f.wait_for_event("approval", timeout=timedelta(days=1))
-    return f.subflow("order", checkout, after=[approval], input=lambda i, d: i)
+    return f.subflow("order", checkout, after=[approval], input=f.input)
 
 
 @tsumugi.workflow
