@@ -250,8 +250,9 @@ class Tsumugi:
             raise InvalidInputError(f"run_of takes a Celery result or its id, not {brief(result)}")
         if (record := runtime.read(partial(plans.run_of, task_id=str(task_id)))) is None:
             raise RunNotFoundError(
-                f"no run has the task {brief(str(task_id))}: it is not of a durable canvas, or "
-                "the run's keep time has passed"
+                f"no run is known by the task {brief(str(task_id))}: it is not of a durable canvas "
+                "that was started on its own, or the run's keep time has passed. For a canvas that "
+                "is a node, a child or a step, use the id of its run."
             )
         return Run(runtime, record)
 

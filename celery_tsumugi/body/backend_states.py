@@ -104,7 +104,11 @@ def _note_own_state(attempt: Attempt, state: str, value: object) -> None:
         # Celery takes any value here, so one that we cannot show is no error.
         with suppress(InvalidInputError):
             shown = state if value is None else value
-            attempt.heartbeat(encode(shown, journal.MAX_PROGRESS, "the progress"))
+            progress = encode(shown, journal.MAX_PROGRESS, "the progress")
+            # It is no heartbeat: a task that reports in a loop must still time out.
+            attempt.try_commit(
+                lambda draft, node: attempts.heartbeat(draft, node, progress, node.due)
+            )
 
 
 def _is_given_up(attempt: Attempt) -> bool:

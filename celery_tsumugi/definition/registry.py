@@ -111,6 +111,11 @@ class Registry:
                 raise ValueError(f"{runnable.name!r} belongs to another Tsumugi")
         elif is_task(target) or is_signature(target):
             return
+        elif isinstance(target, dict):
+            raise ValueError(
+                "a plain dict is no target. If it is a serialized signature from a source that "
+                "you trust, rebuild it with app.signature()."
+            )
         elif not (isinstance(target, str) and target.isprintable() and target):
             raise ValueError(
                 f"{target!r} is not a Celery task, a signature, a workflow or a task's name. "

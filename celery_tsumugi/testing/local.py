@@ -87,6 +87,8 @@ def _registry_of(target: Any) -> Registry:
         if (runtime := durable_canvas.runtime_of(target.app)) is None:
             raise InvalidInputError("the app of this signature has no Tsumugi(app)")
         return runtime.registry
+    if isinstance(target, dict):
+        raise InvalidInputError("rebuild a serialized signature with app.signature() first")
     if (runnable := as_runnable(target)) is None:
         raise InvalidInputError(
             f"run_locally takes a flow, a workflow or a signature, not {target!r}; "

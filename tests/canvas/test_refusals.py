@@ -1,5 +1,6 @@
 """What cannot be stored is refused before anything runs."""
 
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,7 @@ from celery_tsumugi import (
     FlowDefinitionError,
     InvalidInputError,
     InvalidStateError,
+    RunNotFoundError,
     UnstorableValueError,
     ValueTooLargeError,
 )
@@ -43,7 +45,9 @@ REFUSED = {
     "a size": (lambda t: t.s() | t.si("x" * 2000), ValueTooLargeError, "max_value_size"),
     "nodes": (lambda t: group(t.s() for _ in range(700)), InvalidInputError, "max_nodes"),
     "a cycle": (cyclic, InvalidInputError, "leads back"),
-    "depth": (lambda t: deep(t, 60), InvalidInputError, "nested more than 100"),
+    "depth": (lambda t: deep(t, 26), InvalidInputError, "nested more than 50"),
+    "more depth than Python has": (lambda t: deep(t, 60), InvalidInputError, "more than 50"),
+    "a plain dict": (lambda t: dict(t.s() | t.s()), InvalidInputError, r"app\.signature\(\)"),
     "arguments": (lambda t: t.s(1, 2) | t.s(), InvalidInputError, "positional"),
     "no body": (lambda t: chord([t.s()]), InvalidInputError, "needs its body"),
     "our task": (
@@ -82,6 +86,26 @@ def test_start_raises_and_stores_nothing(memory_rig, name):
 def test_a_node_takes_no_option_that_fights_the_run(memory_rig, options, cure):
     with pytest.raises(FlowDefinitionError, match=cure):
         memory_rig.flow(name="f")(lambda f: f.node("a", memory_rig.echo, celery_options=options))
+
+
+def test_a_canvas_may_be_as_deep_as_the_limit_says(memory_rig):
+    assert run_locally(deep(memory_rig.echo, 25)).status().state == "COMPLETED"
+
+
+def test_a_serialized_signature_runs_once_it_is_rebuilt(memory_rig):
+    rig = memory_rig
+    serialized = json.loads(json.dumps(group(rig.echo.s(1), rig.echo.s(2)) | rig.echo.s()))
+    with pytest.raises(InvalidInputError, match=r"app\.signature\(\)"):
+        run_locally(serialized)
+    assert run_locally(rig.app.signature(serialized)).wait() == [1, 2]
+
+
+def test_run_of_says_why_it_does_not_find_a_canvas_in_a_flow(memory_rig):
+    rig = memory_rig
+    run = rig.flow(name="f")(lambda f: f.node("a", rig.echo.s(1) | rig.echo.s())).start()
+    rig.drain()
+    with pytest.raises(RunNotFoundError, match="a canvas that is a node"):
+        rig.tsumugi.run_of(run.node("a:0").task_id)
 
 
 def test_only_a_canvas_has_an_async_result(memory_rig):

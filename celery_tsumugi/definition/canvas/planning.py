@@ -33,7 +33,8 @@ from celery_tsumugi.model.node_fields import Role
 from celery_tsumugi.model.shape import Kind, Shape
 from celery_tsumugi.model.transaction import PAGE
 
-MAX_DEPTH = 100
+# Celery unfolds a canvas by recursion, which by default ends at about 60 levels.
+MAX_DEPTH = 50
 # A node's record holds its options, and travels in its message.
 MAX_OPTIONS = 2**16
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or one of its links leads back to itself"

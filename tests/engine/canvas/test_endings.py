@@ -183,3 +183,16 @@ def test_a_task_expires_though_no_worker_gets_its_message(rig):
     assert (r.error("body"), rig.errors) == ("ChordError", [])
     with pytest.raises(RunFailedError, match="expired"):
         run.wait(0)
+
+
+def test_a_task_that_keeps_storing_its_progress_still_times_out(rig):
+    @rig.task(bind=True)
+    def busy(self):
+        for done in range(3):
+            rig.clock.now += 40
+            self.update_state(state="PROGRESS", meta=done)
+
+    run = rig.tsumugi.start(busy.s(), timeout=100)
+    rig.drain()
+    assert "timed out" in (run.status().error or "")
+    assert run.node("main:0").progress == 2
