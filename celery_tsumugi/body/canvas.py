@@ -5,8 +5,9 @@ off afterwards, or the tracer would send them. What Celery would send for the ta
 instead, and is stored with the attempt's outcome.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace as with_fields
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -172,9 +173,7 @@ def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
 def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[str, Any]]:
     """Gives the payload for the next attempt, and the options that it has changed."""
     request, payload = attempt.task.request, _payload(attempt)
-    before = messages.celery_options(attempt.session.world.definitions, attempt.node)
-    given = {name: signature.options.get(name) for name in _RETRY_OPTIONS}
-    options = {k: v for k, v in given.items() if v is not None and v != before.get(k, 0)}
+    options = _changed_options(attempt, signature.options)
     arguments = [list(signature.args), signature.kwargs]
     try:
         payload.arguments = _dumps(attempt, arguments, "the arguments of the retry")
@@ -184,6 +183,21 @@ def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[s
             raise
         return None, options
     return payload.dump(), options
+
+
+def _changed_options(attempt: Attempt, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Celery copies the request's options into a retry's, so only what differs is the task's."""
+    request = attempt.task.request
+    before = messages.celery_options(attempt.session.world.definitions, attempt.node)
+    changed = {k: given.get(k) for k in _RETRY_OPTIONS if given.get(k) != before.get(k, 0)}
+    if headers := {k: v for k, v in (given.get("headers") or {}).items() if v != request.get(k)}:
+        changed["headers"] = (before.get("headers") or {}) | headers
+    if (expires := given.get("expires")) != request.expires:
+        if isinstance(expires, int | float):
+            # Stored seconds would count from the first attempt.
+            expires = datetime.fromtimestamp(attempt.now + expires, UTC).isoformat()
+        changed["expires"] = expires
+    return planning.celery_options(attempt.registry, attempt.node.task, changed)
 
 
 def complete(attempt: Attempt, outcome: OutcomeT) -> OutcomeT:

@@ -77,11 +77,11 @@ def _store(registry: Registry, final: FinalState) -> None:
     try:
         backend.store_result(final.task_id, value, state, traceback=traceback, request=request)
     except (EncodeError, BackendStoreError):
-        if state != states.SUCCESS:
-            raise
-        # A flow's node may return more types than Celery's serializer takes.
-        plain = to_jsonable_python(value, fallback=repr)
-        backend.store_result(final.task_id, plain, state, request=request)
+        # A node's value, and the arguments that `result_extended` shows, may have more types than
+        # the result serializer takes.
+        parts = value, request.args, request.kwargs
+        value, request.args, request.kwargs = to_jsonable_python(parts, fallback=repr)
+        backend.store_result(final.task_id, value, state, traceback=traceback, request=request)
 
 
 def ending_of(registry: Registry, final: FinalState) -> tuple[str, Any, str | None]:

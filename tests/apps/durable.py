@@ -110,6 +110,16 @@ def request_of(self, *_):
     }
 
 
+@app.task(bind=True)
+def page_through(self):
+    request = self.request
+    if not request.retries:
+        raise self.retry(countdown=0, headers={"cursor": 7}, expires=600)
+    if request.retries == 1:
+        raise self.retry(countdown=0)
+    return [request.get("cursor"), request.get("tenant"), request.expires]
+
+
 @app.task(serializer="points", ignore_result=True)
 def move(point):
     return Point(point.x + 1)

@@ -135,6 +135,14 @@ def test_a_signatures_options_reach_its_request(c):
     assert seen == {"id": own, **expected}
 
 
+def test_a_retry_may_change_its_headers_and_its_expiry(c):
+    began = datetime.now(UTC)
+    run = c.tsumugi.start(c.page_through.s().set(headers={"tenant": "a"}, expires=6000))
+    *headers, expires = run.wait(60)
+    assert headers == [7, "a"]
+    assert 599 < (datetime.fromisoformat(expires) - began).total_seconds() < 700
+
+
 def test_inline_tasks_have_requests_of_their_own(c):
     first = c.request_of.s().set(headers={"tenant": "a"})
     run = c.tsumugi.start(first | c.request_of.s(), inline=True)

@@ -7,8 +7,10 @@ no node has to hold it whole.
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from reprlib import repr as brief
 from typing import Any
 
 from celery import Signature
@@ -24,11 +26,13 @@ from celery_tsumugi.definition.canvas import result_trees, serializing
 from celery_tsumugi.definition.canvas.recorder import Group, Recorder, Send, Steps, sends_in
 from celery_tsumugi.definition.canvas.serializing import Payload
 from celery_tsumugi.definition.registry import Registry
+from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.engine.children import staging
 from celery_tsumugi.errors import InvalidInputError, UnstorableValueError
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.canvas import Piece
 from celery_tsumugi.model.jobs import Job, Launch
+from celery_tsumugi.model.names import check_seconds
 from celery_tsumugi.model.node_fields import Role
 from celery_tsumugi.model.shape import Kind, Shape
 from celery_tsumugi.model.transaction import PAGE
@@ -231,7 +235,7 @@ class Planner:
         role = Role(
             has_next, send.takes_previous, "link_error" in callbacks, "header_error" in callbacks
         )
-        options = self._options | _delay(registry, given)
+        options = self._options | _delay(registry, send.name, given)
         options["celery_options"] = celery_options(registry, send.name, given)
         return Job(payload.dump(), self._queue_of(send), options, task=send.name, role=role)
 
@@ -268,14 +272,26 @@ def serializer_of(registry: Registry, name: str, options: Mapping[str, Any]) -> 
     return str(own or registry.app.conf.task_serializer)
 
 
-def _delay(registry: Registry, options: Mapping[str, Any]) -> dict[str, float]:
+def _delay(registry: Registry, name: str, options: Mapping[str, Any]) -> dict[str, float]:
     """A delay is kept in the store, so that no worker has to hold the message meanwhile."""
     if countdown := options.get("countdown"):
-        return {"delay": max(float(countdown), 0)}
+        with refusing(InvalidInputError):
+            is_past = isinstance(countdown, int | float) and countdown < 0
+            what = f"the countdown of {name!r}"
+            return {"delay": 0 if is_past else check_seconds(countdown, what)}
     if eta := options.get("eta"):
-        eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+        eta = _time(eta, f"the eta of {name!r}")
         return {"not_before": maybe_make_aware(eta, registry.app.timezone).timestamp()}
     return {}
+
+
+def _time(value: object, what: str) -> datetime:
+    """A signature that was rebuilt from JSON may have it as text."""
+    with suppress(ValueError):
+        value = datetime.fromisoformat(value) if isinstance(value, str) else value
+    if not isinstance(value, datetime):
+        raise InvalidInputError(f"{what} must be a datetime, not {brief(value)}")
+    return value
 
 
 def celery_options(registry: Registry, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -285,6 +301,10 @@ def celery_options(registry: Registry, name: str, given: Mapping[str, Any]) -> d
         if connection.as_uri() != own.as_uri():
             raise InvalidInputError(f"{name!r} has a connection to another broker than the app's")
     options = {k: v for k, v in given.items() if v is not None and k not in _NOT_SENT}
+    if not isinstance(options.get("expires", 0), int | float):
+        _time(options["expires"], f"the expires of {name!r}, if it is not seconds,")
+    if not isinstance(options.get("headers", {}), Mapping):
+        raise InvalidInputError(f"the headers of {name!r} must be a dict")
     if "exchange" in options:
         options["exchange"] = getattr(options["exchange"], "name", options["exchange"])
     try:

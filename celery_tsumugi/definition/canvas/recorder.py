@@ -6,6 +6,7 @@ rest of a chain or a chord's body, is applied at once, with a stand-in for the r
 in `compat.wrap_canvas` do nothing unless this context is recording.
 """
 
+import json
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ Apply = Callable[..., Any]
 # Stands for the value of the step before.
 _PREVIOUS = object()
 _FOR_THE_END = "link", "link_error", "chord", "group_id", "group_index"
+_IDS = "task_id", "group_id", "root_id", "parent_id"
+# `Task.replace` sets this option.
+_REPLACES = "replaced_task_nesting"
 _current: ContextVar["Recorder | None"] = ContextVar("tsumugi_recorder", default=None)
 
 
@@ -112,7 +116,7 @@ class Recorder:
 
     def apply(self, kind: str, original: Apply, sig: Any, /, *given: Any, **options: Any) -> Any:
         tail = options.pop("chain", None)
-        if kind == "task" and sig.task == "celery.chunks":
+        if sig.task == "celery.chunks" and (kind == "task" or _REPLACES in sig.options):
             steps, result = self._copied_chunks(sig, *given, **options)
         elif kind in ("task", "map"):
             tail = tail or sig.options.get("chain")
@@ -157,6 +161,8 @@ class Recorder:
             check(*args, **kwargs)
         options["task_id"] = options.get("task_id") or uuid()
         self._add_lineage(options)
+        # Callers give UUIDs and primary keys too.
+        options |= {name: str(options[name]) for name in _IDS if options.get(name)}
         takes_previous = bool(args) and args[0] is _PREVIOUS
         result = sig.AsyncResult(options["task_id"])
         result.ignored = options.get("ignore_result", task and task.ignore_result)
@@ -191,7 +197,7 @@ class Recorder:
     def _copied_chunks(self, sig: Signature, *given: Any, **options: Any) -> tuple[Steps, Any]:
         """As a step or a member, `chunks` is a task that gives only the ids of its group.
 
-        Here it gives their results, as it does alone.
+        As a replacement it gives nothing. Here it gives their results, as it does alone.
         """
         _, kwargs, options = compat.merged_call(sig, (), {}, options)
         task_id = options.pop("task_id", None)
@@ -247,7 +253,7 @@ class Recorder:
 
     def _add_to_trail(self, result: Any) -> None:
         if self._sender:
-            self._trail.append(result.as_tuple())
+            self._trail.append(json.loads(json.dumps(result.as_tuple(), default=str)))
         elif task := self.app.current_worker_task:
             task.add_trail(result)
 

@@ -38,7 +38,7 @@ def dump(result: Any) -> tuple[dict[str, str], list[str]]:
             detail: Any = [first, len(results)]
         else:
             detail = int(bool(each.ignored))
-        rows.append([each.id, parents.get(id(parent)), detail])
+        rows.append([str(each.id), parents.get(id(parent)), detail])
     text = dumps(rows)
     texts = [text[at : at + _PAGE_SIZE] for at in range(0, len(text), _PAGE_SIZE)]
     pages = dict(zip(page_names(str(len(texts))), texts, strict=True))

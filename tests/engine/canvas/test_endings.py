@@ -196,3 +196,23 @@ def test_a_task_that_keeps_storing_its_progress_still_times_out(rig):
     rig.drain()
     assert "timed out" in (run.status().error or "")
     assert run.node("main:0").progress == 2
+
+
+def test_chunks_can_replace_a_task(rig):
+    @rig.task(bind=True)
+    def split(self):
+        return self.replace(rig.echo.chunks([(1,), (2,), (3,)], 2))
+
+    runs = [rig.tsumugi.start(each) for each in (split.s(), split.s() | rig.echo.s())]
+    rig.drain()
+    assert [(run.wait(0), run.async_result.result) for run in runs] == [([[1, 2], [3]],) * 2] * 2
+
+
+def test_arguments_that_the_backend_cannot_show_do_not_hold_up_the_end(rig):
+    r, rig.failing = Results(rig), {"a"}
+    rig.app.conf.result_extended = True
+    odd = r.part("odd", serializer="pickle").clone([{1}])
+    run = rig.tsumugi.start(r.part("a") | group(odd, r.part("b")))
+    rig.drain()
+    assert run.status().state == "FAILED"
+    assert r.states == dict.fromkeys(r.ids, "FAILURE")

@@ -1,0 +1,43 @@
+"""The options that a signature gives its task."""
+
+from uuid import uuid4
+
+import pytest
+from celery import group
+
+from celery_tsumugi import InvalidInputError
+
+
+def test_an_id_may_be_a_uuid(rig):
+    first, whole, member, last = ids = [uuid4() for _ in range(4)]
+    members = group([rig.echo.s().set(task_id=member), rig.echo.s()]).set(task_id=whole)
+    canvas = rig.echo.s(1).set(task_id=first) | rig.echo.s()
+    runs = [
+        rig.tsumugi.start(canvas, celery_options={"task_id": last}),
+        rig.tsumugi.start(members),
+    ]
+    rig.drain()
+    assert [run.wait(0) for run in runs] == [1, [None, None]]
+    found = [rig.tsumugi.run_of(each).id for each in ids]
+    assert found == [runs[index].id for index in (0, 1, 1, 0)]
+    assert (runs[0].async_result.id, runs[0].async_result.result) == (str(last), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("countdown", "soon"),
+        ("countdown", float("nan")),
+        ("countdown", float("inf")),
+        ("eta", "soon"),
+        ("eta", 5),
+        ("expires", "soon"),
+        ("expires", [5]),
+        ("headers", 5),
+    ],
+)
+def test_a_later_steps_bad_option_is_refused_before_anything_runs(memory_rig, name, value):
+    rig = memory_rig
+    with pytest.raises(InvalidInputError, match=f"the {name} of 'echo'"):
+        rig.tsumugi.start(rig.echo.s(1) | rig.echo.s().set(**{name: value}))
+    assert not any(call.writes for call in rig.store.calls)
