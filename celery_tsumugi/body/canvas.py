@@ -115,15 +115,18 @@ def record_links(attempt: Attempt, send: Callable[[], object]) -> None:
     attempt.celery.linked += _record(attempt, send)[0]
 
 
-def replace(attempt: Attempt, call: Callable[[], Any]) -> Any:
+def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signature) -> Any:
     """Celery gives the replacement the task's id and links. The run gives it the task's place."""
     request, use, payload = attempt.task.request, attempt.celery, _payload(attempt)
+    if not request.chain and _ends_in_group_body(sig):
+        # Celery adds this step only to a bare group. Without it, the id would never get a result.
+        sig |= attempt.registry.app.tasks["celery.accumulate"].s(index=0)
     chain, request.chain = request.chain, None
     ignored: list[Ignore] = []
 
     def send() -> Any:
         try:
-            return call()
+            return original(sig)
         except Ignore as error:
             ignored.append(error)
 
@@ -147,6 +150,15 @@ def replace(attempt: Attempt, call: Callable[[], Any]) -> Any:
     if ignored:
         raise ignored[0]
     return value
+
+
+def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:
+    kind = sig.get("subtask_type")
+    if kind == "chord":
+        return bool(body := sig["kwargs"].get("body")) and _ends_in_group_body(body, True)
+    if kind == "chain":
+        return bool(steps := sig["kwargs"]["tasks"]) and _ends_in_group_body(steps[-1], is_body)
+    return is_body and kind == "group"
 
 
 def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:

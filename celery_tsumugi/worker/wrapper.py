@@ -118,7 +118,7 @@ def _push_request(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
 
 def _replace(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
     if attempt := _attempt_of(task):
-        return canvas.replace(attempt, partial(original, *args, **kwargs))
+        return canvas.replace(attempt, original, *args, **kwargs)
     return original(*args, **kwargs)
 
 

@@ -140,6 +140,20 @@ def test_a_chord_whose_body_is_a_group_can_replace_a_step(rig):
     assert run.wait(0) == [["b", ["a"]], ["c", ["a"]]]
 
 
+@pytest.mark.parametrize("form", ["chord", "chain", "chain as body"])
+def test_a_last_task_gets_a_result_from_a_chord_whose_body_is_a_group(rig, form):
+    @rig.task(bind=True)
+    def replaced(self):
+        body = group(rig.echo.si(1), rig.echo.si(2))
+        body = rig.echo.si() | body if form == "chain as body" else body
+        new = chord([rig.echo.si()], body)
+        return self.replace(rig.echo.si() | new if form == "chain" else new)
+
+    run = rig.tsumugi.start(replaced.s())
+    rig.drain()
+    assert run.wait(0) == run.async_result.result == [1, 2]
+
+
 def test_what_is_added_past_the_limit_of_nodes_ends_with_the_run(rig):
     rig.configure(max_nodes=6)
     r = Results(rig)
