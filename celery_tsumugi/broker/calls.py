@@ -245,7 +245,9 @@ class Call:
                     _current.reset(token)
         if is_late and self.sends == 1:
             self._on_late(self)
-        return result or app.AsyncResult(self.task_id)
+        result = result or app.AsyncResult(self.task_id)
+        result.__class__ = _harmless(result.__class__)
+        return result
 
     def _complete(self, app: Celery, options: dict[str, Any]) -> dict[str, Any]:
         """Puts back the options that an override has dropped, and makes this the producer."""
@@ -306,6 +308,15 @@ def _options_of(message: Message) -> dict[str, Any]:
     if "task_id" in options:
         options["task_id"] = message.task_id
     return options
+
+
+@cache
+def _harmless(result_class: type) -> type:
+    """A result that is collected ends the subscription to its id, which the user's may need.
+
+    It keeps its backend, since an override may hold on to it.
+    """
+    return type(result_class.__name__, (result_class,), {"__del__": lambda self: None})
 
 
 def _without_argument_check(task: Task) -> Task:

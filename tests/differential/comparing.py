@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from tests.differential import faults
-from tests.differential.observing import stop_listening, text
+from tests.differential.observing import text
 from tests.differential.symptoms import departures, is_due_failure, states
 from tests.differential.trials import DurableTrial, PlainTrial
 
@@ -28,7 +28,7 @@ def compare(c, sources, other=DurableTrial):
     references = [None if first.unbuildable else first.observe() for first in firsts]
     seconds = other.execute(c, sources)
     verdicts = list(map(judge, firsts, references, seconds))
-    stop_listening(c)
+    c.stop_listening()
     return verdicts
 
 

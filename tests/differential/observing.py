@@ -103,14 +103,6 @@ def get(c, result):
             return ["raises", *c.gist(type(error).__name__, str(error))]
 
 
-def stop_listening(c):
-    """A result that is collected later would try to unsubscribe, from a server that may be gone."""
-    consumer = c.app.backend.result_consumer
-    consumer.stop()
-    consumer._pubsub = None
-    consumer.subscribed_to.clear()
-
-
 def read_stored(c, ids, raisers):
     """Also reads the children, and theirs."""
     backend, found, todo = c.app.backend, {}, list(ids)

@@ -1,5 +1,6 @@
 """Real `celery worker` processes for an app of `tests.apps`, and the same app in this process."""
 
+import gc
 import importlib.util
 import json
 import os
@@ -123,7 +124,18 @@ class Cluster:
             worker.kill()
         if tsumugi := getattr(self.app, "tsumugi", None):
             tsumugi.close()
+        self.stop_listening()
         self.app.close()
+
+    def stop_listening(self):
+        """A result that is collected later would try to unsubscribe, from a server that is gone."""
+        consumer = getattr(self.app._backend, "result_consumer", None)
+        if getattr(consumer, "_pubsub", None):
+            consumer.stop()
+            consumer._pubsub = None
+            consumer.subscribed_to.clear()
+            # The results of a resumed run have backends of their own.
+            gc.collect()
 
     def worker(self, *arguments, app=None, wait=True, root=ROOT, **settings):
         """By default, a prefork worker with two processes, which imports its code from ``root``."""
