@@ -291,7 +291,8 @@ def _node_waits_for(node: NodeRecord) -> str | None:
     if node.state is NodeState.SCHEDULED:
         return f"its next attempt, at {_time_text(node.due)}" if node.due else None
     if node.state is NodeState.QUEUED:
-        return f"a worker on queue {node.queue!r}"
+        # A canvas's task has none if only the router of its sender can tell.
+        return f"a worker on queue {node.queue!r}" if node.queue else "a worker"
     if node.state is not NodeState.WAITING:
         return None
     if node.pending_state or node.child_run:

@@ -25,8 +25,9 @@ class OverLimitError(Exception):
 
 def too_large(what: str, limit: int, size: int | None = None) -> ValueTooLargeError:
     measured = f"more than {limit:,}" if size is None else f"{size:,}"
+    verb = "are" if what.startswith("the arguments ") else "is"
     return ValueTooLargeError(
-        f"{what} is too large: {measured} bytes, and tsumugi_max_value_size is {limit:,}. "
+        f"{what} {verb} too large: {measured} bytes, and tsumugi_max_value_size is {limit:,}. "
         "Store the data elsewhere and pass a reference, or raise the setting."
     )
 
