@@ -37,6 +37,7 @@ _ATTRIBUTES = (
     "billiard.einfo:ExceptionInfo",
     "billiard.einfo:ExceptionWithTraceback",
     "celery._state:_on_app_finalizers",
+    "celery.app.base:Celery._get_backend",
     "celery.app.base:Celery._task_from_fun",
     "celery.app.routes:MapRoute",
     "celery.app.task:Task._get_exec_options",
@@ -372,6 +373,11 @@ def wrap_backends(current: Callable[[], Any], store: Function, errbacks: Functio
     """The tracer stores states and calls errbacks on the backend, and tells no hook of either."""
     _patch(Backend, "store_result", current, store)
     _patch(Backend, "_call_task_errbacks", current, errbacks)
+
+
+def new_backend(app: Celery) -> Any:
+    """``app.backend`` gives each thread the same one every time."""
+    return app._get_backend()
 
 
 def is_result_backend(value: object) -> bool:

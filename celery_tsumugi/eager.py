@@ -19,6 +19,7 @@ from celery.result import EagerResult
 
 from celery_tsumugi import compat
 from celery_tsumugi.broker import backend_states, context_headers, message_format
+from celery_tsumugi.definition.canvas import result_trees
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.draft import Draft
@@ -101,7 +102,10 @@ class LocalRuntime(Runtime):
     def on_notice(self, notice: Notice) -> None:
         announce(notice)
 
-    def async_result(self, task_id: str) -> Any:
+    def async_result(self, ids: str, *, is_resumed: bool) -> Any:
+        return result_trees.load(ids, self._eager_result, self.registry.app.GroupResult)
+
+    def _eager_result(self, task_id: str) -> EagerResult:
         if (final := self._queue.states.get(task_id)) is None:
             return EagerResult(task_id, None, states.PENDING)
         state, value, traceback = backend_states.ending_of(self.registry, final)

@@ -16,11 +16,12 @@ from urllib.parse import urlsplit
 
 from celery import Celery, Task
 
-from celery_tsumugi import signals, telemetry
+from celery_tsumugi import compat, signals, telemetry
 from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.broker.publisher import CeleryPublisher
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition.callbacks import RegistryDefinitions
+from celery_tsumugi.definition.canvas import result_trees
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
@@ -131,8 +132,16 @@ class Runtime(ABC):
         session.follow_up()
         return value
 
-    def async_result(self, task_id: str) -> Any:
-        return self.registry.app.AsyncResult(task_id)
+    def async_result(self, ids: str, *, is_resumed: bool) -> Any:
+        """Makes Celery's result object from a stored tree of ids."""
+        app = self.registry.app
+        # The app's backend may have heard of a failure that the resume has undone, and would hand
+        # that to the next result of its id. With rpc, a second one would take the first's replies.
+        if is_resumed and app.backend.persistent:
+            backend = compat.new_backend(app)
+            group = type("GroupResult", (app.GroupResult,), {"backend": backend})
+            return result_trees.load(ids, partial(app.AsyncResult, backend=backend), group)
+        return result_trees.load(ids, app.AsyncResult, app.GroupResult)
 
     def close(self) -> None:
         if self._scheduler:

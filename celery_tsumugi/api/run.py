@@ -104,9 +104,9 @@ class Run(Generic[R_co]):
         if self._async_result is None or self._async_result[0] != run.epoch:
             # Were the old one collected later, it would end the subscriptions of the new.
             self._async_result = None
-            text = self._runtime.read(self._result_ids)
-            app, make = self._runtime.registry.app, self._runtime.async_result
-            self._async_result = run.epoch, result_trees.load(app, text, make)
+            ids = self._runtime.read(self._result_ids)
+            result = self._runtime.async_result(ids, is_resumed=run.epoch > 0)
+            self._async_result = run.epoch, result
         return self._async_result[1]
 
     def wait(self, timeout: Duration | None = None) -> R_co:

@@ -29,6 +29,9 @@ from celery_tsumugi.model.outcomes import Backend, Outcome, Raised, Succeeded, T
 
 logger = logging.getLogger("celery_tsumugi")
 
+# After this many seconds of work, one more round trip to the store costs little.
+_SHORT = 0.25
+
 
 def install() -> None:
     compat.wrap_backends(current_attempt.get, _store, _call_errbacks)
@@ -112,8 +115,8 @@ def _note_own_state(attempt: Attempt, state: str, value: object) -> None:
 
 
 def _is_given_up(attempt: Attempt) -> bool:
-    """No worker is taken for lost within a lease of its claim, so a short task need not ask."""
-    if attempt.is_stale(attempt.session.scheduler.settings.lease / 2):
+    """A short task does not ask. If a cancel has overtaken it, its report mends the state."""
+    if attempt.is_stale(min(_SHORT, attempt.session.scheduler.settings.lease / 2)):
         attempt.try_commit(lambda draft, node: None)
     return attempt.lost
 

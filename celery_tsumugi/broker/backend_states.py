@@ -74,6 +74,9 @@ def _store(registry: Registry, final: FinalState) -> None:
     if is_canvas_payload(final.payload) and not is_wanted:
         return
     request = request_of(registry, final)
+    may_oust = final.ousts_success and backend.persistent
+    if may_oust and backend.get_task_meta(final.task_id, cache=False)["status"] == states.SUCCESS:
+        backend.forget(final.task_id)
     try:
         backend.store_result(final.task_id, value, state, traceback=traceback, request=request)
     except (EncodeError, BackendStoreError):

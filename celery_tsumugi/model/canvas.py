@@ -74,6 +74,8 @@ class FinalState(NamedTuple):
     value: Stored | Serialized | None = None
     cause: Cause | None = None
     blame: Blame | None = None
+    # Most backends store nothing over a SUCCESS, unless that is forgotten first.
+    ousts_success: bool = False
 
 
 class StaleStates(NamedTuple):

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import time
 from dataclasses import dataclass
+from functools import cached_property
 
 from celery import Task, chain, chord, group, states
 from celery.exceptions import Ignore, Reject
@@ -143,6 +145,39 @@ class Reading(Task):
 @app.task(base=Reading)
 def read_in_hook(key):
     return 1
+
+
+class Returning(Task):
+    def on_success(self, value, task_id, args, kwargs):
+        kit.record("returned", args[0], self.AsyncResult(task_id).state)
+
+
+@app.task(base=Returning)
+def outlast(gate):
+    """It is no short task, but ends within half a lease."""
+    time.sleep(0.3)
+    return hold(gate)
+
+
+class SlowToStore(Returning):
+    @cached_property
+    def backend(self):
+        """Waits between the run's check and the write."""
+        backend = type(app.backend)(app=app, url=app.conf.result_backend)
+        encode_result = backend.encode_result
+
+        def wait_and_encode(result, state):
+            if state == states.SUCCESS:
+                hold(result)
+            return encode_result(result, state)
+
+        backend.encode_result = wait_and_encode
+        return backend
+
+
+@app.task(base=SlowToStore)
+def slow_to_store(gate):
+    return gate
 
 
 class Counting(Task):

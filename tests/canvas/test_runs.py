@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import TimeoutError as ResultTimeoutError
 from kombu.exceptions import EncodeError
 
 from celery_tsumugi import Args, RunFailedError
@@ -67,6 +68,21 @@ def test_a_resume_runs_only_the_failed_members_and_what_follows(c):
     assert (len(c.kit.effects(key)), len(c.kit.effects("tried", gate))) == (1, 2)
 
 
+def test_a_result_after_a_resume_ignores_the_failure_that_this_process_has_heard_of(c):
+    gate, held = unique(), unique()
+    run = c.tsumugi.start(group(c.fail_until.s(gate) | c.hold.si(held), c.echo.s(2)))
+    # A group listens from now on, and nobody reads what it hears.
+    before = run.async_result
+    settle(run)
+    c.kit.open(gate)
+    run.resume()
+    after = run.async_result
+    with pytest.raises(ResultTimeoutError):
+        after.get(0.2)
+    c.kit.open(held)
+    assert (after.id, after.get(60)) == (before.id, [1, 2])
+
+
 def test_a_failure_that_the_run_retries_shows_as_a_retry_and_fires_no_errback(c):
     gate, key = unique(), unique()
     task = c.fail_until.s(gate).on_error(c.sent_errback.s(key=key))
@@ -93,6 +109,20 @@ def test_a_cancel_ends_every_result(c):
     assert settle(run).state == "CANCELLED"
     held, members, body = results_in(run.async_result)
     assert [each.state for each in (held, *members, body)] == ["SUCCESS", *["REVOKED"] * 3]
+
+
+@pytest.mark.parametrize("task", ["outlast", "slow_to_store"])
+def test_a_task_that_returns_after_its_grace_ends_as_revoked(c, task):
+    gate = unique()
+    run = c.tsumugi.start(getattr(c, task).s(gate))
+    eventually(lambda: c.kit.effects("holding", gate))
+    run.cancel(grace=0)
+    assert settle(run).state == "CANCELLED"
+    c.kit.open(gate)
+    [(in_hook,)] = eventually(lambda: c.kit.effects("returned", gate))
+    # Only a task that is too short to ask the store shows its success, until it reports.
+    assert in_hook == ("REVOKED" if task == "outlast" else "SUCCESS")
+    eventually(lambda: c.app.AsyncResult(run.async_result.id).state == "REVOKED")
 
 
 def test_a_revoked_member_fails_its_chord_until_a_resume(c):

@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from celery import Celery
 from celery.result import GroupResult
 
 from celery_tsumugi.codec.values import dumps
@@ -45,12 +44,12 @@ def dump(result: Any) -> tuple[dict[str, str], list[str]]:
     return pages | {FIRST_PAGE: str(len(texts))}, [r[0] for r in rows if isinstance(r[2], list)]
 
 
-def load(app: Celery, text: str, make_result: Callable[[str], Any]) -> Any:
+def load(text: str, make_result: Callable[[str], Any], make_group: Callable[..., Any]) -> Any:
     rows = json.loads(text)
     results: list[Any] = [None] * len(rows)
     for index, (result_id, _, detail) in reversed(list(enumerate(rows))):
         if isinstance(detail, list):
-            results[index] = app.GroupResult(result_id, results[slice(*detail)])
+            results[index] = make_group(result_id, results[slice(*detail)])
         else:
             results[index] = make_result(result_id)
             results[index].ignored = bool(detail)

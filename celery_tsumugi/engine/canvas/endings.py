@@ -55,10 +55,16 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     transitions.finish(draft, node, state, node.error)
 
 
-def store_again(draft: Draft, node: NodeRecord) -> None:
-    """An attempt that was given up may have stored RETRY or the like over the node's last state."""
-    if node.blame and (node.finished or node.is_ending) and not node.work_done:
-        draft.effects.backend_writes[node.ref] = final_state(draft, node, node.blame)
+def store_again(draft: Draft, node: NodeRecord, left: Backend) -> None:
+    """An attempt that was given up may have stored a state over the node's last one.
+
+    A final state is taken back only after a cancel. Elsewhere a resume may have made it true.
+    """
+    is_cancelled = node.run.abort is not None and node.run.abort.state == NodeState.CANCELLED
+    is_over = node.finished or node.is_ending
+    if node.blame and is_over and not node.work_done and (left is Backend.BEHIND or is_cancelled):
+        final = final_state(draft, node, node.blame)
+        draft.effects.backend_writes[node.ref] = final._replace(ousts_success=is_cancelled)
 
 
 def stored(draft: Draft, refs: Sequence[Ref]) -> None:

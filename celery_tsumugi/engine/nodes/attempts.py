@@ -54,8 +54,10 @@ def report(draft: Draft, run_id: str, node_id: str, token: str, outcome: Outcome
     """Ends the attempt, unless the token is stale. The worker has checked its `timeout`."""
     if node := holders.held(draft, run_id, node_id, token):
         end(draft, node, outcome)
-    elif outcome.backend is Backend.BEHIND and (node := draft.records.locate(run_id, node_id)):
-        endings.store_again(draft, node)
+    elif outcome.backend is not Backend.UNTOUCHED and (
+        node := draft.records.locate(run_id, node_id)
+    ):
+        endings.store_again(draft, node, outcome.backend)
 
 
 def stage_early(
