@@ -66,10 +66,10 @@ def _start(runtime: Runtime, call: Callable[[], Any]) -> Any:
         if not any(sends_in(steps)):
             return result
         launch, pieces = planning.launch(registry, steps, result, None, {})
+    # Before anything is sent, since a group within a group never hears of an earlier result.
+    recording.watch(result if runtime.has_workers else None)
     run_id = f"{launch.shape.name}:{starting.new_id()}"
     starting.start(runtime, run_id, launch, False, pieces)
-    # Only now: each send makes a result, and before Celery 5.7 dropping one unsubscribes its id.
-    recording.watch(result if runtime.has_workers else None)
     return result
 
 

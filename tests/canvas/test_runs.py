@@ -30,6 +30,13 @@ def test_any_process_gets_the_result_and_the_run_of_a_canvas(c):
     assert not c.tsumugi.start(canvas, Args(10), id="a", name=name).created
 
 
+def test_a_result_that_is_made_after_the_end_gives_the_groups_within_a_group(c):
+    inner = c.echo.s(1) | group(c.add.s(1), c.add.s(2))
+    run = c.tsumugi.start(group(inner, c.echo.s(4)))
+    assert run.wait(60) == [[2, 3], 4]
+    assert run.async_result.get(10) == [[2, 3], 4]
+
+
 def test_a_killed_task_is_stored_as_lost_fires_its_errbacks_and_goes_on_with_a_resume(c):
     key, called, sent = unique(), unique(), unique()
     first, dying = c.note.si(key=key), c.die_once.si(key)
