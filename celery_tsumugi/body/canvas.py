@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from celery import Signature, group
 from celery.exceptions import Ignore
+from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
 from celery_tsumugi.blocks import contextmanager
@@ -121,7 +122,10 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if not request.chain and _ends_in_group_body(sig):
         # Celery adds this step only to a bare group. Without it, the id would never get a result.
         sig |= attempt.registry.app.tasks["celery.accumulate"].s(index=0)
-    chain, request.chain = request.chain, None
+    chain, request.chain, group_id = request.chain, None, request.group
+    if chain and sig.get("subtask_type") == "chain":
+        # Celery would join it to the rest of the chain, and so drop the group.
+        request.group = None
     ignored: list[Ignore] = []
 
     def send() -> Any:
@@ -133,7 +137,7 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     try:
         calls, value = _record(attempt, send)
     finally:
-        request.chain = chain
+        request.chain, request.group = chain, group_id
     for steps in calls:
         last = end_of(steps, -1)
         options = last.options if last else {}
@@ -141,6 +145,9 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         takes_over = options.get("task_id") == request.id or "replaced_task_nesting" in options
         if last and takes_over and use.replacement is None:
             last.children = payload.children or []
+            if links := maybe_list(options.get("link")):
+                # Before 5.7, Celery gives a chain's links to its last task twice.
+                options["link"] = [each for n, each in enumerate(links) if each not in links[:n]]
             with planning.bounded():
                 job = _planner(attempt).chain(steps, payload.following if chain else 0)
             use.replacement = job._replace(key="replacement.0")

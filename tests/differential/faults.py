@@ -249,3 +249,9 @@ def a_replacement_whose_body_is_a_chain_does_not_report(sig, _):
 def a_body_that_ends_in_a_group_cannot_take_an_errback(sig, _):
     is_guarded = kind(sig) == "chord" and body(sig)["options"].get("link_error")
     return is_guarded and kind(body(sig)) == "chain" and kind(last(sig)) == "group"
+
+
+@fault("relinks", "linked(s('a', becomes=s('b') | s('c')), s('l'))", before=(5, 7))
+def a_replacing_chain_calls_its_links_twice(sig, case):
+    new = plan(sig).get("becomes")
+    return case.has_links and new and kind(new) == "chain"

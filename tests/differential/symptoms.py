@@ -37,6 +37,12 @@ def of_calls(seen, expected):
     counts, due_counts = (Counter(call[0] for call in side) for side in (calls, expected.calls))
     if extra := counts - due_counts:
         yield "extra", f"too many calls of {', '.join(extra)}"
+    else:
+        links = Counter(
+            (c["label"], c["parent"], c["retries"]) for c in seen.calls if c["label"][0] == "l"
+        )
+        if repeated := [label for (label, *_), count in links.items() if count > 1]:
+            yield "relinks", f"one task calls its link {', '.join(repeated)} more than once"
     if missing := due_counts - counts:
         yield "missing", f"too few calls of {', '.join(missing)}"
     due = {label: rest for label, *rest in in_order(expected.calls, expected.adders)}

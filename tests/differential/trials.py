@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from celery import signals
 
-from celery_tsumugi import Args, RunFailedError
+from celery_tsumugi import Args, InvalidInputError, RunFailedError
 from tests.differential import model
 from tests.differential.building import build
 from tests.differential.observing import Observation, in_order, observe
@@ -113,7 +113,11 @@ class DurableTrial(Trial):
 
     def send(self, call):
         arguments = Args(*call.args, **call.kwargs)
-        self.run = self.c.tsumugi.start(call.canvas, arguments, celery_options=call.options)
+        try:
+            self.run = self.c.tsumugi.start(call.canvas, arguments, celery_options=call.options)
+        except InvalidInputError as error:
+            # Where Celery refuses the call, its own exception must be the cause.
+            raise error.__cause__ or error from None
         return self.run.async_result
 
     @classmethod

@@ -220,6 +220,7 @@ class Recorder:
         return more
 
     def _send_after(self, sender: Send | None, sig: Any, options: Any) -> tuple[Steps, list[Any]]:
+        _mend_links(sig, self.app)
         outer = self._sender, self._trail
         # Even with no task before it, the caller's arguments are not this step's.
         self._sender, self._trail = sender or Send("", (), {}, {}, False), []
@@ -269,7 +270,22 @@ _CONTAINERS = {
 def _spliced(sig: group, app: Celery) -> Iterator[Signature]:
     for member in sig.tasks:
         member = member if isinstance(member, Signature) else app.signature(member)
-        yield from _spliced(member, app) if isinstance(member, group) else [member]
+        if isinstance(member, group):
+            yield from _spliced(member, app)
+        # Before 5.7, Celery cannot freeze an empty chain.
+        elif member.subtask_type != "chain" or member.tasks:
+            yield member
+
+
+def _mend_links(sig: Signature, app: Celery) -> None:
+    """Prepares a later step, whose links would crash the worker of an older Celery."""
+    if errbacks := maybe_list(sig.options.get("link_error")):
+        # A clone has them as plain dicts, which before 5.4 a group cannot take.
+        sig.options["link_error"] = [maybe_signature(each, app=app) for each in errbacks]
+    if isinstance(sig, chord) and not (isinstance(sig.body, group) and not sig.body.tasks):
+        # Before 5.7 they would go to the header, which refuses them.
+        for link in maybe_list(sig.options.pop("link", None)) or ():
+            sig.link(maybe_signature(link, app=app))
 
 
 def _note_header_errbacks(body: Signature, steps: Steps, app: Celery) -> None:
