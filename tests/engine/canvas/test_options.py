@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 import pytest
-from celery import group
+from celery import chord, group
 
 from celery_tsumugi import InvalidInputError
 
@@ -41,3 +41,22 @@ def test_a_later_steps_bad_option_is_refused_before_anything_runs(memory_rig, na
     with pytest.raises(InvalidInputError, match=f"the {name} of 'echo'"):
         rig.tsumugi.start(rig.echo.s(1) | rig.echo.s().set(**{name: value}))
     assert not any(call.writes for call in rig.store.calls)
+
+
+@pytest.mark.parametrize("form", ["chain", "chord whose body is a chain", "chain to a chord"])
+def test_the_links_of_a_task_and_of_its_replacement_are_each_sent_once(rig, form):
+    @rig.task(bind=True)
+    def replaced(self):
+        echo = rig.echo.si
+        new = {
+            "chain": echo(1) | echo(2),
+            "chord whose body is a chain": chord([echo(0)], echo(1) | echo(2)),
+            "chain to a chord": echo(0) | chord([echo(1)], echo(2)),
+        }[form]
+        new.link(rig.part("new link"))
+        return self.replace(new)
+
+    run = rig.tsumugi.start(replaced.s().set(link=rig.part("old link")) | rig.echo.s())
+    rig.drain()
+    assert run.wait(0) == 2
+    assert (rig.calls.count("old link"), rig.calls.count("new link")) == (1, 1)
