@@ -8,6 +8,7 @@ from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Holder
+from celery_tsumugi.model.transaction import Range
 from celery_tsumugi.scheduler.session import Session
 
 
@@ -234,3 +235,66 @@ def test_a_workflows_retry_does_not_repeat_what_is_at_most_once(rig, place, sile
     run.resume()
     rig.pass_time(10)
     assert (run.status().state, rig.calls) == ("COMPLETED", ["paid"])
+
+
+def once_before(rig, is_next, meanwhile):
+    """Has something happen just before the store gets a certain transaction."""
+    transact = rig.store.transact
+
+    def waiting(transaction):
+        if is_next(transaction):
+            del rig.store.transact
+            meanwhile()
+        return transact(transaction)
+
+    rig.store.transact = waiting
+
+
+def test_a_second_post_of_an_id_gives_false_after_a_lost_request(rig):
+    def lose():
+        raise StoreUnavailableError("the request was lost")
+
+    run = rig.start(rig.echo)
+    assert run.post("topic", id="hook")
+    once_before(rig, lambda transaction: transaction.writes, lose)
+    assert run.post("topic", id="hook") is False
+
+
+def test_a_slow_wake_leaves_the_timer_of_a_later_post(rig, monkeypatch):
+    @rig.workflow
+    def twice(i, step):
+        return [step.receive(name, "topic").value for name in "ab"]
+
+    def wait_again_and_post_and_die():
+        rig.drain()
+        rig.clock.now += 0.01
+        with monkeypatch.context() as patch:
+            patch.setattr(Session, "work_on", lambda *_: None)
+            run.post("topic", 2)
+
+    run = twice.start()
+    timer = keys.timer(Ref("event", run.id, "@topic"))
+    once_before(rig, lambda tried: tried.members.get(timer, 0) is None, wait_again_and_post_and_die)
+    run.post("topic", 1)
+    rig.pass_time(100)
+    assert run.status().result == [1, 2]
+
+
+def test_a_message_in_time_counts_though_the_look_for_it_was_slow(rig):
+    @rig.workflow
+    def waiting(i, step):
+        def post_and_lag():
+            run.post("topic", "in time")
+            rig.clock.now += 2
+
+        def after_the_look(transaction):
+            calls.append(transaction)
+            return any(Range(keys.unread(run.id, "topic"), 1) in c.reads for c in calls[:-1])
+
+        if not calls:
+            once_before(rig, after_the_look, post_and_lag)
+        return step.receive("reply", "topic", timeout=1).value
+
+    calls, run = [], waiting.start()
+    rig.pass_time(100)
+    assert run.status().result == "in time"

@@ -108,8 +108,10 @@ def _wait(
         with refusing(InvalidInputError, f"step {name!r}"):
             due = record.at if record else attempt.now + _seconds(timeout)
         replay.halt_unless_running()
+        # Only a look that begins after the time shows that nothing has come by then.
+        is_over = attempt.now >= due
         waiting, record = record, take(record.at if record else None)
-        if record is None and attempt.now < due:
+        if record is None and not is_over:
             if waiting is None:
                 replay.store(name, "waiting", repr(attempt.now), at=due)
             replay.halt(suspension(None if due == math.inf else due))

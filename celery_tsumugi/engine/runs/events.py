@@ -90,6 +90,9 @@ def join(draft: Draft, node: NodeRecord, waiters: str) -> None:
 def reconcile(draft: Draft, ref: Ref) -> None:
     """Wakes the waiters of an event that has come, or of a topic that has a message."""
     waiters = keys.event_waiters(ref.owner, ref.part)
+    draft.data.need((keys.timer(ref), Range(waiters, PAGE)))
+    # A later post sets the timer anew, for waiters that this page may lack.
+    draft.data.read(keys.timer(ref))
     page = draft.data.peek(Range(waiters, PAGE))
     for node_id, _ in page:
         draft.data.remove(waiters, node_id)

@@ -24,11 +24,13 @@ IDS_KEPT = 7 * 86400
 
 def post(draft: Draft, run: RunRecord, topic: str, value: str, post_id: str | None) -> bool:
     """Gives False if a post has had this id before."""
-    posted = Member(keys.posted(run.id), f"id {keys.escaped(post_id)}" if post_id else draft.nonce)
-    draft.data.assume(posted, None)
-    if draft.data.read(posted) is not None:
-        # An earlier try of this commit may have got no reply.
-        return draft.in_doubt
+    posted = keys.posted(run.id)
+    # The nonce tells an earlier try of this commit, which got no reply, from another's post.
+    names = [draft.nonce, f"id {keys.escaped(post_id)}"] if post_id else [draft.nonce]
+    for name in names:
+        draft.data.assume(Member(posted, name), None)
+    if found := [name for name in names if draft.data.read(Member(posted, name)) is not None]:
+        return draft.nonce in found
     if run.finished:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run takes messages")
     unread, of_topic = keys.unread(run.id), keys.unread(run.id, topic)
@@ -38,14 +40,15 @@ def post(draft: Draft, run: RunRecord, topic: str, value: str, post_id: str | No
             "has received some"
         )
     if run.restarts:
-        for name, _ in draft.data.peek(Range(posted.key, 2, until=draft.now - IDS_KEPT)):
-            draft.data.remove(posted.key, name)
+        for name, _ in draft.data.peek(Range(posted, 4, until=draft.now - IDS_KEPT)):
+            draft.data.remove(posted, name)
     cell = keys.message(run.id, draft.nonce)
     draft.data.put(cell, f"{draft.now!r} [{dumps(topic)},{value}]")
-    draft.data.insert(*posted, draft.now)
+    for name in names:
+        draft.data.insert(posted, name, draft.now)
     draft.data.insert(unread, cell.field, Next())
     draft.data.insert(of_topic, cell.field, Like(unread))
-    for key in cell.key, posted.key, unread, of_topic:
+    for key in cell.key, posted, unread, of_topic:
         draft.data.insert(keys.owned(run.id), key, retention.OUTLASTS_RESTART)
     draft.timers.soon(Ref("event", run.id, _waiters_name(topic)))
     return True
