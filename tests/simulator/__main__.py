@@ -7,7 +7,8 @@ import traceback
 from collections import Counter
 from hashlib import blake2b
 
-from tests.simulator.scenario import simulate
+from tests.simulator.conversations import Conversation
+from tests.simulator.scenario import Storm, simulate
 from tests.simulator.world import EPOCH, Violation
 
 
@@ -25,11 +26,15 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--trace", action="store_true", help="print every commit")
+    parser.add_argument(
+        "--conversations", action="store_true", help="workflows with messages and restarts"
+    )
     options = parser.parse_args()
+    scenario = Conversation if options.conversations else Storm
     totals, history, failed, began = Counter(), blake2b(digest_size=8), [], time.monotonic()
     for seed in range(options.first, options.first + options.seeds):
         try:
-            tally, digest = simulate(seed, trace if options.trace else None)
+            tally, digest = simulate(seed, trace if options.trace else None, scenario)
         except Exception as error:
             failed.append(seed)
             problem = error if isinstance(error, Violation) else traceback.format_exc()

@@ -36,6 +36,8 @@ class Execution:
     given_up: bool = False
     raised: bool = False
     result: str | None = None
+    # The input that it has given to `step.restart`.
+    restart: str | None = None
 
 
 @dataclass
@@ -160,16 +162,21 @@ class Monitor:
             self.check((run_id, record.nonce) not in self._started, "started twice:", run_id)
             self._started.add((run_id, record.nonce))
             self.check(view is None or view.record.deleting, "a run was overwritten:", run_id)
-            path = decode(self.memory.text(keys.run(run_id, "input")) or None)
-            nodes = {node_id: NodeRecord().place(record, node_id) for node_id in record.shape.by_id}
-            self.runs[run_id] = RunView(record, path, nodes)
             self.world.tally["runs"] += 1
-            return self.runs[run_id], None
+            return self._new_view(record), None
         before, view.record = view.record, record
+        if record.restarts != before.restarts:
+            view = self._new_view(record, resumed_at=view.resumed_at, began_at=self.world.now)
         view.was_aborted |= bool(record.abort)
         for node in view.nodes.values():
             node.run = record
         return view, before
+
+    def _new_view(self, record, **times):
+        path = decode(self.memory.text(keys.run(record.id, "input")) or None)
+        nodes = {node_id: NodeRecord().place(record, node_id) for node_id in record.shape.by_id}
+        self.runs[record.id] = RunView(record, path, nodes, **times)
+        return self.runs[record.id]
 
     def _load_node(self, view, node_id, text):
         before = view.nodes.pop(node_id, None)
@@ -283,6 +290,8 @@ class Monitor:
         if run.finished and (fresh or not before.finished):
             self._finishes[run.id] += 1
             self.world.tally[f"runs {run.state}"] += 1
+            outcomes.check_end(self, view)
+        elif run.is_restarting and not before.is_restarting:
             outcomes.check_end(self, view)
 
     def _check_group(self, run):

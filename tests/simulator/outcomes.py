@@ -46,6 +46,7 @@ def value(monitor, node):
 
 
 def check_end(monitor, view):
+    """Also for a run that begins to restart, which would otherwise have completed."""
     run, check = view.record, monitor.check
     for node in view.nodes.values():
         name = f"{run.id} {node.id} is {node.state} ({node.error and node.error.summary}):"
@@ -58,7 +59,8 @@ def check_end(monitor, view):
             _check_work(monitor, view, node, name)
     failed = any(view.nodes[node_id].state in model.FAILED for node_id in run.shape.by_id)
     wanted = run.abort.state if run.abort else "FAILED" if failed else "COMPLETED"
-    check(run.state == wanted, run.id, "is", run.state, "and should be", wanted)
+    state = "COMPLETED" if run.is_restarting else run.state
+    check(state == wanted, run.id, "is", state, "and should be", wanted)
     check(run.state != "FAILED" or run.error, run.id, "failed with no error")
     lost = sum(n.state in model.FAILED for n in view.nodes.values() if n.fan_out or n.is_detached)
     counted = int(monitor.memory.text(keys.run(run.id, "failed children")) or 0)
@@ -163,7 +165,7 @@ def _planned_children(monitor, view, node):
     if node.kind == "fan_out":
         spec = _spec(monitor, view, node.id)
         return [monitor.plan.key(spec, n) for n in monitor.plan.items(f"{view.path}/{node.id}")]
-    is_task = node.kind == "task" and node.task in TASKS
+    is_task = node.kind == "task" and node.task in monitor.plan.spawners
     return list(monitor.plan.spawns(monitor.payload(node)[0])) if is_task else []
 
 

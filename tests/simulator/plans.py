@@ -49,6 +49,9 @@ class WorkflowPlan:
 class Plan:
     """``timeless`` leaves out all whose outcome depends on timing, which the model lacks."""
 
+    # The tasks whose bodies spawn.
+    spawners = tuple(TASKS)
+
     def __init__(self, seed, *, timeless):
         self.seed, self.timeless = seed, timeless
         self._random = rng = Random(f"plan {seed}")

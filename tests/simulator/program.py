@@ -173,15 +173,18 @@ class Program:
         execution = self.monitor.body_started(current_attempt.get())
         self.calls[path].append(given)
         number = len(self.calls[path])
-        for key, task in self.plan.spawns(path).items():
-            target = task if task in TASKS else self.target(task)
-            context().spawn(key, target, self.input(task, f"{path}:{key}"))
+        self._spawn(path)
         self.take_time(path, number)
         if self.plan.fails(path, number):
             execution.raised = True
             raise PlannedError(path)
         execution.result = f"{path}#{number}"
         return execution.result
+
+    def _spawn(self, path):
+        for key, task in self.plan.spawns(path).items():
+            target = task if task in TASKS else self.target(task)
+            context().spawn(key, target, self.input(task, f"{path}:{key}"))
 
     def take_time(self, path, number):
         self.world.hazard_in_body(path)

@@ -1,6 +1,6 @@
 """One seed: users start, cancel and resume runs in a storm; then all must end and be swept."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from hashlib import blake2b
 
@@ -27,11 +27,13 @@ _LASTING = ("worker:", keys.WORKERS, keys.TIMERS, keys.CAPACITY.key, "served", "
 class Stage:
     """A cluster that runs a plan under the monitor's eyes."""
 
+    program_class = Program
+
     def __init__(self, plan, world, **settings):
         self.plan, self.world, self.random = plan, world, world.random
         concurrency = self.random.choice([None, None, None, 1, 3])
         settings = Settings(lease=LEASE, concurrency=concurrency, **settings)
-        self.program = Program(plan, settings, world)
+        self.program = self.program_class(plan, settings, world)
         self.cluster = Cluster(world, self.program)
         self.memory = self.cluster.store.memory
         self.monitor = self.program.monitor = Monitor(world, self.program, self.memory)
@@ -74,10 +76,14 @@ class Stage:
 
 
 class Storm(Stage):
+    plan_class = Plan
+    # Those that it needs besides the usual ones.
+    stubs = nullcontext
+
     def __init__(self, seed, world):
         rng = world.random
         super().__init__(
-            Plan(seed, timeless=False),
+            self.plan_class(seed, timeless=False),
             world,
             keep_finished=rng.choice([0, 4, 2 * LEASE]),
             keep_failed=rng.choice([1, 2 * LEASE]),
@@ -107,16 +113,20 @@ class Storm(Stage):
         for name in self._schedulable:
             if self.memory.exists(keys.schedules(name)):
                 self._with_runtime(name).remove_schedule("tick")
-        self.settle(self._send_events)
+        self.settle(self._answer)
         self._await_sweep()
 
-    def _plan_users(self):
-        rng, at = self.random, self._at
+    def _targets(self):
+        rng = self.random
         names = ["trunk", "trunk", "trunk", "branch", "work", "work", rng.choice(list(TASKS))]
         if canvas_names := self.plan.canvas_names:
             names += ["canvas0"] * 6 + [rng.choice(canvas_names)]
             if rng.random() < 0.3:
-                at(self._soon(), self._start_and_be_struck)
+                self._at(self._soon(), self._start_and_be_struck)
+        return names
+
+    def _plan_users(self):
+        rng, at, names = self.random, self._at, self._targets()
         name = rng.choice(names)
         for number in range(rng.randint(2, 4)):
             name = name if rng.random() < 0.6 else rng.choice(names)
@@ -131,7 +141,7 @@ class Storm(Stage):
         for _ in range(rng.choice([0, 3, 8])):
             at(rng.uniform(0, self.length), self._resume)
         for _ in range(2):
-            at(self._soon(), self._send_events)
+            at(self._soon(), self._answer)
         if rng.random() < 0.15:
             task = rng.choice([*TASKS, "work"])
             for paused in True, False, True:
@@ -186,7 +196,8 @@ class Storm(Stage):
             self._handle(view).resume(node_id)
             self.world.tally["resumes"] += 1
 
-    def _send_events(self):
+    def _answer(self):
+        """Gives the nodes what they wait for."""
         for view in self.live():
             for name in sorted({n for node in view.nodes.values() for n in node.awaits_events}):
                 if self.memory.text(keys.event(view.record.id, name)) is None:
@@ -225,11 +236,11 @@ class Storm(Stage):
         return left
 
 
-def simulate(seed, observer=None):
+def simulate(seed, observer=None, scenario=Storm):
     """Raises `Violation`. Gives the tally, and a digest of every commit and its time."""
     world = World(seed)
-    with stubbed(world):
-        storm = Storm(seed, world)
+    with stubbed(world), scenario.stubs(world):
+        storm = scenario(seed, world)
         if observer:
             storm.cluster.store.observers.insert(0, partial(observer, world))
         world.run(storm.direct)

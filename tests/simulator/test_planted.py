@@ -9,10 +9,12 @@ from celery_tsumugi.engine.cluster import holders, messages
 from celery_tsumugi.engine.data import Data
 from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.engine.nodes import assignments, declared, journal, redo, transitions
+from celery_tsumugi.engine.runs import mail, retention
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Next
 from tests.simulator import test_model
-from tests.simulator.scenario import simulate
+from tests.simulator.conversations import Conversation
+from tests.simulator.scenario import Storm, simulate
 from tests.simulator.world import Violation
 
 
@@ -108,11 +110,35 @@ def a_failed_write_is_not_made_again(patch):
 )
 def test_the_simulator_finds(monkeypatch, plant, symptom):
     plant(monkeypatch)
+    find(symptom, Storm)
+
+
+def the_first_topic_goes_first(patch):
+    patch.setattr(mail, "min", lambda found: found[0], raising=False)
+
+
+def a_restart_deletes_the_mail(patch):
+    patch.setattr(retention, "OUTLASTS_RESTART", 0)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (the_first_topic_goes_first, "and not the oldest"),
+        (a_restart_deletes_the_mail, "a restart has lost messages"),
+    ],
+)
+def test_a_conversation_finds(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    find(symptom, Conversation)
+
+
+def find(symptom, scenario):
     # A planted fault may show in another way first, as a forgotten sleep that never ends does.
     others = []
     for seed in range(500):
         try:
-            simulate(seed)
+            simulate(seed, scenario=scenario)
         except Violation as violation:
             if re.search(symptom, str(violation)):
                 return
