@@ -25,6 +25,7 @@ from celery_tsumugi.errors import (
     NotInRunError,
 )
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.failure import clip
 from celery_tsumugi.model.names import Id, as_datetime, check_id, suggestion
 from celery_tsumugi.model.options import NodeOptions
@@ -82,7 +83,9 @@ class Context(ABC):
         """Adds a line to the node's log, unless the code is `replaying`."""
 
     @abstractmethod
-    def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
+    def spawn(
+        self, id: Id, task: Any, input: Args[...] | Any = None, **options: Unpack[NodeOptions]
+    ) -> None:
         """Adds a child, which is created together with this attempt's success."""
 
     @abstractmethod
@@ -146,7 +149,9 @@ class NodeContext(Context):
         logger.info("%s %s: %s", self.run_id, self.node_id, line)
         self._attempt.try_commit(partial(journal.log, message=line))
 
-    def spawn(self, id: Id, task: Any, input: Any = None, **options: Unpack[NodeOptions]) -> None:
+    def spawn(
+        self, id: Id, task: Any, input: Args[...] | Any = None, **options: Unpack[NodeOptions]
+    ) -> None:
         with refusing(InvalidInputError):
             key = check_id(id, "a spawned child's id")
         if (scope := current_scope.get()) and scope.name:

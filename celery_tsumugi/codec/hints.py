@@ -45,7 +45,7 @@ def hints_of(function: Callable[..., Any], more: dict[str, Any] | None = None) -
         holder = type("Holder", (), {"__annotations__": {name: hint}})
         try:
             hints.update(typing.get_type_hints(holder, names, names, include_extras=True))
-        except (NameError, AttributeError, TypeError):
+        except (NameError, AttributeError, TypeError, SyntaxError):
             continue
     return hints
 
@@ -106,6 +106,21 @@ def has_fields(kind: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def field_hints(kind: type) -> dict[str, Any]:
+    """Not for use at import, since it would remember that a later class is missing."""
+    if issubclass(kind, BaseModel) and not kind.__pydantic_complete__:
+        # Pydantic does this at the first validation, which a process that only reads never makes.
+        kind.model_rebuild(raise_errors=False)
+    return _resolved_fields(kind)
+
+
+def fields_so_far(kind: type) -> dict[str, Any]:
+    """Every field, with `Any` where its annotation cannot be resolved yet."""
+    bases = () if issubclass(kind, BaseModel) else kind.__mro__
+    names = (name for base in bases for name in getattr(base, "__annotations__", ()))
+    return dict.fromkeys(names, Any) | _resolved_fields(kind)
+
+
+def _resolved_fields(kind: type) -> dict[str, Any]:
     if issubclass(kind, BaseModel):
         return {name: info.annotation for name, info in kind.model_fields.items()}
     return {name: hint for base in reversed(kind.__mro__) for name, hint in hints_of(base).items()}

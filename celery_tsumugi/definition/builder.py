@@ -260,6 +260,10 @@ class FlowBuilder(Generic[I]):
             shape = NodeShape("", Kind.EVENT, timeout=seconds)
             return self._declare(shape, id, None, dict(placement), when=when)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def owns(self, node: object) -> bool:
         return isinstance(node, Node) and node.builder is self
 

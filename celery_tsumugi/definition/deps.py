@@ -34,6 +34,9 @@ class Node(Generic[R_co]):
         def values(self):
             raise FlowDefinitionError(f"{self.id!r} is no fan-out, so write .result, not .values")
 
+        def __getattr__(self, name):
+            raise AttributeError(f"a node has no {name!r}; for its result's, write .result.{name}")
+
 
 class FanOutNode(Node[FanOut[R_co]]):
     """A declared fan-out. The type argument is its children's results'."""

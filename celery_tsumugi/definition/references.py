@@ -11,6 +11,7 @@ from celery_tsumugi.errors import FlowDefinitionError
 # Begins each reference's repr, which is how one is found in a text that was made with `!r`.
 MARK = "<reference to "
 CURE = "Pass it on whole, or compute with it in a callback, as in `lambda i, d: ...`"
+CALL_IT = "call it in a callback, as in `lambda i, d: ...`"
 
 
 class Part(NamedTuple):
@@ -54,11 +55,16 @@ class Reference:
     __slots__ = ("_source",)
 
     def __init__(self, source: Source) -> None:
+        if getattr(source.builder, "is_closed", False):
+            raise FlowDefinitionError(
+                f"{source} is a reference, which serves only while its own flow is declared. In a "
+                "callback, write `i` for the input and `d[node]` for a result."
+            )
         self._source = source
 
     def __getattr__(self, name: str) -> "Reference":
         if name.startswith("_"):
-            raise AttributeError(name)
+            raise AttributeError(f"a reference cannot stand for {name}; read it in a callback")
         return self._part(Part(True, name))
 
     def __getitem__(self, key: object) -> "Reference":

@@ -14,7 +14,8 @@ from pydantic import BaseModel
 
 from celery_tsumugi import compat
 from celery_tsumugi.codec import callables, hints
-from celery_tsumugi.definition.references import Part, Source, is_reference, source_of
+from celery_tsumugi.codec.fan_outs import FanOut
+from celery_tsumugi.definition.references import CALL_IT, Part, Source, is_reference, source_of
 from celery_tsumugi.definition.registry import as_runnable, is_task
 from celery_tsumugi.definition.templates import Template
 from celery_tsumugi.model.args import Args
@@ -51,8 +52,15 @@ def check(
             hint_at(source)
     if "over" in templates:
         check_items(over)
+    if is_reference(over):
+        _check_has_items(source_of(over), hint_at(source_of(over)))
     if "input" in templates:
         check_arguments(app, target, templates["input"].value, hint_at)
+    elif callbacks.get("input") is None:
+        is_fan_out = "over" in callbacks
+        gets = "only the item" if is_fan_out else "no arguments, not even the result before it"
+        cure = f". Without input=Args(...) it gets {gets}"
+        _check_call(app, target, Args(None) if is_fan_out else Args(), cure)
     return [source for template in templates.values() for source in template.sources]
 
 
@@ -93,10 +101,13 @@ def _hint_of_part(hint: Any, part: Part, whole: Source) -> Any:
     kind, arguments = _split(hint)
     if not isinstance(kind, type):
         return Any
-    fields = hints.field_hints(kind) if hints.has_fields(kind) else None
+    fields = hints.fields_so_far(kind) if hints.has_fields(kind) else None
     if part.is_attribute:
-        if (kind is dict or hints.is_typed_dict(kind)) and not hasattr(dict, part.key):
+        if kind is dict or hints.is_typed_dict(kind):
             raise ValueError(f"{whole} is a dict, so write {whole}[{part.key!r}]")
+        is_method = inspect.isfunction(inspect.getattr_static(kind, part.key, None))
+        if is_method and fields is not None and part.key not in fields:
+            raise ValueError(f"{whole}{part} is a method; {CALL_IT}")
         if fields is None or _takes_any(kind) or part.key in fields or hasattr(kind, part.key):
             return (fields or {}).get(part.key, Any)
     elif hints.is_typed_dict(kind) and fields and type(part.key) is str:
@@ -136,6 +147,14 @@ def check_items(value: Any) -> None:
         raise ValueError(f"over must be a reference, a list or a function of (i, d), not {value!r}")
 
 
+def _check_has_items(source: Source, hint: Any) -> None:
+    kind = _split(hint)[0]
+    if kind is FanOut:
+        raise ValueError(f"{source} is only a fan-out's summary; write {source.node_id}.values")
+    if kind in _SCALARS:
+        raise ValueError(f"over needs items, such as a list, but {source} is a {kind.__name__}")
+
+
 def check_arguments(app: Celery, target: Any, value: Any, hint_at: Callable[[Source], Any]) -> None:
     """Checks that the task can be called with this ``input``."""
     if runnable := as_runnable(target):
@@ -155,6 +174,12 @@ def check_arguments(app: Celery, target: Any, value: Any, hint_at: Callable[[Sou
             "input must be Args(...), a dict of keyword arguments or a function, "
             f"not a {type(value).__name__}"
         )
+    _check_call(app, target, value)
+
+
+def _check_call(app: Celery, target: Any, value: Args[...], cure: str = "") -> None:
+    if as_runnable(target):
+        return
     function = compat.task_function(target) if is_task(target) else None
     if function and (_is_strict(app) if function.typing is None else function.typing):
         # A wrapper may add arguments, so only its own parameters count.
@@ -163,7 +188,8 @@ def check_arguments(app: Celery, target: Any, value: Any, hint_at: Callable[[Sou
             signature.bind(*[None] * function.takes_self, *value.args, **value.kwargs)
         except TypeError as error:
             name = getattr(function.run, "__name__", "the task")
-            raise ValueError(f"{name}{_shown(signature)} cannot take its input: {error}") from None
+            problem = f"{name}{_shown(signature)} cannot take its input: {error}"
+            raise ValueError(problem + cure) from None
 
 
 def _is_strict(app: Celery) -> bool:

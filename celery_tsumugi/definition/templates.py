@@ -1,6 +1,8 @@
 """`Template`: a value with references in it, which serves wherever a callback does."""
 
 import dataclasses
+import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,11 +10,18 @@ from pydantic import BaseModel, ValidationError
 
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.definition.deps import Node, values_of
-from celery_tsumugi.definition.references import CURE, MARK, Source, is_reference, source_of
+from celery_tsumugi.definition.references import (
+    CALL_IT,
+    CURE,
+    MARK,
+    Source,
+    is_reference,
+    source_of,
+)
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
 
-_TAKEN_APART = Args, list, tuple, dict
+_TAKEN_APART = Args, list, tuple, dict, slice
 
 
 class Template:
@@ -34,6 +43,8 @@ def _fill(value: Any, named: Mapping[str, Any]) -> Any:
         return _look_up(source_of(value), named)
     if kind is Args:
         return Args(*_fill(value.args, named), **_fill(value.kwargs, named))
+    if kind is slice:
+        return slice(*_fill(_inside(value), named))
     if kind is dict:
         return {key: _fill(item, named) for key, item in value.items()}
     return kind(_fill(item, named) for item in value) if kind in _TAKEN_APART else value
@@ -43,13 +54,17 @@ def _look_up(source: Source, named: Mapping[str, Any]) -> Any:
     value = _ROOTS[source.root](named, Node(source.node_id or "", source.builder))
     for count, part in enumerate(source.path):
         key = _fill(part.key, named)
+        is_key = part.is_attribute and isinstance(value, Mapping) and key in value
         try:
             value = getattr(value, key) if part.is_attribute else value[key]
         except (AttributeError, LookupError, TypeError) as error:
             # Not the value itself, which may be a secret.
             problem = f"{source.up_to(count)} is a {type(value).__name__}, which has no {part}"
-            is_key = part.is_attribute and isinstance(value, Mapping) and key in value
             raise LookupError(problem + f"; write [{key!r}]" * is_key) from error
+        # As a condition, it would always be true.
+        if part.is_attribute and (inspect.ismethod(value) or inspect.isbuiltin(value)):
+            cure = f"write [{key!r}]" if is_key else CALL_IT
+            raise LookupError(f"{source.up_to(count + 1)} is a method; {cure}")
     return value
 
 
@@ -97,9 +112,16 @@ def refuse_references(value: object, place: str, cure: str) -> None:
 
 @contextmanager
 def refusing_references_in_models(flow: str) -> Iterator[None]:
-    """A model refuses a reference before any node sees it."""
+    """A model, or a function such as ``timedelta``, refuses a reference before a node sees it."""
     try:
         yield
+    except TypeError as error:
+        if not re.search(r"\bReference\b(?![.(])", str(error)):
+            raise
+        raise FlowDefinitionError(
+            f"flow {flow!r} gives a reference, which has no value until the flow runs, to a "
+            f"function ({error}). {CURE}."
+        ) from error
     except ValidationError as error:
         if not any(is_reference(problem["input"]) for problem in error.errors()):
             raise

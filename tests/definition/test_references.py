@@ -1,6 +1,7 @@
 """References stand for values of a run, and their misuse is found at import."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import NamedTuple
 
 import pytest
@@ -18,6 +19,7 @@ from celery_tsumugi import (
     Tsumugi,
     context,
 )
+from celery_tsumugi.codec import hints
 from celery_tsumugi.graphs import to_dot, to_mermaid, to_svg
 from celery_tsumugi.testing import run_locally, simulate_flow
 
@@ -41,6 +43,9 @@ class Order(BaseModel):
     @property
     def label(self):
         return f"order {self.number}"
+
+    def is_paid(self):
+        return False
 
 
 @dataclass
@@ -142,6 +147,57 @@ def test_a_part_that_is_missing_in_a_run_fails_the_node_and_shows_no_value(rig):
     assert "hunter2" not in run.status().error
 
 
+@pytest.mark.parametrize(
+    ("when", "message"),
+    [
+        (lambda f: f.input.items, "f.input.items is a method; write ['items']"),
+        (lambda f: lambda i, d: f.input, "In a callback, write `i` for the input"),
+    ],
+)
+def test_a_condition_that_is_no_value_fails_its_node(rig, when, message):
+    flow = rig.flow(name="flow")(lambda f: f.node("a", rig.echo, when=when(f)))
+    assert message in flow.start({"items": []}).status().error
+
+
+def test_a_slice_may_end_at_a_reference(rig):
+    @rig.flow
+    def flow(f):
+        return give(f, rig, f.input["rows"][1 : f.input["end"]])
+
+    assert result(rig, flow, {"rows": [1, 2, 3, 4], "end": 3}) == [2, 3]
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "model"])
+def test_a_field_may_name_a_class_that_is_defined_after_the_flow(rig, monkeypatch, kind):
+    class Parcel(BaseModel if kind == "model" else object):
+        weight: int
+        receipt: "Later"  # noqa: F821
+
+    if kind == "dataclass":
+        dataclass(Parcel)
+
+    @rig.task
+    def pack() -> Parcel:
+        return {"weight": 1, "receipt": {"total": 2}}
+
+    @rig.flow
+    def flow(f):
+        parcel = f.node("pack", pack).result
+        return give(f, rig, [parcel.weight, parcel.receipt.total])
+
+    monkeypatch.setitem(globals(), "Later", Receipt)
+    assert hints.field_hints(Parcel)["receipt"] is Receipt
+    assert result(rig, flow) == [1, 2]
+
+
+def test_an_annotation_that_is_prose_says_nothing(rig):
+    @rig.task
+    def total() -> "the sum, in cents":  # noqa: F722
+        return 3
+
+    assert result(rig, rig.flow(name="f")(lambda f: give(f, rig, f.node("a", total).result))) == 3
+
+
 def test_references_make_the_version_that_callbacks_make(rig):
     def with_references(f):
         first = f.node("a", rig.echo, input=Args(1))
@@ -187,8 +243,14 @@ MISTAKES = [
     (lambda f, r: give(f, r, f.input.address.city), r"write f.input.address\['city'\]"),
     (lambda f, r: give(f, r, f.input.address["town"]), "no field 'town'"),
     (lambda f, r: f.fan_out("a", r.echo, over=f.input.lines, key=f.item.id), "no field 'id'"),
-    (lambda f, r: give(f, r, f.node("a", r.cost).result.sum), "Receipt, which has no field"),
-    (lambda f, r: give(f, r, f.fan_out("a", r.cost, over=[]).values[0].sum), "no field 'sum'"),
+    (
+        lambda f, r: give(f, r, f.node("a", r.cost, input=Args(1, 2)).result.sum),
+        "Receipt, which has no field",
+    ),
+    (
+        lambda f, r: give(f, r, f.fan_out("a", r.cost, over=[], input=f.item).values[0].sum),
+        "no field 'sum'",
+    ),
     (lambda f, r: give(f, r, f.node("a", r.echo).values), "no fan-out.* .result"),
     (lambda f, r: give(f, r, f.node("a", r.echo)), r"node itself.* \.result"),
     (lambda f, r: give(f, r, Receipt(f.input.number)), "a Receipt holds the reference"),
@@ -198,6 +260,16 @@ MISTAKES = [
     (lambda f, r: f.node("a", r.echo, after=f.input), "after must be a list of nodes"),
     (lambda f, r: f.node("a", r.echo, input=f.input), r"write Args\(f.input\)"),
     (lambda f, r: f.node("a", r.echo, input=5), "input must be Args"),
+    (lambda f, r: f.node("a", r.cost), "'count'. Without input=.* no arguments"),
+    (lambda f, r: f.fan_out("a", r.cost, over=[1]), "'price'. Without input=.* only the item"),
+    (lambda f, r: f.fan_out("a", r.echo, over=f.input.number), "over needs items.* int"),
+    (
+        lambda f, r: f.fan_out("b", r.echo, over=f.fan_out("a", r.echo, over=[]).result),
+        "write a.values",
+    ),
+    (lambda f, r: f.node("a", r.echo, when=f.input.is_paid), "is_paid is a method; call it"),
+    (lambda f, r: give(f, r, f.input.prices.items), r"write f.input.prices\['items'\]"),
+    (lambda f, r: timedelta(days=f.input.number), "to a function.* callback"),
     (lambda f, r: f.node("a", r.cost, input=Args(1)), r"cost\(count, price\).* 'price'"),
     (lambda f, r: f.node("a", r.cost, input=Args(1, 2, tax=3)), "unexpected keyword.* 'tax'"),
 ]
