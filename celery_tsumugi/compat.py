@@ -1,10 +1,11 @@
-"""Every private name of Celery, kombu, billiard and redis-py that we use, and every patch on one.
+"""Every private name of Celery, its libraries and asyncio that we use, and every patch on one.
 
 Each function says why no public way serves. Where versions differ, it looks for the feature and
 never at a version number. `check` refuses a later Celery that lacks something, so that a new name
 here needs a row in `_ATTRIBUTES` or `_MENTIONS`. A test keeps such names out of all other modules.
 """
 
+import asyncio
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -679,3 +680,22 @@ def is_tls_advice(error: ValueError) -> bool:
 
     names = "E_REDIS_SSL_CERT_REQS_MISSING_INVALID", "E_REDIS_SSL_PARAMS_AND_SCHEME_MISMATCH"
     return any(str(error) == getattr(redis, name, None) for name in names)
+
+
+# asyncio, which has no public way to tell any of these.
+
+
+def awaited_by(task: "asyncio.Task[Any]") -> "asyncio.Future[Any] | None":
+    return getattr(task, "_fut_waiter", None)
+
+
+def is_retrieved(task: "asyncio.Task[Any]") -> bool:
+    """Whether it has ended, and somebody has seen its exception if it has one."""
+    return task.done() and not getattr(task, "_log_traceback", False)
+
+
+def has_asyncio_timeout() -> bool:
+    """Whether the clock of a ``timeout``, a ``wait_for`` or a ``wait`` is running on this loop."""
+    timers = getattr(asyncio.get_running_loop(), "_scheduled", ())
+    calls = (timer._callback for timer in timers if not timer.cancelled())
+    return any(getattr(c, "__module__", "") in ("asyncio.timeouts", "asyncio.tasks") for c in calls)

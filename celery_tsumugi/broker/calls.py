@@ -145,16 +145,18 @@ class Call:
         self._given = message_format.as_sent(self.task, self.arguments)
         name, queue = self.message.task, self.message.queue or None
         send = self.task.apply_async if self.task else partial(self.app.send_task, name)
+        # A tuple, as from `delay()`, since monitors show its repr.
+        arguments = tuple(self.arguments[0]), self.arguments[1]
         options = {"queue": queue, "task_id": self.task_id, **self.celery_options}
         if self.run_headers:
             # A patch on `apply_async` may copy them to where the task will look.
             options["headers"] = {**self.run_headers, **(options.get("headers") or {})}
-        self.run(partial(send, *self.arguments, origin=self.origin(), **options))
+        self.run(partial(send, *arguments, origin=self.origin(), **options))
         error = self.reason.error if isinstance(self.reason, Declined) else None
         if self.task and error and error.type == "TypeError":
             # During a deploy, the arguments may be meant for another version of the task.
             send = _without_argument_check(self.task).apply_async
-            self.run(partial(send, *self.arguments, origin=self.origin(), **options))
+            self.run(partial(send, *arguments, origin=self.origin(), **options))
 
     def envelope(self) -> dict[str, Any]:
         """Without an override, only a signal's handler may have changed the arguments."""

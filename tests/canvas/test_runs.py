@@ -9,7 +9,7 @@ from celery.exceptions import TimeoutError as ResultTimeoutError
 from kombu.exceptions import EncodeError
 
 from celery_tsumugi import Args, RunFailedError
-from tests.support.cluster import reaches, settle, states, unique
+from tests.support.cluster import reaches, settle, states, task_events, unique
 from tests.support.servers import eventually
 
 
@@ -144,6 +144,15 @@ def test_a_revoked_member_fails_its_chord_until_a_resume(c):
     assert (run.wait(60), run.async_result.parent[0].get(60)) == (4, 2)
 
 
+def test_a_task_is_revoked_by_its_stamp(c):
+    gate, stamp = unique(), unique()
+    (later := c.add.s(1)).stamp(order=stamp)
+    run = c.tsumugi.start(c.hold.s(gate) | later)
+    c.app.control.revoke_by_stamped_headers({"order": stamp}, reply=True, limit=1, timeout=60)
+    c.kit.open(gate)
+    assert (settle(run).state, run.async_result.state) == ("FAILED", "REVOKED")
+
+
 def test_an_expired_task_is_revoked_and_so_is_the_rest_of_its_chain(c):
     expired = c.add.s(1, 1).set(expires=datetime.now(UTC) - timedelta(seconds=5))
     run = c.tsumugi.start(expired | c.add.s(1))
@@ -230,6 +239,22 @@ def test_a_rejected_task_fails_its_chain(c):
     run = c.tsumugi.start(c.control.s("reject") | c.echo.s())
     assert "Reject" in settle(run).error
     assert [each.state for each in results_in(run.async_result)] == ["FAILURE"] * 2
+
+
+def test_a_monitor_sees_each_task_under_its_own_id(new_cluster):
+    c = new_cluster("durable")
+    with task_events(c) as events:
+        c.worker("-E")
+        body = c.tsumugi.start(chord([c.add.s(1, 2)], c.total.s())).async_result
+        eventually(lambda: [e for e in events if e["type"] == "task-succeeded"][1:])
+    state = c.app.events.State()
+    for event in events:
+        state.event(event)
+    seen = [state.tasks[result.id] for result in (body.parent[0], body)]
+    assert [(task.name, task.args, task.state, task.result) for task in seen] == [
+        (c.add.name, "(1, 2)", "SUCCESS", "3"),
+        (c.total.name, "([3],)", "SUCCESS", "3"),
+    ]
 
 
 def test_a_chords_list_is_not_bound_by_the_size_of_a_value(new_cluster):

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from celery_tsumugi import compat
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body import coroutines
 from celery_tsumugi.body.attempt import Halt, Scope
@@ -190,7 +191,7 @@ class Branches:
         parked = list(self._parked.values())
         earlier = self._replay.attempt.scope.halt
         halt = Halt(merge([*([earlier.outcome] if earlier else []), *(p[1] for p in parked)]))
-        if isinstance(halt.outcome, Suspended) and _has_timeout():
+        if isinstance(halt.outcome, Suspended) and compat.has_asyncio_timeout():
             self._replay.attempt.fatal = NonRecoverableError(_LOST_TIMEOUT)
             halt = Halt(Stopped(_LOST_TIMEOUT))
         for scope, _ in parked:
@@ -211,8 +212,7 @@ class Branches:
         if time.monotonic() - self._active_at >= lease:
             return True
         for task in asyncio.all_tasks() - {self._conductor}:
-            # asyncio has no public way to tell what a task waits for.
-            waiter = getattr(task, "_fut_waiter", None)
+            waiter = compat.awaited_by(task)
             if waiter is None or waiter.done():
                 return False
             if task not in self._stepping and not _is_passive(task, waiter):
@@ -229,13 +229,6 @@ class Branches:
 def _end(future: "asyncio.Future[None]") -> None:
     if not future.done():
         future.set_result(None)
-
-
-def _has_timeout() -> bool:
-    """asyncio has no public way to list its timers."""
-    timers = getattr(asyncio.get_running_loop(), "_scheduled", ())
-    calls = (timer._callback for timer in timers if not timer.cancelled())
-    return any(getattr(c, "__module__", "") in ("asyncio.timeouts", "asyncio.tasks") for c in calls)
 
 
 def _is_passive(task: "asyncio.Task[Any]", waiter: "asyncio.Future[Any]") -> bool:

@@ -14,6 +14,7 @@ from typing import Protocol
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from celery_tsumugi import compat
 from celery_tsumugi.body.attempt import Attempt, Scope
 from celery_tsumugi.body.coroutines import current_branch
 from celery_tsumugi.body.steps import caught
@@ -129,9 +130,7 @@ def _has_seen(me: object, branch: object, scope: Scope) -> bool:
     """Whether this branch goes on after the failures of that one. A pool may reuse a thread."""
     if not isinstance(branch, asyncio.Task):
         return me is branch and me is scope.branch
-    # asyncio has no public way to tell whether a task's exception has been retrieved.
-    is_retrieved = branch.done() and not getattr(branch, "_log_traceback", False)
-    return me is branch or (me is scope.branch and is_retrieved)
+    return me is branch or (me is scope.branch and compat.is_retrieved(branch))
 
 
 def _within(error: BaseException | None) -> Iterator[BaseException]:

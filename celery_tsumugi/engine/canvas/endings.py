@@ -97,7 +97,10 @@ def final_state(draft: Draft, node: NodeRecord, blame: Blame | None) -> FinalSta
     call = node.task, task_id, options, payload, node.queue
     final = FinalState(node.ref, *call, node.retries, node.worker)
     if blame:
-        return final._replace(cause=failures.cause_of(draft, run_id, blame), blame=blame)
+        # Its process may have died between the tracer's SUCCESS and the commit.
+        is_lost = blame.fault is Fault.LOST and blame.node == node.id
+        cause = failures.cause_of(draft, run_id, blame)
+        return final._replace(cause=cause, blame=blame, ousts_success=is_lost)
     return final._replace(value=results.result_of(draft, node))
 
 

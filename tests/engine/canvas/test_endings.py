@@ -31,6 +31,17 @@ def test_a_lost_task_stalls_and_its_errbacks_fire_once(rig):
     assert (run.status().state, run.status().error_node, rig.calls) == ("FAILED", "main:0", [])
 
 
+def test_a_task_that_is_lost_just_after_its_success_was_stored_shows_as_lost(rig):
+    r = Results(rig)
+    run = rig.tsumugi.start(r.part("a") | r.part("b"))
+    rig.app.backend.store_result(r.ids["a"], "never committed", "SUCCESS")
+    lose(rig, "main:0")
+    assert r.error("a") == "WorkerLostError"
+    run.resume()
+    rig.drain()
+    assert (r["a"]["result"], run.wait(0)) == ("a", ["b", "a"])
+
+
 def test_a_lost_member_gives_the_body_a_chord_error(rig):
     r = Results(rig)
     body = r.part("body", link_error=[rig.called.s()])

@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 
+from celery import chord
 from django.contrib.auth.models import Group
 from django.db import connection, transaction
+from django_celery_results.models import TaskResult
 
 from django_tsumugi.conf import get_tsumugi
 
@@ -34,3 +36,16 @@ with transaction.atomic():
     transaction.set_rollback(True)
 survived = tsumugi.runs()[0].id == "renames:regretted"
 assert survived == (connection.vendor == "postgresql")
+
+rename, accumulate = map(tsumugi.app.signature, ("depot.flows.rename", "celery.accumulate"))
+with transaction.atomic():
+    canvas = chord(
+        [rename.clone(["GROUP 1"]), rename.clone(["none"])], accumulate.clone((), {"index": 0})
+    )
+    tsumugi.start_on_commit(canvas, name="canvas", id="committed")
+    assert tsumugi.runs(flow="canvas") == []
+run = tsumugi.run("canvas:committed")
+assert run.wait(60) == [1, 0]
+ids = [*(member.id for member in run.async_result.parent), run.async_result.id]
+rows = [TaskResult.objects.get(task_id=task_id) for task_id in ids]
+assert [(row.status, row.result) for row in rows] == [("SUCCESS", r) for r in ("1", "0", "[1, 0]")]
