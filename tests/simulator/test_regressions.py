@@ -298,3 +298,17 @@ def test_a_message_in_time_counts_though_the_look_for_it_was_slow(rig):
     calls, run = [], waiting.start()
     rig.pass_time(100)
     assert run.status().result == "in time"
+
+
+def test_a_cancel_does_not_bring_back_the_canvas_that_a_resume_has_discarded(rig):
+    @rig.flow(group="g")
+    def flow(f):
+        f.node("canvas", rig.echo.si(1) | rig.echo.si(2))
+
+    run = flow.start()
+    rig.drain()
+    flow.start()
+    run.resume("canvas")
+    run.cancel()
+    rig.pass_time(100)
+    assert [(node.id, node.state) for node in run.nodes()] == [("canvas", "CANCELLED")]

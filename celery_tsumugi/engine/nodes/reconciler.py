@@ -45,7 +45,7 @@ def reconcile(draft: Draft, ref: Ref) -> None:
         parents.reconcile(draft, node)
     elif node.state is NodeState.WAITING and node.child_run:
         subflows.follow(draft, node)
-    elif node.abort and node.kind in CONTAINERS and node.created_at and not node.work_done:
+    elif node.abort and _has_plan(node) and not node.work_done:
         # Each of its tasks has a result that must show the abort.
         containers.begin(draft, node)
     elif node.abort and node.work_done and node.holds_canvas and not node.kept:
@@ -65,6 +65,12 @@ def reconcile(draft: Draft, ref: Ref) -> None:
             _BY_STATE[node.state](draft, node)
         except CallbackError as error:
             transitions.fail(draft, node, error.failure, error.__cause__)
+
+
+def _has_plan(node: NodeRecord) -> bool:
+    """A flow's node that starts over has only its old one, until it is decided again."""
+    is_undecided = node.declared and node.run.shape.is_flow and node.state is NodeState.PENDING
+    return node.kind in CONTAINERS and bool(node.created_at) and not is_undecided
 
 
 def _pending(draft: Draft, node: NodeRecord) -> None:
