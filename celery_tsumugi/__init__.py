@@ -57,6 +57,7 @@ if TYPE_CHECKING:
         ValueTooLargeError,
     )
     from celery_tsumugi.model.args import Args
+    from celery_tsumugi.model.failure import RunFailure
     from celery_tsumugi.model.options import Backoff, Rate
     from celery_tsumugi.model.shape import Kind, NodeShape
     from celery_tsumugi.model.states import NodeState, RunState
@@ -103,6 +104,7 @@ __all__ = [
     "RunCancelledError",
     "RunChangedError",
     "RunFailedError",
+    "RunFailure",
     "RunNotFoundError",
     "RunPage",
     "RunState",
@@ -131,6 +133,7 @@ _MODULES = (
     "errors",
     "model.states",
     "model.args",
+    "model.failure",
     "model.options",
     "model.shape",
     "codec.fan_outs",

@@ -17,8 +17,8 @@ from celery_tsumugi.body.execution import IncompatibleInputError
 from celery_tsumugi.body.steps.earlier import has_begun
 from celery_tsumugi.definition import beat, binding
 from celery_tsumugi.definition.builder import FlowDefinition
+from celery_tsumugi.definition.handlers import HandledWorkflow
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
-from celery_tsumugi.definition.workflows import WorkflowDefinition
 from celery_tsumugi.engine.runs import cron as cron_times
 from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.errors import InvalidInputError
@@ -121,7 +121,7 @@ class Flow(FlowDefinition[I, R_co], Startable[I, R_co]):
         starting.on_commit(starting.prepare(self.runtime(), self, input, options), using)
 
 
-class Workflow(WorkflowDefinition[I, R_co], Startable[I, R_co]):
+class Workflow(HandledWorkflow[I, R_co], Startable[I, R_co]):
     """A function whose steps are remembered, made by ``@tsumugi.workflow``."""
 
     def start(

@@ -20,7 +20,7 @@ from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.canvas import ERRBACKS
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.records import NodeRecord, RunRecord
-from celery_tsumugi.model.shape import CONTAINERS, Kind, Trigger
+from celery_tsumugi.model.shape import CONTAINERS, AnyTrigger, Kind
 from celery_tsumugi.model.states import FAILED, NodeState
 from celery_tsumugi.model.transaction import Range, Size
 
@@ -179,7 +179,7 @@ class _Way(NamedTuple):
 
     after: Sequence[str]
     role: BoxRole | None = None
-    trigger: Trigger = "success"
+    trigger: AnyTrigger = "success"
     reads: tuple[str, ...] = ()
     has_condition: bool = False
 

@@ -143,6 +143,8 @@ def _or_plain(registry: Registry, rebuild: Callable[[], Any], stored: Any) -> An
 def _run_waits_for(run: RunRecord) -> str | None:
     if run.finished:
         return None
+    if run.pending_state is RunState.FAILED and not run.is_cancelled:
+        return "its on_failure nodes to end"
     if run.abort:
         return f"its nodes to end, since {run.abort.reason}"
     if run.parked:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from celery_tsumugi.model.shape import Kind, Trigger
+from celery_tsumugi.model.shape import AnyTrigger, Kind
 from celery_tsumugi.model.states import NodeState, RunState
 
 BoxRole = Literal["replacement", "added", "link", "errback", "child"]
@@ -139,7 +139,7 @@ class Box:
     # The boxes that it follows, and what it is to them if it is not just the next step.
     after: tuple[str, ...]
     role: BoxRole | None
-    trigger: Trigger
+    trigger: AnyTrigger
     # What it folds, or else the node's children, as `counts_of_children` gives them.
     counts: Mapping[str, int] = field(default_factory=dict)
     # The members that `add_to_chord` has added to a folded group.

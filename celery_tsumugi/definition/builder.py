@@ -46,7 +46,14 @@ from celery_tsumugi.model.names import (
     suggestion,
 )
 from celery_tsumugi.model.options import CheckedOptions, NodeOptions, check_options
-from celery_tsumugi.model.shape import Kind, NodeShape, Shape, Trigger
+from celery_tsumugi.model.shape import (
+    ON_FAILURE,
+    Kind,
+    NodeShape,
+    Shape,
+    Trigger,
+    with_handlers_last,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -260,6 +267,24 @@ class FlowBuilder(Generic[I]):
             shape = NodeShape("", Kind.EVENT, timeout=seconds)
             return self._declare(shape, id, None, dict(placement), when=when)
 
+    def on_failure(
+        self,
+        id: Id,
+        task: Runnable[Any, Any] | Callable[..., Any] | str,
+        *,
+        input: Callable[[I, Deps], object] | Value | None = None,
+        when: Callable[[I, Deps], object] | Value | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> None:
+        """Runs a task when the run is about to end FAILED. No node can come after it."""
+        with self._checking(id):
+            if placed := sorted(options.keys() & Placement.__annotations__.keys()):
+                raise ValueError(f"on_failure takes no {placed[0]}; it comes after all other nodes")
+        declare: Any = self.subflow if is_flow(task) else self.node
+        plain = self._declarations[declare(id, task, input=input, when=when, **options).id]
+        shape = replace(plain.shape, trigger=ON_FAILURE)
+        self._declarations[shape.id] = replace(plain, shape=shape)
+
     @property
     def is_closed(self) -> bool:
         return self._closed
@@ -374,7 +399,9 @@ class FlowDefinition(Runnable[I, R_co]):
         self.builder: FlowBuilder[I] = FlowBuilder(registry, name, function)
         with refusing_references_in_models(name):
             self.result = function(self.builder)
-        self.declarations = self.builder.close()
+        self.declarations: Mapping[str, Declaration] = self.builder.close()
+        if all(node.shape.trigger == ON_FAILURE for node in self.declarations.values()):
+            raise FlowDefinitionError(f"flow {name!r} has only on_failure; add a node with f.node")
         if self.result is not None and not self.builder.owns(self.result):
             raise FlowDefinitionError(
                 f"flow {name!r} must return one of its own nodes or None, not {self.result!r}"
@@ -388,7 +415,7 @@ class FlowDefinition(Runnable[I, R_co]):
     def shape(self) -> Shape:
         """It is built on first use, since asking a lazy task for its name finalizes the app."""
         name_of = self._registry.name_of
-        nodes = tuple(
+        nodes = with_handlers_last(
             replace(node.shape, task=None if node.target is None else name_of(node.target) or None)
             for node in self.declarations.values()
         )

@@ -201,7 +201,7 @@ class RegistryDefinitions:
 
     def _declaration(self, flow: str, node_id: str) -> Declaration | None:
         found = self.registry.runnables.get(flow)
-        return found.declarations.get(node_id) if isinstance(found, FlowDefinition) else None
+        return found.declarations.get(node_id) if found else None
 
     def _arguments(self, name: str, node: NodeShape, inputs: Inputs) -> tuple[Any, Deps]:
         flow = self._flows[name]

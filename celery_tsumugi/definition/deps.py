@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from celery_tsumugi.codec.fan_outs import FanOut
 from celery_tsumugi.definition.references import Reference, Source
 from celery_tsumugi.errors import DependencyError, FlowDefinitionError
+from celery_tsumugi.model.failure import RunFailure
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.states import NodeState
@@ -48,7 +49,7 @@ class FanOutNode(Node[FanOut[R_co]]):
 
 
 class Deps:
-    """The nodes in a node's ``after``, all finished."""
+    """The nodes in a node's ``after``, all finished. For `on_failure`, all the flow's others."""
 
     def __init__(
         self, builder: object, node_id: str, inputs: Inputs, rebuild: Callable[[str, Any], Any]
@@ -59,6 +60,16 @@ class Deps:
         self._rebuild = rebuild
         self._results: dict[str, Any] = {}
         self.scheduled_for = as_datetime(inputs.scheduled_for)
+        self._failure = inputs.failure
+
+    @property
+    def failure(self) -> RunFailure:
+        if self._failure is None:
+            raise DependencyError(
+                f"node {self._node_id!r} reads d.failure, which only a node of f.on_failure has; "
+                "use d.error(node) for the error of a node in `after`"
+            )
+        return self._failure
 
     def __getitem__(self, node: Node[R]) -> R:
         settled = self._completed(node)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, Generic, TypedDict, TypeVar
 
 from celery_tsumugi.blocks import contextmanager
@@ -44,6 +45,8 @@ def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[Non
 
 class Runnable(ABC, Generic[I, R_co]):
     input_type: Any
+    # By id, the nodes that callbacks decide.
+    declarations: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, owner: Any, name: str, options: Mapping[str, Any]) -> None:
         """``owner`` is the registry that it belongs to."""

@@ -21,7 +21,7 @@ from celery_tsumugi.model.shape import Shape
 
 
 class WorkflowOptions(RunOptions, NodeOptions, total=False):
-    pass
+    on_failure: Callable[..., Any] | str | None
 
 
 class WorkflowDefinition(Runnable[I, R_co]):

@@ -1,6 +1,7 @@
 """An error as it is stored: text only, bounded, with no URL passwords."""
 
 import re
+from dataclasses import dataclass
 from traceback import format_exception
 from typing import NamedTuple
 
@@ -39,6 +40,18 @@ class Failure(NamedTuple):
     @property
     def text(self) -> str:
         return f"{self.summary}\n\n{self.traceback}".rstrip()
+
+
+@dataclass(frozen=True)
+class RunFailure:
+    """Why a run fails, as its `on_failure` nodes are told."""
+
+    # None if no node was at work, as when a deadline passes while only links are left.
+    node: str | None
+    # The name of the exception's class. It is empty if nothing was raised, and so is the traceback.
+    type: str
+    message: str
+    traceback: str
 
 
 def message_of(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery_tsumugi.codec.values import Stored, dumps
+from celery_tsumugi.model.failure import RunFailure
 from celery_tsumugi.model.node_fields import Lane, Role
 from celery_tsumugi.model.shape import Kind, Shape
 from celery_tsumugi.model.states import NodeState
@@ -83,3 +84,5 @@ class Inputs(NamedTuple):
     input: Stored
     after: Mapping[str, Settled]
     scheduled_for: float | None
+    # For an `on_failure` node.
+    failure: RunFailure | None = None

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.errors import StoreFormatError
 
-# The latest. Only the run of a canvas needs it, so older workers can share in all others.
+# The latest. Only some shapes need it, so older workers can share in the runs of all others.
 FORMAT = 2
 
 # What reading a spoilt record, or one of a newer format, may raise.

@@ -10,8 +10,10 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort, Claimable, Lane
 from celery_tsumugi.model.packing import Record, stored
-from celery_tsumugi.model.shape import CONTAINERS, Kind, NodeShape, Shape
+from celery_tsumugi.model.shape import CONTAINERS, ON_FAILURE, Kind, NodeShape, Shape
 from celery_tsumugi.model.states import FAILED, FINISHED, RUN_FINISHED, RunState
+
+CANCELLED = "the run was cancelled"
 
 
 class Attempt(NamedTuple):
@@ -75,6 +77,8 @@ class RunRecord(Record):
     abort: Abort | None = stored("ab", None, Abort.parse)
     # Set once an aborted run's other nodes have ended, so that `finally` nodes may start.
     finalizing: bool = stored("fi", False)
+    # How it ends unless it is cancelled. Set once only its `on_failure` nodes are left.
+    pending_state: RunState | None = stored("vd", None, RunState)
     error: Failure | None = stored("e", None, Failure._make)
     error_node: str | None = stored("en", None)
     deleting: bool = stored("x", False)
@@ -87,7 +91,11 @@ class RunRecord(Record):
 
     @property
     def format(self) -> int:
-        return 2 if self.shape.has_canvas else 1
+        return self.shape.format
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.abort is not None and self.abort.reason == CANCELLED
 
     @property
     def plan_id(self) -> str:
@@ -223,13 +231,13 @@ class NodeRecord(
 
     @property
     def abort(self) -> Abort | None:
-        """The abort that applies: `finally` nodes, their children and clean-ups go on."""
+        """The abort that applies: exempt nodes, their children and clean-ups go on."""
         if self.undoing:
             return None
         if self.run.abort is None:
             return self.own_abort
         # A run that never began has nothing to clean up.
-        exempt = self.is_finalizer and self.run.state is not RunState.SCHEDULED
+        exempt = self.is_exempt and self.run.state is not RunState.SCHEDULED
         return self.own_abort if exempt else self.run.abort
 
     @property
@@ -242,9 +250,19 @@ class NodeRecord(
         return self.id.partition(":")[0]
 
     @property
-    def is_finalizer(self) -> bool:
-        """It is a `finally` node, or lies below one."""
-        return self.run.shape.by_id[self.declared_id].trigger == "finally"
+    def is_exempt(self) -> bool:
+        """It is a node that outlasts its run's abort, or lies below one."""
+        trigger = self.run.shape.by_id[self.declared_id].trigger
+        return trigger == "finally" or (trigger == ON_FAILURE and not self.run.is_cancelled)
+
+    @property
+    def is_handler(self) -> bool:
+        return self.declared is not None and self.declared.trigger == ON_FAILURE
+
+    @property
+    def is_main(self) -> bool:
+        """It is the workflow, the task or the canvas that its run was started for."""
+        return not (self.run.shape.is_flow or self.parent_id or self.is_handler)
 
 
 class ScheduleRecord(Record):

@@ -1,19 +1,22 @@
 """The static structure of a flow: all of its definition but the callbacks."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, Final, Literal, get_args
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.model.packing import unknown
 
 Trigger = Literal["success", "failure", "none_failed", "always", "finally"]
+# `f.on_failure` gives its node a trigger that no option can.
+AnyTrigger = Literal[Trigger, "on_failure"]
+ON_FAILURE: Final = "on_failure"
 
-# The only node of a workflow's run, or of a single task's.
+# The node that runs a workflow, a single task or a canvas.
 MAIN = "main"
 
 
@@ -37,7 +40,7 @@ class NodeShape:
     # The name of the task, or of the flow for a subflow and for a fan-out over a flow.
     task: str | None = None
     after: tuple[str, ...] = ()
-    trigger: Trigger = "success"
+    trigger: AnyTrigger = "success"
     options: Mapping[str, Any] = field(default_factory=dict)
     child_kind: Kind = Kind.TASK
     collect: bool = False
@@ -67,15 +70,30 @@ class Shape:
 
     @cached_property
     def successors(self) -> dict[str, list[NodeShape]]:
+        """Without the `on_failure` nodes, which the run wakes."""
         found: dict[str, list[NodeShape]] = {node.id: [] for node in self.nodes}
         for node in self.nodes:
-            for dependency in node.after:
+            for dependency in () if node.trigger == ON_FAILURE else node.after:
                 found[dependency].append(node)
         return found
 
     @cached_property
     def finalizers(self) -> tuple[str, ...]:
         return tuple(node.id for node in self.nodes if node.trigger == "finally")
+
+    @cached_property
+    def handlers(self) -> tuple[str, ...]:
+        return tuple(node.id for node in self.nodes if node.trigger == ON_FAILURE)
+
+    @cached_property
+    def work(self) -> frozenset[str]:
+        """The nodes that must end before an aborted run's `finally` nodes start."""
+        return frozenset(self.by_id).difference(self.finalizers, self.handlers)
+
+    @cached_property
+    def format(self) -> int:
+        """Of its runs. Release 0.1.0 leaves those of format 2 alone."""
+        return 2 if self.has_canvas or self.handlers else 1
 
     @cached_property
     def has_canvas(self) -> bool:
@@ -118,8 +136,18 @@ class Shape:
             raise unknown("a kind of node, a trigger or a field of a flow") from None
 
 
+def with_handlers_last(declared: Iterable[NodeShape]) -> tuple[NodeShape, ...]:
+    """Puts the `on_failure` nodes after the ends of the graph, wherever they were declared."""
+    nodes = list(declared)
+    others = [node for node in nodes if node.trigger != ON_FAILURE]
+    followed = {node_id for node in others for node_id in node.after}
+    ends = [node.id for node in others if node.id not in followed]
+    handlers = (node for node in nodes if node.trigger == ON_FAILURE)
+    return (*others, *(replace(n, after=tuple(dict.fromkeys((*ends, *n.after)))) for n in handlers))
+
+
 def _parse_node(data: dict[str, Any]) -> NodeShape:
-    if data["trigger"] not in get_args(Trigger):
+    if data["trigger"] not in get_args(AnyTrigger):
         raise ValueError(data["trigger"])
     kinds = {name: Kind(data[name]) for name in ("kind", "child_kind")}
     return NodeShape(**{**data, **kinds, "after": tuple(data["after"])})

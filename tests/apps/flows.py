@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from pydantic import BaseModel
 
-from celery_tsumugi import Args, Backoff, FlowBuilder, Rate, Step, Tsumugi, context
+from celery_tsumugi import Args, Backoff, FlowBuilder, Rate, RunFailure, Step, Tsumugi, context
 from tests.apps.kit import Kit
 
 kit = Kit()
@@ -298,3 +298,14 @@ def limited(f):
 @tsumugi.workflow
 def tick(name: str, step: Step):
     kit.record("tick", name, context().scheduled_for.timestamp())
+
+
+@app.task
+def alert(value, failure: RunFailure):
+    note()
+    return [value, failure.node, failure.type]
+
+
+@tsumugi.workflow(on_failure=alert)
+def alerting(i: str, step: Step):
+    return step.do("try", fail_unless, i)

@@ -39,6 +39,18 @@ def executions(c, run):
     return Counter(entry[0] for entry in c.kit.effects(run.id))
 
 
+def test_a_workflow_tells_of_each_failure(c):
+    gate = unique()
+    run = c.alerting.start(gate)
+    for times in 1, 2:
+        with pytest.raises(RunFailedError, match="no luck"):
+            run.wait(60)
+        assert run.node("on_failure").result[:2] == [gate, "main"]
+        assert executions(c, run)["on_failure"] == times
+        if times == 1:
+            run.resume()
+
+
 def test_a_flow_with_a_fan_out_gives_its_result(c):
     run = c.greetings.start({"prefix": "hello"})
     assert run.wait(60) == ["HELLO ADA", "HELLO GRACE"]

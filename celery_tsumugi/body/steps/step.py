@@ -117,7 +117,7 @@ class Step:
         replay, node, registry = self._replay, self._attempt.node, self._attempt.registry
         replay.scope.raise_halt()
         workflow = registry.workflow(node.task)
-        if workflow is None or node.parent_id or node.run.shape.is_flow or replay.scope.name:
+        if workflow is None or not node.is_main or replay.scope.name:
             misplaced = (
                 "restart() is for the own function of a workflow that is a run of its own. "
                 "In a flow, declare the workflow with f.subflow."

@@ -15,7 +15,7 @@ from celery_tsumugi.engine.runs import lifecycle, resume
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import only_argument
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.records import CANCELLED, NodeRecord, RunRecord
 from celery_tsumugi.model.states import NodeState, RunState
 
 _MAX_LOCAL_ID = 400
@@ -91,4 +91,6 @@ def follow(draft: Draft, node: NodeRecord) -> None:
         message = f"{failure.message} (in run {child.id!r}{place})"
         transitions.end_work(draft, node, NodeState(child.state), failure._replace(message=message))
     elif abort := node.abort:
-        lifecycle.abort(draft, child, NodeState.CANCELLED, lifecycle.CANCELLED, abort.grace_until)
+        if node.run.is_cancelled and child.shape.handlers:
+            lifecycle.overrule(draft, child)
+        lifecycle.abort(draft, child, NodeState.CANCELLED, CANCELLED, abort.grace_until)

@@ -19,7 +19,7 @@ def start(draft: Draft, node: NodeRecord) -> None:
     if node.deadline_at is not None or not (seconds := draft.definitions.deadline(node.task)):
         return
     # A workflow that is started by itself has the deadline on its run.
-    if node.run.shape.is_flow or node.parent_id:
+    if not node.is_main:
         node.deadline_at = draft.now + seconds
         draft.timers.set(node.deadline_ref, node.deadline_at)
 

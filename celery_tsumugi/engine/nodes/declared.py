@@ -15,21 +15,26 @@ from celery_tsumugi.engine.nodes import assignments, callbacks, dispatch, redo, 
 from celery_tsumugi.engine.nodes.results import collected, results_of
 from celery_tsumugi.engine.nodes.transitions import Skip
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.failure import RunFailure
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.records import NodeRecord, RunRecord
-from celery_tsumugi.model.shape import Kind, NodeShape, Trigger
-from celery_tsumugi.model.states import FAILED, NodeState
+from celery_tsumugi.model.shape import AnyTrigger, Kind, NodeShape
+from celery_tsumugi.model.states import FAILED, NodeState, RunState
 
 _NO_INPUTS = Inputs(Stored(None), {}, None)
 
 
 def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     run = node.run
+    if node.is_handler and run.pending_state is not RunState.FAILED:
+        transitions.skip(draft, node, Skip("the run has not failed"))
+        return
     # Only a pool process has a holder. The keeper leaves callbacks, and so their values, to one.
     if len(shape.after) > 1 and draft.world.holder and reads_values(draft, run, shape):
         _read_ahead(draft, node, shape)
-    after = draft.records.nodes(run, shape.after)
-    held_back = run.abort and not run.finalizing and node.state is NodeState.PENDING
+    after = draft.records.nodes(run, _readable(node, shape))
+    is_finalizer = shape.trigger == "finally" and node.state is NodeState.PENDING
+    held_back = is_finalizer and run.abort and not run.finalizing
     if held_back or not all(dependency.finished for dependency in after):
         draft.timers.set(node.ref)
     elif skip := _TRIGGERS[shape.trigger](after):
@@ -45,6 +50,12 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
             _inputs(draft, node, shape, after) if reads_values(draft, run, shape) else _NO_INPUTS
         )
         _start(draft, node, shape, inputs)
+
+
+def _readable(node: NodeRecord, shape: NodeShape) -> Sequence[str]:
+    """The nodes that its callbacks may read."""
+    whole = node.run.shape
+    return [n for n in whole.by_id if n not in whole.handlers] if node.is_handler else shape.after
 
 
 def reads_values(draft: Draft, run: RunRecord, shape: NodeShape) -> bool:
@@ -82,7 +93,10 @@ def _inputs(
     for n in after:
         if n.id in wanted and n.state is NodeState.COMPLETED and n.kind is Kind.FAN_OUT:
             settled[n.id] = settled[n.id]._replace(collected=collected(draft, n))
-    return Inputs(Stored(draft.data.peek(keys.run(run.id, "input"))), settled, run.scheduled_for)
+    value, failure = Stored(draft.data.peek(keys.run(run.id, "input"))), None
+    if node.is_handler and (error := run.error):
+        failure = RunFailure(run.error_node, error.type, error.message, error.traceback)
+    return Inputs(value, settled, run.scheduled_for, failure)
 
 
 def _start(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
@@ -135,10 +149,11 @@ def _none_failed(after: Sequence[NodeRecord]) -> Skip | None:
 
 
 # Each says why a node is skipped, given how the nodes in its `after` ended, or gives None.
-_TRIGGERS: dict[Trigger, Callable[[Sequence[NodeRecord]], Skip | None]] = {
+_TRIGGERS: dict[AnyTrigger, Callable[[Sequence[NodeRecord]], Skip | None]] = {
     "success": _success,
     "failure": _failure,
     "none_failed": _none_failed,
     "always": lambda after: None,
     "finally": lambda after: None,
+    "on_failure": lambda after: None,
 }

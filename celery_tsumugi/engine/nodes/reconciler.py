@@ -35,7 +35,7 @@ def reconcile(draft: Draft, ref: Ref) -> None:
         draft.timers.set(ref)
     elif node.discarding:
         redo.discard_piece(draft, node)
-    elif node.run.state is RunState.SCHEDULED and not node.run.abort:
+    elif _waits_for_its_run(node):
         draft.timers.set(ref)
     elif node.state is NodeState.RUNNING:
         attempts.reconcile(draft, node)
@@ -73,8 +73,15 @@ def _has_plan(node: NodeRecord) -> bool:
     return node.kind in CONTAINERS and bool(node.created_at) and not is_undecided
 
 
+def _waits_for_its_run(node: NodeRecord) -> bool:
+    run = node.run
+    if node.is_handler:
+        return run.pending_state is None
+    return run.state is RunState.SCHEDULED and not run.abort
+
+
 def _pending(draft: Draft, node: NodeRecord) -> None:
-    if (shape := node.declared) and node.run.shape.is_flow:
+    if (shape := node.declared) and not node.is_main:
         declared.decide(draft, node, shape)
     elif node.role:
         steps.decide(draft, node)

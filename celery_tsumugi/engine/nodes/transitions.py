@@ -264,5 +264,5 @@ def _tell_successors(draft: Draft, node: NodeRecord) -> None:
     if node.state in FAILED:
         draft.counters.add(keys.run(run.id, "failed"), 1)
     draft.counters.count_down(keys.run(run.id, "open"), run.ref)
-    if run.shape.finalizers and node.id not in run.shape.finalizers:
+    if run.shape.finalizers and node.id in run.shape.work:
         draft.counters.count_down(keys.run(run.id, "work"), run.ref)

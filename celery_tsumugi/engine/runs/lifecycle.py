@@ -2,6 +2,9 @@
 
 A run is SCHEDULED until its delay has passed and its group has room. An *abort* is a cancel, a
 missed deadline or too many nodes. It wakes every node, and each then stops itself.
+
+The `on_failure` nodes are not counted as open until all else has ended and the run's error is
+settled. So they miss no cause of failure, and cannot change the error.
 """
 
 from collections.abc import Sequence
@@ -17,12 +20,11 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort
-from celery_tsumugi.model.records import NodeRecord, RunRecord
+from celery_tsumugi.model.records import CANCELLED, NodeRecord, RunRecord
 from celery_tsumugi.model.shape import MAIN
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
 from celery_tsumugi.model.transaction import Like, Next
 
-CANCELLED = "the run was cancelled"
 DEADLINE = "run deadline exceeded"
 
 # This close to `tsumugi_max_nodes`, commits that add nodes take turns.
@@ -85,7 +87,7 @@ def create(
     )
     if parent:
         run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
-        run.under = () if parent.is_finalizer else (*parent.run.under, parent.run.id)
+        run.under = () if parent.is_exempt else (*parent.run.under, parent.run.id)
         if run.group is not None:
             run.group_lane = groups.lent_lane(draft, parent, groups.lane_of(run))
         draft.data.insert(keys.child_runs(parent.run.id), run_id, 0)
@@ -105,11 +107,9 @@ def create(
 
 
 def count_open(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> None:
-    draft.counters.reset(keys.run(run.id, "open"), len(node_ids))
+    draft.counters.reset(keys.run(run.id, "open"), len(set(node_ids) - set(run.shape.handlers)))
     if run.shape.finalizers:
-        draft.counters.reset(
-            keys.run(run.id, "work"), len(set(node_ids) - set(run.shape.finalizers))
-        )
+        draft.counters.reset(keys.run(run.id, "work"), len(run.shape.work.intersection(node_ids)))
 
 
 def set_state(draft: Draft, run: RunRecord, state: RunState) -> None:
@@ -189,7 +189,7 @@ def _begin(draft: Draft, run: RunRecord) -> None:
 def _reconcile_begun(draft: Draft, run: RunRecord) -> None:
     check_deadline(draft, run)
     if draft.counters.reached_zero(keys.run(run.id, "open"), run.ref):
-        _close(draft, run)
+        _conclude(draft, run)
         return
     draft.timers.set(run.ref, run.due)
     waiting = run.abort and run.shape.finalizers and not run.finalizing
@@ -199,12 +199,34 @@ def _reconcile_begun(draft: Draft, run: RunRecord) -> None:
             draft.timers.wake(Ref("node", run.id, node_id))
 
 
-def _close(draft: Draft, run: RunRecord) -> None:
-    state = RunState.COMPLETED
+def _conclude(draft: Draft, run: RunRecord) -> None:
+    """No node is open."""
+    if run.pending_state and not run.is_cancelled:
+        _close(draft, run, run.pending_state)
+        return
     failures = draft.counters.value(keys.run(run.id, "failed"))
     if run.wants_restart and not (run.abort or failures):
         restarts.begin(draft, run)
-        return
+    elif run.shape.handlers and not run.pending_state:
+        _open_handlers(draft, run, _settle(draft, run, failures))
+    else:
+        _close(draft, run, _settle(draft, run, failures))
+
+
+def _open_handlers(draft: Draft, run: RunRecord, state: RunState) -> None:
+    """They are woken whatever the state, since a resume may have left them children to delete."""
+    run.pending_state, run.due = state, None
+    draft.timers.set(run.ref)
+    draft.counters.reset(keys.run(run.id, "open"), len(run.shape.handlers))
+    for node_id in run.shape.handlers:
+        if not run.epoch:
+            draft.data.assume(keys.node(run.id, node_id), None)
+        draft.timers.wake(Ref("node", run.id, node_id))
+
+
+def _settle(draft: Draft, run: RunRecord, failures: int) -> RunState:
+    """Gives the state that the run ends in, and sets its error."""
+    state, run.error_node = RunState.COMPLETED, None
     if run.abort:
         state, run.error = RunState(run.abort.state), Failure(run.abort.reason)
     elif failures:
@@ -223,10 +245,14 @@ def _close(draft: Draft, run: RunRecord) -> None:
             run.error, run.error_node = first.error, first.id
             if first.blame and not run.shape.is_flow:
                 run.error_node = first.blame.node
+    return state
+
+
+def _close(draft: Draft, run: RunRecord, state: RunState) -> None:
     if run.group is not None:
         lanes.leave(draft, run.ref, [groups.lane_of(run)])
     set_state(draft, run, state)
-    run.finished_at, run.parked = draft.now, False
+    run.finished_at, run.parked, run.pending_state = draft.now, False, None
     retention.keep(draft, run)
     draft.data.transaction.notify.append(run.id)
     draft.effects.signal(
@@ -246,10 +272,16 @@ def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
     if run.finished:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run can be cancelled")
     run.request = draft.nonce
-    if run.abort:
-        # Whoever cancels has the last word, even after a missed deadline.
-        run.abort = run.abort._replace(state=NodeState.CANCELLED, reason=CANCELLED)
+    overrule(draft, run)
     abort(draft, run, NodeState.CANCELLED, CANCELLED, grace_until(draft, grace))
+
+
+def overrule(draft: Draft, run: RunRecord) -> None:
+    """Whoever cancels has the last word, even after a missed deadline."""
+    if run.abort and not run.is_cancelled:
+        run.abort = run.abort._replace(state=NodeState.CANCELLED, reason=CANCELLED)
+        for node_id in run.shape.handlers:
+            draft.timers.wake(Ref("node", run.id, node_id))
 
 
 def check_deadline(draft: Draft, run: RunRecord) -> None:

@@ -41,9 +41,10 @@ def reconcile(draft: Draft, run: RunRecord) -> None:
     run.plan = draft.nonce
     run.due = None if run.abort else run.deadline and draft.now + run.deadline
     draft.timers.set(run.ref, run.due)
+    declared = len(run.shape.nodes)
     for state in NodeState:
-        draft.counters.reset(keys.count(run.id, state), int(state is NodeState.PENDING))
-    draft.counters.reset(keys.run(run.id, "total"), 1)
+        draft.counters.reset(keys.count(run.id, state), declared * (state is NodeState.PENDING))
+    draft.counters.reset(keys.run(run.id, "total"), declared)
     draft.counters.reset(keys.run(run.id, "open"), 1)
     draft.counters.reset(keys.run(run.id, "failed children"), None)
     text, job = json.loads(draft.data.peek(cell))

@@ -44,8 +44,8 @@ def _undone(draft: Draft, run: RunRecord) -> list[str]:
     """The declared nodes that a resume would go on with, and at or below which clean-ups ran."""
     nodes = draft.records.nodes(run, run.shape.by_id)
     by_id = {node.id: node for node in nodes}
-    # A `finally` node that has completed starts over anyway.
-    chosen = (by_id[node_id] for node_id in _choose(run, by_id, set()))
+    # An `on_failure` node starts over anyway, as does a `finally` node that has completed.
+    chosen = (by_id[n] for n in _choose(run, by_id, set()) if n not in run.shape.handlers)
     again = [n for n in chosen if n.state is not NodeState.COMPLETED or n.failed_children]
     draft.data.need(keys.undone(run.id, node.id) for node in again)
 
@@ -75,7 +75,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
         if node_id in tops and shape.kind is Kind.FAN_OUT and node.failed_children:
             transitions.reopen(draft, node)
             redo.start_failed_children_over(draft, node)
-        elif node_id in redone or (completed and shape.trigger == "finally"):
+        elif node_id in redone or node.is_handler or (completed and shape.trigger == "finally"):
             transitions.reopen(draft, node)
             read_before += redo.drop(draft, node, new_keys=node_id in redone)
         elif completed:
@@ -100,7 +100,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
 
 def _choose(run: RunRecord, nodes: dict[str, NodeRecord], redone: set[str]) -> dict[str, None]:
     """The declared nodes that are decided again, in their order."""
-    chosen = redone | set(run.shape.finalizers)
+    chosen = redone | {*run.shape.finalizers, *run.shape.handlers}
     # A task that has raised `Ignore` has run to its end.
     chosen |= {
         node.id
