@@ -24,10 +24,10 @@ from celery_tsumugi.api.starting import CanvasStart, NodeStart
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, StoreStatus, WorkerStatus
 from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.body.steps.step import Step
-from celery_tsumugi.definition.builder import FlowBuilder
+from celery_tsumugi.definition.builder import FlowBuilder, FlowOptions
 from celery_tsumugi.definition.deps import Node
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature, is_task
-from celery_tsumugi.definition.runnable import Runnable, RunOptions, refusing
+from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions
 from celery_tsumugi.eager import LocalRuntime, driving
 from celery_tsumugi.engine.canvas import plans
@@ -148,7 +148,7 @@ class Tsumugi:
     @overload
     def flow(self, function: Callable[[FlowBuilder[J]], None]) -> Flow[J, None]: ...
     @overload
-    def flow(self, *, name: str | None = None, **options: Unpack[RunOptions]) -> FlowDecorator: ...
+    def flow(self, *, name: str | None = None, **options: Unpack[FlowOptions]) -> FlowDecorator: ...
     def flow(self, function: Any = None, *, name: str | None = None, **options: Any) -> Any:
         """Calls the function once, with a `FlowBuilder`, to declare the flow's nodes."""
 

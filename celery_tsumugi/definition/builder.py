@@ -41,6 +41,7 @@ from celery_tsumugi.model.names import (
     Duration,
     Id,
     check_count,
+    check_flag,
     check_id,
     check_seconds,
     suggestion,
@@ -69,6 +70,10 @@ class Value(Protocol):
     """Any value. In a union with ``object``, a lambda's parameters would lose their types."""
 
     def __repr__(self) -> str: ...
+
+
+class FlowOptions(RunOptions, total=False):
+    fail_fast: bool
 
 
 class Placement(TypedDict, total=False):
@@ -390,9 +395,9 @@ class FlowDefinition(Runnable[I, R_co]):
         registry: Registry,
         function: Callable[[FlowBuilder[I]], Node[R_co] | None],
         name: str,
-        **options: Unpack[RunOptions],
+        **options: Unpack[FlowOptions],
     ) -> None:
-        self._refuse_unknown(f"flow {name!r}", options, RunOptions.__annotations__)
+        self._refuse_unknown(f"flow {name!r}", options, FlowOptions.__annotations__)
         super().__init__(registry, name, options)
         self._registry = registry
         self._module = function.__module__
@@ -406,6 +411,8 @@ class FlowDefinition(Runnable[I, R_co]):
             raise FlowDefinitionError(
                 f"flow {name!r} must return one of its own nodes or None, not {self.result!r}"
             )
+        with refusing(FlowDefinitionError, f"flow {name!r}"):
+            self._fail_fast = check_flag(options.get("fail_fast", False), "fail_fast")
         self.input_type = self.builder.input_type
 
     def result_hint(self) -> Any:
@@ -420,7 +427,8 @@ class FlowDefinition(Runnable[I, R_co]):
             for node in self.declarations.values()
         )
         result = self.result.id if self.result else None
-        return Shape(self.name, nodes, result, input=type_digest(self.input_type, self._module))
+        digest = type_digest(self.input_type, self._module)
+        return Shape(self.name, nodes, result, input=digest, fail_fast=self._fail_fast)
 
     def rebuild_result(self, value: Any) -> Any:
         return self.rebuild_node(self.result.id, value) if self.result else restoring.plain(value)

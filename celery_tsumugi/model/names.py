@@ -61,6 +61,12 @@ def check_seconds(value: object, what: str, *, zero: bool = False) -> float:
     return float(value)
 
 
+def check_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{what} must be True or False, not {value!r}")
+    return value
+
+
 def check_count(value: object, what: str, least: int = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"

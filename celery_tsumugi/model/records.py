@@ -72,9 +72,13 @@ class RunRecord(Record):
     # The run and the node that this run is the subflow of.
     parent: Sequence[str] | None = stored("p", None)
     depth: int = stored("d", 0)
-    # The runs above it whose abort cancels it: all, up to a `finally` node.
+    # The runs above it whose abort cancels it: all, up to a node that is exempt.
     under: Sequence[str] = stored("u", ())
     abort: Abort | None = stored("ab", None, Abort.parse)
+    # The node that has aborted it under `fail_fast`. Until a second abort, that spares the node's
+    # errbacks and `failure` handlers.
+    first_failed: str | None = stored("ff", None)
+    is_sparing: bool = stored("sp", False)
     # Set once an aborted run's other nodes have ended, so that `finally` nodes may start.
     finalizing: bool = stored("fi", False)
     # How it ends unless it is cancelled. Set once only its `on_failure` nodes are left.
@@ -252,8 +256,12 @@ class NodeRecord(
     @property
     def is_exempt(self) -> bool:
         """It is a node that outlasts its run's abort, or lies below one."""
-        trigger = self.run.shape.by_id[self.declared_id].trigger
-        return trigger == "finally" or (trigger == ON_FAILURE and not self.run.is_cancelled)
+        run, top = self.run, self.run.shape.by_id[self.declared_id]
+        if top.trigger == ON_FAILURE:
+            return not run.is_cancelled
+        handles_it = top.trigger == "failure" and run.first_failed in top.after
+        is_spared = run.is_sparing and (handles_it or top.id == run.first_failed)
+        return is_spared or top.trigger == "finally"
 
     @property
     def is_handler(self) -> bool:

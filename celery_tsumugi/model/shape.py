@@ -63,6 +63,7 @@ class Shape:
     is_flow: bool = True
     # A digest of the input's type, so that changing it makes a new version.
     input: str = ""
+    fail_fast: bool = False
 
     @cached_property
     def by_id(self) -> dict[str, NodeShape]:
@@ -88,12 +89,17 @@ class Shape:
     @cached_property
     def work(self) -> frozenset[str]:
         """The nodes that must end before an aborted run's `finally` nodes start."""
-        return frozenset(self.by_id).difference(self.finalizers, self.handlers)
+        work = frozenset(self.by_id).difference(self.finalizers, self.handlers)
+        if not self.fail_fast:
+            return work
+        # A `failure` handler that is spared may itself wait for a `finally` node.
+        late = {node_id for first in self.finalizers for node_id in self.downstream(first)}
+        return work - {node_id for node_id in late if self.by_id[node_id].trigger == "failure"}
 
     @cached_property
     def format(self) -> int:
         """Of its runs. Release 0.1.0 leaves those of format 2 alone."""
-        return 2 if self.has_canvas or self.handlers else 1
+        return 2 if self.has_canvas or self.handlers or self.fail_fast else 1
 
     @cached_property
     def has_canvas(self) -> bool:
@@ -101,7 +107,7 @@ class Shape:
 
     @cached_property
     def text(self) -> str:
-        data = asdict(self)
+        data = asdict(self, dict_factory=_as_stored)
         for node in data["nodes"]:
             del node["reads"], node["has_condition"]
         return dumps(data)
@@ -144,6 +150,11 @@ def with_handlers_last(declared: Iterable[NodeShape]) -> tuple[NodeShape, ...]:
     ends = [node.id for node in others if node.id not in followed]
     handlers = (node for node in nodes if node.trigger == ON_FAILURE)
     return (*others, *(replace(n, after=tuple(dict.fromkeys((*ends, *n.after)))) for n in handlers))
+
+
+def _as_stored(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A shape that does not use a later field keeps the version that it had in release 0.1.0."""
+    return {name: value for name, value in fields if value or name != "fail_fast"}
 
 
 def _parse_node(data: dict[str, Any]) -> NodeShape:

@@ -11,7 +11,7 @@ from celery_tsumugi.engine.cluster import routing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import callbacks, transitions
-from celery_tsumugi.engine.runs import lifecycle, resume
+from celery_tsumugi.engine.runs import aborts, lifecycle, resume
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import only_argument
 from celery_tsumugi.model.failure import Failure
@@ -91,6 +91,6 @@ def follow(draft: Draft, node: NodeRecord) -> None:
         message = f"{failure.message} (in run {child.id!r}{place})"
         transitions.end_work(draft, node, NodeState(child.state), failure._replace(message=message))
     elif abort := node.abort:
-        if node.run.is_cancelled and child.shape.handlers:
+        if node.run.is_cancelled and (child.shape.handlers or child.shape.fail_fast):
             lifecycle.overrule(draft, child)
-        lifecycle.abort(draft, child, NodeState.CANCELLED, CANCELLED, abort.grace_until)
+        aborts.abort(draft, child, NodeState.CANCELLED, CANCELLED, abort.grace_until)

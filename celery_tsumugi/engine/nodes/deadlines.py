@@ -4,7 +4,7 @@ It stops that node and all below it, as a run's deadline stops the run. The rest
 """
 
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.runs import lifecycle
+from celery_tsumugi.engine.runs import aborts, lifecycle
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort
@@ -30,7 +30,7 @@ def check(draft: Draft, node: NodeRecord) -> None:
         lifecycle.check_deadline(draft, node.run)
     is_due = node.deadline_at is not None and draft.now >= node.deadline_at
     if is_due and not (node.abort or node.undoing):
-        node.own_abort = Abort(NodeState.FAILED, EXCEEDED, lifecycle.grace_until(draft))
+        node.own_abort = Abort(NodeState.FAILED, EXCEEDED, aborts.grace_until(draft))
         draft.effects.log(node.run, f"node {node.id!r}", Failure(EXCEEDED))
         draft.timers.wake(node.ref)
 

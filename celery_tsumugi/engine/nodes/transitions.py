@@ -11,6 +11,7 @@ from typing import NamedTuple
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, places
 from celery_tsumugi.engine.nodes import history
+from celery_tsumugi.engine.runs import aborts
 from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
@@ -253,6 +254,8 @@ def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:
 
 def _tell_successors(draft: Draft, node: NodeRecord) -> None:
     run = node.run
+    if run.shape.fail_fast and node.state in FAILED and not (run.abort or node.is_handler):
+        aborts.fail_fast(draft, node)
     for successor in run.shape.successors[node.id]:
         ref = Ref("node", run.id, successor.id)
         if len(successor.after) > 1:

@@ -1,7 +1,7 @@
 """A run's life: it is created, begins, may be aborted, and closes when its last node has finished.
 
 A run is SCHEDULED until its delay has passed and its group has room. An *abort* is a cancel, a
-missed deadline or too many nodes. It wakes every node, and each then stops itself.
+missed deadline, too many nodes, or a failure under `fail_fast`; see `aborts`.
 
 The `on_failure` nodes are not counted as open until all else has ended and the run's error is
 settled. So they miss no cause of failure, and cannot change the error.
@@ -13,13 +13,12 @@ from celery_tsumugi.engine.canvas import stale
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.nodes import assignments
-from celery_tsumugi.engine.runs import restarts, retention
+from celery_tsumugi.engine.runs import aborts, restarts, retention
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.node_fields import Abort
 from celery_tsumugi.model.records import CANCELLED, NodeRecord, RunRecord
 from celery_tsumugi.model.shape import MAIN
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
@@ -226,6 +225,12 @@ def _open_handlers(draft: Draft, run: RunRecord, state: RunState) -> None:
 
 def _settle(draft: Draft, run: RunRecord, failures: int) -> RunState:
     """Gives the state that the run ends in, and sets its error."""
+    if run.first_failed and not run.is_cancelled:
+        run.error, run.error_node = (
+            draft.records.node(run, run.first_failed).error,
+            run.first_failed,
+        )
+        return RunState.FAILED
     state, run.error_node = RunState.COMPLETED, None
     if run.abort:
         state, run.error = RunState(run.abort.state), Failure(run.abort.reason)
@@ -273,7 +278,7 @@ def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run can be cancelled")
     run.request = draft.nonce
     overrule(draft, run)
-    abort(draft, run, NodeState.CANCELLED, CANCELLED, grace_until(draft, grace))
+    aborts.abort(draft, run, NodeState.CANCELLED, CANCELLED, aborts.grace_until(draft, grace))
 
 
 def overrule(draft: Draft, run: RunRecord) -> None:
@@ -294,7 +299,7 @@ def inherit_abort(draft: Draft, run: RunRecord) -> None:
     for run_id in () if run.abort else run.under:
         draft.data.assume(keys.run(run_id, "aborted"), None)
         if draft.data.read(keys.run(run_id, "aborted")):
-            abort(draft, run, NodeState.CANCELLED, CANCELLED, None)
+            aborts.abort(draft, run, NodeState.CANCELLED, CANCELLED, None)
 
 
 def has_room(draft: Draft, run: RunRecord, more: int) -> bool:
@@ -325,27 +330,4 @@ def _abort_as_failed(draft: Draft, run: RunRecord, reason: str) -> None:
         at_work = [node for node in unfinished if node.state is not NodeState.PENDING]
         names = ", ".join(repr(node.id) for node in (at_work or unfinished[:1])[:_NODES_NAMED])
         draft.effects.log(run, f"node {names}" if names else "at its end", Failure(reason))
-    abort(draft, run, NodeState.FAILED, reason, grace_until(draft))
-
-
-def abort(
-    draft: Draft, run: RunRecord, state: NodeState, reason: str, give_up_at: float | None
-) -> None:
-    """Aborts the run. If it is aborted already, the cause stays and the grace can only shrink."""
-    if run.abort:
-        earlier = run.abort.grace_until
-        if give_up_at is None or (earlier is not None and earlier <= give_up_at):
-            return
-        state, reason = run.abort.state, run.abort.reason
-    run.abort, run.due = Abort(state, reason, give_up_at), None
-    groups.forget_arrival(draft, run)
-    draft.data.put(keys.run(run.id, "aborted"), "1")
-    for node_id in run.shape.by_id:
-        draft.timers.wake(Ref("node", run.id, node_id))
-    draft.timers.wake(Ref("links", run.id))
-    draft.timers.wake(run.ref)
-
-
-def grace_until(draft: Draft, grace: float | None = None) -> float | None:
-    grace = draft.settings.cancel_grace if grace is None else grace
-    return None if grace is None else draft.now + grace
+    aborts.abort(draft, run, NodeState.FAILED, reason, aborts.grace_until(draft))

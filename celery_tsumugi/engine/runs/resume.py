@@ -92,7 +92,7 @@ def reopen_run(draft: Draft, run: RunRecord, from_nodes: Sequence[str] = ()) -> 
     run.epoch += 1
     run.request = draft.nonce
     run.abort = run.error = run.error_node = run.finished_at = run.due = None
-    run.finalizing = False
+    run.finalizing, run.first_failed, run.is_sparing = False, None, False
     # A body that runs again asks anew.
     run.wants_restart = run.wants_restart and nodes[MAIN].work_done
     lifecycle.reconcile(draft, run.ref)
