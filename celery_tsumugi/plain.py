@@ -22,7 +22,7 @@ from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.canvas import ERRBACKS
 from celery_tsumugi.model.failure import mask_passwords
-from celery_tsumugi.model.shape import CONTAINERS, Kind
+from celery_tsumugi.model.shape import Kind
 
 __all__ = [
     "MASK",
@@ -126,8 +126,14 @@ def shortened(line: str, most: int) -> str:
 
 
 def tone_of(status: RunStatus | NodeStatus | Box) -> str:
-    """Names a colour: the state in lower case, or ``partial`` if it completed with failures."""
-    failed = status.counts.get("failed") if isinstance(status, Box) else status.failed_children
+    """Names a colour: the state in lower case, or ``partial`` if it completed with failures.
+
+    Cancelled children count as such here, since their work is missing too.
+    """
+    if isinstance(status, Box):
+        failed = status.counts.get("failed") or status.counts.get("cancelled")
+    else:
+        failed = status.failed_children or status.cancelled_children
     return "partial" if status.state == "COMPLETED" and failed else status.state.lower()
 
 
@@ -150,10 +156,8 @@ def worded_counts(box: Box) -> list[str]:
     if hidden := counts.pop("not shown", 0):
         return [f"{hidden:,} more below"]
     words = [f"{counts.get('completed', 0):,}/{sum(counts.values()):,}"] if counts else []
-    if failed := counts.get("failed"):
-        is_cancelled = box.state == "CANCELLED" and box.node.kind in CONTAINERS
-        words.append(f"{failed:,} failed" + " or cancelled" * is_cancelled)
-    others = {"skipped": counts.get("skipped"), "added": box.added}
+    others = {word: counts.get(word) for word in ("failed", "cancelled", "skipped")}
+    others["added"] = box.added
     return words + [f"{count:,} {word}" for word, count in others.items() if count]
 
 

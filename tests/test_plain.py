@@ -42,7 +42,14 @@ class Box:
         ),
         (
             FanOut(1, 1, 0, {"0": SecretStr("a")}),
-            {"total": 1, "succeeded": 1, "failed": 0, "results": {"0": MASK}, "errors": {}},
+            {
+                "total": 1,
+                "succeeded": 1,
+                "failed": 0,
+                "cancelled": 0,
+                "results": {"0": MASK},
+                "errors": {},
+            },
         ),
     ],
 )

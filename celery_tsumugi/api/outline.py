@@ -230,7 +230,7 @@ class _Joiner:
         status = chain.status
         done = counts_of_children(status).get("completed", 0)
         ended = status.children - status.open_children
-        cut_short = "failed" if following.status.state is NodeState.CANCELLED else "skipped"
+        cut_short = "cancelled" if following.status.state is NodeState.CANCELLED else "skipped"
         spans = {
             "completed": (0, done),
             cut_short: (done, ended),
@@ -306,5 +306,6 @@ def _own_children(part: _Part) -> dict[str, int]:
     for child in filter(_key_role, part.parts):
         node = child.record
         word = "failed" if node.state in FAILED else "completed" if node.finished else "unfinished"
+        word = "cancelled" if node.state is NodeState.CANCELLED else word
         counts["completed" if node.is_detached else word] -= 1
     return dict(+counts)

@@ -21,6 +21,7 @@ from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.canvas import serializing
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.canvas import values
+from celery_tsumugi.engine.children import failed
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
@@ -33,7 +34,7 @@ from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
 from celery_tsumugi.model.shape import CONTAINERS, MAIN, Kind
 from celery_tsumugi.model.states import NodeState, RunState
-from celery_tsumugi.model.transaction import Range, Size
+from celery_tsumugi.model.transaction import Range
 
 # "all": everything. "own": the same, but no results collected from a fan-out's children.
 # "none": no inputs, payloads, results, history, logs or steps.
@@ -62,10 +63,11 @@ def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: boo
 
 def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail) -> RunStatus:
     counters = {state: keys.count(run.id, state) for state in NodeState}
-    failed_children = keys.run(run.id, "failed children")
+    of_children = failed.run_counters(run.id)
     inputs = [] if detail == "none" else [keys.run(run.id, "input")]
     inputs += [keys.node(run.id, MAIN)] if inputs and not run.shape.is_flow else []
-    draft.data.need((*counters.values(), failed_children, *inputs))
+    draft.data.need((*counters.values(), *of_children, *inputs))
+    broken = failed.Counts.split(*(draft.counters.value(c, exact=False) for c in of_children))
     counts = {state: draft.counters.value(cell, exact=False) for state, cell in counters.items()}
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
@@ -82,7 +84,8 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
         error=run.error.text if run.error else None,
         error_node=run.error_node,
         counts=Counts((state, count) for state, count in counts.items() if count),
-        failed_children=draft.counters.value(failed_children, exact=False),
+        failed_children=broken.failed,
+        cancelled_children=broken.cancelled,
         parent_id=run.parent[0] if run.parent else None,
         group=run.group,
         waiting_for=_run_waits_for(run),
@@ -164,14 +167,14 @@ def node_statuses(
 
 def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRecord) -> NodeStatus:
     run_id = node.run.id
-    open_children = failed_children = skipped_children = 0
+    open_children, skipped_children, broken = 0, 0, failed.Counts(0, 0)
     if node.children:
-        counter, failed = keys.open_children(run_id, node.id), keys.failed_children(run_id, node.id)
-        draft.data.need((counter, Size(failed), keys.halted(run_id, node.id)))
+        counter = keys.open_children(run_id, node.id)
+        draft.data.need((counter, *failed.sizes(run_id, node.id), keys.halted(run_id, node.id)))
         open_children = draft.counters.value(counter, exact=False)
-        failed_children = draft.data.peek(Size(failed))
-        others = max(node.children - open_children - failed_children, 0)
-        skipped_children = min(others, _skipped(draft, node, others, failed_children))
+        broken = failed.counts(draft, run_id, node.id)
+        others = max(node.children - open_children - sum(broken), 0)
+        skipped_children = min(others, _skipped(draft, node, others, sum(broken)))
     return NodeStatus(
         id=node.id,
         kind=node.kind,
@@ -186,7 +189,8 @@ def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeReco
         child_run_id=node.child_run,
         children=node.children,
         open_children=open_children,
-        failed_children=failed_children,
+        failed_children=broken.failed,
+        cancelled_children=broken.cancelled,
         skipped_children=skipped_children,
         created_at=as_datetime(node.created_at),
         started_at=as_datetime(node.started_at),
@@ -195,7 +199,7 @@ def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeReco
     )
 
 
-def _skipped(draft: Draft, node: NodeRecord, others: int, failed: int) -> int:
+def _skipped(draft: Draft, node: NodeRecord, others: int, broken: int) -> int:
     """``others`` counts the children that have ended and not failed. It reads none but one."""
     if node.kind is Kind.TASK:
         return 0
@@ -208,7 +212,7 @@ def _skipped(draft: Draft, node: NodeRecord, others: int, failed: int) -> int:
         # A task that ends its chain has completed.
         first = draft.records.peek(run, node.child_id(others - halted))
         return halted - bool(first and first.kind is Kind.TASK and first.work_done)
-    if node.kind is Kind.CHAIN and failed:
+    if node.kind is Kind.CHAIN and broken:
         page = draft.data.peek(Range(keys.failed_children(run.id, node.id), 1))
         return max(others - int(page[0][1]), 0) if page else 0
     return halted

@@ -20,6 +20,7 @@ from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.canvas import result_trees
 from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.eager import driving
+from celery_tsumugi.engine.children import failed
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import events, lifecycle, mail, resume, revisions
@@ -289,17 +290,16 @@ class Run(Generic[R_co]):
         )
 
     def _child_ids(
-        self, parent: str, failed: bool, after: str | None, limit: int, draft: Draft
+        self, parent: str, only_failed: bool, after: str | None, limit: int, draft: Draft
     ) -> list[str]:
-        key = (keys.failed_children if failed else keys.children)(self.id, parent)
         if not f"{parent}{after}".isprintable():
             return []
-        index = (
-            -1 if after is None else draft.data.peek(Member(keys.children(self.id, parent), after))
-        )
-        return (
-            [] if index is None else [name for name, _ in draft.data.peek(Range(key, limit, index))]
-        )
+        key = keys.children(self.id, parent)
+        if (index := -1 if after is None else draft.data.peek(Member(key, after))) is None:
+            return []
+        if only_failed:
+            return failed.page(draft, self.id, parent, index, limit)
+        return [name for name, _ in draft.data.peek(Range(key, limit, index))]
 
     def _all_children(self, parent: str | None, detail: Detail) -> Iterator[NodeStatus]:
         after = None

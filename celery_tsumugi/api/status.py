@@ -30,6 +30,8 @@ class RunStatus:
     counts: Mapping[NodeState, int]
     # Children of fan-outs, links and errbacks that failed, which need not have failed the run.
     failed_children: int
+    # Those that were cancelled.
+    cancelled_children: int
     parent_id: str | None
     group: str | None
     # Why it is not moving, or that it is being aborted.
@@ -102,11 +104,12 @@ class NodeStatus:
     progress: Any
     steps: list[StepStatus]
     child_run_id: str | None
-    # Its direct children: all, the unfinished ones, and the failed ones. The last two leave out
-    # links and errbacks, which it does not wait for.
+    # Its direct children: all, and the unfinished, failed and cancelled ones. The last three leave
+    # out links and errbacks, which it does not wait for.
     children: int
     open_children: int
     failed_children: int
+    cancelled_children: int
     # Of a fan-out, a chain or a group: those that raised `Ignore`, or were not reached.
     skipped_children: int
     created_at: datetime | None
@@ -115,10 +118,11 @@ class NodeStatus:
 
 
 def counts_of_children(node: NodeStatus) -> dict[str, int]:
-    """By "completed", "skipped", "failed" and "unfinished". What counts 0 is left out."""
+    """By "completed", "skipped", "failed", "cancelled" and "unfinished", where that is not 0."""
     others = {
         "skipped": node.skipped_children,
         "failed": node.failed_children,
+        "cancelled": node.cancelled_children,
         "unfinished": node.open_children,
     }
     counts = {"completed": node.children - sum(others.values()), **others}

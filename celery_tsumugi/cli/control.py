@@ -15,7 +15,7 @@ from celery_tsumugi.cli.arguments import (
     timeout_option,
 )
 from celery_tsumugi.cli.exits import Exit, Refusal, did_you_mean
-from celery_tsumugi.cli.output import counted, first_line, print_json, safe, say
+from celery_tsumugi.cli.output import broken_children, first_line, print_json, safe, say
 
 _VALUE = "JSON|@FILE|-"
 _wait_option = click.option("--wait", is_flag=True, help="Wait, and print the result as JSON.")
@@ -140,6 +140,6 @@ def _print_result(run: Run[Any], timeout: float | None) -> None:
         raise Refusal(str(error), Exit.CANCELLED) from None
     except TimeoutError as error:
         raise Refusal(f"{error}; `doctor` tells what it waits for", Exit.TIMED_OUT) from None
-    if failed := run.status(detail="none").failed_children:
-        say(f"It completed with {counted(failed, 'failed child', 'failed children')}.")
+    if broken := broken_children(run.status(detail="none")):
+        say(f"It completed with {broken}.")
     print_json(result)

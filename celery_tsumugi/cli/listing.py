@@ -83,9 +83,7 @@ def _run_row(run: RunStatus) -> tuple[Text | str, ...]:
 def _note(run: RunStatus) -> str:
     if run.waiting_for:
         return f"waits for {run.waiting_for}"
-    if run.failed_children and not run.error:
-        return output.counted(run.failed_children, "failed child", "failed children")
-    return output.first_line(run.error, 60)
+    return output.first_line(run.error, 60) if run.error else output.broken_children(run)
 
 
 @click.command()

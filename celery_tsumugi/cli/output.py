@@ -107,6 +107,12 @@ def brief(value: object, most: int = 200) -> str:
     return first_line(json.dumps(plain(value), ensure_ascii=False), most)
 
 
+def broken_children(run: RunStatus) -> str:
+    """Such as ``1 failed child and 2 cancelled children``. It is empty if there are none."""
+    counts = {"failed": run.failed_children, "cancelled": run.cancelled_children}
+    return " and ".join(counted(n, f"{w} child", f"{w} children") for w, n in counts.items() if n)
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

@@ -118,7 +118,9 @@ class _Reader:
     def _children(self, run: Run[Any], node: NodeStatus, depth: int, drawn: list[str]) -> Branch:
         """Leaves out those that have, or lead to, an id in ``drawn``."""
         if depth <= _DEPTH and self._rows > 0:
-            if node.children and (node.open_children or node.failed_children):
+            if node.children and (
+                node.open_children or node.failed_children or node.cancelled_children
+            ):
                 failed = node.children > _ALL_SHOWN
                 limit = min(_FAILED if failed else _ALL_SHOWN, self._rows)
                 nodes = run.children(node.id, failed=failed, limit=limit, detail="none")
@@ -165,9 +167,8 @@ def state_counts(status: RunStatus) -> Text:
 
 def _heading(status: RunStatus) -> Iterator[Text]:
     line = Text.assemble((safe(status.id), "bold"), "  ", output.state_of(status))
-    if status.failed_children:
-        failed = counted(status.failed_children, "failed child", "failed children")
-        line.append(f" with {failed}", output.style_of(status))
+    if broken := output.broken_children(status):
+        line.append(f" with {broken}", output.style_of(status))
     if status.started_at:
         line.append(f"  {elapsed(status.started_at, status.finished_at)}", "dim")
     yield line
@@ -219,6 +220,7 @@ def _sources(ids: tuple[str, ...]) -> str:
 
 def _counts(box: Box) -> Iterator[Text]:
     done, failed, skipped = (box.counts.get(word, 0) for word in ("completed", "failed", "skipped"))
+    skipped += box.counts.get("cancelled", 0)
     if total := done + failed + skipped + box.counts.get("unfinished", 0):
         yield _bar(done, failed, total, skipped)
     for words in worded_counts(box):

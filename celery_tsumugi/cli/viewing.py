@@ -195,6 +195,8 @@ def _run_details(status: RunStatus) -> Iterator[Text]:
 def _node_details(node: NodeStatus) -> Iterator[Text]:
     yield Text.assemble((safe(node.id), "bold"), "  ", output.state_of(node))
     children = f"{node.children:,}: {node.open_children:,} open, {node.failed_children:,} failed"
+    if node.cancelled_children:
+        children += f", {node.cancelled_children:,} cancelled"
     if node.skipped_children:
         children += f", {node.skipped_children:,} skipped"
     yield from _facts(

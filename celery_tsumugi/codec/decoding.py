@@ -36,7 +36,7 @@ def is_uncollected(stored_label: str, fields: dict[str, Any], details: dict[str,
 
 
 def counts_in(fields: dict[str, Any]) -> dict[str, int]:
-    return {name: fields[name] for name in Uncollected.__dataclass_fields__}
+    return {name: fields.get(name, 0) for name in Uncollected.__dataclass_fields__}
 
 
 def _plain_object(data: list[Any]) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, NoReturn, TypeVar
 
+from celery_tsumugi.codec.labels import NOT_IN_LABEL
 from celery_tsumugi.errors import NotCollectedError
 
 R_co = TypeVar("R_co", covariant=True)
@@ -18,19 +19,20 @@ class FanOut(Generic[R_co]):
     failed: int
     results: Mapping[str, R_co] = field(default_factory=dict)
     errors: Mapping[str, str] = field(default_factory=dict)
+    cancelled: int = field(default=0, metadata={NOT_IN_LABEL: True})
 
 
 class Uncollected(FanOut[Any]):
     """A `FanOut` without results. Only the counts are fields, so copying it raises nothing."""
 
-    __dataclass_fields__ = {f.name: f for f in fields(FanOut)[:3]}
+    __dataclass_fields__ = {f.name: f for f in fields(FanOut) if f.type is int}
     _why = (
         "this FanOut has only the counts; give f.fan_out collect=True for its results and errors, "
         "or page through them with context().results(...)"
     )
 
-    def __init__(self, total: int, succeeded: int, failed: int) -> None:
-        vars(self).update(total=total, succeeded=succeeded, failed=failed)
+    def __init__(self, total: int, succeeded: int, failed: int, cancelled: int = 0) -> None:
+        vars(self).update(total=total, succeeded=succeeded, failed=failed, cancelled=cancelled)
 
     def _refuse(self) -> NoReturn:
         raise NotCollectedError(self._why)
@@ -38,11 +40,11 @@ class Uncollected(FanOut[Any]):
     results = errors = property(_refuse)
 
     def __repr__(self) -> str:
-        return f"FanOut(total={self.total}, succeeded={self.succeeded}, failed={self.failed})"
+        return f"FanOut({', '.join(f'{name}={count}' for name, count in vars(self).items())})"
 
     def __eq__(self, other: object) -> bool:
         # If the other is uncollected too, Python then calls its `__eq__` with a plain `FanOut`.
-        return FanOut(self.total, self.succeeded, self.failed) == other
+        return FanOut(self.total, self.succeeded, self.failed, cancelled=self.cancelled) == other
 
 
 class LeftOut(Uncollected):

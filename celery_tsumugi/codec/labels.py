@@ -26,6 +26,8 @@ from pydantic import BaseModel
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.codec.hints import classes_in
 
+# Marks a field that one of our dataclasses has gained, so that what was stored still matches.
+NOT_IN_LABEL = "tsumugi.not_in_label"
 # The names of a script that is run, while workers import it under its own.
 _SCRIPTS = "__main__", "__mp_main__"
 _TOKEN = re.compile(
@@ -81,7 +83,7 @@ def _fields(kind: Any) -> list[object]:
         return []
     if issubclass(kind, BaseModel):
         return [(name, f.annotation, f.metadata) for name, f in kind.model_fields.items()]
-    return [(f.name, f.type) for f in dataclasses.fields(kind)]
+    return [(f.name, f.type) for f in dataclasses.fields(kind) if NOT_IN_LABEL not in f.metadata]
 
 
 def _modules(kind: type) -> list[str]:

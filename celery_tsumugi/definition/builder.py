@@ -88,6 +88,7 @@ class TaskOptions(Placement, NodeOptions, total=False):
 class FanOutOptions(TaskOptions, total=False):
     collect: bool
     max_failures: int | None
+    fail_fast: bool
     max_parallel: int | None
     batch: int
 
@@ -234,7 +235,10 @@ class FlowBuilder(Generic[I]):
                 max_failures=_pop_count(options, "max_failures", least=0, default=0),
                 max_parallel=_pop_count(options, "max_parallel", least=1, default=None),
                 batch=check_count(options.pop("batch", 1), "batch", most=MAX_BATCH),
+                fail_fast=check_flag(options.pop("fail_fast", False), "fail_fast"),
             )
+            if shape.fail_fast and shape.max_failures is None:
+                raise ValueError("fail_fast needs a number for max_failures; None tolerates all")
             if shape.batch > 1 and shape.child_kind is Kind.CHAIN:
                 raise ValueError("batch is for the children of one task, not of a signature")
             return self._declare(

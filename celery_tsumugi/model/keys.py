@@ -152,7 +152,17 @@ def children(run_id: str, node_id: str) -> str:
 
 
 def failed_children(run_id: str, node_id: str) -> str:
+    """The cancelled ones too."""
     return f"failed:{run_id}|{_short(node_id)}"
+
+
+def cancelled_children(run_id: str, node_id: str) -> str:
+    return f"cancelled:{run_id}|{_short(node_id)}"
+
+
+def tolerance(run_id: str, node_id: str) -> Cell:
+    """How many more children must fail for a `fail_fast` fan-out to give up."""
+    return node(run_id, node_id, "tolerance")
 
 
 def message(run_id: str, name: str) -> Cell:

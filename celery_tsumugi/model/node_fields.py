@@ -264,6 +264,7 @@ class ChildrenFields(Record):
     # Its parent's id, if it is so deep that its children get short ids; see `node_ids`.
     deep_below: str | None = stored("db", None)
     children: int = stored("n", 0)
+    # The cancelled ones too.
     failed_children: int = stored("nf", 0)
     skipped_children: int = stored("ns", 0)
     # The scan over the children that is under way, and the last index that it passed.
@@ -301,7 +302,10 @@ class StepFields(Record):
 
 
 class DeadlineFields(Record):
-    """The deadline of a workflow in another run, and its abort. Written by `deadlines`."""
+    """The deadline of a workflow in another run, and its abort. Written by `deadlines`.
+
+    `tolerance` gives the same abort to a child that its fan-out has given up on.
+    """
 
     deadline_at: float | None = stored("da", None, until=_FINISHED)
     own_abort: Abort | None = stored("oa", None, Abort.parse, _FINISHED)

@@ -48,6 +48,7 @@ class NodeShape:
     max_parallel: int | None = None
     batch: int = 1
     timeout: float | None = None
+    fail_fast: bool = False
     # For drawings: the nodes that its references read, and whether it has a `when`. They describe
     # its callbacks, so like those they are not stored.
     reads: tuple[str, ...] = field(default=(), compare=False)
@@ -99,7 +100,8 @@ class Shape:
     @cached_property
     def format(self) -> int:
         """Of its runs. Release 0.1.0 leaves those of format 2 alone."""
-        return 2 if self.has_canvas or self.handlers or self.fail_fast else 1
+        fails_fast = self.fail_fast or any(node.fail_fast for node in self.nodes)
+        return 2 if self.has_canvas or self.handlers or fails_fast else 1
 
     @cached_property
     def has_canvas(self) -> bool:

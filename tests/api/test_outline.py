@@ -113,7 +113,7 @@ def test_the_fold_of_a_cancelled_chain(rig):
     run = rig.tsumugi.start(chain(rig.echo.si(n) for n in range(30)))
     run.cancel()
     rig.pass_time(1)
-    assert "20 steps\\nCANCELLED · 0/20 · 20 failed or cancelled" in to_dot(run.outline())
+    assert "20 steps\\nCANCELLED · 0/20 · 20 cancelled" in to_dot(run.outline())
 
 
 def test_replacements_lead_to_the_next_step(rig):

@@ -42,8 +42,8 @@ def assert_refuses(summary, words="collect=True"):
 def test_it_refuses_to_pass_for_empty_and_all_else_works(memory_rig, items):
     run = finished(memory_rig, items)
     summary, total = run.wait(0), len(items)
-    counts = {"total": total, "succeeded": total, "failed": 0}
-    assert repr(summary) == f"FanOut(total={total}, succeeded={total}, failed=0)"
+    counts = {"total": total, "succeeded": total, "failed": 0, "cancelled": 0}
+    assert repr(summary) == f"FanOut(total={total}, succeeded={total}, failed=0, cancelled=0)"
     assert plain(summary) == dataclasses.asdict(run.status())["result"] == counts
     assert summary != FanOut(9, 9, 0)
     copies = copy.copy, copy.deepcopy, dataclasses.replace, lambda s: pickle.loads(pickle.dumps(s))
@@ -81,7 +81,7 @@ def test_it_passes_through_a_task(memory_rig, items):
 
     run = finished(memory_rig, items, then)
     assert_refuses(run.wait(0).summary)
-    counts = {"total": len(items), "succeeded": len(items), "failed": 0}
+    counts = {"total": len(items), "succeeded": len(items), "failed": 0, "cancelled": 0}
     assert run.node("report").payload == plain(run.wait(0)) == {"summary": counts}
 
 

@@ -12,7 +12,7 @@ would hold back the others. If they go to several queues, each queue has a lane 
 from collections.abc import Sequence
 
 from celery_tsumugi.engine.canvas import summaries
-from celery_tsumugi.engine.children import staging
+from celery_tsumugi.engine.children import failed, staging, tolerance
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import assignments, deadlines, redo, transitions
@@ -28,8 +28,9 @@ MIN_WINDOW = 128
 # Added to the slots in use when no child is left to release, so that the alarm stays silent.
 _NO_MORE_ALARMS = 2**40
 
-# The scans: over new children, over failed ones after a resume, and over all after an abort.
-_RELEASE, _RETRY, _STOP = "release", "revive", "stop"
+# The scans: over new children, over failed ones after a resume, and over all after an abort or
+# after one failure too many.
+_RELEASE, _RETRY, _STOP, _GIVE_UP = "release", "revive", "stop", "give up"
 
 
 def seal(draft: Draft, node: NodeRecord, count: int) -> None:
@@ -79,6 +80,8 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     draft.timers.set(node.ref)
     # A shorter grace needs another scan.
     stop = node.abort and f"{_STOP} {node.abort.grace_until}"
+    if not stop and tolerance.has_given_up(draft, run_id, node.declared):
+        stop = _GIVE_UP
     if stop and node.scan == _RETRY and node.holds_canvas:
         # The backend has forgotten their failures, so all are reopened to show the abort.
         _drop_window(draft, node)
@@ -108,6 +111,7 @@ def _stop_page(draft: Draft, node: NodeRecord) -> None:
 
 def _start_scan(draft: Draft, node: NodeRecord, scan: str, count: int) -> None:
     node.scan, node.cursor = scan, -1
+    tolerance.begin(draft, node)
     is_wide = count > MIN_WINDOW * _batch(node) and node.kind is not Kind.CHAIN
     if is_wide and not staging.has_several_queues(draft, node):
         node.window = _window(draft)
@@ -204,7 +208,7 @@ def _failed_page(draft: Draft, node: NodeRecord, room: int) -> tuple[list[NodeRe
     chosen = [child for child in seen if child.is_broken]
     node.cursor = seen[-1].index if seen else node.cursor
     for child in chosen:
-        redo.clear_failure(draft, child, node)
+        failed.remove(draft, child, node.id)
         transitions.reopen(draft, child)
         deadlines.pass_down(node, child)
         if node.redo_failed:
@@ -231,24 +235,29 @@ def _close(draft: Draft, node: NodeRecord) -> None:
     if is_fan_out:
         draft.data.need((Size(failed_set), skipped := keys.halted(node.run.id, node.id)))
         node.skipped_children = draft.counters.value(skipped)
-    failed = draft.data.size(failed_set)
-    node.failed_children = failed if is_fan_out else 0
+    broken = draft.data.size(failed_set)
+    node.failed_children = broken if is_fan_out else 0
     tolerated = node.declared.max_failures if is_fan_out and node.declared else 0
-    if state is NodeState.COMPLETED and failed:
+    if state is NodeState.COMPLETED and broken:
         if abort := node.abort:
             state, error = abort.state, Failure(abort.reason)
-        elif tolerated is not None and failed > tolerated:
-            first = draft.records.node(node.run, draft.data.peek(Range(failed_set, 1))[0][0])
-            state, error = NodeState.FAILED, _failure_of_children(node, first, failed, tolerated)
+        elif tolerated is not None and broken > tolerated:
+            state, error = NodeState.FAILED, _failure_of_children(draft, node, broken, tolerated)
     transitions.finish_or_undo(draft, node, state, error)
 
 
-def _failure_of_children(
-    node: NodeRecord, first: NodeRecord, failed: int, tolerated: int
-) -> Failure:
+def _failure_of_children(draft: Draft, node: NodeRecord, broken: int, tolerated: int) -> Failure:
+    """Blames a cancelled child only if none has failed."""
+    run = node.run
+    of_any_kind = Range(keys.failed_children(run.id, node.id), 1, -1)
+    ids = failed.page(draft, run.id, node.id, -1, 1) or list(dict(draft.data.peek(of_any_kind)))
+    first = draft.records.node(run, ids[0])
     cause = first.error or Failure(first.state)
     if node.kind is Kind.FAN_OUT:
-        context = f"{failed} of {node.children} children failed, and max_failures is {tolerated}"
+        counts = failed.split(draft, node, broken)
+        context = f"{counts.failed} of {node.children} children failed, "
+        context += f"{counts.cancelled} cancelled, " if counts.cancelled else ""
+        context += f"and max_failures is {tolerated}"
         return cause._replace(message=f"{cause.message} (in {first.id!r}; {context})")
     # A deep tree would add a note at each level.
     if first.work_done:

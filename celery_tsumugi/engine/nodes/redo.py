@@ -7,6 +7,7 @@ over several commits, before the node is decided again.
 from collections.abc import Sequence
 
 from celery_tsumugi.engine.canvas import stale, summaries
+from celery_tsumugi.engine.children import failed
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal, transitions
 from celery_tsumugi.engine.runs import events
@@ -82,14 +83,7 @@ def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
     draft.counters.add(keys.count(run_id, node.state), -1)
     draft.counters.add(keys.run(run_id, "total"), -1)
     if node.state in FAILED and not node.awaited:
-        clear_failure(draft, node, parent)
-
-
-def clear_failure(draft: Draft, child: NodeRecord, parent: NodeRecord) -> None:
-    """Takes a child off the lists of failures."""
-    draft.data.remove(keys.failed_children(child.run.id, parent.id), child.id)
-    if child.fan_out or child.is_detached:
-        draft.counters.add(keys.run(child.run.id, "failed children"), -1)
+        failed.remove(draft, node, parent.id)
 
 
 def note_clean_ups(draft: Draft, node: NodeRecord) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from celery_tsumugi.codec.fan_outs import FanOut, LeftOut, Uncollected
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.engine.canvas import values
+from celery_tsumugi.engine.children import failed
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
@@ -69,16 +70,18 @@ def _page(node: NodeRecord, first: int) -> Range:
 
 def _summary(draft: Draft, node: NodeRecord, collect: bool) -> FanOut[Any]:
     if not (node.declared and node.declared.collect):
-        return Uncollected(*_counts(node))
-    return collected(draft, node) if collect else LeftOut(*_counts(node))
+        return Uncollected(*_counts(draft, node))
+    return collected(draft, node) if collect else LeftOut(*_counts(draft, node))
 
 
-def _counts(node: NodeRecord) -> tuple[int, int, int]:
+def _counts(draft: Draft, node: NodeRecord) -> tuple[int, int, int, int]:
+    """Of all its children, and of those that succeeded, failed and were cancelled."""
     succeeded = node.children - node.failed_children - node.skipped_children
-    return node.children, succeeded, node.failed_children
+    return node.children, succeeded, *failed.split(draft, node, node.failed_children)
 
 
 def collected(draft: Draft, node: NodeRecord) -> FanOut[Any]:
+    total, succeeded, failures, cancelled = _counts(draft, node)
     pages = [_page(node, first) for first in range(0, node.children, PAGE)]
     draft.data.need(pages)
     child_ids = [child_id for page in pages for child_id, _ in draft.data.peek(page)]
@@ -93,9 +96,9 @@ def collected(draft: Draft, node: NodeRecord) -> FanOut[Any]:
         key = child.id.rpartition(":")[2]
         if child.state is NodeState.COMPLETED:
             results[key] = result
-        elif child.state is not NodeState.SKIPPED:
+        elif child.state not in (NodeState.SKIPPED, NodeState.CANCELLED):
             errors[key] = child.error.text if child.error else child.state.value
-    return FanOut(*_counts(node), results, errors)
+    return FanOut(total, succeeded, failures, results, errors, cancelled)
 
 
 def _finished(draft: Draft, run: RunRecord, node_ids: Sequence[str]) -> list[NodeRecord]:

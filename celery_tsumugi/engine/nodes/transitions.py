@@ -8,6 +8,7 @@ passes `canvas.endings` before that.
 
 from typing import NamedTuple
 
+from celery_tsumugi.engine.children import failed, tolerance
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, places
 from celery_tsumugi.engine.nodes import history
@@ -144,7 +145,8 @@ def was_revoked(state: NodeState, error: Failure | None) -> bool:
 
 def finish(draft: Draft, node: NodeRecord, state: NodeState, error: Failure | None = None) -> None:
     # With no abort, it is cancelled because someone has cancelled its subflow or revoked its task.
-    if state is NodeState.STALLED or (state is NodeState.CANCELLED and not node.run.abort):
+    is_aborted = node.run.abort or (node.own_abort and node.own_abort.state is state)
+    if state is NodeState.STALLED or (state is NodeState.CANCELLED and not is_aborted):
         forbid_restart(draft, node.run, node.id)
     if node.deep_below and node_ids.is_short(node.id):
         _pass_up_ban(draft, node, node.deep_below)
@@ -231,7 +233,7 @@ def _tell_run(draft: Draft, link: NodeRecord) -> None:
     draft.data.remove(keys.links(run.id), link.id)
     draft.counters.count_down(keys.run(run.id, "open"), run.ref)
     if link.state in FAILED:
-        draft.counters.add(keys.run(run.id, "failed children"), 1)
+        failed.count_in_run(draft, link, 1)
 
 
 def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:
@@ -245,11 +247,8 @@ def _tell_parent(draft: Draft, node: NodeRecord, parent_id: str) -> None:
     if node.awaited:
         draft.timers.wake(parent)
     elif node.state in FAILED:
-        failed = keys.failed_children(run_id, parent_id)
-        draft.data.insert(failed, node.id, node.index)
-        draft.data.insert(keys.owned(run_id), failed, 0)
-        if node.fan_out:
-            draft.counters.add(keys.run(run_id, "failed children"), 1)
+        failed.add(draft, node, parent_id)
+        tolerance.note_failure(draft, node)
 
 
 def _tell_successors(draft: Draft, node: NodeRecord) -> None:

@@ -8,6 +8,7 @@ data piece by piece, so that a workflow which never ends takes up bounded space,
 import json
 
 from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.engine.children import failed
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import assignments, redo
 from celery_tsumugi.engine.runs import events, retention
@@ -46,7 +47,8 @@ def reconcile(draft: Draft, run: RunRecord) -> None:
         draft.counters.reset(keys.count(run.id, state), declared * (state is NodeState.PENDING))
     draft.counters.reset(keys.run(run.id, "total"), declared)
     draft.counters.reset(keys.run(run.id, "open"), 1)
-    draft.counters.reset(keys.run(run.id, "failed children"), None)
+    for counter in failed.run_counters(run.id):
+        draft.counters.reset(counter, None)
     text, job = json.loads(draft.data.peek(cell))
     draft.data.put(cell, None)
     draft.data.put(keys.run(run.id, "input"), text)

@@ -1,0 +1,95 @@
+"""Keeps the lists and the counts of children that have failed or were cancelled.
+
+Both kinds stand in one set, which decides their parent's state and which a resume runs again. The
+cancelled ones stand in a second set too, so that readers can count them apart.
+"""
+
+from typing import NamedTuple
+
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.model.transaction import Cell, Range, Size
+
+_IDS_PER_READ = 1000
+
+
+class Counts(NamedTuple):
+    failed: int
+    cancelled: int
+
+    @classmethod
+    def split(cls, both: int, cancelled: int) -> "Counts":
+        # A worker of 0.1.0 keeps only the first number.
+        cancelled = max(0, min(cancelled, both))
+        return cls(both - cancelled, cancelled)
+
+
+def add(draft: Draft, child: NodeRecord, parent_id: str) -> None:
+    for key in _sets_of(child, parent_id):
+        draft.data.insert(key, child.id, child.index)
+        draft.data.insert(keys.owned(child.run.id), key, 0)
+    if child.fan_out:
+        count_in_run(draft, child, 1)
+
+
+def remove(draft: Draft, child: NodeRecord, parent_id: str) -> None:
+    for key in _sets_of(child, parent_id):
+        draft.data.remove(key, child.id)
+    if child.fan_out or child.is_detached:
+        count_in_run(draft, child, -1)
+
+
+def _sets_of(child: NodeRecord, parent_id: str) -> list[str]:
+    sets = [keys.failed_children(child.run.id, parent_id)]
+    if child.state is NodeState.CANCELLED:
+        sets.append(keys.cancelled_children(child.run.id, parent_id))
+    return sets
+
+
+def count_in_run(draft: Draft, child: NodeRecord, amount: int) -> None:
+    both, cancelled = run_counters(child.run.id)
+    draft.counters.add(both, amount)
+    if child.state is NodeState.CANCELLED:
+        draft.counters.add(cancelled, amount)
+
+
+def run_counters(run_id: str) -> tuple[Cell, Cell]:
+    return keys.run(run_id, "failed children"), keys.run(run_id, "cancelled children")
+
+
+def sizes(run_id: str, parent_id: str) -> tuple[Size, Size]:
+    """What `counts` reads."""
+    both, cancelled = keys.failed_children, keys.cancelled_children
+    return Size(both(run_id, parent_id)), Size(cancelled(run_id, parent_id))
+
+
+def counts(draft: Draft, run_id: str, parent_id: str) -> Counts:
+    draft.data.need(questions := sizes(run_id, parent_id))
+    return Counts.split(*map(draft.data.peek, questions))
+
+
+def split(draft: Draft, parent: NodeRecord, both: int) -> Counts:
+    """For a parent whose children have all ended. It reads under a guard."""
+    key = keys.cancelled_children(parent.run.id, parent.id)
+    return Counts.split(both, both and draft.data.size(key))
+
+
+def page(draft: Draft, run_id: str, parent_id: str, after: float, limit: int) -> list[str]:
+    """Gives the ids of the children that failed and were not cancelled, after that index."""
+    both, cancelled = (size.key for size in sizes(run_id, parent_id))
+    first = Range(both, limit, after)
+    draft.data.need((first, *sizes(run_id, parent_id)))
+    known = counts(draft, run_id, parent_id)
+    if not known.cancelled:
+        return list(dict(draft.data.peek(first)))
+    found: list[str] = []
+    while len(found) < min(limit, known.failed):
+        draft.data.need(pages := [Range(key, _IDS_PER_READ, after) for key in (both, cancelled)])
+        members, left_out = (dict(draft.data.peek(each)) for each in pages)
+        found += (child_id for child_id in members if child_id not in left_out)
+        if len(members) < _IDS_PER_READ:
+            break
+        after = max(members.values())
+    return found[:limit]
