@@ -4,7 +4,7 @@ import json
 
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import Capabilities, WorkerLease
-from tests.simulator import model
+from tests.simulator import failures, model
 from tests.simulator.canvas_checks import is_in_canvas
 from tests.simulator.canvases import PARTS
 from tests.simulator.plans import AT_MOST_ONCE, TASKS
@@ -15,8 +15,9 @@ STEP_OVER = ("done", "raised", "timed out")
 def check_start(monitor, view, node, name):
     run, check = view.record, monitor.check
     spec = _spec(monitor, view, node.id.partition(":")[0])
-    is_finally = spec is not None and spec.trigger == "finally"
-    check(not run.abort or is_finally or node.undoing, "claimed after an abort:", name)
+    goes_on = node.undoing or failures.outlasts_abort(view, node)
+    check(not run.abort or goes_on, "claimed after an abort:", name)
+    failures.check_start(monitor, view, node, name)
     if spec is None:
         return
     after = [view.nodes[node_id] for node_id in spec.after]
@@ -41,6 +42,7 @@ def value(monitor, node):
     children = {n.id.rpartition(":")[2]: n for n in monitor.runs[node.run.id].children(node)}
     failed = [key for key, child in children.items() if child.state in model.FAILED]
     results = [[key, value(monitor, n)] for key, n in children.items() if n.state == "COMPLETED"]
+    failed = [key for key in failed if children[key].state != "CANCELLED"]
     collected = [results, failed] if node.declared.collect else [[], []]
     return [len(children), len(results), len(failed), *collected]
 
@@ -50,7 +52,8 @@ def check_end(monitor, view):
     run, check = view.record, monitor.check
     for node in view.nodes.values():
         name = f"{run.id} {node.id} is {node.state} ({node.error and node.error.summary}):"
-        check(node.finished, name, "unfinished in a finished run")
+        is_unneeded = run.is_restarting and node.is_handler
+        check(node.finished or is_unneeded, name, "unfinished in a finished run")
         if spec := _spec(monitor, view, node.id):
             _check_decision(monitor, view, node, spec, name)
         if is_in_canvas(node):
@@ -59,6 +62,8 @@ def check_end(monitor, view):
             _check_work(monitor, view, node, name)
     failed = any(view.nodes[node_id].state in model.FAILED for node_id in run.shape.by_id)
     wanted = run.abort.state if run.abort else "FAILED" if failed else "COMPLETED"
+    wanted = "FAILED" if failures.has_failed_fast(run) else wanted
+    failures.check_end(monitor, view)
     state = "COMPLETED" if run.is_restarting else run.state
     check(state == wanted, run.id, "is", state, "and should be", wanted)
     check(run.state != "FAILED" or run.error, run.id, "failed with no error")
@@ -117,7 +122,8 @@ def _is_past_a_workflows_deadline(monitor, view, node):
 
 def _is_stopped(node):
     reasons = "the run was cancelled", "run deadline exceeded"
-    return node.error is not None and node.error.message in reasons
+    message = node.error.message if node.error else ""
+    return message in reasons or message.endswith("has failed (fail_fast)")
 
 
 def _lost_its_callbacks(node):
@@ -155,6 +161,8 @@ def _check_work(monitor, view, node, name):
         check(is_planned, name, "its children are", found)
     elif _is_aborted(node) or _is_past_a_workflows_deadline(monitor, view, node):
         _check_clean_ups(monitor, view, node, name)
+    elif failures.was_given_up(node):
+        failures.check_given_up(monitor, view, node, name)
     elif child_run:
         check(child_run.state == node.state, name, "its subflow is", child_run.state)
     elif not too_many:

@@ -72,6 +72,20 @@ class Plan:
             self.workflows["work"] = self._workflow()
         self.flows["branch"] = self._flow(rng.randint(1, 3))
         self.flows["trunk"] = self._flow(rng.randint(2, 7 if timeless else 5))
+        # By the name of a flow or a workflow, the task of its `on_failure`.
+        self.handlers = {}
+        if not timeless and self.chance("handles failures") < 0.3:
+            self._handle_failures()
+
+    def _handle_failures(self):
+        for name, each in (self.flows | self.workflows).items():
+            if self.chance(name, "on_failure") < 0.6:
+                self.handlers[name] = "once" if self.chance(name, "handler") < 0.5 else "again"
+            if name in self.flows:
+                each.options["fail_fast"] = self.chance(name, "fail_fast") < 0.6
+                for node in each.nodes:
+                    if node.options.get("max_failures") is not None:
+                        node.options["fail_fast"] = True
 
     def chance(self, *what):
         text = repr((self.seed, what)).encode()

@@ -74,7 +74,8 @@ class Program:
         self.runnables = self.full.runnables
         self._add_flow("leaf")
         for name, workflow in plan.workflows.items():
-            self.full.add(Workflow(self.full, name, None, None, **workflow.options))
+            options = workflow.options | {"on_failure": plan.handlers.get(name)}
+            self.full.add(Workflow(self.full, name, None, None, **options))
         self._add_flow("branch")
         self._add_flow("trunk")
 
@@ -120,6 +121,8 @@ class Program:
             handles = {}
             for node in self.plan.flows[name].nodes:
                 handles[node.id] = self._declare(f, node, [handles[other] for other in node.after])
+            if task := self.plan.handlers.get(name):
+                f.on_failure("z", task, input=lambda i, d: Args(f"{i}/z", d.failure))
             return handles[node.id]
 
         self.full.add(Flow(self.full, declare, name, **self.plan.flows[name].options))

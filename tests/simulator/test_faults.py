@@ -38,7 +38,7 @@ def test_every_promise_holds_under_faults(first):
     kinds += ["batched", "carried alone", "deadly callbacks", "results saved from a scratchpad"]
     kinds += ["results outages", "canvases completed", "links and errbacks", "errbacks called"]
     kinds += [f"parts that {act}" for act in ("replace", "add", "ignore", "halt", "requeue")]
-    kinds += ["half-stored plans"]
+    kinds += ["half-stored plans", "on_failure nodes", "runs that failed fast"]
     assert [kind for kind in kinds if not totals[kind]] == []
 
 
