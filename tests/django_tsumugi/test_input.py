@@ -198,7 +198,7 @@ def test_a_fan_out_that_collects_nothing_opens_everywhere(shop, operator, api):
 
     run = spread.start()
     shop.settle()
-    counts = {"total": 2, "succeeded": 2, "failed": 0}
+    counts = {"total": 2, "succeeded": 2, "failed": 0, "cancelled": 0}
     assert api("GET", f"runs/{run.id}")["result"] == counts
     assert api("GET", f"runs/{run.id}/nodes")["nodes"][0]["result"] == counts
     for path in "", "node/each/":

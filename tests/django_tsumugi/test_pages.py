@@ -74,6 +74,21 @@ def test_a_fan_out_opens_on_its_failed_children_and_pages_through_all(shop, oper
     assert children(first) + children(operator.get(next_page(first))) == list(range(60))
 
 
+def test_cancelled_children_are_counted_apart(shop, operator, api):
+    @shop.rig.flow
+    def hasty(f):
+        f.fan_out("each", shop.rig.boom, over=lambda i, d: [1, 2, 3], fail_fast=True)
+        f.on_failure("alert", shop.rig.echo)
+
+    run = hasty.start()
+    shop.settle()
+    assert "2 cancelled" in text_of(operator.get(RUNS))
+    assert re.search("Cancelled children ?2", text_of(operator.get(f"{RUNS}{run.id}/")))
+    assert "1 failed and 2 cancelled" in text_of(operator.get(f"{RUNS}{run.id}/node/each/"))
+    for reply in api("GET", f"runs/{run.id}"), api("GET", f"runs/{run.id}/nodes")["nodes"][0]:
+        assert (reply["failed_children"], reply["cancelled_children"]) == (1, 2)
+
+
 def test_a_node_shows_each_attempt_with_its_traceback_logs_and_progress(shop, operator):
     run = shop.failed()
     shop.broken = False

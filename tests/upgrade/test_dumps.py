@@ -101,7 +101,7 @@ def upgraded(request, tmp_path_factory):
 def known_part(now, then):
     """Statuses may have gained fields."""
     if isinstance(now, dict) and isinstance(then, dict):
-        if now.keys() == {"total", "succeeded", "failed"}:
+        if now.keys() == {"total", "succeeded", "failed", "cancelled"}:
             # 0.1.0 showed these for a `FanOut` in a payload that had not collected them.
             now = {"results": {}, "errors": {}} | now
         return {key: known_part(now[key], then[key]) for key in then if key in now}

@@ -245,6 +245,19 @@ def test_a_flow_as_the_handler_outlasts_the_abort(rig):
     assert (rig.calls, run.status().state) == (["never"], F)
 
 
+def test_a_canvas_as_the_handler_starts_over_after_a_resume(rig):
+    @rig.flow(deadline=10)
+    def job(f):
+        f.wait_for_event("never")
+        f.on_failure("notify", rig.echo.si("mail") | rig.boom.si("page"))
+
+    run = job.start()
+    rig.pass_time(20)
+    run.resume()
+    rig.pass_time(20)
+    assert (rig.calls, run.status().error) == (["mail", "page"] * 2, "run deadline exceeded")
+
+
 def test_the_run_keeps_its_place_in_its_group_meanwhile(rig, job):
     first, second = job.start(group="g"), job.start(group="g")
     rig.claim("first", first).fail()
