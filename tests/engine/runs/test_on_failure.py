@@ -112,6 +112,18 @@ def test_it_runs_after_a_callback_raised_and_reads_every_node(rig):
     assert "only a node of f.on_failure" in run.status().error
 
 
+def test_it_takes_references(rig):
+    @rig.flow
+    def job(f):
+        each = f.fan_out("each", rig.echo, over=[1, 2])
+        f.node("bad", rig.boom, after=[each])
+        f.on_failure("alert", rig.echo, input=Args([f.input, each.values]))
+
+    run = job.start(7)
+    rig.drain()
+    assert run.node("alert").result == [7, [1, 2]]
+
+
 def test_the_deadline_does_not_stop_it(rig, job):
     run = job.start()
     rig.claim("first").fail()
