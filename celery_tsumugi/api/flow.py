@@ -16,7 +16,7 @@ from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.execution import IncompatibleInputError
 from celery_tsumugi.body.steps.earlier import has_begun
 from celery_tsumugi.definition import beat, binding
-from celery_tsumugi.definition.builder import FlowDefinition
+from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.handlers import HandledWorkflow
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
 from celery_tsumugi.engine.runs import cron as cron_times

@@ -12,7 +12,7 @@ from celery_tsumugi.api.run import MAX_PAGE, check_run_id
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, ScheduleStatus, WorkerStatus
 from celery_tsumugi.codec.secret_fields import wrap_secrets
 from celery_tsumugi.codec.values import decode
-from celery_tsumugi.definition.builder import FlowDefinition
+from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.cluster import workers

@@ -24,8 +24,9 @@ from celery_tsumugi.api.starting import CanvasStart, NodeStart
 from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, StoreStatus, WorkerStatus
 from celery_tsumugi.backends.opening import open_store
 from celery_tsumugi.body.steps.step import Step
-from celery_tsumugi.definition.builder import FlowBuilder, FlowOptions
+from celery_tsumugi.definition.builder import FlowBuilder
 from celery_tsumugi.definition.deps import Node
+from celery_tsumugi.definition.flows import FlowOptions
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature, is_task
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.definition.workflows import WorkflowOptions

@@ -1,12 +1,8 @@
-"""Defines a flow: calls its function once, and keeps the nodes that it declares.
+"""`FlowBuilder`, the ``f`` of a flow's function. It checks each node as it is declared."""
 
-`FlowBuilder` is the ``f`` of that function. It checks each node as it is declared.
-"""
-
-import inspect
 import typing
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import (
     Any,
@@ -21,22 +17,19 @@ from typing import (
     overload,
 )
 
-from celery_tsumugi.codec import restoring
-from celery_tsumugi.codec.fan_outs import FanOut
-from celery_tsumugi.codec.labels import type_digest
 from celery_tsumugi.definition import template_checks
+from celery_tsumugi.definition.declarations import Declaration, as_callback
 from celery_tsumugi.definition.deps import Deps, FanOutNode, Node
 from celery_tsumugi.definition.references import Reference, Source, is_reference
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature, kind_of
-from celery_tsumugi.definition.runnable import I, R_co, Runnable, RunOptions, refusing
+from celery_tsumugi.definition.runnable import I, Runnable, refusing
 from celery_tsumugi.definition.signatures import first_parameter_hint
 from celery_tsumugi.definition.templates import (
-    Template,
     refuse_references,
-    refusing_references_in_models,
 )
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
+from celery_tsumugi.model.failure import RunFailure
 from celery_tsumugi.model.names import (
     Duration,
     Id,
@@ -46,14 +39,12 @@ from celery_tsumugi.model.names import (
     check_seconds,
     suggestion,
 )
-from celery_tsumugi.model.options import CheckedOptions, NodeOptions, check_options
+from celery_tsumugi.model.options import NodeOptions, check_options
 from celery_tsumugi.model.shape import (
     ON_FAILURE,
     Kind,
     NodeShape,
-    Shape,
     Trigger,
-    with_handlers_last,
 )
 
 P = ParamSpec("P")
@@ -72,10 +63,6 @@ class Value(Protocol):
     def __repr__(self) -> str: ...
 
 
-class FlowOptions(RunOptions, total=False):
-    fail_fast: bool
-
-
 class Placement(TypedDict, total=False):
     after: Iterable[Node[Any]]
     trigger: Trigger
@@ -91,28 +78,6 @@ class FanOutOptions(TaskOptions, total=False):
     fail_fast: bool
     max_parallel: int | None
     batch: int
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """A declared node: its shape, which is stored, and its task and callbacks, which are not."""
-
-    shape: NodeShape
-    target: Any
-    options: CheckedOptions
-    input: Callable[..., Any] | None = None
-    when: Callable[..., Any] | None = None
-    over: Callable[..., Any] | None = None
-    key: Callable[..., Any] | None = None
-    # The fan-outs whose values it refers to.
-    collects: frozenset[str] = frozenset()
-
-    def hint(self, *, of_values: bool = False) -> Any:
-        """The annotation of its result, or of a fan-out's values."""
-        if self.shape.kind is Kind.FAN_OUT and not of_values:
-            return FanOut
-        hint = template_checks.result_hint(self.target)
-        return template_checks.list_of(hint) if of_values else hint
 
 
 class FlowBuilder(Generic[I]):
@@ -134,6 +99,11 @@ class FlowBuilder(Generic[I]):
     def item(self) -> Any:
         """A reference to the item, for a fan-out's ``input`` and ``key``."""
         return Reference(Source(self, "item"))
+
+    @property
+    def failure(self) -> RunFailure:
+        """A reference to why the run fails, for `on_failure`."""
+        return cast(RunFailure, Reference(Source(self, "failure")))
 
     @cached_property
     def input_type(self) -> Any:
@@ -276,14 +246,28 @@ class FlowBuilder(Generic[I]):
             shape = NodeShape("", Kind.EVENT, timeout=seconds)
             return self._declare(shape, id, None, dict(placement), when=when)
 
+    # fmt: off
+    @overload
     def on_failure(
-        self,
-        id: Id,
-        task: Runnable[Any, Any] | Callable[..., Any] | str,
-        *,
-        input: Callable[[I, Deps], object] | Value | None = None,
-        when: Callable[[I, Deps], object] | Value | None = None,
-        **options: Unpack[NodeOptions],
+        self, id: Id, task: Runnable[J, Any], *,
+        input: Callable[[I, Deps], J | Keywords] | J | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[NodeOptions],
+    ) -> None: ...
+    @overload
+    def on_failure(
+        self, id: Id, task: Callable[P, Any], *,
+        input: Callable[[I, Deps], Args[P] | Keywords] | Args[P] | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[NodeOptions],
+    ) -> None: ...
+    @overload
+    def on_failure(
+        self, id: Id, task: str, *,
+        input: Callable[[I, Deps], Args[...] | Keywords] | Args[...] | Keywords | None = None,
+        when: Callable[[I, Deps], object] | Value | None = None, **options: Unpack[NodeOptions],
+    ) -> None: ...
+    # fmt: on
+    def on_failure(
+        self, id: Id, task: Any, *, input: Any = None, when: Any = None, **options: Any
     ) -> None:
         """Runs a task when the run is about to end FAILED. No node can come after it."""
         with self._checking(id):
@@ -304,6 +288,12 @@ class FlowBuilder(Generic[I]):
     def close(self) -> Mapping[str, Declaration]:
         if not self._declarations:
             raise FlowDefinitionError(f"flow {self._flow!r} has no nodes; declare one with f.node")
+        for node in self._declarations.values():
+            if node.shape.trigger != ON_FAILURE and any(s.root == "failure" for s in node.sources):
+                raise FlowDefinitionError(
+                    f"flow {self._flow!r}, node {node.shape.id!r}: only f.on_failure has "
+                    "f.failure. For the error of one node, use `lambda i, d: d.error(node)`."
+                )
         self._closed = True
         return self._declarations
 
@@ -322,7 +312,7 @@ class FlowBuilder(Generic[I]):
             refuse_references(target, "the signature", "Give its arguments as input=Args(...)")
         for name in options.keys() - {"after"}:
             refuse_references(options[name], f"the option {name}", "Use `lambda i, d: ...`")
-        callbacks = {n: _as_callback(n, given, shape.kind) for n, given in callbacks.items()}
+        callbacks = {n: as_callback(n, given, shape.kind) for n, given in callbacks.items()}
         sources = template_checks.check(
             self._registry.app, self, self._root_hint, target, callbacks
         )
@@ -335,15 +325,14 @@ class FlowBuilder(Generic[I]):
             )
         shape = replace(shape, id=node_id, after=after, trigger=trigger, options=checked.values)
         shape = replace(shape, reads=reads, has_condition=callbacks.get("when") is not None)
-        collects = frozenset(s.node_id or "" for s in sources if s.root == "values")
         self._declarations[node_id] = Declaration(
-            shape, target, checked, collects=collects, **callbacks
+            shape, target, checked, sources=tuple(sources), **callbacks
         )
         return (FanOutNode if shape.kind is Kind.FAN_OUT else Node)(node_id, self)
 
     def _root_hint(self, source: Source) -> Any:
         if source.node_id is None:
-            return self.input_type
+            return RunFailure if source.root == "failure" else self.input_type
         return self._declarations[source.node_id].hint(of_values=source.root == "values")
 
     def _placement(
@@ -369,73 +358,6 @@ class FlowBuilder(Generic[I]):
         return tuple(dict.fromkeys((*listed, *reads))), trigger or "success"
 
 
-def _as_callback(name: str, given: Any, kind: Kind) -> Callable[..., Any] | None:
-    per_item = {"key": ("item",), "input": ("item", "i", "d")} if kind is Kind.FAN_OUT else {}
-    wanted = per_item.get(name, ("i", "d"))
-    if given is None:
-        return None
-    if is_reference(given) or not callable(given):
-        if name == "key" and not is_reference(given):
-            raise ValueError("key must be a part of f.item, or a function of (item)")
-        return Template(given, wanted)
-    if inspect.iscoroutinefunction(given):
-        raise ValueError(f"{name} cannot be async; do what needs awaiting in a node")
-    if inspect.isfunction(given):
-        try:
-            inspect.signature(given).bind(*wanted)
-        except TypeError:
-            raise ValueError(f"{name} must take ({', '.join(wanted)})") from None
-    return cast(Callable[..., Any], given)
-
-
 def _pop_count(options: dict[str, Any], name: str, least: int, default: int | None) -> int | None:
     value = options.pop(name, default)
     return None if value is None else check_count(value, name, least)
-
-
-class FlowDefinition(Runnable[I, R_co]):
-    def __init__(
-        self,
-        registry: Registry,
-        function: Callable[[FlowBuilder[I]], Node[R_co] | None],
-        name: str,
-        **options: Unpack[FlowOptions],
-    ) -> None:
-        self._refuse_unknown(f"flow {name!r}", options, FlowOptions.__annotations__)
-        super().__init__(registry, name, options)
-        self._registry = registry
-        self._module = function.__module__
-        self.builder: FlowBuilder[I] = FlowBuilder(registry, name, function)
-        with refusing_references_in_models(name):
-            self.result = function(self.builder)
-        self.declarations: Mapping[str, Declaration] = self.builder.close()
-        if all(node.shape.trigger == ON_FAILURE for node in self.declarations.values()):
-            raise FlowDefinitionError(f"flow {name!r} has only on_failure; add a node with f.node")
-        if self.result is not None and not self.builder.owns(self.result):
-            raise FlowDefinitionError(
-                f"flow {name!r} must return one of its own nodes or None, not {self.result!r}"
-            )
-        with refusing(FlowDefinitionError, f"flow {name!r}"):
-            self._fail_fast = check_flag(options.get("fail_fast", False), "fail_fast")
-        self.input_type = self.builder.input_type
-
-    def result_hint(self) -> Any:
-        return self.declarations[self.result.id].hint() if self.result else Any
-
-    @cached_property
-    def shape(self) -> Shape:
-        """It is built on first use, since asking a lazy task for its name finalizes the app."""
-        name_of = self._registry.name_of
-        nodes = with_handlers_last(
-            replace(node.shape, task=None if node.target is None else name_of(node.target) or None)
-            for node in self.declarations.values()
-        )
-        result = self.result.id if self.result else None
-        digest = type_digest(self.input_type, self._module)
-        return Shape(self.name, nodes, result, input=digest, fail_fast=self._fail_fast)
-
-    def rebuild_result(self, value: Any) -> Any:
-        return self.rebuild_node(self.result.id, value) if self.result else restoring.plain(value)
-
-    def rebuild_node(self, node_id: str, value: Any) -> Any:
-        return self._registry.rebuild_declared(self.shape.by_id[node_id], value)

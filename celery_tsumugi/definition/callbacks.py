@@ -14,8 +14,9 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.builder import Declaration, FlowDefinition
+from celery_tsumugi.definition.declarations import Declaration
 from celery_tsumugi.definition.deps import Deps
+from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry, is_signature
 from celery_tsumugi.definition.templates import Template
 from celery_tsumugi.engine.world import CallbackError

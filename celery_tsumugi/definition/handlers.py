@@ -28,7 +28,7 @@ class HandledWorkflow(WorkflowDefinition[I, R_co]):
             )
 
         def declare(f: FlowBuilder[Any]) -> None:
-            f.on_failure(ON_FAILURE, task, input=lambda i, d: Args(i, d.failure))
+            f.on_failure(ON_FAILURE, task, input=Args(f.input, f.failure))
 
         self.builder: FlowBuilder[I] = FlowBuilder(owner, name, declare)
         if task is not None:

@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 class Source(NamedTuple):
     builder: object
-    root: Literal["input", "item", "result", "values"]
+    root: Literal["input", "item", "failure", "result", "values"]
     # For a result or a fan-out's values.
     node_id: str | None = None
     path: tuple[Part, ...] = ()

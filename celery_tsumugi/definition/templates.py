@@ -71,6 +71,7 @@ def _look_up(source: Source, named: Mapping[str, Any]) -> Any:
 _ROOTS: dict[str, Callable[[Mapping[str, Any], Node[Any]], Any]] = {
     "input": lambda named, _: named["i"],
     "item": lambda named, _: named["item"],
+    "failure": lambda named, _: named["d"].failure,
     "result": lambda named, node: named["d"][node],
     "values": lambda named, node: values_of(named["d"], node),
 }

@@ -10,8 +10,9 @@ from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.status import NodeStatus
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
-from celery_tsumugi.definition.builder import Declaration, FlowDefinition
 from celery_tsumugi.definition.callbacks import RegistryDefinitions
+from celery_tsumugi.definition.declarations import Declaration
+from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.eager import LocalRuntime
 from celery_tsumugi.engine.nodes import attempts, claims

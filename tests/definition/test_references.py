@@ -211,6 +211,20 @@ def test_references_make_the_version_that_callbacks_make(rig):
     assert new.shape.version == old.shape.version
 
 
+def test_a_handler_refers_to_the_failure_and_to_nodes_far_upstream(rig):
+    @rig.flow
+    def flow(f):
+        each = f.fan_out("each", rig.echo, over=[1, 2])
+        f.node("bad", rig.boom, after=[f.node("between", rig.echo, after=[each])])
+        f.on_failure("alert", rig.echo, input=Args([f.failure.node, each.values]))
+        f.on_failure("quiet", rig.echo, when=f.failure.type[:0])
+
+    run = flow.start()
+    rig.drain()
+    assert (run.node("alert").result, run.node("quiet").state) == (["bad", [1, 2]], "SKIPPED")
+    assert "alert" in to_mermaid(run.outline())
+
+
 def other_flows(rig):
     found = []
     rig.flow(name="other")(lambda f: found.append(f.node("a", rig.echo).result))
@@ -233,6 +247,8 @@ MISTAKES = [
     (lambda f, r: f.input.label.upper(), "cannot be called"),
     (lambda f, r: {f.input.number}, "member of a set"),
     (lambda f, r: give(f, r, other_flows(r)), "a.result of another flow"),
+    (lambda f, r: give(f, r, f.failure), "only f.on_failure has"),
+    (lambda f, r: f.on_failure("a", r.echo, input=Args(f.failure.mesage)), "mean 'message'"),
     (lambda f, r: give(f, r, f.item), "only a fan-out's input"),
     (lambda f, r: f.fan_out("a", r.echo, over=f.item), "only a fan-out's input"),
     (lambda f, r: f.fan_out("a", r.echo, over=[1], key=f.input.number), "only to f.item"),
