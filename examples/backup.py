@@ -12,7 +12,7 @@ from pathlib import Path
 from celery import Celery
 from pydantic import BaseModel
 
-from celery_tsumugi import Args, FlowBuilder, Node, RunFailedError, Tsumugi
+from celery_tsumugi import Args, FlowBuilder, Node, RunFailedError, RunFailure, Tsumugi
 from examples.local import local_worker, show
 
 app = Celery("examples.backup")
@@ -43,9 +43,9 @@ def upload(archive: Path, target: Path) -> Path:
 
 
 @app.task
-def alert(error: str) -> str:
+def alert(failure: RunFailure) -> str:
     """A real one would page somebody."""
-    return f"The backup failed: {error.splitlines()[0]}"
+    return f"The backup failed: {failure.type}: {failure.message}"
 
 
 @app.task
@@ -67,17 +67,8 @@ def backup(f: FlowBuilder[Job]) -> Node[Path]:
         when=lambda job, d: d.get(locked) is not None,
         input=Args(locked.result),
     )
-    uploaded = f.node("upload", upload, input=Args(packed.result, f.input.target))
-    guarded = [locked, packed, uploaded]
-    f.node(
-        "alert",
-        alert,
-        after=guarded,
-        trigger="failure",
-        # In this order, the failure comes before the skips that it caused.
-        input=lambda job, d: Args(next(filter(None, map(d.error, guarded)))),
-    )
-    return uploaded
+    f.on_failure("alert", alert, input=Args(f.failure))
+    return f.node("upload", upload, input=Args(packed.result, f.input.target))
 
 
 def main() -> None:
