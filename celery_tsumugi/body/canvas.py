@@ -145,9 +145,6 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         takes_over = options.get("task_id") == request.id or "replaced_task_nesting" in options
         if last and takes_over and use.replacement is None:
             last.children = payload.children or []
-            if chain and sig.subtask_type == "chain" and options.get("group_id") == request.group:
-                # Celery would have joined the two chains, and that drops this one's group.
-                options.pop("group_id", None)
             if links := maybe_list(options.get("link")):
                 # Before 5.7, Celery gives a chain's links to its last task twice.
                 options["link"] = [each for n, each in enumerate(links) if each not in links[:n]]

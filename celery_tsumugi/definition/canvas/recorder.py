@@ -116,6 +116,8 @@ class Recorder:
 
     def apply(self, kind: str, original: Apply, sig: Any, /, *given: Any, **options: Any) -> Any:
         tail = options.pop("chain", None)
+        if self._sender:
+            _mend_links(sig, self.app)
         if sig.task == "celery.chunks" and (kind == "task" or _REPLACES in sig.options):
             steps, result = self._copied_chunks(sig, *given, **options)
         elif kind in ("task", "map"):
@@ -220,7 +222,6 @@ class Recorder:
         return more
 
     def _send_after(self, sender: Send | None, sig: Any, options: Any) -> tuple[Steps, list[Any]]:
-        _mend_links(sig, self.app)
         outer = self._sender, self._trail
         # Even with no task before it, the caller's arguments are not this step's.
         self._sender, self._trail = sender or Send("", (), {}, {}, False), []
