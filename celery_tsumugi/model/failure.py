@@ -46,7 +46,7 @@ class Failure(NamedTuple):
 class RunFailure:
     """Why a run fails, as its `on_failure` nodes are told."""
 
-    # None if no node was at work, as when a deadline passes while only links are left.
+    # None if no node is to blame, as when the last one succeeds after the deadline.
     node: str | None
     # The name of the exception's class. It is empty if nothing was raised, and so is the traceback.
     type: str

@@ -14,6 +14,7 @@ from celery_tsumugi.model.shape import CONTAINERS, ON_FAILURE, Kind, NodeShape, 
 from celery_tsumugi.model.states import FAILED, FINISHED, RUN_FINISHED, RunState
 
 CANCELLED = "the run was cancelled"
+STOP_SCAN = "stop"
 
 
 class Attempt(NamedTuple):
@@ -262,6 +263,10 @@ class NodeRecord(
         handles_it = top.trigger == "failure" and run.first_failed in top.after
         is_spared = run.is_sparing and (handles_it or top.id == run.first_failed)
         return is_spared or top.trigger == "finally"
+
+    @property
+    def is_stopping_children(self) -> bool:
+        return not self.finished and (self.scan or "").startswith(STOP_SCAN)
 
     @property
     def is_handler(self) -> bool:

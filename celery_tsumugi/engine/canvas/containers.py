@@ -11,7 +11,7 @@ from typing import Any
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
-from celery_tsumugi.engine.nodes import assignments, transitions
+from celery_tsumugi.engine.nodes import assignments, deadlines, transitions
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.canvas import POINTER
@@ -64,6 +64,7 @@ def replace(draft: Draft, node: NodeRecord, replacement: Job) -> list[Job]:
         return [replacement]
     chain = draft.records.node(node.run, node.parent_id or "")
     _stage(draft, chain, replacement.parts)
+    deadlines.stop_growth(draft, chain)
     draft.timers.wake(chain.ref)
     return []
 

@@ -12,7 +12,7 @@ from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Cell, Range, Size
 
-_IDS_PER_READ = 1000
+_IDS_PER_READ, _MOST_IDS_PER_READ = 1000, 64_000
 
 
 class Counts(NamedTuple):
@@ -85,11 +85,13 @@ def page(draft: Draft, run_id: str, parent_id: str, after: float, limit: int) ->
     if not known.cancelled:
         return list(dict(draft.data.peek(first)))
     found: list[str] = []
+    size = _IDS_PER_READ
     while len(found) < min(limit, known.failed):
-        draft.data.need(pages := [Range(key, _IDS_PER_READ, after) for key in (both, cancelled)])
+        draft.data.need(pages := [Range(key, size, after) for key in (both, cancelled)])
         members, left_out = (dict(draft.data.peek(each)) for each in pages)
         found += (child_id for child_id in members if child_id not in left_out)
-        if len(members) < _IDS_PER_READ:
+        if len(members) < size:
             break
-        after = max(members.values())
+        # Each read makes the rule start again, so there must be few.
+        after, size = max(members.values()), min(2 * size, _MOST_IDS_PER_READ)
     return found[:limit]

@@ -91,6 +91,6 @@ def follow(draft: Draft, node: NodeRecord) -> None:
         message = f"{failure.message} (in run {child.id!r}{place})"
         transitions.end_work(draft, node, NodeState(child.state), failure._replace(message=message))
     elif abort := node.abort:
-        if node.run.is_cancelled and (child.shape.handlers or child.shape.fail_fast):
+        if node.run.is_cancelled:
             lifecycle.overrule(draft, child)
         aborts.abort(draft, child, NodeState.CANCELLED, CANCELLED, abort.grace_until)

@@ -167,6 +167,7 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
         for number, chunk in enumerate(staging.chunks(children)):
             staging.stage(draft, node, chunk, is_written=number < outcome.staged)
         parents.seal(draft, node, len(children))
+        deadlines.stop_growth(draft, node)
     transitions.end_work(draft, node, NodeState.COMPLETED)
 
 

@@ -35,6 +35,13 @@ def check(draft: Draft, node: NodeRecord) -> None:
         draft.timers.wake(node.ref)
 
 
+def stop_growth(draft: Draft, node: NodeRecord) -> None:
+    """Stops an exempt node that has grown past the limit, since its run's abort does not."""
+    if node.is_exempt and not lifecycle.has_room(draft, node.run, 0) and not node.abort:
+        reason = lifecycle.too_many_nodes(draft)
+        node.own_abort = Abort(NodeState.FAILED, reason, aborts.grace_until(draft))
+
+
 def pass_down(parent: NodeRecord, child: NodeRecord) -> None:
     if not child.finished:
         child.own_abort = parent.own_abort

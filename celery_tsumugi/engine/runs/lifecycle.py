@@ -285,8 +285,11 @@ def overrule(draft: Draft, run: RunRecord) -> None:
     """Whoever cancels has the last word, even after a missed deadline."""
     if run.abort and not run.is_cancelled:
         run.abort = run.abort._replace(state=NodeState.CANCELLED, reason=CANCELLED)
-        for node_id in run.shape.handlers:
-            draft.timers.wake(Ref("node", run.id, node_id))
+        # The first abort has left the `on_failure` nodes at work, in its subflows too.
+        for node in draft.records.nodes(run, run.shape.by_id):
+            if node.is_stopping_children:
+                node.forget({"scan"})
+            draft.timers.wake(node.ref)
 
 
 def check_deadline(draft: Draft, run: RunRecord) -> None:

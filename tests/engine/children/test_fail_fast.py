@@ -151,6 +151,16 @@ def test_failed_children_are_found_among_many_cancelled_ones(rig, monkeypatch):
     assert [[node.id for node in page] for page in pages] == [["each:2", "each:11"], ["each:18"]]
 
 
+def test_passing_many_cancelled_children_takes_few_reads(rig, monkeypatch):
+    monkeypatch.setattr("celery_tsumugi.engine.children.failed._IDS_PER_READ", 2)
+    run = fan_out(rig).start(100)
+    rig.claim("each:0").fail()
+    rig.drain()
+    rig.store.calls.clear()
+    assert run.children("each", failed=True, after="each:0") == []
+    assert len(rig.store.calls) < 15
+
+
 @pytest.mark.parametrize("summary", [FanOut(3, 0, 1, {}, {"0": "x"}, 2), Uncollected(3, 0, 1, 2)])
 def test_a_stored_summary_keeps_the_count(summary):
     text = encode(summary, 1000, "")
