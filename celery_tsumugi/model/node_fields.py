@@ -304,7 +304,8 @@ class StepFields(Record):
 class DeadlineFields(Record):
     """The deadline of a workflow in another run, and its abort. Written by `deadlines`.
 
-    `tolerance` gives the same abort to a child that its fan-out has given up on.
+    A child that its fan-out has given up on gets such an abort too, as does an exempt node that
+    grows past `tsumugi_max_nodes`.
     """
 
     deadline_at: float | None = stored("da", None, until=_FINISHED)

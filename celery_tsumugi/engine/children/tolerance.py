@@ -37,11 +37,10 @@ def has_given_up(draft: Draft, run_id: str, fan_out: NodeShape | None) -> bool:
     return draft.counters.value(cell) <= 0
 
 
-def check(draft: Draft, node: NodeRecord) -> None:
-    """Aborts a child that has not started, if its fan-out has given up."""
+def abort_for(draft: Draft, node: NodeRecord) -> Abort | None:
+    """Gives the abort of a child that has not started, if its fan-out has given up."""
     may_stop = node.fan_out and node.fan_out.fail_fast and not (node.abort or _has_started(node))
-    if may_stop and has_given_up(draft, node.run.id, node.fan_out):
-        node.own_abort = _GIVEN_UP
+    return _GIVEN_UP if may_stop and has_given_up(draft, node.run.id, node.fan_out) else None
 
 
 def _has_started(child: NodeRecord) -> bool:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from celery_tsumugi.engine.children import tolerance
 from celery_tsumugi.engine.cluster import holders, messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
@@ -117,7 +116,7 @@ def _priority(draft: Draft, node: NodeRecord) -> int:
 def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | None:
     """Starts the attempt and gives the node, unless it has to stop or to wait."""
     deadlines.check(draft, node)
-    tolerance.check(draft, node)
+    deadlines.check_siblings(draft, node)
     if node.run.under:
         lifecycle.inherit_abort(draft, node.run)
     if node.abort:

@@ -1,8 +1,10 @@
 """The deadline of a workflow that is a node or a step of another run.
 
 It stops that node and all below it, as a run's deadline stops the run. The rest goes on.
+A `fail_fast` fan-out and `tsumugi_max_nodes` stop a single node in the same way.
 """
 
+from celery_tsumugi.engine.children import tolerance
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import aborts, lifecycle
 from celery_tsumugi.model.failure import Failure
@@ -33,6 +35,11 @@ def check(draft: Draft, node: NodeRecord) -> None:
         node.own_abort = Abort(NodeState.FAILED, EXCEEDED, aborts.grace_until(draft))
         draft.effects.log(node.run, f"node {node.id!r}", Failure(EXCEEDED))
         draft.timers.wake(node.ref)
+
+
+def check_siblings(draft: Draft, node: NodeRecord) -> None:
+    if abort := tolerance.abort_for(draft, node):
+        node.own_abort = abort
 
 
 def stop_growth(draft: Draft, node: NodeRecord) -> None:

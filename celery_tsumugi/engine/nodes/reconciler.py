@@ -5,13 +5,14 @@ unfinished node with a timer, or waiting for something that will wake it.
 """
 
 from celery_tsumugi.engine.canvas import containers, endings, steps
-from celery_tsumugi.engine.children import parents, staging, subflows, tolerance
+from celery_tsumugi.engine.children import parents, staging, subflows
 from celery_tsumugi.engine.cluster import delivery, holders
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import (
     attempts,
     callbacks,
+    deadlines,
     declared,
     dispatch,
     history,
@@ -30,7 +31,7 @@ from celery_tsumugi.model.states import NodeState, RunState
 def reconcile(draft: Draft, ref: Ref) -> None:
     node = draft.records.locate(ref.owner, ref.part)
     if node:
-        tolerance.check(draft, node)
+        deadlines.check_siblings(draft, node)
     if node and node.stale_chunks:
         staging.delete_stale(draft, node)
     elif node is None or node.finished:
