@@ -358,7 +358,8 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
         origin = options.pop("origin") if isinstance(options.get("origin"), _Origin) else None
         if call := _find(name, origin, kwargs, args):
             options |= zip(("countdown", "eta", "task_id", "producer"), more, strict=False)
-            send = partial(original, app, name, list(args or ()), dict(kwargs or {}))
+            plain = args if isinstance(args, tuple) else list(args or ())
+            send = partial(original, app, name, plain, dict(kwargs or {}))
             return call.send_task(send, app, options)
         result = original(app, name, args, kwargs, *more, **options)
         if call := _current.get():
