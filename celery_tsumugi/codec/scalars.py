@@ -62,6 +62,11 @@ def _write_timedelta(value: timedelta) -> list[int]:
     parts = [part.__get__(value) for part in _PARTS]
     if type(value) is not timedelta:
         _check_fits(value)
+        # Between two of pendulum's times, which it has as `start` and `end`, months have a length.
+        if any(getattr(value, n, 0) for n in ("months", "years")) and not hasattr(value, "start"):
+            raise TypeError(
+                f"it holds {value!r}, and months have no fixed length. Give it in days."
+            )
         if not math.isclose(timedelta(*parts).total_seconds(), value.total_seconds(), abs_tol=1e-6):
             # The subclass keeps its length elsewhere.
             if abs(seconds := value.total_seconds()) >= timedelta.max.total_seconds():

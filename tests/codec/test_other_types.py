@@ -114,6 +114,18 @@ def test_a_subclass_is_never_stored_as_another_value():
             round_trip(value)
 
 
+def test_months_are_stored_only_where_they_have_a_length():
+    class Months(timedelta):
+        months = 1
+
+    class Interval(Months):
+        start = datetime(2027, 1, 1, tzinfo=UTC)
+
+    assert round_trip(Interval(days=31)) == timedelta(days=31)
+    with pytest.raises(UnstorableValueError, match="Give it in days"):
+        round_trip(Months(days=30))
+
+
 def test_what_an_earlier_release_stored_wrongly_can_be_read():
     assert decode('{"$":["datetime",["NaT",null]]}') is None
     assert decode('{"$":["uuid","user_7"]}') == "user_7"
