@@ -55,8 +55,8 @@ def child_job(
     with refusing(InvalidInputError, f"child {key!r}"):
         registry.check_target(target)
         checked = check_options(options)
-        if options and is_flow(target):
-            raise ValueError("a flow takes no node options")
+        if options and kind_of(target) is Kind.SUBFLOW:
+            raise ValueError("it is a run of its own, which takes no node options")
     if is_signature(target):
         job = canvas_job(registry, target, value, checked, ())
         return job._replace(key=key, options={"delay": checked.values.get("delay")})

@@ -319,7 +319,7 @@ class FlowBuilder(Generic[I]):
         reads = tuple(dict.fromkeys(source.node_id for source in sources if source.node_id))
         after, trigger = self._placement(options, reads)
         checked = check_options(options)
-        if options and (shape.kind in (Kind.SUBFLOW, Kind.EVENT) or is_flow(target)):
+        if options and {shape.kind, shape.child_kind} & {Kind.SUBFLOW, Kind.EVENT}:
             raise ValueError(
                 f"unknown option {next(iter(options))!r}: only tasks take node options"
             )

@@ -54,7 +54,8 @@ def is_flow(target: object) -> TypeGuard[Runnable[Any, Any]]:
 def kind_of(target: object) -> Kind:
     if is_signature(target):
         return Kind.CHAIN
-    return Kind.SUBFLOW if is_flow(target) else Kind.TASK
+    # A flow declares nodes, and so does a workflow with `on_failure`. Those need a run to be in.
+    return Kind.SUBFLOW if (found := as_runnable(target)) and found.declarations else Kind.TASK
 
 
 class Registry:

@@ -307,6 +307,32 @@ def test_a_workflows_handler_gets_the_input_of_the_last_restart(rig, alert, told
     assert run.status().counts == {F: 1, C: 1}
 
 
+@pytest.mark.parametrize("place", ["node", "fan-out", "spawn", "step"])
+def test_a_workflows_handler_runs_wherever_the_workflow_stands(rig, alert, told, place):
+    @rig.workflow(on_failure=alert)
+    def divide(i: int, step):
+        return 1 / i
+
+    @rig.task
+    def calling(number):
+        if place == "spawn":
+            return context().spawn("child", divide, number)
+        return context().step.do("step", divide, number)
+
+    @rig.flow
+    def outer(f):
+        if place == "fan-out":
+            return f.fan_out("a", divide, over=[f.input])
+        if place == "node":
+            return f.node("a", divide, input=f.input)
+        return f.node("a", calling, input=Args(f.input))
+
+    good, bad = outer.start(2), outer.start(0)
+    rig.pass_time(10)
+    assert (good.status().state, bad.status().state) == (C, F)
+    assert [(value, failure.type) for value, failure in told] == [(0, "ZeroDivisionError")]
+
+
 def test_a_worker_without_the_code_leaves_it_to_one_that_has_it(rig, alert, told):
     @rig.workflow(on_failure=alert)
     def trip(i, step):
