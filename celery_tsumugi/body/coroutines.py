@@ -49,7 +49,8 @@ def current_branch() -> object:
 def run_to_end(value: Any) -> Any:
     if not inspect.iscoroutine(value):
         return value
-    if "gevent.monkey" in sys.modules:
+    # Sentry imports it without patching, and Playwright's greenlets must share their loop.
+    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("socket"):
         _give_each_greenlet_its_loop()
     # During a plain step of an async workflow, that one's own loop is blocked.
     outer = running_loop()

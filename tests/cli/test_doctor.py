@@ -35,7 +35,7 @@ def test_it_finds_what_no_worker_serves_and_what_waits(cli, cluster):
         "flows problem: stranded: no worker that has 'echo' consumes the queue 'nowhere'",
         "flows problem: stranded: no live worker has the task 'elsewhere.task'",
         "flows note: stranded: the queue of 'odd' depends on the input",
-        "flows ok: workers serve 6 of 7 flows",
+        "flows ok: workers serve 7 of 8 flows",
         f"{stuck.id}: each waits for 3 children, some for a worker",
         f"{asking.id}: approve waits for the event 'approve'",
     ):

@@ -4,6 +4,8 @@ import asyncio
 import threading
 from functools import partial
 
+import gevent.monkey
+import greenlet
 import pytest
 from celery import Task
 
@@ -357,3 +359,13 @@ def test_the_earliest_wins_a_race_that_no_worker_saw(memory_rig, how, comes_afte
     rig.pass_time(20, work=False)
     rig.pass_time(100)
     assert run.wait(0) == [winner]
+
+
+def test_greenlets_are_left_alone_where_gevent_is_only_imported(memory_rig):
+    @memory_rig.workflow
+    async def tracing(i, step):
+        return greenlet.gettrace() is None
+
+    run = tracing.start()
+    memory_rig.drain()
+    assert (gevent.monkey.is_anything_patched(), run.wait(0)) == (False, True)
