@@ -321,7 +321,8 @@ class FlowBuilder(Generic[I]):
         checked = check_options(options)
         if options and {shape.kind, shape.child_kind} & {Kind.SUBFLOW, Kind.EVENT}:
             raise ValueError(
-                f"unknown option {next(iter(options))!r}: only tasks take node options"
+                f"unknown option {next(iter(options))!r}: only tasks take node options. "
+                "A flow is a subflow here, and so is a workflow with on_failure."
             )
         shape = replace(shape, id=node_id, after=after, trigger=trigger, options=checked.values)
         shape = replace(shape, reads=reads, has_condition=callbacks.get("when") is not None)

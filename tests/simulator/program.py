@@ -14,7 +14,7 @@ from celery_tsumugi.body.attempt import current_attempt
 from celery_tsumugi.codec.fan_outs import Uncollected
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import EventTimeoutError, StepFailedError
-from celery_tsumugi.model.options import check_options
+from celery_tsumugi.model.options import NodeOptions, check_options
 from tests.simulator import canvas_tasks
 from tests.simulator.backend import FaultyBackend, Results
 from tests.simulator.canvases import PARTS
@@ -151,6 +151,9 @@ class Program:
             return self.input(node.target, path)
 
         options = node.options | {"when": when if node.conditional else None}
+        if node.target in plan.handlers:
+            # A workflow with `on_failure` is a subflow wherever it stands.
+            options = {k: v for k, v in options.items() if k not in NodeOptions.__annotations__}
         if after:
             options |= {"after": after, "trigger": node.trigger}
         if node.kind == "event":
