@@ -151,7 +151,11 @@ class AsyncStep:
             return None, error
 
     def _note_cancel(self, branches: Branches, name: str) -> None:
-        """A replay cancels a race's loser again. It cannot repeat a clock, so it raises this."""
+        """Notes a step that the workflow's own code has cancelled as one that timed out.
+
+        If ``asyncio.timeout`` cancelled it, a replay raises that `TimeoutError` and so takes the
+        same branch. If it lost a race, the replay cancels it again before the error is raised.
+        """
         if not (branches.is_closed or self._replay.attempt.is_late):
             error = TimeoutError(f"step {name!r} was cancelled before it had returned")
             self._replay.catching.note(name, error, is_alone=branches.is_alone())
