@@ -89,7 +89,7 @@ def _store(
             hand_back_errbacks(attempt)
         raise
     except Exception as error:
-        if is_own or not attempt.node.role:
+        if is_own:
             raise
         logger.warning("The state of %s is stored later: %s", task_id, Failure.of(error).summary)
         return result

@@ -192,7 +192,7 @@ def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
 def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[str, Any]]:
     """Gives the payload for the next attempt, and the options that it has changed."""
     request, payload = attempt.task.request, _payload(attempt)
-    options = _changed_options(attempt, signature.options)
+    options = changed_options(attempt, signature.options)
     arguments = [list(signature.args), signature.kwargs]
     try:
         payload.arguments = _dumps(attempt, arguments, "the arguments of the retry")
@@ -204,11 +204,13 @@ def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[s
     return payload.dump(), options
 
 
-def _changed_options(attempt: Attempt, given: Mapping[str, Any]) -> dict[str, Any]:
+def changed_options(attempt: Attempt, given: Mapping[str, Any]) -> dict[str, Any]:
     """Celery copies the request's options into a retry's, so only what differs is the task's."""
     request = attempt.task.request
     before = messages.celery_options(attempt.session.world.definitions, attempt.node)
-    changed = {k: given.get(k) for k in _RETRY_OPTIONS if given.get(k) != before.get(k, 0)}
+    priority = (request.delivery_info or {}).get("priority")
+    copied = request.as_execution_options() | {"priority": priority}
+    changed = {k: given.get(k) for k in _RETRY_OPTIONS if given.get(k) != copied[k]}
     if headers := {k: v for k, v in (given.get("headers") or {}).items() if v != request.get(k)}:
         changed["headers"] = (before.get("headers") or {}) | headers
     if (expires := given.get("expires")) != request.expires:

@@ -274,7 +274,8 @@ def _retry_of(attempt: Attempt, signature: Any) -> tuple[str | None, dict[str, A
     names = known.positional if known else ["input"]
     arguments: Args[...] = Args(*signature.args, **signature.kwargs)
     limit = attempt.registry.settings.max_value_size
-    return encode_payload(arguments, names, limit, "the payload of the retry"), {}
+    payload = encode_payload(arguments, names, limit, "the payload of the retry")
+    return payload, canvas.changed_options(attempt, signature.options)
 
 
 def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:

@@ -76,3 +76,9 @@ def test_celery_options_apply_to_their_node_alone(c):
     assert first.result["id"] == first.task_id
     seen = [(r["limits"][0], r["tenant"]) for r in (first.result, following)]
     assert (seen, first.result["priority"]) == ([(30, "a"), (None, None)], 3)
+
+
+def test_a_nodes_retry_may_change_its_headers_and_its_expiry(c):
+    run = c.tsumugi.start(c.page_through, Args(), celery_options={"headers": {"tenant": "a"}})
+    cursor, tenant, expires = run.wait(60)
+    assert (cursor, tenant, bool(expires)) == (7, "a", True)

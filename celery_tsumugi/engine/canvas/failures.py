@@ -32,7 +32,9 @@ def pass_forward(draft: Draft, source: NodeRecord, node: NodeRecord) -> None:
     """For a task that is not reached."""
     if blame := source.blame:
         is_chords = source.has_failed_members and not _is_in_group_body(draft, source, node)
-        members = (*blame.members, blame.task_id) if is_chords else blame.members
+        # Each `ChordError` quotes the one before, which doubles its escapes. So only the innermost
+        # and the outermost are kept.
+        members = (*blame.members[:1], blame.task_id) if is_chords else blame.members
         node.blame = blame._replace(task_id=node.task_id, members=members)
 
 

@@ -30,8 +30,9 @@ def reassign(draft: Draft, node: NodeRecord, retry: Retried) -> None:
         if node.role:
             # The new arguments are whole.
             node.role = node.role._replace(takes_previous=False)
-    if retry.celery_options and (options := node.options):
-        merged = {**options["celery_options"], **retry.celery_options}
+    if retry.celery_options:
+        options = node.options or {}
+        merged = {**options.get("celery_options", {}), **retry.celery_options}
         node.options = {**options, "celery_options": merged}
 
 

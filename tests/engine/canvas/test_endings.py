@@ -241,3 +241,16 @@ def test_arguments_that_the_backend_cannot_show_do_not_hold_up_the_end(rig):
     rig.drain()
     assert run.status().state == "FAILED"
     assert r.states == dict.fromkeys(r.ids, "FAILURE")
+
+
+def test_a_chord_error_does_not_grow_with_the_headers_around_it(memory_rig):
+    r = Results(memory_rig)
+    canvas = r.part("a")
+    for depth in range(8):
+        canvas = chord([canvas], r.part(f"body {depth}"))
+    memory_rig.failing.add("a")
+    memory_rig.tsumugi.start(canvas)
+    memory_rig.drain()
+    second, last = (str(r[f"body {depth}"]["result"]) for depth in (1, 7))
+    assert last == second.replace(r.ids["body 0"], r.ids["body 6"])
+    assert f"Dependency {r.ids['a']} raised RuntimeError" in last

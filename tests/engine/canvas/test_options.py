@@ -1,5 +1,7 @@
 """The options that a signature gives its task."""
 
+from datetime import datetime
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
@@ -60,3 +62,41 @@ def test_the_links_of_a_task_and_of_its_replacement_are_each_sent_once(rig, form
     rig.drain()
     assert run.wait(0) == 2
     assert (rig.calls.count("old link"), rig.calls.count("new link")) == (1, 1)
+
+
+@pytest.mark.parametrize("changes", [{}, {"headers": {"page": 2}, "time_limit": 9, "expires": 60}])
+def test_a_retry_in_a_flow_stores_the_options_that_it_changes_and_no_others(memory_rig, changes):
+    rig = memory_rig
+
+    @rig.task(bind=True)
+    def again(self):
+        # As a message of a task with limits of its own has them.
+        self.request.timelimit = 30, 20
+        raise self.retry(countdown=0, **changes)
+
+    rig.start(again)
+    rig.deliver()
+    options = rig.take_message().options or {}
+    assert options.keys() == changes.keys()
+    if changes:
+        assert (options["headers"], options["time_limit"]) == ({"page": 2}, 9)
+        assert datetime.fromisoformat(options["expires"]).timestamp() == pytest.approx(
+            rig.clock.now + 60, abs=1
+        )
+
+
+def test_a_state_that_the_backend_refuses_from_a_flows_tracer_is_stored_later(memory_rig, caplog):
+    rig = memory_rig
+
+    @rig.task(store_errors_even_if_ignored=True)
+    def fails():
+        raise KeyError("mine")
+
+    run = rig.start(fails)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(rig.app.backend), "_store_result", Mock(side_effect=ConnectionError))
+        rig.deliver()
+    assert "is stored later" in caplog.text
+    assert "A hook" not in caplog.text
+    rig.pass_time(60)
+    assert isinstance(rig.app.AsyncResult(run.node("main").task_id).result, KeyError)
