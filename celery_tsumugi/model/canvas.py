@@ -15,6 +15,8 @@ from celery_tsumugi.model.node_fields import Blame
 
 # The task that calls a failed task's errbacks.
 ERRBACKS = "tsumugi.errbacks"
+# The type of a node's failure when no worker has its task. It is the name of Celery's exception.
+NOT_REGISTERED = "NotRegistered"
 
 # A result cell that starts with one of these holds no value of the codec's. After the mark come:
 # the app's JSON; another serializer's content type, encoding and Base64; why there is no value;

@@ -4,7 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery import chain, chord, group
-from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import (
+    ChordError,
+    NotRegistered,
+    TaskRevokedError,
+    TimeLimitExceeded,
+    WorkerLostError,
+)
 from celery.exceptions import TimeoutError as ResultTimeoutError
 from kombu.exceptions import EncodeError
 
@@ -279,3 +285,18 @@ def test_large_canvases(new_cluster, shape):
     run = c.tsumugi.start(canvas)
     assert run.wait(900) == expected
     assert max(len(node.id) for node in run.children("main", limit=1000, detail="none")) < 20
+
+
+def test_a_task_and_an_errback_that_no_worker_has_end_as_not_registered(new_cluster):
+    c = new_cluster("durable", tsumugi_lease=0.5)
+    c.worker()
+    unknown = c.app.signature("misspelt.task")
+    unknown.link_error(c.called_errback.s(key="errback"))
+    unknown.link_error(c.app.signature("misspelt.errback"))
+    run = c.tsumugi.start(c.echo.s(1) | unknown | c.echo.s())
+    status = settle(run, 40)
+    assert (status.state, status.error_node, status.failed_children) == ("FAILED", "main:1", 1)
+    _, failed, unreached = results_in(run.async_result)
+    for each in failed, unreached:
+        assert (type(each.result), each.result.args) == (NotRegistered, ("misspelt.task",))
+    assert c.kit.effects("errback") == [(failed.id, "NotRegistered", "FAILURE", None)]

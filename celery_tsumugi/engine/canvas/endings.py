@@ -7,13 +7,14 @@ fires the errbacks that Celery has not. So they, and `Run.wait`, find the state 
 
 from collections.abc import Sequence
 
+from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.canvas import failures, links, stale, values
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import results, transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
-from celery_tsumugi.model.canvas import ERRBACKS, FinalState
+from celery_tsumugi.model.canvas import ERRBACKS, NOT_REGISTERED, FinalState
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
@@ -36,7 +37,7 @@ def note(node: NodeRecord, backend: Backend) -> None:
 def reconcile(draft: Draft, node: NodeRecord) -> None:
     state = node.pending_state or NodeState.FAILED
     if state is not NodeState.COMPLETED and node.blame is None:
-        failures.blame_itself(draft, node, _fault(node, state))
+        failures.blame_itself(draft, node, _fault(node, state), _exception(node))
     if node.owes_state and node.store_tries < _TRIES:
         # A task that has succeeded shows so, whatever has become of its children.
         blame = None if node.work_done else node.blame
@@ -82,6 +83,14 @@ def _fault(node: NodeRecord, state: NodeState) -> Fault:
     if state is NodeState.STALLED:
         return Fault.LOST
     return Fault.REVOKED if transitions.was_revoked(state, node.error) else Fault.FAILED
+
+
+def _exception(node: NodeRecord) -> str | None:
+    """Celery's exception for an unknown task holds its name, which the later steps do not know."""
+    if not (node.error and node.error.type == NOT_REGISTERED):
+        return None
+    names = {"exc_type": NOT_REGISTERED, "exc_module": "celery.exceptions"}
+    return dumps({**names, "exc_message": [node.task]})
 
 
 def final_state(draft: Draft, node: NodeRecord, blame: Blame | None) -> FinalState:

@@ -59,9 +59,7 @@ def _reconcile_sent(
 ) -> float | None:
     """Gives the time of the next look, unless the node has moved on."""
     lease, now = draft.settings.lease, draft.now
-    destination = Destination(node.queue)
-    if sending.destination is not None:
-        destination = Destination.parse(sending.destination)
+    destination = _destination(node, sending)
     is_visible = destination.queue or destination.exchange
     # Where nothing can be seen of the queue, only ever longer waits keep copies few.
     delay = lease * (min(2**node.resends, _SLOWEST) if is_visible else 4 ** (node.resends + 1))
@@ -90,6 +88,12 @@ def _reconcile_sent(
     return now + lease
 
 
+def _destination(node: NodeRecord, sending: SendState) -> Destination:
+    if sending.destination is None:
+        return Destination(node.queue)
+    return Destination.parse(sending.destination)
+
+
 def _reconcile_unsent(draft: Draft, node: NodeRecord, sending: SendState) -> None:
     if draft.now < sending.ask_at:
         draft.timers.set(node.ref, sending.ask_at)
@@ -113,8 +117,12 @@ def _fails_without_worker(
 ) -> bool:
     """Says in the node's status why nobody claims it, and in the end fails an unknown task."""
     need = routing.task(node.task)
+    if not queue:
+        # Nobody can tell who consumes it, so only `discarded` shows that the task is unknown.
+        node.note = None
+        return False
     able = any(map(need.is_met_by, workers.capabilities_of(draft, consumers).values()))
-    if able or not queue:
+    if able:
         node.note = None
     else:
         node.note = (
@@ -251,9 +259,15 @@ def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
 
 
 def discarded(draft: Draft, entries: Sequence[Entry]) -> None:
-    """A worker lacked the message's task. If every worker does, the timer fails it in the end."""
-    nodes = queued(draft, entries)
-    if nodes and routing.is_live(draft, routing.task(nodes[0].task), nodes[0].queue):
+    """A worker lacked the message's task. If all on its queue do, the node fails in the end."""
+    if not (nodes := queued(draft, entries)):
+        return
+    need = routing.task(nodes[0].task)
+    queue = _destination(nodes[0], messages.send_state(draft, nodes[0])).queue
+    is_lacking = not routing.is_live(draft, need, queue)
+    for node in nodes:
+        routing.give_up_on(draft, node, need, is_lacking=is_lacking)
+    if not is_lacking:
         send_again(draft, entries)
 
 

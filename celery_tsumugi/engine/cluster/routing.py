@@ -15,6 +15,7 @@ from celery_tsumugi.engine.data import Backlog
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.engine.world import Confidence
+from celery_tsumugi.model.canvas import NOT_REGISTERED
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Claimable
@@ -34,6 +35,8 @@ class Need(NamedTuple):
 
     what: str
     is_met_by: Callable[[Capabilities], bool]
+    # The type of the failure, if no worker comes.
+    error_type: str = ""
 
 
 def flow_node(node: NodeRecord) -> Need:
@@ -126,7 +129,7 @@ def flow(name: str) -> Need:
 
 
 def task(name: str) -> Need:
-    return Need(f"task {name!r}", lambda worker: name in worker.tasks)
+    return Need(f"task {name!r}", lambda worker: name in worker.tasks, NOT_REGISTERED)
 
 
 def defer(draft: Draft, node: NodeRecord, need: Need) -> None:
@@ -221,13 +224,15 @@ def give_up_on(
         return False
     node.unroutable_since = node.unroutable_since or draft.now
     run = node.run
-    removed = may_be_removed and run.version in workers.served(draft, run.flow)
+    # A canvas has no version that could tell. Celery would have failed it with its first message.
+    is_spent = bool(run.plan and node.resends)
+    removed = is_spent or (may_be_removed and run.version in workers.served(draft, run.flow))
     delay = draft.settings.lease * (_WAIT_IF_REMOVED if removed else _WAIT_IF_NEW)
     if draft.world.confidence is not Confidence.SURE or draft.now < node.unroutable_since + delay:
         return False
     message = (
-        f"no live worker's code has {need.what} any more. "
+        f"no live worker's code has {need.what}. "
         "Deploy code that has it and resume the run, or start a new run."
     )
-    transitions.fail(draft, node, Failure(message))
+    transitions.fail(draft, node, Failure(message, need.error_type))
     return True
