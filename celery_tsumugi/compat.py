@@ -8,7 +8,7 @@ here needs a row in `_ATTRIBUTES` or `_MENTIONS`. A test keeps such names out of
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from pkgutil import resolve_name
@@ -379,6 +379,12 @@ def wrap_backends(current: Callable[[], Any], store: Function, errbacks: Functio
 def new_backend(app: Celery) -> Any:
     """``app.backend`` gives each thread the same one every time."""
     return app._get_backend()
+
+
+def is_awaited(backend: Any, task_ids: Iterable[str]) -> bool:
+    """Tells whether a result object waits for one of these ids. No public name lists those."""
+    waiting = getattr(backend, "_pending_results", ())
+    return any(task_id in results for task_id in task_ids for results in waiting)
 
 
 def is_result_backend(value: object) -> bool:

@@ -137,7 +137,9 @@ class Runtime(ABC):
         app = self.registry.app
         # The app's backend may have heard of a failure that the resume has undone, and would hand
         # that to the next result of its id. With rpc, a second one would take the first's replies.
-        if is_resumed and app.backend.persistent:
+        # And before 5.7, two results of one id on one backend end each other's subscription.
+        is_apart = is_resumed or compat.is_awaited(app.backend, result_trees.ids_in(ids))
+        if is_apart and app.backend.persistent:
             backend = compat.new_backend(app)
             group = type("GroupResult", (app.GroupResult,), {"backend": backend})
             return result_trees.load(ids, partial(app.AsyncResult, backend=backend), group)

@@ -5,7 +5,6 @@ raises for the broker's sake. A timer sends again what its receipt says has not 
 """
 
 import logging
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -192,10 +191,10 @@ class CeleryPublisher:
 
     def _with_previous(self, message: Message, *, is_read: bool) -> Message:
         """Reads the value that a canvas's task takes. Monitors need only the start of a list."""
-        is_read = is_read or not self._registry.has_static_routes
-        most = sys.maxsize if is_read else _ITEMS_PUBLISHED
         run_id, payload = message.entries[0].run_id, message.payload
-        rule = partial(values.complete, run_id=run_id, payload=payload, most=most)
+        if is_read or not self._registry.has_static_routes:
+            return message._replace(payload=values.whole(self._commit, run_id, payload))
+        rule = partial(values.complete, run_id=run_id, payload=payload, most=_ITEMS_PUBLISHED)
         return message._replace(payload=self._commit(rule))
 
     def _publish_now(self, publication: Publication) -> None:

@@ -46,7 +46,8 @@ from celery_tsumugi.model.outcomes import (
 )
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.scheduler.session import log_failure
+from celery_tsumugi.scheduler.retries import endless_retries
+from celery_tsumugi.scheduler.session import Rule, Session, log_failure
 from celery_tsumugi.worker import observing
 from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.pool import (
@@ -249,7 +250,8 @@ class Delivery:
         """Runs the body through Celery's tracer. Returns the outcome, and the tracer's result."""
         node, task = attempt.node, attempt.task
         if node.role:
-            payload = self._session.view(partial(values.whole_payload, node=node))
+            payload = self._session.view(partial(values.payload_of, node=node))
+            payload = values.whole(self._read, node.run.id, payload, self._session.view)
         else:
             payload = self._session.peek(keys.payload(node.run.id, node.id))
         attempt.payload = payload
@@ -273,6 +275,13 @@ class Delivery:
             logger.exception("A hook of task %s raised.", task.name)
             result = compat.trace_result(error, states.FAILURE)
         return execution.conclude(attempt, compat.error_in(result)), result
+
+    def _read(self, rule: Rule[Any]) -> Any:
+        """Keeps nothing of what it has read, not even until the drafts' cycles are collected."""
+        session = Session(self._session.scheduler, endless_retries)
+        value = session.commit(rule)
+        session.cache.known.clear()
+        return value
 
     def _hand_over(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
         """Leaves the node to another worker if its arguments suit another version of the task."""

@@ -1,5 +1,6 @@
 """A canvas as a run, on a real worker. `tests.differential` compares what both can do."""
 
+import gc
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -276,7 +277,8 @@ def test_a_chords_list_is_not_bound_by_the_size_of_a_value(new_cluster):
 @pytest.mark.parametrize("shape", ["chord", "chain", "replacing"])
 def test_large_canvases(new_cluster, shape):
     c = new_cluster("durable")
-    c.worker()
+    worker = c.worker()
+    before = worker.peak_memory()
     canvas, expected = {
         "chord": lambda: (chord((c.add.s(1, 0) for _ in range(100_000)), c.total.s()), 100_000),
         "chain": lambda: (chain([c.echo.s(0), *(c.add.s(1) for _ in range(9_999))]), 9_999),
@@ -284,6 +286,7 @@ def test_large_canvases(new_cluster, shape):
     }[shape]()
     run = c.tsumugi.start(canvas)
     assert run.wait(900) == expected
+    assert worker.peak_memory() - before < 30 * 2**20
     assert max(len(node.id) for node in run.children("main", limit=1000, detail="none")) < 20
 
 
@@ -300,3 +303,13 @@ def test_a_task_and_an_errback_that_no_worker_has_end_as_not_registered(new_clus
     for each in failed, unreached:
         assert (type(each.result), each.result.args) == (NotRegistered, ("misspelt.task",))
     assert c.kit.effects("errback") == [(failed.id, "NotRegistered", "FAILURE", None)]
+
+
+def test_results_of_one_run_do_not_end_each_others_wait(c):
+    """Before 5.7, Celery keeps one waiting result for each id."""
+    gate = unique()
+    run = c.tsumugi.start(group(c.hold.s(gate, 1), c.hold.s(gate, 2)))
+    first, second = run.async_result, c.tsumugi.run(run.id).async_result
+    assert not c.tsumugi.run(run.id).async_result.ready()
+    gc.collect()
+    assert first.get(10, on_interval=lambda: c.kit.open(gate)) == second.get(10) == [1, 2]

@@ -74,6 +74,13 @@ class Worker:
         eventually(is_ready, what="the worker to start")
         return self
 
+    def peak_memory(self):
+        """The most bytes that one of its processes has had resident."""
+        pid = self.process.pid
+        pool = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        texts = (Path(f"/proc/{each}/status").read_text() for each in (pid, *pool))
+        return 1024 * max(int(text.partition("VmHWM:")[2].split()[0]) for text in texts)
+
     def signal_all(self, number):
         """Its main process and its pool."""
         with suppress(ProcessLookupError):

@@ -44,6 +44,10 @@ def dump(result: Any) -> tuple[dict[str, str], list[str]]:
     return pages | {FIRST_PAGE: str(len(texts))}, [r[0] for r in rows if isinstance(r[2], list)]
 
 
+def ids_in(text: str) -> list[str]:
+    return [result_id for result_id, *_ in json.loads(text)]
+
+
 def load(text: str, make_result: Callable[[str], Any], make_group: Callable[..., Any]) -> Any:
     rows = json.loads(text)
     results: list[Any] = [None] * len(rows)

@@ -1,7 +1,10 @@
 """What a canvas costs, in calls and bytes."""
 
+import tracemalloc
+from collections import deque
+
 import pytest
-from celery import chain, chord
+from celery import chain, chord, group
 
 from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.children import parents
@@ -92,6 +95,7 @@ def test_members_do_not_retry_against_each_other(rig):
 def test_added_members_are_read_in_pages(rig, monkeypatch):
     for module in values, parents:
         monkeypatch.setattr(module, "PAGE", 3)
+    monkeypatch.setattr(values, "_SHORT_LIST", 2)
 
     @rig.task(bind=True)
     def adder(self, name):
@@ -104,3 +108,47 @@ def test_added_members_are_read_in_pages(rig, monkeypatch):
     assert run.wait(0) == [f"{name}{n}" for name in "ab" for n in ("", 0, 1, 2, 3)]
     reads = [read for call in rig.store.calls for read in call.reads if isinstance(read, Range)]
     assert {read.limit for read in reads if read.key.startswith("added:")} == {3}
+
+
+def peak_of(rig, canvas, node_id):
+    """Gives the most memory that the node's message takes, in bytes."""
+    rig.tsumugi.start(canvas)
+    while (message := rig.take_message()).entries[0].node_id != node_id:
+        rig.deliver(message=message)
+    tracemalloc.start()
+    try:
+        rig.deliver(message=message)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        rig.broker.messages.clear()
+        rig.broker.refs.clear()
+
+
+@pytest.mark.parametrize(
+    ("what", "node_id", "per_task"),
+    # A body has its list, and the text that it is made from.
+    [("members", "main:1", 150), ("members", "main:0:9", 10), ("steps", "main:9", 10)],
+)
+def test_a_tasks_memory_does_not_grow_with_its_canvas(
+    memory_rig, shapes, monkeypatch, what, node_id, per_task
+):
+    monkeypatch.setattr(values, "_MEMBERS_PER_READ", 50)
+    memory_rig.store.calls = deque(maxlen=0)
+    # The first fills caches.
+    _, small, large = (peak_of(memory_rig, shapes[what](n), node_id) for n in (30, 250, 750))
+    assert large - small < 500 * per_task
+
+
+def test_long_lists_within_a_list_come_in_order(memory_rig, monkeypatch):
+    rig = memory_rig
+    monkeypatch.setattr(values, "_MEMBERS_PER_READ", 3)
+    monkeypatch.setattr(values, "_SHORT_LIST", 2)
+
+    def inner(count):
+        return rig.echo.s() | group([rig.echo.si(n) for n in range(count)])
+
+    counts = 7, 2, 3, 4
+    run = rig.tsumugi.start(chord([inner(count) for count in counts], rig.echo.s()))
+    rig.drain()
+    assert run.wait(0) == [list(range(count)) for count in counts]
