@@ -277,11 +277,8 @@ class Delivery:
         return execution.conclude(attempt, compat.error_in(result)), result
 
     def _read(self, rule: Rule[Any]) -> Any:
-        """Keeps nothing of what it has read, not even until the drafts' cycles are collected."""
-        session = Session(self._session.scheduler, endless_retries)
-        value = session.commit(rule)
-        session.cache.known.clear()
-        return value
+        """Reads in a session of its own, since a session keeps all that it has read."""
+        return Session(self._session.scheduler, endless_retries).commit(rule)
 
     def _hand_over(self, attempt: Attempt, arguments: Args[...], payload: str) -> bool:
         """Leaves the node to another worker if its arguments suit another version of the task."""
