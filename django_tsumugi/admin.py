@@ -35,19 +35,19 @@ class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 @admin.register(models.Run)
 class RunAdmin(PagesAdmin):
-    # A task's name, and so a run's id, may hold a slash. The widest route comes last.
+    # The widest route comes last.
     routes = [
         ("", "changelist", "view", runs.run_list),
         ("add/", "add", "add", actions.choose_flow),
         ("add/<flow>/", "start", "add", actions.start),
         ("bulk/", "bulk", "change", actions.bulk),
-        ("<path:run_id>/node/<node_id>/", "node", "view", runs.node),
-        ("<path:run_id>/cancel/", "cancel", "change", actions.cancel),
-        ("<path:run_id>/resume/", "resume", "change", actions.resume),
-        ("<path:run_id>/send/", "send", "change", actions.send),
-        ("<path:run_id>/post/", "post", "change", actions.post),
+        ("<tsumugi_run:run_id>/node/<node_id>/", "node", "view", runs.node),
+        ("<tsumugi_run:run_id>/cancel/", "cancel", "change", actions.cancel),
+        ("<tsumugi_run:run_id>/resume/", "resume", "change", actions.resume),
+        ("<tsumugi_run:run_id>/send/", "send", "change", actions.send),
+        ("<tsumugi_run:run_id>/post/", "post", "change", actions.post),
         ("<path:object_id>/change/", "change", "view", runs.from_log_entry),
-        ("<path:run_id>/", "detail", "view", runs.run),
+        ("<tsumugi_run:run_id>/", "detail", "view", runs.run),
     ]
 
 
@@ -74,3 +74,8 @@ class LimitAdmin(PagesAdmin):
         ("<path:name>/pause/", "pause", "change", actions.pause),
         ("<path:name>/unpause/", "unpause", "change", actions.unpause),
     ]
+
+
+@admin.register(models.Action)
+class ActionAdmin(PagesAdmin):
+    routes = [("", "changelist", "view", catalog.actions)]

@@ -60,7 +60,7 @@ def _check_tokens() -> Iterator[checks.CheckMessage]:
     except ConfigurationError as error:
         yield checks.Error(str(error), id="tsumugi.E005")
         return
-    if any(len(token) < _SHORTEST_TOKEN for token in tokens):
+    if any(len(token) < _SHORTEST_TOKEN for token in tokens.values()):
         yield checks.Warning(
             f"a token in TSUMUGI_API_TOKENS has fewer than {_SHORTEST_TOKEN} characters",
             hint="Make one with secrets.token_urlsafe().",

@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 
 from celery import current_app
 from django.conf import settings
+from django.utils.crypto import salted_hmac
 
 from celery_tsumugi import ConfigurationError, Tsumugi
 
@@ -28,11 +29,19 @@ def get_tsumugi() -> Tsumugi:
     )
 
 
-def api_tokens() -> list[str]:
+def api_tokens() -> dict[str, str]:
+    """Maps the name under which a token's actions are logged to the token."""
     tokens = getattr(settings, "TSUMUGI_API_TOKENS", None) or ()
+    named = tokens if isinstance(tokens, dict) else None
+    tokens = tokens if named is None else list(named.values())
     # A bare string would make a token of each of its characters.
     if not isinstance(tokens, list | tuple | set | frozenset) or not all(
         isinstance(token, str) and token for token in tokens
     ):
-        raise ConfigurationError("TSUMUGI_API_TOKENS must be a list of non-empty strings")
-    return list(tokens)
+        raise ConfigurationError(
+            "TSUMUGI_API_TOKENS must be a list of non-empty strings, or a dict of them by name"
+        )
+    if named is not None:
+        return {str(name): token for name, token in named.items()}
+    # Keyed, so that the log gives no hint of the token.
+    return {salted_hmac(__name__, t, algorithm="sha256").hexdigest()[:8]: t for t in tokens}

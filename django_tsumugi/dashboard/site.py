@@ -22,6 +22,7 @@ site.register(models.Run, pages.RunAdmin)
 site.register(models.Flow, pages.FlowAdmin)
 site.register(models.Schedule, pages.ScheduleAdmin)
 site.register(models.Limit, pages.LimitAdmin)
+site.register(models.Action, pages.ActionAdmin)
 
 urlpatterns = [path("", site.urls)]
 

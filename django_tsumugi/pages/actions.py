@@ -1,4 +1,4 @@
-"""The actions. A GET asks for confirmation; a POST acts, and leaves an entry in the admin's log.
+"""The actions. A GET asks for confirmation; a POST acts, and is recorded with who did it.
 
 A form acts once. One that changes something also carries the revision that its page showed, from
 the link that led to it, and is refused if that is out of date.
@@ -8,26 +8,35 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import messages
-from django.contrib.admin.models import ADDITION, CHANGE, LogEntry
-from django.contrib.contenttypes.models import ContentType
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 from django.utils.text import capfirst
 
-from celery_tsumugi import InvalidStateError, NotFoundError, Run, RunChangedError, TsumugiError
+from celery_tsumugi import (
+    InvalidStateError,
+    NotFoundError,
+    Run,
+    RunChangedError,
+    StoreUnavailableError,
+    TsumugiError,
+)
 from celery_tsumugi.plain import plain_text
-from django_tsumugi import models
+from django_tsumugi import audit, models
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages import forms, once, runs
 from django_tsumugi.pages.base import Page, link
 from django_tsumugi.pages.start_form import StartForm
-from django_tsumugi.web import UNAVAILABLE, declared, may, start_run, status_of
+from django_tsumugi.web import UNAVAILABLE, checking_input, declared, may, schedule_of, status_of
 
 Reply = Page | HttpResponse
 
 _CANCELLING = "Nodes that have not started never will. Running ones are asked to stop."
 _RESUMING = "Completed nodes are kept. The others get a new set of attempts."
+_IN_DOUBT = (
+    "The store is unavailable, so this may or may not have taken effect. "
+    "Submit it again, unchanged, once the store is back."
+)
 _BULK = {"cancel": ("Cancelled", _CANCELLING), "resume": ("Resumed", _RESUMING)}
 
 
@@ -41,27 +50,28 @@ def choose_flow(request: HttpRequest) -> Page:
 
 def start(request: HttpRequest, flow: str) -> Reply:
     target = declared(flow)
-    form = StartForm(_posted(request), target.input_schema())
+    as_json = request.GET.get("as") == "json"
+    form = StartForm(_posted(request), target.input_schema(), as_json=as_json)
 
     def act() -> str:
         typed_id, group = (form.cleaned_data[name] or None for name in ("_id", "_group"))
         # With the form's key as its id, a start that an outage left in doubt can be posted again.
-        run = start_run(
-            target,
-            form.input(),
-            id=typed_id or once.key_of(request),
-            group=group,
-            if_exists="raise" if typed_id else "return",
-        )
+        with checking_input(target, form.input()):
+            run = target.start(
+                form.input(),
+                id=typed_id or once.key_of(request),
+                group=group,
+                if_exists="raise" if typed_id else "return",
+            )
         return _started(request, run, "Started")
 
-    return _confirm(request, form, act, "Start", flow, link(request, "run_add"))
+    other = ("Use a form", request.path) if as_json else ("Type the input as JSON", "?as=json")
+    return _confirm(request, form, act, "Start", flow, link(request, "run_add"), other=other)
 
 
 def run_schedule(request: HttpRequest, flow: str, schedule_id: str) -> Reply:
     target = declared(flow)
-    if schedule_id not in (schedule.id for schedule in target.schedules()):
-        raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
+    schedule_of(target, schedule_id)
 
     def act() -> str:
         run = target.run_schedule(schedule_id, suffix=once.key_of(request))
@@ -126,7 +136,7 @@ def pause(request: HttpRequest, name: str) -> Reply:
     def act() -> str:
         if not get_tsumugi().pause(name):
             raise _PauseChangedError(f"nothing was done, since {name!r} is already paused.")
-        _record(request, name, "Paused", model=models.Limit)
+        _record(request, name, "Paused", models.Limit)
         return back
 
     note = "None of its nodes starts until it is unpaused. Running ones go on."
@@ -142,7 +152,7 @@ def unpause(request: HttpRequest, name: str) -> Reply:
             raise _PauseChangedError(
                 f"nothing was done, since the pause of {name!r} has changed since you saw it."
             )
-        _record(request, name, "Unpaused", model=models.Limit)
+        _record(request, name, "Unpaused", models.Limit)
         return back
 
     note = "Its waiting nodes start."
@@ -163,11 +173,12 @@ def bulk(request: HttpRequest) -> Reply:
         count = 0
         for run_id, revision in revisions.items():
             try:
-                getattr(get_tsumugi().run(run_id), action)(if_revision=revision)
+                run = get_tsumugi().run(run_id)
+                getattr(run, action)(if_revision=revision)
             except (InvalidStateError, NotFoundError) as error:
                 messages.warning(request, _sentence(error))
             else:
-                _log(request, run_id, done, CHANGE, models.Run)
+                audit.record_run(request, run, done)
                 count += 1
         if count:
             messages.success(request, f"{done} {count} of {len(revisions)}.")
@@ -200,7 +211,7 @@ def _change_run(
         )
 
     def act() -> str:
-        _record(request, run.id, change(seen))
+        _record_run(request, run, change(seen))
         return back
 
     return _confirm(request, form, act, verb, subject, back, note=note, revision=seen, run=status)
@@ -221,18 +232,26 @@ def _confirm(
     **context: Any,
 ) -> Reply:
     """Shows the form, or performs a valid one. ``act`` returns the address to redirect to."""
+    code, token = 200, once.new_token()
     if form.is_valid():
         try:
             return HttpResponseRedirect(once.perform(request, act))
         except (RunChangedError, _PauseChangedError) as error:
-            # Not the form again, which could only be refused again.
-            return _refuse(request, _sentence(error), back)
+            if not form.holds_text:
+                return _refuse(request, _sentence(error), back)
+            # The page now shows the run as it is, so submitting it again is a new decision.
+            context["revision"] = context["run"].revision
+            form.refuse(error)
+        except StoreUnavailableError:
+            # With the same token, so that it has the same key and cannot act twice.
+            code, token = UNAVAILABLE, request.POST[once.TOKEN]
+            form.add_error(None, _IN_DOUBT)
         except TsumugiError as error:
             if status_of(error) == UNAVAILABLE:
                 raise
             form.refuse(error)
-    context |= {"form": form, "verb": verb, "back": back, "token": once.new_token()}
-    return Page("confirm", f"{verb} {subject}", **context)
+    context |= {"form": form, "verb": verb, "back": back, "token": token}
+    return Page("confirm", f"{verb} {subject}", code=code, **context)
 
 
 def _refuse(request: HttpRequest, why: str, back: str) -> HttpResponse:
@@ -245,26 +264,19 @@ def _sentence(error: TsumugiError) -> str:
 
 
 def _started(request: HttpRequest, run: Run[Any], what: str) -> str:
-    _record(request, run.id, what, ADDITION)
+    _record_run(request, run, what, audit.ADDITION)
     if may(request, "view"):
         return link(request, "run_detail", run.id)
     return reverse("admin:index", current_app=request.current_app)
 
 
 def _record(
-    request: HttpRequest, name: str, what: str, flag: int = CHANGE, model: type[Model] = models.Run
+    request: HttpRequest, name: str, what: str, model: type[Model], flag: int = audit.CHANGE
 ) -> None:
-    _log(request, name, what, flag, model)
+    audit.record(request, model, name, what, flag)
     messages.success(request, plain_text(f"{what}: {name}"))
 
 
-def _log(request: HttpRequest, name: str, what: str, flag: int, model: type[Model]) -> None:
-    """Never the input, nor the value of an event or a message, which may hold secrets."""
-    LogEntry.objects.create(
-        user_id=request.user.pk,
-        content_type=ContentType.objects.get_for_model(model),
-        object_id=name,
-        object_repr=name[:200],
-        action_flag=flag,
-        change_message=plain_text(what),
-    )
+def _record_run(request: HttpRequest, run: Run[Any], what: str, flag: int = audit.CHANGE) -> None:
+    audit.record_run(request, run, what, flag)
+    messages.success(request, plain_text(f"{what}: {run.id}"))

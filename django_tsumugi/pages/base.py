@@ -55,6 +55,9 @@ def as_admin_view(site: AdminSite, opts: Any, verb: Verb, view: View) -> Callabl
             "may_change": may(request, "change"),
             **page.context,
         }
+        if "X-Tsumugi-Update" in request.headers:
+            # Showing a message uses it up, and it is meant for another tab.
+            context["messages"] = ()
         html = render_to_string(page.template, context, request)
         # Stored text may hold lone surrogates.
         return HttpResponse(html.encode(errors="backslashreplace"), status=page.code)

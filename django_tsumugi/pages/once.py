@@ -30,6 +30,8 @@ _TOKEN_LIFE = timedelta(days=7)
 _ROW_LIFE = _TOKEN_LIFE + timedelta(days=1)
 _MAX_WAIT = timedelta(seconds=30)
 _POLL = 0.05
+# These differ when a form comes back after an outage.
+_INCIDENTAL = "csrfmiddlewaretoken", "_retype"
 
 
 def new_token() -> str:
@@ -38,7 +40,7 @@ def new_token() -> str:
 
 def key_of(request: HttpRequest) -> str:
     """Other values make another key, since a browser may bring an old form back to be changed."""
-    posted = sorted(pair for pair in request.POST.lists() if pair[0] != "csrfmiddlewaretoken")
+    posted = sorted(pair for pair in request.POST.lists() if pair[0] not in _INCIDENTAL)
     # Keyed, so that a run's id gives no hint of the secrets in its input.
     digest = salted_hmac(_SALT, json.dumps([request.path, posted]), algorithm="sha256")
     return digest.hexdigest()[:20]

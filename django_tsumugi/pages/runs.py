@@ -6,15 +6,14 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from django.contrib.admin.models import LogEntry
 from django.contrib.admin.utils import unquote
-from django.contrib.contenttypes.models import ContentType
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.safestring import mark_safe
 
 from celery_tsumugi import (
     Box,
     Kind,
+    NodeNotFoundError,
     NodeStatus,
     Run,
     RunNotFoundError,
@@ -24,7 +23,7 @@ from celery_tsumugi import (
 )
 from celery_tsumugi.graphs import to_svg
 from celery_tsumugi.plain import title_of
-from django_tsumugi import models
+from django_tsumugi import audit
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages.base import Page, link
 
@@ -52,7 +51,10 @@ def run_list(request: HttpRequest) -> Page:
         request.GET.get(name) or None for name in ("flow", "state", "group", "before")
     )
     if query := request.GET.get("q", "").strip():
-        runs, older = _search(tsumugi, query), None
+        wanted = {"flow": flow, "state": state, "group": group}.items()
+        found = _search(tsumugi, query)
+        runs = [run for run in found if all(v in (None, getattr(run, k)) for k, v in wanted)]
+        older = None
     else:
         page = tsumugi.page_of_runs(
             flow=flow, state=state, group=group, before=before, limit=RUNS, detail="none"
@@ -64,6 +66,7 @@ def run_list(request: HttpRequest) -> Page:
         runs=runs,
         older=older,
         query=query,
+        updates_every=2,
         chosen={"flow": flow, "state": state, "group": group, "before": before},
         # A canvas is listed under a name that no flow has.
         flows=sorted({*tsumugi.flows, *(run.flow for run in runs), *filter(None, [flow])}),
@@ -95,9 +98,6 @@ def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
     status = run.status(detail="own")
     nodes, more = _children(run, None, request.GET.get("after"), MAX_DRAWN)
     boxes = run.outline() if len(run.graph) <= MAX_DRAWN else []
-    entries = LogEntry.objects.filter(
-        content_type=ContentType.objects.get_for_model(models.Run), object_id=run.id
-    )
     return Page(
         "run",
         run.id,
@@ -108,14 +108,18 @@ def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
         flow_is_known=run.flow in get_tsumugi().flows,
         rows=_timeline(_with_canvases(nodes, boxes, is_canvas), boxes),
         more=more,
-        entries=entries.select_related("user")[:20],
+        entries=audit.actions_on(status),
     )
 
 
-def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
+def node(request: HttpRequest, run_id: str, node_id: str) -> Page | HttpResponse:
     run = get_tsumugi().run(run_id)
     status = run.status(detail="none")
     node = run.node(node_id, detail="own")
+    if key := request.GET.get("key", "").strip():
+        with suppress(NodeNotFoundError):
+            child = run.node(f"{node.id}:{key.removeprefix(f'{node.id}:')}", detail="none")
+            return HttpResponseRedirect(link(request, "run_node", run.id, child.id))
     # Among many children, the failed ones are what the operator has come for.
     failed = bool(node.failed_children) and request.GET.get("show") != "all"
     children, more = _children(run, node.id, request.GET.get("after"), CHILDREN, failed)
@@ -127,6 +131,7 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page:
         **_run_context(status),
         parents=[(run.id, link(request, "run_detail", run.id))],
         node=node,
+        key=key,
         graph=_graph(request, run, boxes) if boxes[1:] else None,
         after=next((shape.after for shape in run.graph if shape.id == node.id), ()),
         steps=node.steps[-STEPS:],
@@ -147,6 +152,8 @@ def _run_context(status: RunStatus) -> dict[str, Any]:
     return {
         "run": status,
         "live": status.state in _LIVE,
+        # Somebody else may resume a failed run.
+        "updates_every": 1 if status.state in _LIVE else 5 * (status.state is RunState.FAILED),
         "resumable": is_root and status.state is RunState.FAILED,
         "redoable": is_root and status.state in (RunState.FAILED, RunState.COMPLETED),
     }

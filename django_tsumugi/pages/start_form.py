@@ -1,54 +1,47 @@
 """The form that starts a run, made from the input's JSON Schema."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from django import forms
-from django.utils.html import format_html
-from django.utils.safestring import SafeString
 
-from celery_tsumugi import InvalidInputError, TsumugiError
-from celery_tsumugi.plain import parse_json, plain, plain_text
-from django_tsumugi.pages import once
+from celery_tsumugi import RunAlreadyExistsError, TsumugiError
+from celery_tsumugi.plain import plain_text
+from django_tsumugi.pages import input_fields
 from django_tsumugi.pages.forms import ActionForm, JSONField
+from django_tsumugi.pages.input_fields import Schema, SecretBox, is_blank, is_secret
+from django_tsumugi.web import RefusedInputError
 
-# The field for an input that has no properties.
+# The field for an input that has no properties, or is typed as JSON.
 _WHOLE = "input"
-# The names that the page uses itself. A property's alias may be any of them.
-_OWN = ("_id", "_group", "_retype", once.TOKEN, "csrfmiddlewaretoken")
 _RETYPE = "Enter this again, since a secret is never sent back. For its default, open a new form."
-Schema = Mapping[str, Any]
-
-_HINTS = {
-    "date": "YYYY-MM-DD",
-    "date-time": "YYYY-MM-DDThh:mm:ssZ",
-    "time": "hh:mm:ss",
-    "duration": "ISO 8601, such as PT90S",
-}
+_BLANKS = {"null": None, "empty": ""}
 
 
 class StartForm(ActionForm):
-    """Leaves validation to the flow. A blank field is left out, so that its default applies."""
+    """Leaves validation to the flow. A blank field is left out, so that its default applies.
 
-    def __init__(self, data: Any, schema: Schema) -> None:
+    Where a blank could also mean null or empty text, a list beside the field says which.
+    ``as_json`` gives one box for the whole input, for whatever the fields cannot express.
+    """
+
+    def __init__(self, data: Any, schema: Schema, *, as_json: bool = False) -> None:
         super().__init__(data)
-        definitions = schema.get("$defs", {})
-        schema = resolve(schema, definitions)[0]
-        # The name of each property's field.
-        self._names = {
-            name: f"input.{name}" if name in _OWN else name for name in schema.get("properties", ())
-        }
-        self._null_if_blank = set()
-        for name, field_name in self._names.items():
-            described, nullable = resolve(schema["properties"][name], definitions)
-            required = name in schema.get("required", ())
-            self.fields[field_name] = field_for(described, definitions, required and not nullable)
-            if required and nullable:
-                self._null_if_blank.add(name)
-        if not self._names:
-            self.fields[_WHOLE] = field_for(schema, definitions, required=False)
-        self._takes_object = schema.get("type") == "object"
+        self._definitions = schema.get("$defs", {})
+        resolved = input_fields.resolve(schema, self._definitions)[0]
+        properties = {} if as_json else resolved.get("properties", {})
+        # The name of each property's field, and what each field stands for if it is blank.
+        self._names = {name: _field_name(name) for name in properties}
+        self._blanks: dict[str, str] = {}
+        self._deliberate: dict[str, list[str]] = {_WHOLE: []}
+        for name, described in properties.items():
+            self._add(self._names[name], described, name in resolved.get("required", ()))
+        if as_json:
+            widget = SecretBox if input_fields.holds_secret(schema, self._definitions) else None
+            self.fields[_WHOLE] = JSONField(widget=widget, help_text="The whole input, as JSON.")
+        elif not properties:
+            self._add(_WHOLE, schema, required=False)
+        self._takes_object = resolved.get("type") == "object"
         self.has_secrets = any(map(is_secret, self.fields.values()))
         self.to_retype = self._require_typed(data.getlist("_retype")) if self.is_bound else []
         self.fields["_id"] = forms.RegexField(
@@ -65,24 +58,44 @@ class StartForm(ActionForm):
             help_text="Runs of one flow and group take turns.",
         )
 
+    def rows(self) -> Iterator[tuple[forms.BoundField, forms.BoundField | None]]:
+        for field in self:
+            blank = _blank_name(field.name)
+            if not field.name.startswith(_blank_name("")):
+                yield field, self[blank] if blank in self.fields else None
+
     def input(self) -> Any:
-        given = {name: value for name, value in self.cleaned_data.items() if self._has(name)}
+        given = {name: _BLANKS[blank] for name, blank in self._blanks.items() if blank}
+        given |= {name: value for name, value in self.cleaned_data.items() if self._has(name)}
         if not self._names:
             return given.get(_WHOLE, {} if self._takes_object else None)
-        return {
-            name: given.get(field_name)
-            for name, field_name in self._names.items()
-            if field_name in given or name in self._null_if_blank
-        }
+        return {name: given[field] for name, field in self._names.items() if field in given}
 
     def refuse(self, error: TsumugiError) -> None:
-        if not (isinstance(error, InvalidInputError) and error.problems):
+        if isinstance(error, RunAlreadyExistsError):
+            return self.add_error("_id", plain_text(str(error)))
+        if not isinstance(error, RefusedInputError):
             return super().refuse(error)
-        for place, message in error.problems:
-            name, _, inner = place.partition(".")
-            field = self._names.get(name) if self._names else _WHOLE
-            inner = inner if field and self._names else place
-            self.add_error(field, plain_text(f"{inner}: {message}" if inner else message))
+        for path, message in error.places:
+            field = self._names.get(path[0]) if path else None
+            inner = ".".join(path[1:] if field else path)
+            text = plain_text(f"{inner}: {message}" if inner else message)
+            self.add_error(field if self._names else _WHOLE, text)
+
+    def _add(self, name: str, schema: Schema, required: bool) -> None:
+        schema, nullable = input_fields.resolve(schema, self._definitions)
+        field = self.fields[name] = input_fields.field_for(schema, self._definitions, False)
+        blanks = input_fields.blanks_of(schema, field, required=required, nullable=nullable)
+        chosen = self.data.get(_blank_name(name))
+        self._blanks[name] = chosen if chosen and chosen in dict(blanks) else blanks[0][0]
+        self._deliberate[name] = [blank for blank, _ in blanks[1:]]
+        field.required = required and not self._blanks[name]
+        if blanks[1:]:
+            choices = [(blank, f"If blank: {label}") for blank, label in blanks]
+            attrs = {"class": "blank", "aria-label": "What a blank stands for"}
+            self.fields[_blank_name(name)] = forms.ChoiceField(
+                choices=choices, required=False, widget=forms.Select(attrs)
+            )
 
     def _require_typed(self, earlier: list[str]) -> list[str]:
         """A refused form comes back without its secrets, and a blank would take the default.
@@ -93,7 +106,7 @@ class StartForm(ActionForm):
         typed = [name for name in secrets if name in earlier or self._has(name)]
         for name in typed:
             field = self.fields[name]
-            field.required = True
+            field.required = self.data.get(_blank_name(name)) not in self._deliberate[name]
             field.help_text = f"{field.help_text} {_RETYPE}".strip()
         return typed
 
@@ -101,112 +114,11 @@ class StartForm(ActionForm):
         return not is_blank(self.fields[name], self.data.get(name, ""))
 
 
-class SecretInput(forms.PasswordInput):
-    def __init__(self) -> None:
-        # Or a browser may fill in the password that its user logs in with.
-        super().__init__({"class": "vTextField", "autocomplete": "new-password"})
+def _field_name(name: str) -> str:
+    """The page's own names begin with "_", and a property's alias may be any of them."""
+    is_taken = name in ("", "csrfmiddlewaretoken") or name.startswith(("_", "input."))
+    return f"input.{name}" if is_taken else name
 
 
-class SecretBox(forms.Textarea):
-    """For JSON with a secret in it. What is typed is concealed, and never sent back."""
-
-    def __init__(self) -> None:
-        attrs = {"rows": 4, "spellcheck": "false", "autocomplete": "off"}
-        super().__init__({"class": "vLargeTextField concealed", **attrs})
-
-    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
-        box = super().render(name, None, attrs, renderer)
-        return format_html('{}<label class="reveal"><input type="checkbox"> Show</label>', box)
-
-
-class _TextField(forms.CharField):
-    def to_python(self, value: Any) -> str | None:
-        """A browser posts each line break as CR LF."""
-        return super().to_python(value and value.replace("\r\n", "\n"))
-
-
-class _NumberField(forms.FloatField):
-    def clean(self, value: Any) -> Any:
-        """As in JSON, the input's type decides whether the digits are rounded."""
-        number = super().clean(value)
-        try:
-            return None if number is None else parse_json(value)
-        except InvalidInputError:
-            # A spelling that JSON lacks, such as ".5".
-            return number
-
-
-def resolve(schema: Schema, definitions: Schema) -> tuple[Schema, bool]:
-    """Looks through a reference and through "or None", and tells whether it met the latter."""
-    options = schema.get("anyOf", ())
-    others = [option for option in options if option.get("type") != "null"]
-    # A Decimal is "a number or a string", and only the string keeps every digit.
-    if len(others) == 1 or [option.get("type") for option in others] == ["number", "string"]:
-        schema = {**others[-1], **schema}
-    if "$ref" in schema:
-        schema = {**_target(schema["$ref"], definitions), "title": None, **schema}
-    return schema, len(others) < len(options)
-
-
-def field_for(schema: Schema, definitions: Schema, required: bool) -> forms.Field:
-    kind, hint = schema.get("type"), _HINTS.get(schema.get("format", ""), "")
-    if schema.get("default") is not None:
-        hint = f"default: {_show(schema['default'])}"
-    options: dict[str, Any] = {
-        "required": required,
-        "label": schema.get("title"),
-        "help_text": schema.get("description", ""),
-    }
-    secret = _holds_secret(schema, definitions, set())
-    choices = [True, False] if kind == "boolean" else schema.get("enum")
-    if choices and not secret:
-        pairs = [(json.dumps(choice), _show(choice)) for choice in choices]
-        return forms.TypedChoiceField(choices=[("", hint), *pairs], coerce=json.loads, **options)
-    # Numbers get a text input too, because a browser posts a mistyped number input as a blank.
-    line = SecretInput() if secret else forms.TextInput({"class": "vTextField"})
-    field: forms.Field
-    if kind == "string" and (secret or "format" in schema):
-        field = _TextField(strip=False, widget=line, **options)
-    elif kind == "string":
-        # A one-line input would drop the line breaks of pasted text.
-        box = forms.Textarea({"class": "vTextField line", "rows": 1})
-        field = _TextField(strip=False, widget=box, **options)
-    elif kind in ("integer", "number"):
-        field = (forms.IntegerField if kind == "integer" else _NumberField)(widget=line, **options)
-    else:
-        field = JSONField(widget=SecretBox if secret else None, **options)
-        hint = hint or f"JSON {kind or 'value'}"
-    if hint:
-        field.widget.attrs["placeholder"] = hint
-    return field
-
-
-def is_secret(field: forms.Field) -> bool:
-    return isinstance(field.widget, SecretInput | SecretBox)
-
-
-def is_blank(field: forms.Field, typed: str) -> bool:
-    """In text, spaces are a value."""
-    return not (typed if isinstance(field, _TextField) else typed.strip())
-
-
-def _holds_secret(part: Any, definitions: Schema, followed: set[str]) -> bool:
-    if isinstance(part, list):
-        return any(_holds_secret(each, definitions, followed) for each in part)
-    if not isinstance(part, Mapping):
-        return False
-    inner = list(part.values())
-    if isinstance(reference := part.get("$ref"), str) and reference not in followed:
-        followed.add(reference)
-        inner.append(_target(reference, definitions))
-    return part.get("writeOnly") is True or _holds_secret(inner, definitions, followed)
-
-
-def _target(reference: str, definitions: Schema) -> Schema:
-    target: Schema = definitions.get(reference.rpartition("/")[2], {})
-    return target
-
-
-def _show(value: object) -> str:
-    shown = plain(value)
-    return shown if isinstance(shown, str) else json.dumps(shown)
+def _blank_name(field_name: str) -> str:
+    return f"_blank.{field_name}"

@@ -11,18 +11,20 @@ from ninja.utils import check_csrf
 
 from celery_tsumugi import ConfigurationError
 from django_tsumugi.conf import api_tokens
-from django_tsumugi.web import Verb, may
+from django_tsumugi.web import Verb, may, permissions
 
 
 class Token(HttpBearer):
-    def authenticate(self, request: HttpRequest, token: str) -> bool:
+    def authenticate(self, request: HttpRequest, token: str) -> str | None:
+        """Gives the name by which `audit` knows the caller."""
         try:
             tokens = api_tokens()
         except ConfigurationError:
             # The system check tells the owner; a stranger learns nothing.
-            return False
+            return None
         # Digests hide the lengths, and every token is tried.
-        return sum(compare_digest(_digest(token), _digest(known)) for known in tokens) > 0
+        names = [n for n, known in tokens.items() if compare_digest(_digest(token), _digest(known))]
+        return f"token {names[0]}" if names else None
 
 
 class Session(APIKeyCookie):
@@ -37,7 +39,9 @@ class Session(APIKeyCookie):
         if not hasattr(request, "user") or not request.user.is_authenticated:
             return False
         if not may(request, self.verb):
-            raise HttpError(403, f"this needs the permission django_tsumugi.{self.verb}_run")
+            raise HttpError(
+                403, f"this needs the permission {' and '.join(permissions(self.verb))}"
+            )
         # The check would otherwise use up the stream of a multipart body.
         _ = request.body
         if check_csrf(request):

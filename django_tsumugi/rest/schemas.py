@@ -5,9 +5,19 @@ take their fields from the statuses that the routes return.
 """
 
 from datetime import datetime
-from typing import Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AwareDatetime, BaseModel, Field, StrictInt, create_model
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    create_model,
+)
 
 from celery_tsumugi import (
     AttemptStatus,
@@ -18,6 +28,29 @@ from celery_tsumugi import (
     ScheduleStatus,
     StepStatus,
 )
+from django_tsumugi.web import MAX_SECONDS
+
+ID = "^[A-Za-z0-9_-]{1,128}$"
+
+
+def _is_a_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError("unknown time zone; use a name like 'Europe/Paris'") from None
+    return name
+
+
+def _as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+# The library checks these too, but its refusals name no field.
+_OR_NUMBER = BeforeValidator(_as_text, json_schema_input_type=str | int)
+Id = Annotated[str, Field(pattern=ID), _OR_NUMBER]
+Text = Annotated[str, Field(min_length=1, max_length=1024), _OR_NUMBER]
+Priority = Annotated[StrictInt, Field(ge=0, le=2**21 - 1)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS, allow_inf_nan=False)]
 
 
 class Request(BaseModel, extra="forbid"):
@@ -27,17 +60,28 @@ class Request(BaseModel, extra="forbid"):
 class Start(Request):
     flow: str = Field(description="The name of a declared flow or workflow.")
     input: Any = None
-    id: str | StrictInt | None = Field(None, description="The run's id is `<flow>:<id>`.")
-    group: str | StrictInt | None = None
-    priority: StrictInt | None = None
-    deadline: float | None = Field(None, description="Seconds.")
-    delay: float | None = Field(None, description="Seconds.")
+    id: Id | None = Field(None, description="The run's id is `<flow>:<id>`.")
+    group: Text | None = None
+    priority: Priority | None = None
+    deadline: Annotated[Seconds, Field(gt=0)] | None = Field(None, description="Seconds.")
+    delay: Seconds | None = Field(None, description="Seconds.")
     at: AwareDatetime | None = None
     if_exists: Literal["return", "raise"] = "return"
 
 
+class NewSchedule(Request):
+    cron: str = Field(description="Such as `30 7 * * 1`, `@daily` or `@every 90s`.")
+    input: Any = None
+    tz: Annotated[str, AfterValidator(_is_a_zone)] | None = Field(
+        None, description="The Celery app's if null."
+    )
+    group: Text | None = None
+    priority: Priority | None = None
+    skip_if_running: StrictBool = True
+
+
 class RunSchedule(Request):
-    suffix: str | StrictInt | None = Field(
+    suffix: Id | None = Field(
         None, description="Ends the run's id. While that run is kept, a repeat starts nothing."
     )
 
@@ -49,7 +93,7 @@ class Change(Request):
 
 
 class Cancel(Change):
-    grace: float | None = Field(
+    grace: Seconds | None = Field(
         default=None, description="Seconds until running nodes are given up."
     )
 
@@ -64,13 +108,15 @@ class Event(Change):
 
 class Message(Change):
     value: Any = None
-    id: str | StrictInt | None = Field(
-        default=None, description="A second message with this id is dropped."
-    )
+    id: Text | None = Field(default=None, description="A second message with this id is dropped.")
 
 
 class Posted(BaseModel):
     posted: bool = Field(description="False if the run has had a message with this id before.")
+
+
+class Deleted(BaseModel):
+    deleted: bool
 
 
 class Problem(BaseModel):

@@ -1,13 +1,14 @@
 """How the pages show states, times and values. Stored text always goes through a mask."""
 
 import json
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
 
 from django import template
 from django.utils import timezone
-from django.utils.html import format_html, format_html_join
+from django.utils.html import format_html, format_html_join, strip_tags
 
 from celery_tsumugi import Kind, NodeState, NodeStatus, RunStatus
 from celery_tsumugi.plain import (
@@ -21,8 +22,6 @@ from celery_tsumugi.plain import (
 
 register = template.Library()
 register.filter("tone", tone_of)
-# Without USE_TZ, which is off by default in Django 4.2, `date` would leave a time in UTC.
-register.filter("local", timezone.localtime)
 
 _MAX_VALUE = 20_000
 _MAX_SUMMARY = 300
@@ -90,16 +89,30 @@ def children(node: NodeStatus) -> str:
 
 
 @register.filter
-def moment(at: datetime | None) -> str:
+def moment(at: datetime | None, zone: str | None = None) -> str:
+    """In Django's current zone, unless another is given. Either way it is named."""
     if at is None:
         return "-"
-    local = timezone.localtime(at)
+    # Without USE_TZ, the database gives times without a zone.
+    local = timezone.localtime(at.astimezone(UTC), ZoneInfo(zone) if zone else None)
     return format_html(
-        '<time datetime="{}" title="{}">{}</time>',
-        at.isoformat(),
-        local.tzname(),
+        '<time datetime="{}" title="{}">{} <span class="zone">{}</span></time>',
+        local.isoformat(),
+        local.tzinfo,
         f"{local:%Y-%m-%d %H:%M:%S}",
+        _zone_of(local),
     )
+
+
+def _zone_of(local: datetime) -> str:
+    """Many zones have only their offset for a name."""
+    name = local.tzname() or ""
+    return name if name[:1].isalpha() else f"UTC{name}"
+
+
+@register.filter
+def moment_text(at: datetime) -> str:
+    return strip_tags(moment(at))
 
 
 @register.filter

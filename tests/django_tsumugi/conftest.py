@@ -79,11 +79,10 @@ def operator(client_of):
 
 @pytest.fixture
 def log(shop):
-    """Gives the admin's log, oldest first."""
-    from django.contrib.admin.models import LogEntry
+    """Gives the actions taken, oldest first."""
+    from django_tsumugi.models import Action
 
-    fields = "user__username", "object_id", "change_message"
-    return lambda: list(LogEntry.objects.order_by("pk").values_list(*fields))
+    return lambda: list(Action.objects.order_by("pk").values_list("who", "subject", "what"))
 
 
 @pytest.fixture

@@ -1,9 +1,15 @@
 """The example project's settings, with a Content Security Policy that allows next to nothing."""
 
+import os
+
 import django
 
 from config.settings import *  # noqa: F403
 from config.settings import MIDDLEWARE, TEMPLATES
+
+if "SHOP_STORE" in os.environ:
+    CELERY_RESULT_BACKEND = os.environ["SHOP_STORE"]
+    CELERY_BROKER_URL = os.environ["SHOP_BROKER"]
 
 # The admin's own tags carry a nonce only since 6.1.
 if django.VERSION >= (6, 1):

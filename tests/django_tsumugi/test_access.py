@@ -9,6 +9,7 @@ ALLOWED = {
     "view": {"viewer", "fixer", "operator"},
     "add": {"starter", "operator"},
     "change": {"fixer", "operator"},
+    "both": {"operator"},
 }
 PEOPLE = ["anonymous", "staff", "viewer", "starter", "fixer", "operator"]
 # The permission, the path and, for an action, a form that it accepts.
@@ -21,6 +22,7 @@ PAGES = [
     ("view", "flow/checkout/", None),
     ("view", "schedule/", None),
     ("view", "limit/", None),
+    ("view", "action/", None),
     ("add", "run/add/", None),
     ("add", "run/add/checkout/", {"customer": "Bo"}),
     ("add", "schedule/remind/daily/run/", {}),
@@ -38,7 +40,10 @@ ROUTES = [
     ("view", "runs", None),
     ("view", "runs/checkout:failed", None),
     ("view", "runs/checkout:failed/nodes", None),
+    ("view", "runs/checkout:failed/nodes/labels:0", None),
     ("view", "schedules", None),
+    ("both", "PUT schedules/remind/daily", {"cron": "@hourly"}),
+    ("change", "DELETE schedules/remind/daily", {}),
     ("add", "runs", {"flow": "remind"}),
     ("add", "schedules/remind/daily/run", {}),
     ("change", "runs/checkout:failed/resume", {}),
@@ -66,7 +71,9 @@ def writes(shop):
 def call(client, path, body, **options):
     if body is None:
         return client.get(f"/api/{path}", **options)
-    return client.post(f"/api/{path}", body, "application/json", **options)
+    method, _, path = path.rpartition(" ")
+    send = getattr(client, method.lower() or "post")
+    return send(f"/api/{path}", body, "application/json", **options)
 
 
 def test_the_tables_above_cover_every_route(shop):
@@ -78,7 +85,7 @@ def test_the_tables_above_cover_every_route(shop):
     pages = {name for name in names(admin) if name.startswith("django_tsumugi")}
     assert {resolve(ADMIN + path).url_name for _, path, _ in PAGES} == pages
     routes = {f"api/{each.pattern}" for each in api.url_patterns if each.name != "api-root"}
-    assert {resolve(f"/api/{path}").route for _, path, _ in ROUTES} == routes
+    assert {resolve(f"/api/{path.split()[-1]}").route for _, path, _ in ROUTES} == routes
 
 
 @pytest.mark.parametrize(("verb", "path", "form"), PAGES)
@@ -109,23 +116,25 @@ def test_a_page_needs_its_permission(client_of, writes, log, verb, path, form):
 
 
 @pytest.mark.parametrize(("verb", "path", "body"), ROUTES)
-def test_a_route_needs_its_permission(client_of, writes, verb, path, body):
+def test_a_route_needs_its_permission(client_of, writes, log, verb, path, body):
     for name in set(PEOPLE) - ALLOWED[verb]:
         reply = call(client_of(name, enforce_csrf_checks=name == "anonymous"), path, body)
         assert reply.status_code == (401 if name == "anonymous" else 403), name
     assert writes() == 0
-    least = client_of({"view": "viewer", "add": "starter", "change": "fixer"}[verb])
-    assert call(least, path, body).status_code in (200, 201)
+    least = {"view": "viewer", "add": "starter", "change": "fixer", "both": "operator"}[verb]
+    assert call(client_of(least), path, body).status_code in (200, 201)
+    assert [who for who, _, _ in log()] == [least] * (verb != "view")
 
 
 @pytest.mark.parametrize(("verb", "path", "body"), ROUTES)
-def test_a_token_opens_a_route_without_csrf(writes, verb, path, body):
+def test_a_token_opens_a_route_without_csrf(writes, log, verb, path, body):
     client = Client(enforce_csrf_checks=True)
     for wrong in "Bearer", "Bearer ", f"Bearer {TOKEN[:-1]}", "Bearer é", f"Basic {TOKEN}":
         reply = call(client, path, body, headers={"Authorization": wrong})
         assert (reply.status_code, reply["WWW-Authenticate"]) == (401, "Bearer")
     reply = call(client, path, body, headers={"Authorization": f"Bearer {TOKEN}"})
     assert reply.status_code in (200, 201)
+    assert [who.split()[0] for who, _, _ in log()] == ["token"] * (verb != "view")
 
 
 @pytest.mark.parametrize(("tokens", "sent"), [(None, "None"), ([""], ""), ("abc", "a"), ([], "")])

@@ -10,6 +10,7 @@ from tests.django_tsumugi.shop import (
     RUNS,
     Address,
     Order,
+    Tab,
     bulk_tab,
     errors_of,
     links_of,
@@ -27,7 +28,7 @@ def test_start_builds_the_input_from_the_form(shop, operator, log):
     expected = Order(customer="Bo", speed="fast", gift=True, card="hunter2", address=address)
     assert (status.input, status.group) == (expected, "west")
     assert log() == [("operator", "checkout:7", "Started")]
-    assert "already exists" in text_of(submit(operator, f"{RUNS}add/checkout/", form))
+    assert "already exists" in errors_of(submit(operator, f"{RUNS}add/checkout/", form))["_id"]
 
 
 def test_start_shows_errors_by_field_and_never_a_secret(shop, operator, log):
@@ -136,6 +137,16 @@ def test_send(shop, operator, log):
     shop.settle()
     assert run.wait(0) == []
     assert log() == [("operator", run.id, "Sent the event reply/1")]
+
+
+def test_an_event_for_a_run_that_has_changed_comes_back_as_it_was_typed(shop, operator):
+    run = shop.failed()
+    tab = Tab(operator, f"{RUNS}{run.id}/send/")
+    run.resume()
+    tab = tab.refused({"name": "go", "value": '"weft"'})
+    assert "has been resumed since you saw it" in text_of(tab.page)
+    assert '"weft"' in text_of(tab.page)
+    assert tab.submit({"name": "go", "value": '"weft"'}).status_code == 302
 
 
 def test_post(shop, operator, log):

@@ -3,14 +3,16 @@
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import django
 import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
 
+from tests.conftest import backend_url, broker_url
 from tests.django_tsumugi.processes import background
-from tests.django_tsumugi.shop import hidden_of
+from tests.django_tsumugi.shop import TOKEN, hidden_of
 from tests.support.servers import free_port, program
 
 PATIENCE = 60_000
@@ -25,9 +27,19 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("demo")
+@pytest.fixture(
+    scope="module",
+    params=["sqlite", *(pytest.param(s, marks=pytest.mark.slow) for s in ("redis", "postgres"))],
+)
+def environment(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    chosen = {"SHOP_DATA": str(folder), "SHOP_API_TOKENS": TOKEN}
+    if request.param != "sqlite":
+        chosen["SHOP_STORE"] = backend_url(request, request.param, folder)
+        # Databases of Redis that no other test uses, since the queue has the default name.
+        database = {"redis": "7", "postgres": "8"}[request.param]
+        chosen["SHOP_BROKER"] = broker_url(request, "redis", folder).removesuffix("0") + database
+    return chosen
 
 
 def is_listening(port):
@@ -36,7 +48,7 @@ def is_listening(port):
 
 
 @pytest.fixture(scope="module")
-def demo(browser, folder):
+def demo(browser, environment):
     """Its address, and the cookies of a user who has logged in."""
     port = free_port()
 
@@ -44,7 +56,8 @@ def demo(browser, folder):
         return is_listening(port) and re.search(r"Open (\S+) as admin, password (\S+)", log)
 
     command = "examples/django_shop/manage.py", "demo", "--port", port, *STRICT
-    with background(*command, log=folder / "log", ready=ready, SHOP_DATA=str(folder)) as found:
+    log = Path(environment["SHOP_DATA"], "log")
+    with background(*command, log=log, ready=ready, **environment) as found:
         with browser.new_page() as page:
             page.goto(found[1])
             page.get_by_label("Username").fill("admin")
@@ -129,6 +142,85 @@ def test_a_live_page_updates_in_place_and_works_by_keyboard(page):
     expect(page.locator("#facts")).to_contain_text("Child run")
 
 
+def call(page, path, **body):
+    headers = {"Authorization": f"Bearer {TOKEN}"}
+    reply = page.request.post(f"/api/{path}", data=body or "{}", headers=headers)
+    assert reply.ok, reply.text()
+    return reply.json()
+
+
+def start_waiting(page, **options):
+    return call(page, "runs", flow="wholesale", input={"customer": "Eri"}, **options)["id"]
+
+
+def wait_for_an_update(page):
+    """Returns once an answer that was asked for after this call has been dealt with."""
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: "x-tsumugi-update" in request.headers)
+
+
+def test_an_update_costs_no_selection_no_click_and_no_opened_section(page):
+    run_id = start_waiting(page)
+    page.goto(f"run/{run_id}/")
+    expect(node(page, "approval")).to_contain_text("WAITING")
+    page.get_by_text("Legend").click()
+    duration = page.locator("#facts div", has_text="Duration").locator("dd")
+    duration.select_text()
+    selected = page.evaluate("getSelection().toString()")
+    wait_for_an_update(page)
+    assert page.evaluate("getSelection().toString()") == selected != ""
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(duration).not_to_have_text(selected)
+    expect(page.get_by_text("passes data on")).to_be_visible()
+
+    # This button is not on the page that comes while it is pressed.
+    page.get_by_role("link", name="Cancel").hover()
+    page.mouse.down()
+    call(page, f"runs/{run_id}/cancel")
+    page.wait_for_event("requestfinished", lambda r: "CANCELLED" in r.response().text())
+    page.mouse.up()
+    expect(page.locator(".messagelist")).to_contain_text("The run has changed since you saw it")
+
+
+def test_the_list_updates_and_keeps_ticks_typed_text_and_its_order(page):
+    first = start_waiting(page, group="list")
+    page.goto("run/?group=list")
+    rows = page.locator("#rows tr")
+    page.get_by_label(f"Select {first}").check()
+    page.get_by_label("Search").fill("half a wo")
+    call(page, f"runs/{first}/cancel")
+    second = start_waiting(page, group="list")
+    expect(page.locator("#held")).to_be_visible()
+    expect(rows).to_contain_text(["CANCELLED"])
+    expect(rows).to_have_count(1)
+    expect(page.get_by_label(f"Select {first}")).to_be_checked()
+    expect(page.get_by_label("Search")).to_be_focused()
+
+    page.get_by_label(f"Select {first}").uncheck()
+    page.mouse.move(0, 0)
+    expect(rows).to_contain_text([second, first])
+    expect(page.get_by_label(f"Select {first}")).to_be_focused()
+    expect(page.locator("#held")).to_be_hidden()
+    page.get_by_role("button", name="Find").click()
+    expect(page).to_have_url(re.compile(r"q=half\+a\+wo.*group=list"))
+
+
+def test_a_long_id_widens_no_page(page):
+    order = {"customer": "W" * 200, "flaky_gateway": True}
+    run_id = call(page, "runs", flow="checkout", input=order, id="W" * 128, group="W" * 200)["id"]
+    page.goto(f"run/{run_id}/")
+    expect(page.locator("#state")).to_have_text("FAILED")
+    paths = [f"run/{run_id}/{rest}" for rest in ("", "resume/", "node/charge/", "node/labels/")]
+    paths += ["run/", "run/add/checkout/", "flow/checkout/", "schedule/", "limit/", "action/"]
+    too_wide = """() => [...document.querySelectorAll("html, #content-start, .scroll")]
+        .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.className)"""
+    for path in paths:
+        page.goto(path)
+        for width in 375, 1280:
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(too_wide) == [], (path, width)
+
+
 def test_bulk_cancel(page):
     page.goto("run/?q=order-1043")
     page.get_by_label("Select all").check()
@@ -203,7 +295,7 @@ def test_a_double_click_makes_one_run_with_no_javascript(browser, demo, path):
         expect(page.get_by_role("cell", name="admin", exact=True)).to_have_count(1)
 
 
-def test_two_web_processes_that_get_one_form_at_once_start_one_run(demo, folder):
+def test_two_web_processes_that_get_one_form_at_once_start_one_run(demo, environment, tmp_path):
     (site, cookies), port = demo, free_port()
     command = "examples/django_shop/manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"
     jar = {cookie["name"]: cookie["value"] for cookie in cookies["cookies"]}
@@ -216,8 +308,8 @@ def test_two_web_processes_that_get_one_form_at_once_start_one_run(demo, folder)
                 method, site + path, data=form, cookies=jar, allow_redirects=False
             )
 
-    options = {"log": folder / "second log", "ready": lambda log: is_listening(port)}
-    with background(*command, **options, SHOP_DATA=str(folder)), ThreadPoolExecutor(6) as pool:
+    options = {"log": tmp_path / "log", "ready": lambda log: is_listening(port)}
+    with background(*command, *STRICT, **options, **environment), ThreadPoolExecutor(6) as pool:
         form = hidden_of(call(site, "GET"))
         form |= {"input": "Eri", "_id": "twice", "csrfmiddlewaretoken": jar["csrftoken"]}
         sites = [site, f"http://127.0.0.1:{port}/"] * 3

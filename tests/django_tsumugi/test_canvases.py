@@ -42,7 +42,7 @@ def album(shop):
 
 def test_from_the_list_to_the_failed_member(album, operator):
     listed = operator.get(RUNS)
-    assert "<option>album</option>" in listed.text
+    assert '<option value="album">' in listed.text
     assert "main:1:70: ValueError: too dark" in text_of(operator.get(f"{RUNS}?flow=album"))
 
     page = operator.get(f"{RUNS}album:1/")

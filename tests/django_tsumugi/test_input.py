@@ -1,6 +1,7 @@
 """What is typed or sent arrives unchanged or is refused, and secrets are shown nowhere."""
 
 import json
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple
@@ -22,7 +23,16 @@ from pydantic import (
 from celery_tsumugi import Args, FlowBuilder
 from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.model.records import ScheduleRecord
-from tests.django_tsumugi.shop import ADMIN, RUNS, Tab, errors_of, submit, text_of
+from tests.django_tsumugi.shop import (
+    ADMIN,
+    RUNS,
+    Address,
+    Tab,
+    errors_of,
+    links_of,
+    submit,
+    text_of,
+)
 
 START = f"{RUNS}add/typed/"
 PRICE = "12345678901234567.89"
@@ -119,6 +129,13 @@ def test_a_secret_that_a_refusal_dropped_must_be_typed_again(shop, operator, fie
     assert the_input(shop).untouched.get_secret_value() == "usual"
 
 
+def test_a_secret_that_a_refusal_dropped_can_be_left_empty_on_purpose(shop, operator):
+    declare(shop, value=SECRETS["optional"], count=(int, Field(ge=0)))
+    tab = Tab(operator, START).refused({"value": "mine", "count": "-1"})
+    tab.submit({"_blank.value": "null", "count": "1"})
+    assert the_input(shop).value is None
+
+
 @pytest.mark.parametrize("kind", [int, float, Decimal, int | None])
 @pytest.mark.parametrize("typed", ["12-", "1e", "1,5", "nan"])
 def test_a_mistyped_number_is_an_error(shop, operator, kind, typed):
@@ -164,7 +181,68 @@ def test_text_arrives_as_it_was_typed(shop, operator, typed, expected):
     assert the_input(shop).note == expected
 
 
-@pytest.mark.parametrize("alias", ["_id", "_group", "_token"])
+@pytest.mark.parametrize(
+    ("field", "blank", "expected"),
+    [
+        ((int | None, 5), "", 5),
+        ((int | None, 5), "null", None),
+        ((bool | None, True), "null", None),
+        ((str | None, Field(default_factory=lambda: "made")), "null", None),
+        ((str, "x"), "empty", ""),
+        ((str, ...), "empty", ""),
+        ((str | None, ...), "null", None),
+        ((str | None, ...), "empty", ""),
+        ((SecretStr, "x"), "empty", SecretStr("")),
+    ],
+)
+def test_a_blank_can_stand_for_null_or_for_empty_text(shop, operator, field, blank, expected):
+    declare(shop, value=field)
+    tab = Tab(operator, START)
+    assert re.search(f'<option value="{blank}"[^>]*>If blank', tab.page.text)
+    tab.submit({"value": "", "_blank.value": blank})
+    assert the_input(shop).value == expected
+
+
+def test_a_refused_form_keeps_what_was_typed_and_chosen(shop, operator):
+    declare(shop, note=(str, ...), n=(int | None, 5), count=(int, Field(ge=0)))
+    form = {"note": "\r\ntwo\r\nlines", "_blank.n": "null", "count": "-1"}
+    page = submit(operator, START, form)
+    assert errors_of(page).keys() == {"count"}
+    assert ">\n\r\ntwo\r\nlines</textarea>" in page.text
+    assert '<option value="null" selected>' in page.text
+
+
+class Open(BaseModel, extra="allow"):
+    size: float | str = 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [("null", None), ('{"size": 1.5, "more": "a\\r\\u0000"}', Open(size=1.5, more="a\r\0"))],
+)
+def test_what_the_fields_cannot_express_is_typed_as_json(shop, operator, typed, expected):
+    shop.tsumugi.define_workflow("typed", input=Open | None)
+    assert "?as=json" in links_of(operator.get(START))
+    submit(operator, f"{START}?as=json", {"input": typed})
+    assert the_input(shop) == expected
+
+
+@pytest.mark.parametrize("by_alias", [True, False])
+def test_an_error_names_the_field_as_it_was_given(shop, operator, api, by_alias):
+    class Dotted(BaseModel, loc_by_alias=by_alias):
+        x: int = 0
+        other: int = Field(0, alias="x.y", ge=0)
+        either: list[int | Address] = []
+
+    shop.tsumugi.define_workflow("typed", input=Dotted)
+    errors = errors_of(submit(operator, START, {"x": "1", "x.y": "-1", "either": "[1, {}]"}))
+    assert errors.keys() == {"x.y", "either"}
+    body = {"flow": "typed", "input": {"x": 1, "x.y": -1, "either": [1, {}]}}
+    fields = [problem["field"] for problem in api("POST", "runs", body, 422)["problems"]]
+    assert fields == ["input.x.y", "input.either.1", "input.either.1.city"]
+
+
+@pytest.mark.parametrize("alias", ["_id", "_group", "_token", "_blank.a", "input._id"])
 def test_an_alias_does_not_take_a_field_of_the_page(shop, operator, alias):
     declare(shop, value=(str, Field(alias=alias, min_length=2)))
     name = f"input.{alias}"

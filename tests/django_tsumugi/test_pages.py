@@ -5,7 +5,7 @@ from celery import Celery
 from django.test import override_settings
 
 from celery_tsumugi import Tsumugi
-from tests.django_tsumugi.shop import RUNS, links_of, next_page, submit, text_of
+from tests.django_tsumugi.shop import RUNS, Tab, hidden_of, links_of, next_page, submit, text_of
 from tests.support.features import POSTGRES_DRIVER
 from tests.support.servers import free_port
 
@@ -34,6 +34,8 @@ def test_the_list_tells_how_each_run_stands(shop, operator):
         ({"q": " checkout:a "}, ["checkout:a"]),
         ({"q": "a"}, ["checkout:a", "remind:a"]),
         ({"q": "no\0such"}, []),
+        ({"q": "checkout:a", "state": "COMPLETED"}, []),
+        ({"q": "checkout:a", "state": "FAILED"}, ["checkout:a"]),
     ],
 )
 def test_filters_and_search(shop, operator, query, expected):
@@ -114,7 +116,7 @@ def test_a_node_tells_why_it_was_skipped_or_what_it_waits_for(shop, operator):
     shop.settle()
     text = text_of(operator.get(f"{RUNS}{run.id}/node/main/"))
     assert "Waits for the event 'reply/1'" in text
-    assert re.search(r'look up done [\d: -]+ "Bo" reply/1 waiting', text)
+    assert re.search(r'look up done [\d: -]+ UTC "Bo" reply/1 waiting', text)
 
 
 def test_parent_and_child_runs_link_to_each_other(shop, operator):
@@ -144,7 +146,9 @@ def test_flows_schedules_and_limits(shop, operator):
     shop.remind.upsert_schedule("hourly", cron="0 * * * *")
     shop.rig.pass_time(3601)
     text = text_of(operator.get(f"{ADMIN}schedule/"))
-    assert "hourly remind 0 * * * * UTC 2026-01-01 02:00:00 2026-01-01 01:00:00 0" in text
+    assert (
+        "group hourly 0 * * * * UTC 2026-01-01 02:00:00 UTC 2026-01-01 01:00:00 UTC RUNNING" in text
+    )
     runs = [shop.checkout.start({"customer": "Bo"}) for _ in range(4)]
     for run in runs[:3]:
         shop.rig.claim("charge", run)
@@ -152,6 +156,45 @@ def test_flows_schedules_and_limits(shop, operator):
     if "charge" in shop.rig.queued:
         shop.rig.claim("charge")
     assert "concurrency of charge 3 of 3 1" in text_of(operator.get(f"{ADMIN}limit/"))
+
+
+def test_a_child_is_found_by_its_key(shop, operator, api):
+    url = f"{RUNS}{shop.failed(parcels=60).id}/node/labels/"
+    for key in "57", " labels:57":
+        assert operator.get(url, {"key": key}).url == url.replace("labels", "labels:57")
+    for key in "60", "a/b\0":
+        assert "labels has no child with this key" in text_of(operator.get(url, {"key": key}))
+    assert api("GET", "runs/checkout:failed/nodes/labels:57")["result"] == 57
+    api("GET", "runs/checkout:failed/nodes/labels:60", status=404)
+
+
+def test_every_time_names_its_zone(shop, operator):
+    shop.remind.upsert_schedule("morning", cron="0 9 * * *", tz="Asia/Tokyo")
+    assert "2026-01-02 09:00:00 JST" in text_of(operator.get(f"{ADMIN}schedule/"))
+    run = shop.failed()
+    submit(operator, f"{RUNS}{run.id}/resume/")
+    for path in "run/", f"run/{run.id}/", f"run/{run.id}/node/charge/", "action/":
+        with override_settings(TIME_ZONE="America/Sao_Paulo"):
+            zones = re.findall(r"\d\d:\d\d:\d\d ?(\S*)", text_of(operator.get(ADMIN + path)))
+        assert "UTC-03" in zones
+        assert set(zones) <= {"UTC-03", "UTC"}, path
+
+
+def test_a_flows_page_shows_its_schedules_and_the_pauses_that_hold_it_up(shop, operator):
+    shop.approved.upsert_schedule("daily", cron="@daily", input="warp", group="west")
+    shop.tsumugi.pause("charge")
+    text = text_of(operator.get(f"{ADMIN}flow/approved/"))
+    for said in "charge is paused", "daily group west @daily", '"warp"', "Legend":
+        assert said in text
+    other = text_of(operator.get(f"{ADMIN}flow/remind/"))
+    assert "paused" not in other
+    assert "daily" not in other
+
+
+def test_an_update_leaves_a_message_for_the_tab_that_it_is_meant_for(shop, operator):
+    submit(operator, f"{RUNS}{shop.failed().id}/resume/")
+    assert "Resumed:" not in operator.get(RUNS, headers={"X-Tsumugi-Update": "1"}).text
+    assert "Resumed:" in operator.get(RUNS).text
 
 
 def test_stored_text_is_escaped_and_secrets_are_masked(shop, operator):
@@ -201,6 +244,10 @@ def test_a_store_that_is_down_gives_a_clear_page(operator):
         for page in *pages, submit(operator, f"{RUNS}add/remind/"):
             assert "The store is unavailable" in text_of(page, 503)
             assert "hunter2" not in page.text
+        tab = Tab(operator, f"{RUNS}add/remind/")
+        again = tab.submit({"input": '"weft"'})
+        assert '"weft"' in text_of(again, 503)
+        assert hidden_of(tab.page)["_token"][0] in again.text
         assert operator.get("/api/runs").status_code == 503
         assert operator.get("/admin/").status_code == 200
 

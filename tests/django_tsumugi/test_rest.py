@@ -13,7 +13,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 
 import celery_tsumugi
 from django_tsumugi.rest import schemas
-from tests.django_tsumugi.shop import TOKEN
+from tests.django_tsumugi.shop import RUNS, TOKEN
 
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 
@@ -140,7 +140,38 @@ def test_problems_name_their_fields(api):
 
     order = {"address": {}}
     assert fields({"flow": "checkout", "input": order}) == ["input.customer", "input.address.city"]
-    assert fields({"flow": "checkout", "delay": "soon"}) == ["delay"]
+    wrong = [("delay", "soon"), ("delay", -1), ("id", 1.5), ("id", "a b"), ("id", True)]
+    wrong += [("group", ""), ("priority", 10**9), ("deadline", 0)]
+    for name, value in wrong:
+        assert fields({"flow": "remind", name: value}) == [name]
+
+
+@pytest.mark.parametrize("name", ["a/b", "a/nodes/b", "a/events/b", "a/node/b"])
+def test_an_id_may_hold_a_slash(shop, operator, api, name):
+    run = shop.rig.start(name, 1)
+    assert api("GET", f"runs/{run.id}")["id"] == run.id
+    assert api("GET", f"runs/{run.id.replace('/', '%2F')}/nodes")["nodes"][0]["task"] == name
+    assert api("GET", f"runs/{run.id}/nodes/main")["task"] == name
+    assert operator.get(f"{RUNS}{run.id}/").status_code == 200
+    assert api("POST", f"runs/{run.id}/events/then/cancel")["state"] == "RUNNING"
+    assert api("POST", f"runs/{run.id}/cancel")["state"] == "CANCELLED"
+
+
+def test_a_schedule_is_created_changed_and_deleted(shop, api):
+    path, body = "schedules/checkout/morning", {"cron": "0 9 * * *", "input": {"customer": "A"}}
+    assert api("PUT", path, body)["next_run_at"] == "2026-01-01T09:00:00Z"
+    assert api("PUT", path, body | {"tz": "Asia/Tokyo"})["next_run_at"] == "2026-01-02T00:00:00Z"
+    for change, field in (
+        ({"cron": "often"}, "cron"),
+        ({"tz": "Mars"}, "tz"),
+        ({"input": {}}, "input.customer"),
+    ):
+        assert [p["field"] for p in api("PUT", path, body | change, 422)["problems"]] == [field]
+    assert api("PUT", f"{path} x", body, 422)["problems"][0]["field"] == "schedule_id"
+    assert [schedule.tz for schedule in shop.checkout.schedules()] == ["Asia/Tokyo"]
+    api("DELETE", path)
+    api("DELETE", path, status=404)
+    assert shop.checkout.schedules() == []
 
 
 @pytest.mark.parametrize("name", ["Run", "Node", "Attempt", "Step", "Schedule"])
@@ -160,12 +191,14 @@ def wsgi(shop):
 
 
 def test_schemathesis_finds_no_server_error(shop, wsgi):
-    shop.remind.upsert_schedule("daily", cron="@daily")
     schema = schemathesis.openapi.from_wsgi("/api/openapi.json", wsgi, headers=HEADERS)
     # Random names would never get past a 404.
     known = {
         "flow": ["remind", "checkout"],
         "schedule_id": ["daily"],
+        "node_id": ["approval", "charge"],
+        "cron": ["@daily"],
+        "tz": ["UTC"],
     }
     checks = [not_a_server_error, status_code_conformance, response_schema_conformance]
     succeeded = set()
@@ -189,9 +222,10 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
     operations = [result.ok() for result in schema.get_all_operations()]
     for number, operation in enumerate(operations):
         # Hypothesis tries the first one first, so each operation succeeds at least once.
+        shop.remind.upsert_schedule("daily", cron="@daily")
         runs = [shop.waiting(number).id, shop.failed(number).id]
         known["run_id"] = runs[::-1] if operation.path.endswith("resume") else runs
         fuzz(operation, schemathesis.GenerationMode.POSITIVE)
         if operation.body or operation.path.endswith(("runs", "nodes")):
             fuzz(operation, schemathesis.GenerationMode.NEGATIVE)
-    assert len(operations) == len(succeeded) == 11
+    assert {operation.label for operation in operations} == succeeded
