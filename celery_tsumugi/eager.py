@@ -159,7 +159,9 @@ class LocalRuntime(Runtime):
             ref = Ref.parse(name)
             if ref.kind == "run" and self.read(partial(_is_finished, ref)):
                 self._store.place(keys.timer(ref), None)
-            elif ref.kind != "schedule" and due < self.scheduler.now() + _CENTURIES / 4:
+            elif (
+                ref.kind not in ("schedule", "tags") and due < self.scheduler.now() + _CENTURIES / 4
+            ):
                 return ref, due
         return None
 

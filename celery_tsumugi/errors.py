@@ -18,12 +18,14 @@ class FlowDefinitionError(TsumugiError, ValueError):
 class InvalidInputError(TsumugiError, ValueError):
     """An input, a value or an option was refused; nothing was stored.
 
-    Where an input failed validation, ``problems`` lists ``(field, message)`` pairs.
+    Where an input failed validation, ``problems`` lists ``(field, message)`` pairs. ``paths`` has
+    each of those fields as a tuple, since a name may hold a dot.
     """
 
     def __init__(self, message: str, problems: Sequence[tuple[str, str]] = ()) -> None:
         super().__init__(message)
         self.problems = list(problems)
+        self.paths = [tuple(place.split(".")) if place else () for place, _ in self.problems]
 
 
 class UnstorableValueError(InvalidInputError):

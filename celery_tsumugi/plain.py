@@ -32,6 +32,7 @@ __all__ = [
     "plain",
     "plain_text",
     "seconds_between",
+    "seconds_taken",
     "shortened",
     "title_of",
     "tone_of",
@@ -132,6 +133,8 @@ def tone_of(status: RunStatus | NodeStatus | Box) -> str:
     """
     if isinstance(status, Box):
         failed = status.counts.get("failed") or status.counts.get("cancelled")
+        if status.node.child_run_id:
+            failed = status.node.failed_children or status.node.cancelled_children
     else:
         failed = status.failed_children or status.cancelled_children
     return "partial" if status.state == "COMPLETED" and failed else status.state.lower()
@@ -164,6 +167,14 @@ def worded_counts(box: Box) -> list[str]:
 def seconds_between(start: datetime, end: datetime | None) -> float:
     """With no end it counts until now. It is never negative, though clocks may differ."""
     return max(0, ((end or datetime.now(UTC)) - start).total_seconds())
+
+
+def seconds_taken(status: RunStatus | NodeStatus) -> float | None:
+    """Its duration so far, without the time that it has waited for resumes."""
+    if status.started_at is None:
+        return None
+    whole = seconds_between(status.started_at, status.finished_at)
+    return max(0, whole - status.idle_seconds)
 
 
 def largest_units(seconds: float) -> tuple[int, str, int, str]:

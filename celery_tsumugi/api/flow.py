@@ -1,13 +1,14 @@
 """`Flow` and `Workflow`, which add starting and scheduling to the classes of `definition`."""
 
 from collections.abc import Callable, Mapping
-from datetime import timedelta, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from celery.schedules import crontab
 
-from celery_tsumugi.api import input_schema, overview, starting
+from celery_tsumugi.api import acting, input_schema, overview, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
@@ -19,15 +20,18 @@ from celery_tsumugi.definition import beat, binding
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.handlers import HandledWorkflow
 from celery_tsumugi.definition.runnable import I, R_co, Runnable, refusing
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import cron as cron_times
 from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model.names import Id, check_id, check_text
+from celery_tsumugi.model.names import Id, check_id, check_text, check_time
 from celery_tsumugi.model.options import check_option
 from celery_tsumugi.model.records import ScheduleRecord
 from celery_tsumugi.runtime import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_BACKFILL = 1000
 
 
 class Startable(Runnable[I, R_co]):
@@ -74,12 +78,52 @@ class Startable(Runnable[I, R_co]):
         wanted.input = binding.launch_runnable(
             runtime.registry, self, value, group=wanted.group
         ).input
-        runtime.change(lambda draft: schedules.upsert(draft, self.name, schedule_id, wanted))
+        action = acting.action("upsert_schedule", f"{self.name}:{schedule_id}", cron=pattern)
+        acting.change(
+            runtime, action, lambda d: schedules.upsert(d, self.name, schedule_id, wanted)
+        )
 
     def remove_schedule(self, id: Id) -> bool:
         """Removes a schedule, and returns whether there was one. Its runs go on."""
+        return self._change_schedule("remove_schedule", id, schedules.remove)
+
+    def pause_schedule(self, id: Id) -> bool:
+        """It fires no more until `unpause_schedule`, even after an upsert. False if it was so."""
+        return self._change_schedule(
+            "pause_schedule", id, partial(schedules.set_paused, paused=True)
+        )
+
+    def unpause_schedule(self, id: Id) -> bool:
+        """It goes on with its next occurrence from now. False if it was not paused."""
+        rule = partial(schedules.set_paused, paused=False)
+        return self._change_schedule("unpause_schedule", id, rule)
+
+    def _change_schedule(self, name: str, id: Id, rule: Callable[[Draft, str, str], bool]) -> bool:
         schedule_id = _schedule_id(id)
-        return self.runtime().change(lambda draft: schedules.remove(draft, self.name, schedule_id))
+        action = acting.action(name, f"{self.name}:{schedule_id}")
+        return acting.change(self.runtime(), action, lambda d: rule(d, self.name, schedule_id))
+
+    def backfill(self, id: Id, start: datetime, end: datetime) -> list[Run[R_co]]:
+        """Starts a run for each past occurrence that has none, oldest first, and returns those.
+
+        ``start`` and ``end`` both count.
+        """
+        runtime, schedule_id = self.runtime(), _schedule_id(id)
+        schedule = runtime.read(lambda draft: schedules.existing(draft, self.name, schedule_id))
+        with refusing(InvalidInputError, f"cannot backfill {schedule_id!r} of {self.name!r}"):
+            first, last = check_time(start, "start"), check_time(end, "end")
+            if not 0 <= first <= last:
+                raise ValueError("start must be in 1970 or later, and not after end")
+            last = min(last, runtime.scheduler.now())
+            found = cron_times.times_between(schedule.cron, schedule.tz, min(first, last + 1), last)
+            if len(times := list(islice(found, MAX_BACKFILL + 1))) > MAX_BACKFILL:
+                raise ValueError(
+                    f"that range has more than {MAX_BACKFILL:,} occurrences; take it in parts"
+                )
+        action = acting.action("backfill", "", schedule=schedule_id)
+        fire = partial(schedules.fire_late, flow=self.name, schedule_id=schedule_id)
+        runs = [starting.create(runtime, partial(fire, due=due), action) for due in times]
+        return [run for run in runs if run.created]
 
     def run_schedule(self, id: Id, *, suffix: Id | None = None) -> Run[R_co]:
         """Starts a run as the schedule would, now. The next firing stays as it is.
@@ -90,7 +134,9 @@ class Startable(Runnable[I, R_co]):
         with refusing(InvalidInputError):
             ending = "" if suffix is None else check_id(suffix, "suffix")
         return starting.create(
-            runtime, lambda d: schedules.fire_now(d, self.name, schedule_id, ending)
+            runtime,
+            lambda d: schedules.fire_now(d, self.name, schedule_id, ending),
+            acting.action("run_schedule", "", schedule=schedule_id),
         )
 
     def schedules(self) -> list[ScheduleStatus]:

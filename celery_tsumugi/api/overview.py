@@ -1,90 +1,28 @@
-"""Reads what spans many runs, for `Tsumugi`: lists of runs, schedules, limits and workers."""
+"""Reads what spans many runs, for `Tsumugi`: schedules, pauses, limits and workers."""
 
 import json
-import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
-from celery_tsumugi.api.readers import Detail, run_status
-from celery_tsumugi.api.run import MAX_PAGE, check_run_id
-from celery_tsumugi.api.status import LimitStatus, RunPage, RunStatus, ScheduleStatus, WorkerStatus
+from celery_tsumugi.api.status import LimitStatus, ScheduleStatus, WorkerStatus
 from celery_tsumugi.codec.secret_fields import wrap_secrets
 from celery_tsumugi.codec.values import decode
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry
-from celery_tsumugi.definition.runnable import Runnable, refusing
+from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes
-from celery_tsumugi.errors import InvalidInputError, RunNotFoundError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.names import as_datetime, check_count, check_text, suggestion
+from celery_tsumugi.model.names import as_datetime
 from celery_tsumugi.model.node_fields import Lane
 from celery_tsumugi.model.records import ScheduleRecord
 from celery_tsumugi.model.shape import Kind
-from celery_tsumugi.model.states import RunState
-from celery_tsumugi.model.transaction import PAGE, Member, Range, Size
-from celery_tsumugi.runtime import Runtime
+from celery_tsumugi.model.transaction import PAGE, Range, Size
 
 _MAX_PAUSES = 10_000
-
-
-def runs(
-    runtime: Runtime,
-    flow: str | Runnable[Any, Any] | None,
-    state: RunState | str | None,
-    group: str | int | None,
-    limit: int,
-    before: str | None,
-    detail: Detail,
-    max_scanned: float,
-) -> RunPage:
-    """Newest first. No index combines a group with other filters, so a group's runs are scanned."""
-    with refusing(InvalidInputError):
-        check_count(limit, "limit", most=MAX_PAGE)
-        flow = None if flow is None else check_text(runtime.registry.name_of(flow), "flow")
-        group = None if group is None else check_text(group, "group")
-        if state is not None and state not in list(RunState):
-            hint = suggestion(str(state).upper(), map(str, RunState))
-            raise ValueError(f"unknown state {state!r}{hint}")
-    state = None if state is None else RunState(state)
-    index = keys.index(flow, state) if group is None else keys.group_index(group)
-    below = math.inf
-    if before is not None:
-        cursor = Member(keys.index(), check_run_id(before))
-        below = runtime.read(lambda draft: draft.data.peek(cursor))
-        if below is None:
-            raise RunNotFoundError(f"no run {before!r} to list the runs before; it may be deleted")
-
-    size = min(limit + 1, PAGE)
-
-    def page(draft: Draft) -> tuple[list[tuple[str, float]], list[RunStatus]]:
-        members = draft.data.peek(Range(index, size, until=below - 1, descending=True))
-        draft.data.need(keys.run(run_id) for run_id, _ in members)
-        # Unguarded, since some run of the page is nearly always changing.
-        texts = {run_id: draft.data.peek(keys.run(run_id)) for run_id, _ in members}
-        records = each(
-            (r for r in texts if texts[r]), lambda r: draft.records.parse_run(r, texts[r])
-        )
-        wanted = [r for r in records if flow in (None, r.flow) and state in (None, r.state)]
-        live = (run for run in wanted if not run.deleting)
-        return members, each(live, partial(run_status, draft, runtime.registry, detail=detail))
-
-    found: list[RunStatus] = []
-    while True:
-        members, statuses = runtime.read(page)
-        found += statuses
-        if len(found) > limit:
-            return RunPage(found[:limit], found[limit - 1].id)
-        if len(members) < size:
-            return RunPage(found, None)
-        last, below = members[-1]
-        if (max_scanned := max_scanned - size) <= 0:
-            return RunPage(found, last)
 
 
 def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus]:
@@ -93,6 +31,7 @@ def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus
         schedule_id for schedule_id, _ in draft.data.peek(Range(keys.schedules(flow), 2**31 - 1))
     ]
     draft.data.need(keys.schedule(flow, schedule_id) for schedule_id in ids)
+    draft.data.need(keys.schedule_pause(flow, schedule_id) for schedule_id in ids)
     texts = {schedule_id: draft.data.peek(keys.schedule(flow, schedule_id)) for schedule_id in ids}
     records = {i: ScheduleRecord.unpack(text) for i, text in texts.items() if text}
     return [
@@ -108,6 +47,7 @@ def schedules(draft: Draft, runnable: Runnable[Any, Any]) -> list[ScheduleStatus
             last_fired_at=as_datetime(record.last_fired_at),
             last_run_id=record.last_run_id,
             skipped=record.skipped,
+            is_paused=draft.data.peek(keys.schedule_pause(flow, schedule_id)) is not None,
         )
         for schedule_id, record in records.items()
     ]

@@ -5,13 +5,16 @@ These reads set no guards on nodes or counters, so that a busy run cannot starve
 
 import math
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
+from celery_tsumugi.api import waits
 from celery_tsumugi.api.status import (
+    ActionStatus,
     AttemptStatus,
     Counts,
+    EarlierInput,
     LogLine,
     NodeStatus,
     RunStatus,
@@ -26,23 +29,22 @@ from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import history, journal, results
-from celery_tsumugi.engine.runs import revisions
+from celery_tsumugi.engine.runs import actions, corrections, lifecycle, revisions, tags
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import by_name
-from celery_tsumugi.model.names import as_datetime
+from celery_tsumugi.model.names import as_datetime, within_calendar
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
 from celery_tsumugi.model.shape import CONTAINERS, MAIN, Kind
-from celery_tsumugi.model.states import NodeState, RunState
-from celery_tsumugi.model.transaction import Range
+from celery_tsumugi.model.states import FAILED, FINISHED, NodeState, RunState
+from celery_tsumugi.model.transaction import Cell, Range
 
 # "all": everything. "own": the same, but no results collected from a fan-out's children.
 # "none": no inputs, payloads, results, history, logs or steps.
 Detail = Literal["all", "own", "none"]
 
-# Users' times may lie at the very ends of the calendar, where a change of zone overflows.
-_EARLIEST = datetime(1, 1, 2, tzinfo=UTC).timestamp()
-_LATEST = datetime(9999, 12, 30, tzinfo=UTC).timestamp()
+# Only the message of a stalled node says this.
+_NOT_RUN_AGAIN = "It is not run again, because"
 _NODE_KEYS = (
     keys.node,
     keys.task_id,
@@ -63,12 +65,18 @@ def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: boo
 
 def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail) -> RunStatus:
     counters = {state: keys.count(run.id, state) for state in NodeState}
+    if run.finished:
+        counters = {state: cell for state, cell in counters.items() if state in FINISHED}
     of_children = failed.run_counters(run.id)
     inputs = [] if detail == "none" else [keys.run(run.id, "input")]
     inputs += [keys.node(run.id, MAIN)] if inputs and not run.shape.is_flow else []
-    draft.data.need((*counters.values(), *of_children, *inputs))
+    idle = [keys.run(run.id, "idle")] if run.epoch else []
+    notes = [keys.run(run.id, "actions")] if inputs else []
+    notes += [keys.run(run.id, "inputs")] if inputs and run.epoch else []
+    draft.data.need((*counters.values(), *of_children, *inputs, *idle, *notes, keys.tags(run.id)))
     broken = failed.Counts.split(*(draft.counters.value(c, exact=False) for c in of_children))
-    counts = {state: draft.counters.value(cell, exact=False) for state, cell in counters.items()}
+    values = {state: draft.counters.value(cell, exact=False) for state, cell in counters.items()}
+    counts = Counts((state, count) for state, count in values.items() if count)
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
         stored = results.run_result(draft, run, detail == "all")
@@ -79,28 +87,62 @@ def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail)
         id=run.id,
         flow=run.flow,
         state=run.state,
-        input=_input(draft, registry, run) if inputs else None,
+        input=_input(draft, registry, run, draft.data.peek(inputs[0])) if inputs else None,
         result=result,
         error=run.error.text if run.error else None,
         error_node=run.error_node,
-        counts=Counts((state, count) for state, count in counts.items() if count),
+        counts=counts,
         failed_children=broken.failed,
         cancelled_children=broken.cancelled,
         parent_id=run.parent[0] if run.parent else None,
         group=run.group,
-        waiting_for=_run_waits_for(run),
+        waiting_for=waits.of_run(draft, run, counts),
         resumes=run.epoch,
         restarts=run.restarts,
         revision=revisions.revision(run),
-        created_at=_time(run.created_at),
+        created_at=within_calendar(run.created_at),
         started_at=as_datetime(run.started_at),
         finished_at=as_datetime(run.finished_at),
         scheduled_for=as_datetime(run.scheduled_for),
+        tags=tags.peek(draft, run),
+        error_type=error_type(run),
+        is_waiting=waits.is_waiting(draft, run),
+        idle_seconds=_idle(draft, *idle) if idle else 0,
+        actions=list(map(action_status, actions.of_run(draft, run.id))) if inputs else [],
+        earlier_inputs=_earlier_inputs(draft, registry, run) if inputs and run.epoch else [],
     )
 
 
-def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
-    text = draft.data.peek(keys.run(run.id, "input"))
+def error_type(run: RunRecord) -> str | None:
+    if run.state is not RunState.FAILED or run.error is None:
+        return None
+    if run.error.type:
+        return run.error.type
+    if run.error.message.startswith(lifecycle.DEADLINE):
+        return "deadline"
+    return "worker lost" if _NOT_RUN_AGAIN in run.error.message else "other"
+
+
+def action_status(action: actions.Action) -> ActionStatus:
+    return ActionStatus(*action[:4], within_calendar(action.at))
+
+
+def _idle(draft: Draft, cell: Cell) -> float:
+    return draft.counters.value(cell, exact=False) / 1000
+
+
+def _earlier_inputs(draft: Draft, registry: Registry, run: RunRecord) -> list[EarlierInput]:
+    def read(epoch: int) -> EarlierInput:
+        text = draft.data.peek(keys.earlier_input(run.id, epoch))
+        if draft.data.peek(keys.run(run.id, "input")):
+            return EarlierInput(epoch + 1, _input(draft, registry, run, text))
+        main = draft.records.peek(run, MAIN)
+        return EarlierInput(epoch + 1, main and _payload(draft, registry, main, text))
+
+    return each(corrections.earlier_epochs(draft, run), read)
+
+
+def _input(draft: Draft, registry: Registry, run: RunRecord, text: str | None) -> Any:
     if main := None if run.shape.is_flow else draft.records.peek(run, MAIN):
         # A workflow's input is the argument of its task.
         hidden = messages.celery_options(draft.definitions, main).get("argsrepr")
@@ -112,10 +154,12 @@ def _input(draft: Draft, registry: Registry, run: RunRecord) -> Any:
     return _or_plain(registry, partial(runnable.restore_input, value, was_accepted=True), value)
 
 
-def _payload(draft: Draft, registry: Registry, node: NodeRecord) -> dict[str, Any] | None:
+def _payload(
+    draft: Draft, registry: Registry, node: NodeRecord, earlier: str | None = None
+) -> dict[str, Any] | None:
     """As in Celery's logs and events, `argsrepr` and `kwargsrepr` stand in for the arguments."""
     text = None if node.kind in CONTAINERS else draft.data.peek(keys.payload(node.run.id, node.id))
-    if not text:
+    if not (text := earlier or text):
         return None
     if not node.role:
         args, kwargs, names = decode(text)
@@ -143,18 +187,6 @@ def _or_plain(registry: Registry, rebuild: Callable[[], Any], stored: Any) -> An
         return registry.plain(stored)
 
 
-def _run_waits_for(run: RunRecord) -> str | None:
-    if run.finished:
-        return None
-    if run.pending_state is RunState.FAILED and not run.is_cancelled:
-        return "its on_failure nodes to end"
-    if run.abort:
-        return f"its nodes to end, since {run.abort.reason}"
-    if run.parked:
-        return f"group {run.group!r}"
-    return f"its start, at {_time_text(run.due)}" if run.state is RunState.SCHEDULED else None
-
-
 def node_statuses(
     draft: Draft, registry: Registry, run: RunRecord, node_ids: Sequence[str], detail: Detail
 ) -> list[NodeStatus]:
@@ -168,6 +200,11 @@ def node_statuses(
 def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeRecord) -> NodeStatus:
     run_id = node.run.id
     open_children, skipped_children, broken = 0, 0, failed.Counts(0, 0)
+    idle, marked = keys.idle(run_id, node.id), keys.marked(run_id, node.id)
+    if was_resumed := node.run.epoch > 0:
+        draft.data.need((idle, marked))
+    if node.child_run and node.work_done:
+        broken = failed.in_subflow(draft, node)
     if node.children:
         counter = keys.open_children(run_id, node.id)
         draft.data.need((counter, *failed.sizes(run_id, node.id), keys.halted(run_id, node.id)))
@@ -183,7 +220,7 @@ def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeReco
         state=node.state,
         parent=node.parent_id,
         error=node.error.text if node.error else None,
-        waiting_for=_node_waits_for(node),
+        waiting_for=waits.of_node(node),
         queue=node.queue or None,
         attempts=node.attempts,
         child_run_id=node.child_run,
@@ -195,6 +232,10 @@ def node_status(draft: Draft, registry: Registry, detail: Detail, node: NodeReco
         created_at=as_datetime(node.created_at),
         started_at=as_datetime(node.started_at),
         finished_at=as_datetime(node.finished_at),
+        idle_seconds=_idle(draft, idle) if was_resumed else 0,
+        is_marked=was_resumed and draft.data.peek(marked) is not None,
+        awaited_events=list(node.awaits_events),
+        awaited_topics=list(node.awaits_topics),
         **_values(draft, registry, node, detail),
     )
 
@@ -261,12 +302,34 @@ def _history(draft: Draft, node: NodeRecord) -> list[AttemptStatus]:
         attempts.append(
             Attempt(node.attempts, outcome, node.worker, node.attempt_at, node.finished_at, None)
         )
+    epochs = [0] * len(attempts)
+    is_marked = False
+    if node.run.epoch:
+        cells = [history.epoch_cell(node, attempt.number) for attempt in attempts]
+        draft.data.need(cells)
+        # A worker of 0.1.0 notes none.
+        epochs = list(accumulate((int(draft.data.peek(cell) or 0) for cell in cells), max))
+        is_marked = draft.data.peek(keys.marked(node.run.id, node.id)) is not None
     return [
         AttemptStatus(
-            a.number, a.outcome, a.worker, a.error, _time(a.started_at), as_datetime(a.finished_at)
+            a.number,
+            a.outcome,
+            a.worker,
+            a.error,
+            within_calendar(a.started_at),
+            as_datetime(a.finished_at),
+            epoch,
+            a is attempts[-1] and not is_marked and _stands(node, a.outcome),
         )
-        for a in attempts
+        for a, epoch in zip(attempts, epochs, strict=True)
     ]
+
+
+def _stands(node: NodeRecord, outcome: str) -> bool:
+    """Of its last attempt."""
+    if outcome == "completed":
+        return node.work_done
+    return node.halts if outcome == "ignored" else node.state in FAILED
 
 
 def _steps(draft: Draft, node: NodeRecord) -> list[StepStatus]:
@@ -281,38 +344,15 @@ def _step_status(step: StepRecord) -> StepStatus:
     if step.kind != "done":
         value = None
     return StepStatus(
-        step.name, step.kind, value, error, None if step.at == math.inf else _time(step.at)
+        step.name,
+        step.kind,
+        value,
+        error,
+        None if step.at == math.inf else within_calendar(step.at),
     )
 
 
 def _log_line(at: float, attempt: int, text: str) -> LogLine:
     line = LogLine(text)
-    line.at, line.attempt = _time(at), attempt
+    line.at, line.attempt = within_calendar(at), attempt
     return line
-
-
-def _node_waits_for(node: NodeRecord) -> str | None:
-    if node.note or node.finished:
-        return node.note
-    if node.state is NodeState.SCHEDULED:
-        return f"its next attempt, at {_time_text(node.due)}" if node.due else None
-    if node.state is NodeState.QUEUED:
-        # A canvas's task has none if only the router of its sender can tell.
-        return f"a worker on queue {node.queue!r}" if node.queue else "a worker"
-    if node.state is not NodeState.WAITING:
-        return None
-    if node.pending_state or node.child_run:
-        return "its children" if node.pending_state else f"run {node.child_run!r}"
-    causes = [f"the event {name!r}" for name in node.awaits_events]
-    causes += [f"a message of {topic!r}" for topic in node.awaits_topics]
-    causes += [f"node {child_id!r}" for child_id in node.awaits_children]
-    causes += [f"the time {_time_text(node.due)}"] if node.due else []
-    return " or ".join(causes)
-
-
-def _time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(min(max(seconds, _EARLIEST), _LATEST), UTC)
-
-
-def _time_text(seconds: float | None) -> str:
-    return f"{_time(seconds or 0):%Y-%m-%d %H:%M:%S} UTC"

@@ -15,9 +15,9 @@ from typing import Any, Literal, TypedDict
 from celery import Signature
 
 from celery_tsumugi import telemetry
+from celery_tsumugi.api import acting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.broker import context_headers, isolation, sampling
-from celery_tsumugi.codec import sizes
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.canvas import planning
 from celery_tsumugi.definition.registry import Registry, as_runnable, is_flow, is_signature
@@ -25,6 +25,7 @@ from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.engine.canvas import plans
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import lifecycle
+from celery_tsumugi.engine.runs.actions import Action
 from celery_tsumugi.errors import FlowNotFoundError, InvalidInputError, RunAlreadyExistsError
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.canvas import Piece
@@ -42,6 +43,7 @@ from celery_tsumugi.model.names import (
 )
 from celery_tsumugi.model.options import CheckedOptions, NodeOptions, check_option, check_options
 from celery_tsumugi.model.records import RunRecord
+from celery_tsumugi.model.tags import check_tags
 from celery_tsumugi.runtime import Runtime
 
 
@@ -51,6 +53,7 @@ class _RunStart(TypedDict, total=False):
     at: datetime | None
     group: Id | None
     headers: Mapping[str, Any] | None
+    tags: Mapping[str, object] | None
     if_exists: Literal["return", "raise"]
 
 
@@ -85,10 +88,12 @@ def prepare(
         )
     else:
         launch = binding.launch_task(
-            registry, name, _task_input(registry, name, value), node_options
+            registry, name, binding.task_input(registry, name, value), node_options
         )
     launch = replace(launch, **overrides)
-    return partial(start, runtime, f"{name}:{local_id}", launch, must_create)
+    return partial(
+        start, runtime, f"{name}:{local_id}", launch, must_create, action=acting.action("start", "")
+    )
 
 
 def _prepare_canvas(
@@ -107,7 +112,7 @@ def _prepare_canvas(
         steps, result = planning.unfold(registry, sig, arguments, given)
         launch, pieces = planning.launch(registry, steps, result, name, for_tasks)
     run_id, launch = f"{launch.shape.name}:{local_id}", replace(launch, **overrides)
-    return partial(start, runtime, run_id, launch, must_create, pieces)
+    return partial(start, runtime, run_id, launch, must_create, pieces, acting.action("start", ""))
 
 
 def _check(
@@ -149,24 +154,6 @@ def _resolve(registry: Registry, target: Any, value: object) -> Any:
     return target
 
 
-def _task_input(registry: Registry, name: str, value: object) -> object:
-    """A list or a dict is taken for JSON, which lacks the types that the task asks for."""
-    if isinstance(value, Args) or (signature := registry.signature(name)) is None:
-        return value
-    limit = registry.settings.max_value_size
-    if isinstance(value, list):
-        sizes.check_size(value, limit, f"the input of {name!r}")
-        return signature.convert(Args(*value), limit)
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return signature.convert(Args(**value), limit).kwargs
-    if value is not None:
-        raise InvalidInputError(
-            f"the input of task {name!r} must be Args(...), a list of arguments or a dict of "
-            f"named ones, not a value of type {type(value).__name__}"
-        )
-    return None
-
-
 def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
     if given["delay"] is not None and given["at"] is not None:
         raise ValueError("give delay or at, not both")
@@ -177,12 +164,18 @@ def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
         "group": check_text,
         "priority": lambda value, what: check_option(what, value),
         "headers": check_headers,
+        "tags": check_tags,
     }
     return {key: check(given[key], key) for key, check in checks.items() if given[key] is not None}
 
 
 def start(
-    runtime: Runtime, run_id: str, launch: Launch, must_create: bool, pieces: Sequence[Piece] = ()
+    runtime: Runtime,
+    run_id: str,
+    launch: Launch,
+    must_create: bool,
+    pieces: Sequence[Piece] = (),
+    action: Action | None = None,
 ) -> Run[Any]:
     """``pieces`` are those of a canvas's plan. The last goes with the commit that makes the run."""
     plan = launch.plan or ""
@@ -212,23 +205,27 @@ def start(
         traced = [key for key, value in headers.items() if given.get(key) != value]
         context = sampling.context_of_caller(app, is_sent=runtime.has_workers, without=traced)
         launch = replace(launch, headers=context_headers.join(headers, context) or None)
-        run = create(runtime, rule)
+        run = create(runtime, rule, action or acting.action("start", ""))
         if must_create and not run.created:
             raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")
         return run
 
 
-def create(runtime: Runtime, start: Callable[[Draft], RunRecord]) -> Run[Any]:
+def create(runtime: Runtime, start: Callable[[Draft], RunRecord], action: Action) -> Run[Any]:
     """Commits ``start``, which returns the new run or the one that already has its id."""
 
     def rule(draft: Draft) -> tuple[RunRecord, bool]:
         run = start(draft)
+        if run.nonce == draft.nonce:
+            acting.note_in_run(draft, action._replace(subject=run.id))
         return run, run.nonce == draft.nonce
 
     record, created = runtime.change(rule)
     # An expired run of this id is in the way, and each try deletes more of it.
     while record.deleting:
         record, created = runtime.change(rule)
+    if created:
+        acting.log(action._replace(subject=record.id))
     return Run(runtime, record, created=created)
 
 

@@ -17,6 +17,26 @@ class Counts(dict[NodeState, int]):
 
 
 @dataclass(frozen=True)
+class ActionStatus:
+    # The method's name, such as "resume" or "pause_schedule".
+    name: str
+    # A run's id, a task's name, "<flow>:<schedule>", or "runs" for all that match some filters.
+    subject: str
+    # As given to `acting_as`.
+    by: str | None
+    # Its options. Never an input, a result or an event's value.
+    details: Mapping[str, Any]
+    at: datetime
+
+
+@dataclass(frozen=True)
+class EarlierInput:
+    # The number of the resume that has replaced it.
+    replaced_in: int
+    input: Any
+
+
+@dataclass(frozen=True)
 class RunStatus:
     id: str
     flow: str
@@ -45,6 +65,16 @@ class RunStatus:
     started_at: datetime | None
     finished_at: datetime | None
     scheduled_for: datetime | None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    # Of a FAILED run: the exception's class, or "deadline", "worker lost" or "other".
+    error_type: str | None = None
+    # It is unfinished, and none of its nodes is queued or running.
+    is_waiting: bool = False
+    # How much of the time since `started_at` it has spent waiting for resumes.
+    idle_seconds: float = 0
+    # Both oldest first.
+    actions: list[ActionStatus] = field(default_factory=list)
+    earlier_inputs: list[EarlierInput] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,6 +82,88 @@ class RunPage:
     runs: list[RunStatus]
     # The `before` of the next page, or None at the end. A short page need not be the last.
     next: str | None
+    # How many runs were looked at.
+    scanned: int = 0
+    # If the scan has stopped at its bound: when the oldest of those was created.
+    scanned_to: datetime | None = None
+    # The runs that are too large for all their nodes to be searched for a task id.
+    partly_scanned: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunCount:
+    # Within this piece.
+    count: int
+    # The `cursor` of the next piece, or None at the end.
+    next: str | None
+    # No more than this many runs match in all pieces together.
+    at_most: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What one piece of an action on many runs has done."""
+
+    done: list[str]
+    # By run, the reason.
+    refused: Mapping[str, str]
+    # The `cursor` of the next piece, or None at the end.
+    next: str | None
+
+
+@dataclass(frozen=True)
+class Awaited:
+    # What some node waits for now.
+    events: list[str]
+    topics: list[str]
+    # The events of a flow's nodes that have not been reached or sent yet.
+    later_events: list[str]
+
+
+@dataclass(frozen=True)
+class PlannedNode:
+    id: str
+    # "complete", "retry", "retry children", "redo", "redo children", "decide" or "if needed".
+    work: str
+    # The same as a phrase, such as "runs again from nothing".
+    description: str
+
+
+@dataclass(frozen=True)
+class ErrorCount:
+    type: str
+    count: int
+    # Of the newest such run.
+    message: str
+    run_id: str
+
+
+@dataclass(frozen=True)
+class FlowSummary:
+    flow: str
+    active: int
+    waiting: int
+    # Running ones that were too many to be told apart into those two.
+    unexamined: int
+    failed: int
+    # Among its newest failed runs, the commonest first.
+    errors: list[ErrorCount]
+
+
+@dataclass(frozen=True)
+class Finding:
+    # "store", "broker", "workers", "flows", "stalled" or "waiting".
+    topic: str
+    level: Literal["ok", "note", "warning", "problem"]
+    message: str
+    # For links: "no worker", "unserved queue", "missing flow", "missing task", "paused",
+    # "paused schedule", "stalled", "limit" or "waits". The rest name what it is about.
+    kind: str | None = None
+    flow: str | None = None
+    task: str | None = None
+    queue: str | None = None
+    run_id: str | None = None
+    node_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +175,10 @@ class AttemptStatus:
     error: str | None
     started_at: datetime
     finished_at: datetime | None
+    # How often its run had been resumed when it began.
+    resume: int = 0
+    # The node's present result or error is this attempt's.
+    stands: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +221,8 @@ class NodeStatus:
     steps: list[StepStatus]
     child_run_id: str | None
     # Its direct children: all, and the unfinished, failed and cancelled ones. The last three leave
-    # out links and errbacks, which it does not wait for.
+    # out links and errbacks, which it does not wait for. For a completed subflow, the last two
+    # are those of its run.
     children: int
     open_children: int
     failed_children: int
@@ -115,10 +232,18 @@ class NodeStatus:
     created_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
+    # How much of the time since `started_at` it has spent waiting to be run again.
+    idle_seconds: float = 0
+    # Its result was given to `resume(complete=...)`.
+    is_marked: bool = False
+    awaited_events: list[str] = field(default_factory=list)
+    awaited_topics: list[str] = field(default_factory=list)
 
 
 def counts_of_children(node: NodeStatus) -> dict[str, int]:
     """By "completed", "skipped", "failed", "cancelled" and "unfinished", where that is not 0."""
+    if not node.children:
+        return {}
     others = {
         "skipped": node.skipped_children,
         "failed": node.failed_children,
@@ -169,6 +294,7 @@ class ScheduleStatus:
     last_fired_at: datetime | None
     last_run_id: str | None
     skipped: int
+    is_paused: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,33 @@
 """Turns a command's arguments into the project's `Tsumugi`, a flow, a run or a JSON value."""
 
+import getpass
+import os
+import re
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from celery_tsumugi import Flow, InvalidInputError, Run, RunNotFoundError, Tsumugi, Workflow
+from celery_tsumugi import (
+    Flow,
+    InvalidInputError,
+    Run,
+    RunNotFoundError,
+    Tsumugi,
+    Workflow,
+    acting_as,
+)
 from celery_tsumugi.cli.exits import Refusal, did_you_mean
 from celery_tsumugi.plain import parse_json
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RUNS_SEARCHED = 200
 _MAX_TIMEOUT = 10**9
 
@@ -33,6 +49,75 @@ timeout_option = click.option(
 )
 
 
+def read_time(ctx: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    if ago := re.fullmatch(r"([0-9]{1,5})([smhd])", text):
+        return datetime.now(UTC) - timedelta(seconds=int(ago[1]) * _UNITS[ago[2]])
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter(
+            "give a time such as 2027-01-31 or 2027-01-31T09:30+01:00, or an age such as 90m or 2d"
+        ) from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def read_pairs(ctx: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:
+    pairs = {name: value for name, sign, value in (p.partition("=") for p in given) if sign}
+    if len(pairs) < len(given):
+        raise click.BadParameter(f"give {option.metavar}, and each name once")
+    return pairs or None
+
+
+def tag_option(help: str) -> Callable[[F], F]:
+    return click.option(
+        "--tag", "tags", multiple=True, callback=read_pairs, metavar="NAME=VALUE", help=help
+    )
+
+
+_FILTERS = (
+    click.option("--flow", metavar="NAME", help="Only those of this flow, workflow or task."),
+    click.option(
+        "--state",
+        metavar="STATE",
+        callback=lambda ctx, option, state: state and state.upper(),
+        help="scheduled, running, completed, failed, cancelled.",
+    ),
+    click.option("--group", help="Only those of this group."),
+    tag_option("Only those with this tag. It may be repeated."),
+    click.option("--since", metavar="TIME", callback=read_time, help="Created then or later."),
+    click.option("--until", metavar="TIME", callback=read_time, help="Created before then."),
+    click.option("--error-type", metavar="NAME", help="Failed with this class of exception."),
+    click.option(
+        "--waiting/--active", default=None, help="Unfinished, with no node at work or some."
+    ),
+    click.option(
+        "--stalled",
+        is_flag=True,
+        callback=lambda ctx, option, on: on or None,
+        help="With a stalled node.",
+    ),
+    click.option(
+        "--search", metavar="TEXT", help="A tag's value, a task id, or part of a run's id."
+    ),
+)
+
+
+def filter_options(command: F) -> F:
+    for option in reversed(_FILTERS):
+        command = option(command)
+    return command
+
+
+def check_flow_name(tsumugi: Tsumugi, flow: str | None) -> None:
+    """For a filter that has matched nothing."""
+    known = {*tsumugi.flows, *task_names(tsumugi)}
+    # Runs outlive the code of their flow.
+    if flow and flow not in known and not tsumugi.runs(flow=flow, limit=1, detail="none"):
+        raise Refusal(f"no flow, workflow or task {flow!r}{did_you_mean(flow, known)}")
+
+
 def load_tsumugi() -> Tsumugi:
     ctx = click.get_current_context()
     app = ctx.obj.app
@@ -44,7 +129,16 @@ def load_tsumugi() -> Tsumugi:
             "and put `tsumugi = Tsumugi(app)` in its module"
         )
     ctx.call_on_close(found.close)
+    ctx.with_resource(acting_as(_os_user()))
     return found
+
+
+def _os_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container may run under a number that has no name.
+        return f"uid {os.getuid()}"
 
 
 def task_names(tsumugi: Tsumugi) -> set[str]:

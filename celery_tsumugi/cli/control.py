@@ -1,21 +1,32 @@
-"""The commands that start, cancel, resume, send or post to, pause or move something."""
+"""The commands that start, cancel, resume, delete, send or post to, pause or move something."""
 
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import click
 
-from celery_tsumugi import Kind, Run, RunCancelledError, RunFailedError
+from celery_tsumugi import Kind, Run, RunCancelledError, RunFailedError, Selection
+from celery_tsumugi.cli import many
 from celery_tsumugi.cli.arguments import (
     find_run,
     load_tsumugi,
     read_json,
+    read_pairs,
     run_argument,
+    tag_option,
     task_names,
     timeout_option,
 )
 from celery_tsumugi.cli.exits import Exit, Refusal, did_you_mean
-from celery_tsumugi.cli.output import broken_children, first_line, print_json, safe, say
+from celery_tsumugi.cli.output import (
+    broken_children,
+    first_line,
+    print_json,
+    print_table,
+    safe,
+    say,
+)
 
 _VALUE = "JSON|@FILE|-"
 _wait_option = click.option("--wait", is_flag=True, help="Wait, and print the result as JSON.")
@@ -26,6 +37,7 @@ _wait_option = click.option("--wait", is_flag=True, help="Wait, and print the re
 @click.option("--input", "given", metavar=_VALUE, help="The input; - reads standard input.")
 @click.option("--id", help="While a run with this id is kept, no second one starts.")
 @click.option("--group", help="Runs of one group take turns.")
+@tag_option("A key to find the run by. It may be repeated.")
 @click.option("--priority", type=int, help="Higher starts first.")
 @click.option("--delay", type=float, metavar="SECONDS", help="Begin this much later.")
 @click.option("--deadline", type=float, metavar="SECONDS", help="Fail if it takes longer.")
@@ -49,11 +61,13 @@ def start(name: str, given: str | None, wait: bool, timeout: float | None, **opt
 
 
 @click.command()
-@run_argument
+@many.run_or_filters
 @click.option("--grace", type=float, metavar="SECONDS", help="Give running nodes only this long.")
-def cancel(run_id: str, grace: float | None) -> None:
-    """Cancel a run."""
-    run = find_run(load_tsumugi(), run_id)
+def cancel(run_id: str | None, grace: float | None, yes: bool, **filters: Any) -> None:
+    """Cancel a run, or all that match."""
+    if (run := many.one_run(run_id, filters)) is None:
+        many.act("Cancel", filters, yes, partial(Selection.cancel, grace=grace))
+        return
     run.cancel(grace)
     status = run.status(detail="none")
     reason = f", and waits for {status.waiting_for}" if status.waiting_for else ""
@@ -61,18 +75,58 @@ def cancel(run_id: str, grace: float | None) -> None:
 
 
 @click.command()
-@run_argument
+@many.run_or_filters
 @click.option("--from-node", metavar="NODE", help="Also redo this node and all after it.")
+@click.option(
+    "--complete",
+    multiple=True,
+    callback=read_pairs,
+    metavar="NODE=JSON",
+    help="Mark a failed or stalled node as completed, with this result. It may be repeated.",
+)
+@click.option("--input", "given", metavar=_VALUE, help="Replace the run's input.")
+@click.option("--dry-run", is_flag=True, help="Only list the nodes that would run.")
 @_wait_option
 @timeout_option
-def resume(run_id: str, from_node: str | None, wait: bool, timeout: float | None) -> None:
-    """Resume a failed run, keeping what has completed."""
+def resume(
+    run_id: str | None,
+    from_node: str | None,
+    complete: dict[str, str] | None,
+    given: str | None,
+    dry_run: bool,
+    wait: bool,
+    timeout: float | None,
+    yes: bool,
+    **filters: Any,
+) -> None:
+    """Resume a failed run or all that match, keeping what has completed."""
     _check_timeout(wait, timeout)
-    run = find_run(load_tsumugi(), run_id)
-    run.resume(from_node)
+    if (run := many.one_run(run_id, filters)) is None:
+        if complete or given is not None or dry_run or wait:
+            raise Refusal("--complete, --input, --dry-run and --wait are for one run; give its id")
+        many.act("Resume", filters, yes, partial(Selection.resume, from_node=from_node))
+        return
+    results = {n: read_json(text, f"--complete {n}") for n, text in (complete or {}).items()}
+    options: dict[str, Any] = {} if given is None else {"input": read_json(given, "--input")}
+    if dry_run:
+        plan = run.preview_resume(from_node, complete=results, **options)
+        print_table(("NODE", "ON A RESUME, IT"), ((node.id, node.description) for node in plan))
+        return
+    run.resume(from_node, complete=results, **options)
     say(f"Resumed {run.id}.")
     if wait:
         _print_result(run, timeout)
+
+
+@click.command()
+@many.run_or_filters
+def delete(run_id: str | None, yes: bool, **filters: Any) -> None:
+    """Delete a finished run or all that match, for good."""
+    if (run := many.one_run(run_id, filters)) is None:
+        many.act("Delete", filters, yes, Selection.delete)
+        return
+    run.delete()
+    say(f"Deleted {run.id}.")
 
 
 @click.command()
@@ -82,10 +136,14 @@ def resume(run_id: str, from_node: str | None, wait: bool, timeout: float | None
 def send(run_id: str, event: str, given: str | None) -> None:
     """Send an event to a run."""
     run = find_run(load_tsumugi(), run_id)
+    awaited = run.awaited()
     run.send(event, read_json(given, "--value"))
-    # Only a remark: a step may wait for any name.
-    close = get_close_matches(event, [node.id for node in run.graph if node.kind is Kind.EVENT], 1)
+    # Only a remark: a step may wait for any name later.
+    declared = [node.id for node in run.graph if node.kind is Kind.EVENT]
+    close = get_close_matches(event, [*awaited.events, *declared], 1)
     hint = f" No node has that name; did you mean {close[0]!r}?" if set(close) - {event} else ""
+    if awaited.events and not close:
+        hint = f" It waits for {', '.join(map(repr, awaited.events))}."
     say(f"Sent {event!r} to {run.id}.{hint}")
 
 

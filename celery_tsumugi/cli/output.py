@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import zip_longest
 
@@ -12,12 +12,12 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from celery_tsumugi import Box, NodeStatus, RunStatus
+from celery_tsumugi import ActionStatus, Box, NodeStatus, RunStatus
 from celery_tsumugi.plain import (
     largest_units,
     plain,
     plain_text,
-    seconds_between,
+    seconds_taken,
     shortened,
     tone_of,
 )
@@ -107,10 +107,19 @@ def brief(value: object, most: int = 200) -> str:
     return first_line(json.dumps(plain(value), ensure_ascii=False), most)
 
 
-def broken_children(run: RunStatus) -> str:
+def broken_children(run: RunStatus | NodeStatus) -> str:
     """Such as ``1 failed child and 2 cancelled children``. It is empty if there are none."""
     counts = {"failed": run.failed_children, "cancelled": run.cancelled_children}
     return " and ".join(counted(n, f"{w} child", f"{w} children") for w, n in counts.items() if n)
+
+
+def listed(pairs: Mapping[str, object]) -> str:
+    """Such as ``order=1041 shop=eu``."""
+    return " ".join(f"{k}={v if isinstance(v, str) else brief(v)}" for k, v in pairs.items())
+
+
+def action_row(action: ActionStatus) -> tuple[str, ...]:
+    return clock(action.at), action.by or "-", action.name, listed(action.details)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -121,10 +130,9 @@ def clock(time: datetime | None) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}" if time else ""
 
 
-def elapsed(start: datetime | None, end: datetime | None) -> str:
-    if start is None:
+def elapsed(status: RunStatus | NodeStatus) -> str:
+    if (seconds := seconds_taken(status)) is None:
         return ""
-    seconds = seconds_between(start, end)
     if seconds < 60:
         return f"{seconds:.1f}s"
     major, unit, minor, subunit = largest_units(seconds)

@@ -170,7 +170,7 @@ def _heading(status: RunStatus) -> Iterator[Text]:
     if broken := output.broken_children(status):
         line.append(f" with {broken}", output.style_of(status))
     if status.started_at:
-        line.append(f"  {elapsed(status.started_at, status.finished_at)}", "dim")
+        line.append(f"  {elapsed(status)}", "dim")
     yield line
     if status.waiting_for:
         yield Text(safe(f"waits for {status.waiting_for}"), "dim")
@@ -198,7 +198,7 @@ def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) ->
         name = Text.assemble(guide(), (sign, output.style_of(box)), " ", safe(box.id))
         if box is shown:
             name.append(f" {first_line(title_of(box), 40)}")
-        time = Text("" if is_part else elapsed(node.started_at, node.finished_at), "dim")
+        time = Text("" if is_part else elapsed(node), "dim")
         routine = box.state in _ROUTINE and not box.counts.get("failed")
         notes = [*_counts(box), *(() if is_part else _notes(node, has_bar=bool(box.counts)))]
         notes += [Text(_sources(box.after), "dim")] if box.after else []
@@ -230,6 +230,10 @@ def _counts(box: Box) -> Iterator[Text]:
 def _notes(node: NodeStatus, *, has_bar: bool) -> Iterator[Text]:
     if not has_bar and node.progress is not None and node.state is NodeState.RUNNING:
         yield from _progress(node.progress)
+    if node.is_marked:
+        yield Text("marked as completed", "yellow")
+    if node.child_run_id and (broken := output.broken_children(node)):
+        yield Text(broken, "yellow")
     if node.attempts > 1:
         yield Text(f"attempt {node.attempts}", "yellow")
     if node.waiting_for and not node.open_children:

@@ -180,15 +180,23 @@ def _run_details(status: RunStatus) -> Iterator[Text]:
     yield from _facts(
         {
             "created": f"{clock(status.created_at)} UTC",
+            "tags": output.listed(status.tags),
             "group": status.group,
             "parent": status.parent_id,
             "resumes": status.resumes,
             "restarts": status.restarts,
             "input": status.input is not None and brief(status.input, _MAX_VALUE),
+            **{
+                f"input before resume {each.replaced_in}": brief(each.input, _MAX_VALUE)
+                for each in status.earlier_inputs
+            },
             "result": status.result is not None and brief(status.result, _MAX_VALUE),
             "failed at": status.error_node,
         }
     )
+    if status.actions:
+        yield Text("\nActions", "bold")
+        yield from output.aligned(map(output.action_row, status.actions[-_LAST_ROWS:]))
     yield from _error(status.error)
 
 
@@ -205,6 +213,7 @@ def _node_details(node: NodeStatus) -> Iterator[Text]:
             "task id": node.task_id,
             "queue": node.queue,
             "waits for": node.waiting_for,
+            "marked": node.is_marked and "as completed, by a resume",
             "child run": node.child_run_id,
             "children": node.children and children,
             "payload": node.payload and brief(node.payload, _MAX_VALUE),
@@ -214,7 +223,15 @@ def _node_details(node: NodeStatus) -> Iterator[Text]:
     )
     sections: dict[str, list[tuple[str, ...]]] = {
         "Attempts": [
-            (str(a.number), a.outcome, clock(a.started_at), a.worker or "", first_line(a.error))
+            (
+                str(a.number),
+                a.outcome,
+                clock(a.started_at),
+                a.worker or "",
+                f"resume {a.resume}" if a.resume else "",
+                "stands" if a.stands and len(node.history) > 1 else "",
+                first_line(a.error),
+            )
             for a in node.history
         ],
         "Steps": [(s.name, s.state, first_line(s.error) or brief(s.result)) for s in node.steps],

@@ -105,7 +105,10 @@ def _copy_of(value: object) -> object:
 
 
 def _refusal_of(what: str, problems: list[ErrorDetails]) -> InvalidInputError:
-    return refusal(what, [(".".join(map(str, p["loc"][1:])), p["msg"]) for p in problems])
+    paths = [tuple(map(str, problem["loc"][1:])) for problem in problems]
+    error = refusal(what, [(".".join(at), p["msg"]) for at, p in zip(paths, problems, strict=True)])
+    error.paths = paths
+    return error
 
 
 def _validate_python(validator: Any, value: object, strict: bool | None) -> Any:

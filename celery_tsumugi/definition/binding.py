@@ -10,12 +10,12 @@ from typing import Any
 
 from celery import Signature
 
-from celery_tsumugi.codec.sizes import too_large
+from celery_tsumugi.codec.sizes import check_size, too_large
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.canvas import planning
 from celery_tsumugi.definition.canvas.planning import Planner
 from celery_tsumugi.definition.registry import Registry, is_flow, is_signature, kind_of
-from celery_tsumugi.definition.runnable import Runnable, refusing
+from celery_tsumugi.definition.runnable import Runnable, refusing, refusing_for_validators
 from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.args import Args, encode_payload
@@ -120,6 +120,7 @@ def launch_runnable(
         keep=runnable.keep,
         group=group or runnable.group_of(value),
         group_concurrency=runnable.group_concurrency,
+        defined_tags=runnable.tags_of(value),
     )
 
 
@@ -245,3 +246,23 @@ def _with_own_options(registry: Registry, name: str, job: Job, options: CheckedO
             table = [check_seconds(backoff(n), "a backoff", zero=True) for n in numbers]
         values["backoff"] = {"table": table}
     return job._replace(options=values or None)
+
+
+def task_input(registry: Registry, name: str, value: object) -> object:
+    """A list or a dict is taken for JSON, which lacks the types that the task asks for."""
+    if isinstance(value, Args) or (signature := registry.signature(name)) is None:
+        return value
+    limit = registry.settings.max_value_size
+    if isinstance(value, list):
+        check_size(value, limit, f"the input of {name!r}")
+        with refusing_for_validators(f"the input of task {name!r}"):
+            return signature.convert(Args(*value), limit)
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        with refusing_for_validators(f"the input of task {name!r}"):
+            return signature.convert(Args(**value), limit).kwargs
+    if value is not None:
+        raise InvalidInputError(
+            f"the input of task {name!r} must be Args(...), a list of arguments or a dict of "
+            f"named ones, not a value of type {type(value).__name__}"
+        )
+    return None

@@ -89,7 +89,7 @@ class RegistryDefinitions:
             return True
         is_workflow = self.registry.workflow(flow) is not None
         return (
-            may_validate or runnable.computes_group or (is_workflow and self._job_calls_back(flow))
+            may_validate or runnable.has_functions or (is_workflow and self._job_calls_back(flow))
         )
 
     def _job_calls_back(self, task: str, options: CheckedOptions = NO_OPTIONS) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypedDict, TypeVar
 
+from celery.exceptions import SoftTimeLimitExceeded
+
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.codec import foreign, restoring, sizes, validation
 from celery_tsumugi.codec.hints import has_type
@@ -20,6 +22,7 @@ from celery_tsumugi.model.names import (
     suggestion,
 )
 from celery_tsumugi.model.shape import Shape
+from celery_tsumugi.model.tags import check_tags
 
 I = TypeVar("I")  # noqa: E741
 R_co = TypeVar("R_co", covariant=True)
@@ -30,6 +33,7 @@ class RunOptions(TypedDict, total=False):
     group: str | Callable[[Any], object] | None
     group_concurrency: int
     keep: Duration | None
+    tags: Mapping[str, object] | Callable[[Any], Mapping[str, object] | None] | None
 
 
 @contextmanager
@@ -41,6 +45,19 @@ def refusing(error: Callable[[str], Exception], place: str = "") -> Iterator[Non
         raise
     except ValueError as problem:
         raise error(f"{place}: {problem}" if place else str(problem)) from None
+
+
+@contextmanager
+def refusing_for_validators(what: str) -> Iterator[None]:
+    """pydantic lets through all that a validator raises but ``ValueError`` and failed asserts."""
+    try:
+        yield
+    except (TsumugiError, SoftTimeLimitExceeded):
+        raise
+    except Exception as error:
+        # Not its message, which may quote a secret.
+        problem = f"a validator raised {type(error).__name__}"
+        raise validation.refusal(what, [("", problem)]) from error
 
 
 class Runnable(ABC, Generic[I, R_co]):
@@ -59,7 +76,9 @@ class Runnable(ABC, Generic[I, R_co]):
             self.keep = None if keep is None else check_seconds(keep, "keep", zero=True)
             self.group_concurrency = check_count(concurrency, "group_concurrency")
             self._group = group if group is None or callable(group) else check_text(group, "group")
-        self.computes_group = callable(group)
+            tags = options.get("tags")
+            self._tags = tags if tags is None or callable(tags) else check_tags(tags, "tags")
+        self.has_functions = callable(group) or callable(tags)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -86,6 +105,10 @@ class Runnable(ABC, Generic[I, R_co]):
         if self.input_type is Any:
             return value
         what = f"the input of {self.name!r}"
+        with refusing_for_validators(what):
+            return self._validate(value, what)
+
+    def _validate(self, value: object, what: str) -> Any:
         value = sizes.check_size(value, self.owner.settings.max_value_size, what)
         try:
             return validation.validate(value, self.input_type, what)
@@ -108,12 +131,20 @@ class Runnable(ABC, Generic[I, R_co]):
         return restoring.conform(restored, self.input_type, what, was_accepted=was_accepted)
 
     def group_of(self, value: object) -> str | None:
+        group = self._option("group", self._group, value)
+        with refusing(InvalidInputError, self.name):
+            return None if group is None else check_text(group, "its group")
+
+    def tags_of(self, value: object) -> dict[str, str] | None:
+        tags = self._option("tags", self._tags, value)
+        with refusing(InvalidInputError, self.name):
+            return None if tags is None else check_tags(tags, "its tags")
+
+    def _option(self, name: str, given: Any, value: object) -> object:
         try:
-            group = self._group(value) if callable(self._group) else self._group
+            return given(value) if callable(given) else given
         except Exception as error:
             cause = Failure.of(error).summary
             raise InvalidInputError(
-                f"the group function of {self.name!r} raised {cause}"
+                f"the {name} function of {self.name!r} raised {cause}"
             ) from error
-        with refusing(InvalidInputError, self.name):
-            return None if group is None else check_text(group, "its group")

@@ -10,7 +10,7 @@ from celery_tsumugi.engine.data import Missing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes
 from celery_tsumugi.engine.nodes import deadlines, reconciler
-from celery_tsumugi.engine.runs import events, lifecycle, retention, schedules
+from celery_tsumugi.engine.runs import events, lifecycle, retention, schedules, tags
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.transaction import PAGE
@@ -28,6 +28,7 @@ _RECONCILE: dict[str, Callable[[Draft, Ref], None]] = {
     "schedule": schedules.reconcile,
     "firing": schedules.reconcile_firing,
     "worker": workers.reconcile,
+    "tags": tags.reconcile,
     "shape": retention.reconcile_shape,
 }
 

@@ -65,6 +65,9 @@ class Launch:
     at: float | None = None
     scheduled_for: float | None = None
     plan: str | None = None
+    # Those given to `start`, and those of the definition.
+    tags: Mapping[str, str] | None = None
+    defined_tags: Mapping[str, str] | None = None
 
 
 class Settled(NamedTuple):

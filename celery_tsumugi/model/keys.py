@@ -72,6 +72,12 @@ RunField = Literal[
     # While it restarts: the fresh run's input and job, and the events that are sent to that.
     "restart",
     "early events",
+    # What operators have done to it, and the epochs whose inputs a resume has replaced.
+    "actions",
+    "inputs",
+    # When it was last resumed, and the milliseconds that it has waited for resumes.
+    "resumed",
+    "idle",
 ]
 
 
@@ -83,6 +89,10 @@ def run(run_id: str, field: RunField = "record") -> Cell:
 @lru_cache(maxsize=1024)
 def count(run_id: str, state: str) -> Cell:
     return Cell(f"run:{run_id}", f"#{state}")
+
+
+def earlier_input(run_id: str, epoch: int) -> Cell:
+    return Cell(f"run:{run_id}", f"input {epoch}")
 
 
 # What its nodes store; it may be huge.
@@ -123,6 +133,18 @@ cause = partial(node, part="cause")
 halted = partial(node, part="halted")
 # The id under which its task ran, if that is not the one that we gave its message.
 task_id = partial(node, part="task id")
+# The milliseconds between its ends and its reopenings.
+idle = partial(node, part="idle")
+# The epoch at whose end an operator has marked it as completed.
+marked = partial(node, part="marked")
+# Present while a fan-out's failed children have arguments from an input that was replaced.
+outdated = partial(node, part="outdated")
+# What its completed subflow has added to the run's counts of failed and cancelled children.
+failed_below = partial(node, part="below")
+
+
+def attempt_epoch(run_id: str, node_id: str, slot: int) -> Cell:
+    return node(run_id, node_id, f"epoch:{slot}")
 
 
 def step(run_id: str, node_id: str, step_generation: str, number: int) -> Cell:
@@ -233,6 +255,21 @@ def group_index(group: str) -> str:
     return f"group:{escaped(group)}"
 
 
+def tags(run_id: str) -> Cell:
+    """Apart from the run, so that it still names the indexes once 0.1.0 has deleted that."""
+    return Cell("tags", _short(run_id))
+
+
+def tag_index(name: str, value: str) -> str:
+    """With an empty name, the runs that have this value under any name."""
+    return f"tag:{escaped(name)}={escaped(value)}"
+
+
+def action(slot: int | None = None) -> Cell:
+    """An entry in the ring of actions that no run keeps, or the number of all ever written."""
+    return Cell("actions", "count" if slot is None else str(slot))
+
+
 def lane(name: str, part: str) -> str:
     return f"lane:{part}:{name}"
 
@@ -279,6 +316,10 @@ def schedule(flow: str, schedule_id: str) -> Cell:
 
 def firing(flow: str, schedule_id: str) -> Cell:
     return Cell(f"schedule:{flow}", f"firing|{schedule_id}")
+
+
+def schedule_pause(flow: str, schedule_id: str) -> Cell:
+    return Cell(f"schedule:{flow}", f"paused|{schedule_id}")
 
 
 def claimed(ref: Ref) -> Cell:

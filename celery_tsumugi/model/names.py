@@ -17,6 +17,8 @@ Id = str | int | UUID
 _ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _CENTURY = 100 * 365.25 * 86400
+_EARLIEST = datetime(1, 1, 2, tzinfo=UTC).timestamp()
+_LATEST = datetime(9999, 12, 30, tzinfo=UTC).timestamp()
 
 
 def is_id(text: str) -> bool:
@@ -82,6 +84,11 @@ def check_time(value: object, what: str) -> float:
 
 def as_datetime(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def within_calendar(seconds: float) -> datetime:
+    """Users' times may lie at the very ends of the calendar, where a change of zone overflows."""
+    return datetime.fromtimestamp(min(max(seconds, _EARLIEST), _LATEST), UTC)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

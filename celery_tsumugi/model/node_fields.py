@@ -125,6 +125,8 @@ class StateFields(Record):
     halts: bool = stored("ha", False)
     # It has its `pending_state`, and is in the stage of `canvas.endings`.
     is_ending: bool = stored("ed", False, until=_FINISHED)
+    # It is a canvas's task that has got its result from an operator, and has yet to end with it.
+    is_marked: bool = stored("mk", False, until=_FINISHED)
     # How often it was reopened after Celery had revoked its message.
     revocations: int = stored("rv", 0)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from celery_tsumugi.codec.digests import digest
 from celery_tsumugi.model import node_fields as fields
-from celery_tsumugi.model import node_ids
+from celery_tsumugi.model import node_ids, task_ids
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.node_fields import Abort, Claimable, Lane
@@ -209,7 +209,7 @@ class NodeRecord(
     @property
     def owes_state(self) -> bool:
         """Celery's result backend must yet learn how its task has ended."""
-        is_open = self.has_state or (self.is_canvas_task and not self.work_done)
+        is_open = self.has_state or self.is_marked or (self.is_canvas_task and not self.work_done)
         return is_open and not self.is_stored
 
     @property
@@ -226,8 +226,8 @@ class NodeRecord(
 
     def _derived_id(self) -> str:
         run = self.run
-        h = digest(f"{run.nonce} {run.id} {self.id} {self.step_generation} {self.revocations}")
-        return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-a{h[17:20]}-{h[20:]}"
+        seed = f"{run.nonce} {run.id} {self.id} {self.step_generation} {self.revocations}"
+        return task_ids.derive(task_ids.origin(run.id, run.created_at), seed)
 
     @property
     def is_on_first_pass(self) -> bool:

@@ -56,6 +56,8 @@ def test_the_list_of_100_000_runs(shop, cost):
     assert cost("/api/runs")[1] < 1000
 
     # No index serves this pair, so the page sifts for a while and then offers to go on.
+    for number in range(5000):
+        store.place(Member(keys.index(None, "FAILED"), f"other:{number}"), number + 1)
     page, items = cost(f"{RUNS}?group=g&state=FAILED")
     assert "older ones may match" in text_of(page)
     assert items < 2500
@@ -67,6 +69,7 @@ def test_a_sifted_list_misses_no_run(shop):
     wanted = [shop.approved.start(group="g").id]
     for _ in range(1100):
         shop.remind.start(group="g")
+        shop.approved.start(group="h")
     wanted.insert(0, shop.approved.start(group="g").id)
     first = shop.tsumugi.page_of_runs(group="g", flow="approved")
     second = shop.tsumugi.page_of_runs(group="g", flow="approved", before=first.next)

@@ -95,13 +95,14 @@ def test_the_reference_has_every_public_name():
     [
         ("Tsumugi", "api.md"),
         ("Run", "api.md"),
+        ("Selection", "api.md"),
         ("Step", "api.md"),
         ("Deps", "api.md"),
         ("Context", "existing-tasks.md"),
     ],
 )
 def test_every_public_method_is_described(name, page):
-    public = {member for member in vars(getattr(celery_tsumugi, name)) if member[0] != "_"}
+    public = {member for member in dir(getattr(celery_tsumugi, name)) if member[0] != "_"}
     assert public - names_on(page) == set()
 
 

@@ -67,7 +67,7 @@ def check_end(monitor, view):
     state = "COMPLETED" if run.is_restarting else run.state
     check(state == wanted, run.id, "is", state, "and should be", wanted)
     check(run.state != "FAILED" or run.error, run.id, "failed with no error")
-    lost = sum(n.state in model.FAILED for n in view.nodes.values() if n.fan_out or n.is_detached)
+    lost = _failed_children(monitor, view)
     counted = int(monitor.memory.text(keys.run(run.id, "failed children")) or 0)
     check(lost == counted, run.id, "has", lost, "failed children and counts", counted)
     total = int(monitor.memory.text(keys.run(run.id, "total")))
@@ -210,3 +210,11 @@ def _has_cause(monitor, view, node):
     planned = error.type in ("PlannedError", "PartError", "StepFailedError", "FinalStepError")
     tries = (TASKS | PARTS).get(node.task, 1)
     return planned and executions[-1].raised and len(executions) >= tries
+
+
+def _failed_children(monitor, view):
+    """Those of its completed subflows count too."""
+    nodes = view.nodes.values()
+    below = (monitor.runs[n.child_run] for n in nodes if n.child_run and n.work_done)
+    own = sum(n.state in model.FAILED for n in nodes if n.fan_out or n.is_detached)
+    return own + sum(_failed_children(monitor, child) for child in below)

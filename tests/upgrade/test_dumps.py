@@ -131,6 +131,9 @@ def test_the_dump_has_every_state_and_each_of_its_runs_is_checked(upgraded):
 def test_statuses_read_as_they_were_recorded(upgraded):
     assert upgraded.read.keys() == upgraded.recorded.keys()
     for name, status in upgraded.recorded.items():
+        if name.startswith("run ") and status["state"] == "RUNNING" and not status["waiting_for"]:
+            # 0.1.0 did not say there what its nodes wait for.
+            status = {field: value for field, value in status.items() if field != "waiting_for"}
         assert known_part(upgraded.read[name], status) == status, name
 
 

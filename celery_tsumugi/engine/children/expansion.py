@@ -2,6 +2,9 @@
 
 The scheduler calls `over` outside any commit, so that a refused commit does not call it again, and
 hands each chunk to `stage`. A listing that is cancelled, refused or lost deletes its chunks.
+
+After a resume with a corrected input, the items are listed once more. That makes no children, and
+only gives the failed ones their new arguments.
 """
 
 from collections.abc import Sequence
@@ -9,13 +12,14 @@ from collections.abc import Sequence
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders
 from celery_tsumugi.engine.draft import Draft, Expansion
-from celery_tsumugi.engine.nodes import callbacks, transitions
+from celery_tsumugi.engine.nodes import assignments, callbacks, transitions
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.engine.world import CallbackError
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Inputs, Job
 from celery_tsumugi.model.records import NodeRecord
-from celery_tsumugi.model.shape import NodeShape
+from celery_tsumugi.model.shape import Kind, NodeShape
 from celery_tsumugi.model.states import NodeState
 
 
@@ -35,6 +39,8 @@ def stage(
     """Tells whether to go on. ``count`` is the number of items so far, with this chunk."""
     if (node := holders.held(draft, work.ref.owner, work.ref.part, work.token)) is None:
         return False
+    if node.work_done:
+        return _reassign(draft, node, chunk, count, last=last)
     if node.chunks > number:
         # An earlier try has landed, though its reply was lost.
         return True
@@ -50,9 +56,42 @@ def stage(
         parents.seal(draft, node, count)
         transitions.end_work(draft, node, NodeState.COMPLETED)
     else:
-        # Each chunk restarts the time that the callbacks have.
-        holders.renew(draft, node)
-        transitions.set_due(node, draft.now + draft.settings.callback_seconds)
+        _renew(draft, node)
+    return not last
+
+
+def _renew(draft: Draft, node: NodeRecord) -> None:
+    """Each chunk restarts the time that the callbacks have."""
+    holders.renew(draft, node)
+    transitions.set_due(node, draft.now + draft.settings.callback_seconds)
+
+
+def is_outdated(draft: Draft, node: NodeRecord) -> bool:
+    cell = keys.outdated(node.run.id, node.id)
+    return node.kind is Kind.FAN_OUT and draft.data.peek(cell) is not None
+
+
+def _reassign(
+    draft: Draft, node: NodeRecord, chunk: Sequence[Job], count: int, *, last: bool
+) -> bool:
+    run, ids = node.run, [node.child_id(job.key) for job in chunk]
+    draft.data.need(keys.node(run.id, child_id) for child_id in ids)
+    children = [child for child_id in ids if (child := draft.records.find(run, child_id))]
+    if len(children) < len(ids) or (last and count != node.children):
+        message = (
+            "the corrected input gives this fan-out other items than it has. To run all the new "
+            f"ones, resume with that input and from_node={node.id!r}."
+        )
+        transitions.fail(draft, node, Failure(message))
+        return False
+    for child, job in zip(children, chunk, strict=True):
+        if child.is_broken and not child.work_done:
+            assignments.assign(draft, child, job)
+    if last:
+        draft.data.put(keys.outdated(run.id, node.id), None)
+        parents.retry_failed(draft, node)
+    else:
+        _renew(draft, node)
     return not last
 
 

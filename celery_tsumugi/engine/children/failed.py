@@ -41,6 +41,11 @@ def remove(draft: Draft, child: NodeRecord, parent_id: str) -> None:
         count_in_run(draft, child, -1)
 
 
+def note_mended(fan_out: NodeRecord) -> None:
+    """A child was marked as completed after its fan-out had ended."""
+    fan_out.failed_children = max(0, fan_out.failed_children - 1)
+
+
 def _sets_of(child: NodeRecord, parent_id: str) -> list[str]:
     sets = [keys.failed_children(child.run.id, parent_id)]
     if child.state is NodeState.CANCELLED:
@@ -53,6 +58,27 @@ def count_in_run(draft: Draft, child: NodeRecord, amount: int) -> None:
     draft.counters.add(both, amount)
     if child.state is NodeState.CANCELLED:
         draft.counters.add(cancelled, amount)
+
+
+def count_subflow(draft: Draft, node: NodeRecord, child_run: str | None) -> None:
+    """Has a completed subflow's failed children count in the node's run. None takes that back."""
+    cell, below = keys.failed_below(node.run.id, node.id), run_counters(child_run or "")
+    for each in (cell, *below) if child_run else (cell,):
+        draft.data.assume(each, None)
+    before = _parse(draft.data.read(cell))
+    now = [draft.counters.value(counter) for counter in below] if child_run else [0, 0]
+    if now != before:
+        draft.data.put(cell, " ".join(map(str, now)) if any(now) else None)
+        for counter, new, old in zip(run_counters(node.run.id), now, before, strict=True):
+            draft.counters.add(counter, new - old)
+
+
+def in_subflow(draft: Draft, node: NodeRecord) -> Counts:
+    return Counts.split(*_parse(draft.data.peek(keys.failed_below(node.run.id, node.id))))
+
+
+def _parse(text: str | None) -> list[int]:
+    return [int(number) for number in (text or "0 0").split()]
 
 
 def run_counters(run_id: str) -> tuple[Cell, Cell]:

@@ -7,14 +7,17 @@ from dataclasses import replace
 from itertools import count
 
 from celery_tsumugi.codec.digests import digest
+from celery_tsumugi.codec.values import Stored
+from celery_tsumugi.engine.children import failed
 from celery_tsumugi.engine.cluster import routing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import callbacks, transitions
-from celery_tsumugi.engine.runs import aborts, lifecycle, resume
+from celery_tsumugi.engine.runs import aborts, corrections, lifecycle, resume, tags
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import only_argument
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.records import CANCELLED, NodeRecord, RunRecord
 from celery_tsumugi.model.states import NodeState, RunState
 
@@ -25,6 +28,8 @@ def launch(draft: Draft, node: NodeRecord) -> None:
     if node.child_run:
         child = lifecycle.existing(draft, node.child_run)
         if child.state is not RunState.COMPLETED:
+            if not _pass_on_correction(draft, node, child):
+                return
             resume.reopen_run(draft, child)
     elif (created := _create(draft, node)) is None:
         return
@@ -42,6 +47,34 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
         message = f"subflows would be nested more than {limit} deep (tsumugi_max_depth)"
         transitions.fail(draft, node, Failure(message))
         return None
+    if (plan := _plan(draft, node)) is None:
+        return None
+    plan = replace(
+        plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
+    )
+    return lifecycle.create(draft, _free_id(draft, node), plan, node)
+
+
+def _pass_on_correction(draft: Draft, node: NodeRecord, child: RunRecord) -> bool:
+    """Gives the child what a corrected input has changed. False if another process has to."""
+    if not corrections.earlier_epochs(draft, node.run):
+        return True
+    draft.data.need((cell := keys.run(child.id, "input"), keys.payload(node.run.id, node.id)))
+    if _input(draft, node).text != draft.data.peek(cell):
+        if (plan := _plan(draft, node)) is None:
+            return False
+        if plan.input != draft.data.peek(cell):
+            corrections.correct(draft, child, plan)
+    inherited = tags.passed_down(draft, node.run)
+    tags.write(draft, child, tags.read(draft, child)._replace(inherited=inherited))
+    return True
+
+
+def _input(draft: Draft, node: NodeRecord) -> Stored:
+    return only_argument(draft.data.peek(keys.payload(node.run.id, node.id)))
+
+
+def _plan(draft: Draft, node: NodeRecord) -> Launch | None:
     # It may have to wait for another process.
     if node.state is not NodeState.SCHEDULED:
         transitions.move(draft, node, NodeState.SCHEDULED)
@@ -52,12 +85,7 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
     calls_back = draft.definitions.launch_calls_back(node.task)
     if calls_back and not callbacks.may_call(draft, node, routing.flow(node.task)):
         return None
-    value = only_argument(draft.data.peek(keys.payload(run.id, node.id)))
-    plan = callbacks.call(draft, node.ref, draft.definitions.launch, node.task, value)
-    plan = replace(
-        plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
-    )
-    return lifecycle.create(draft, _free_id(draft, node), plan, node)
+    return callbacks.call(draft, node.ref, draft.definitions.launch, node.task, _input(draft, node))
 
 
 def _free_id(draft: Draft, node: NodeRecord) -> str:
@@ -82,6 +110,7 @@ def follow(draft: Draft, node: NodeRecord) -> None:
     child = lifecycle.existing(draft, node.child_run or "")
     draft.timers.set(node.ref)
     if child.state is RunState.COMPLETED:
+        failed.count_subflow(draft, node, child.id)
         transitions.end_work(draft, node, NodeState.COMPLETED)
     elif child.finished and node.abort:
         transitions.stop(draft, node)

@@ -109,7 +109,7 @@ def _start(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> 
         if shape.trigger == "failure":
             redo.start_over(draft, node, new_keys=False)
         draft.timers.wake(node.ref)
-    elif node.work_done:
+    elif node.work_done and not expansion.is_outdated(draft, node):
         parents.retry_failed(draft, node)
     elif shape.kind is Kind.FAN_OUT:
         expansion.begin(draft, node, shape, inputs)

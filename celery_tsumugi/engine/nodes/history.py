@@ -7,6 +7,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.records import Attempt, NodeRecord
+from celery_tsumugi.model.transaction import Cell
 
 # The first attempt and the latest ones.
 MAX_HISTORY = 50
@@ -22,6 +23,13 @@ def begin(draft: Draft, node: NodeRecord, hostname: str) -> None:
     if node.attempt_at is None:
         node.attempts += 1
         node.attempt_at = draft.now
+        if node.run.epoch:
+            draft.data.put(epoch_cell(node, node.attempts), str(node.run.epoch))
+
+
+def epoch_cell(node: NodeRecord, number: int) -> Cell:
+    """Says in which epoch an attempt began, if not in the first. 0.1.0 can read no longer entry."""
+    return keys.attempt_epoch(node.run.id, node.id, 0 if number == 1 else 1 + number % MAX_HISTORY)
 
 
 def archive(

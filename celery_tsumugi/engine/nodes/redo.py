@@ -33,6 +33,9 @@ def drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
     used_up = node.kind is Kind.EVENT and node.work_done and new_keys
     read = (node.id,) if used_up else journal.forget_events(draft, node)
     draft.data.put(keys.result(node.run.id, node.id), None)
+    _forget_notes(draft, node)
+    if node.kind is Kind.FAN_OUT:
+        draft.data.put(keys.outdated(node.run.id, node.id), None)
     if node.declared:
         draft.data.put(keys.undone(node.run.id, node.id), None)
     if node.children:
@@ -43,6 +46,16 @@ def drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
         transitions.stamp(draft, node)
     node.discarding = node.id if node.children else None
     return read
+
+
+def _forget_notes(draft: Draft, node: NodeRecord) -> None:
+    """Drops what only statuses read."""
+    if node.started_at:
+        draft.counters.reset(keys.idle(node.run.id, node.id), None)
+    if node.work_done:
+        draft.data.put(keys.marked(node.run.id, node.id), None)
+    if node.work_done and node.child_run:
+        failed.count_subflow(draft, node, None)
 
 
 def start_failed_children_over(draft: Draft, node: NodeRecord) -> None:
@@ -77,6 +90,7 @@ def _delete(draft: Draft, node: NodeRecord, parent: NodeRecord) -> None:
     draft.records.delete_node(node)
     summaries.remove_member(draft, node)
     stale.note_discarded(draft, node)
+    _forget_notes(draft, node)
     for cell in _CELLS:
         draft.data.put(cell(run_id, node.id), None)
     draft.data.remove(keys.children(run_id, parent.id), node.id)

@@ -63,6 +63,8 @@ def begin_waiting(draft: Draft, node: NodeRecord, due: float | None) -> None:
     """Starts a node that has no body: a fan-out, or the wait for an event."""
     move(draft, node, NodeState.WAITING, due)
     node.created_at = node.started_at = draft.now
+    if node.run.epoch:
+        draft.counters.reset(keys.idle(node.run.id, node.id), None)
 
 
 def stamp(draft: Draft, node: NodeRecord) -> None:
@@ -192,8 +194,27 @@ def reopen(draft: Draft, node: NodeRecord) -> None:
         move(draft, node, NodeState.PENDING)
     node.forget({"blame"} if node.work_done else {"blame", "halts"})
     history.archive(draft, node, "completed", None, node.finished_at)
+    if node.started_at and node.finished_at:
+        idle = max(0, int(1000 * (draft.now - node.finished_at)))
+        draft.counters.add(keys.idle(node.run.id, node.id), idle)
     node.finished_at = node.error = None
     node.upstream_failed = node.kept = False
+
+
+def complete_by_hand(draft: Draft, node: NodeRecord) -> None:
+    """For a failed node of a finished run. It wakes nothing, since the resume counts anew."""
+    reopen(draft, node)
+    move(draft, node, NodeState.COMPLETED)
+    node.forget({"child_run"})
+    node.work_done, node.finished_at = True, draft.now
+    draft.effects.signal(
+        "node_finished", node.run, node_id=node.id, task=node.task, state=node.state, error=None
+    )
+
+
+def note_work_done(node: NodeRecord) -> None:
+    """For a canvas's failed task, whose success no tracer will store."""
+    node.work_done = node.is_marked = True
 
 
 def reconsider(draft: Draft, node: NodeRecord) -> None:

@@ -67,6 +67,17 @@ def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
         span *= 4
 
 
+def times_between(pattern: str, zone: str, start: float, end: float) -> Iterator[float]:
+    """Both ends count."""
+    if _interval(pattern) is not None:
+        raise ValueError(
+            "an interval counts from each run, so it has no fixed times in the past. "
+            "Give the schedule a cron pattern, or use run_schedule()"
+        )
+    until_end = takewhile(lambda time: time <= end, _times(pattern, zone, start))
+    return (time for time in until_end if time >= start)
+
+
 def _interval(pattern: str) -> float | None:
     return float(found[1]) if (found := _INTERVAL.fullmatch(pattern)) else None
 

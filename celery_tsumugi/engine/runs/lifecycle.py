@@ -13,7 +13,7 @@ from celery_tsumugi.engine.canvas import stale
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.nodes import assignments
-from celery_tsumugi.engine.runs import aborts, restarts, retention
+from celery_tsumugi.engine.runs import aborts, restarts, retention, tags
 from celery_tsumugi.errors import InvalidStateError, RunNotFoundError, StoreUnavailableError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
@@ -99,6 +99,9 @@ def create(
     draft.data.insert(keys.index(), run_id, Next())
     for index in retention.indexes(run):
         draft.data.insert(index, run_id, Like(keys.index()))
+    inherited = tags.passed_down(draft, parent.run) if parent else {}
+    if any(own := tags.Tags(inherited, launch.defined_tags or {}, launch.tags or {})):
+        tags.write(draft, run, own)
     if launch.job:
         assignments.assign(draft, draft.records.node(run, MAIN), launch.job)
     reconcile(draft, run.ref)

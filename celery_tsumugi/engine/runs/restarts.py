@@ -47,7 +47,7 @@ def reconcile(draft: Draft, run: RunRecord) -> None:
         draft.counters.reset(keys.count(run.id, state), declared * (state is NodeState.PENDING))
     draft.counters.reset(keys.run(run.id, "total"), declared)
     draft.counters.reset(keys.run(run.id, "open"), 1)
-    for counter in failed.run_counters(run.id):
+    for counter in *failed.run_counters(run.id), keys.run(run.id, "idle"):
         draft.counters.reset(counter, None)
     text, job = json.loads(draft.data.peek(cell))
     draft.data.put(cell, None)

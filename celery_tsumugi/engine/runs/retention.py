@@ -5,6 +5,8 @@ A run may be huge. So one commit marks it as deleted, and later ones remove its 
 
 from celery_tsumugi.engine.canvas import plans
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import tags
+from celery_tsumugi.errors import InvalidStateError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import RunRecord
@@ -50,11 +52,26 @@ def reconcile_run(draft: Draft, run: RunRecord) -> None:
         draft.timers.set(run.ref, run.due)
 
 
+def delete(draft: Draft, run: RunRecord) -> None:
+    """Ends the keep time now."""
+    if run.parent:
+        raise InvalidStateError(
+            f"run {run.id!r} is a subflow of {run.parent[0]!r}; delete it with its root run"
+        )
+    if not run.finished:
+        raise InvalidStateError(
+            f"run {run.id!r} is {run.state}; only a finished run can be deleted. Cancel it first."
+        )
+    run.request = draft.nonce
+    _mark_deleted(draft, run)
+
+
 def _mark_deleted(draft: Draft, run: RunRecord) -> None:
     """From here on the run does not exist, for readers and for resumes alike."""
     run.deleting = True
     for index in keys.index(), *indexes(run):
         draft.data.remove(index, run.id)
+    tags.forget(draft, run.id)
     draft.data.transaction.clears.append(keys.nodes(run.id))
     draft.timers.soon(run.ref)
 

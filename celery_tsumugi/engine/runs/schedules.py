@@ -32,9 +32,13 @@ def load(draft: Draft, flow: str, schedule_id: str) -> ScheduleRecord | None:
 
 
 def upsert(draft: Draft, flow: str, schedule_id: str, wanted: ScheduleRecord) -> None:
-    schedule = load(draft, flow, schedule_id) or ScheduleRecord()
+    if (schedule := load(draft, flow, schedule_id)) is None:
+        # Release 0.1.0 leaves it behind when it removes a schedule.
+        draft.data.put(keys.schedule_pause(flow, schedule_id), None)
+        schedule = ScheduleRecord()
     # An unchanged pattern keeps an occurrence that is overdue.
-    if (schedule.cron, schedule.tz) != (wanted.cron, wanted.tz):
+    is_changed = (schedule.cron, schedule.tz) != (wanted.cron, wanted.tz)
+    if is_changed and not _is_paused(draft, flow, schedule_id):
         schedule.next_run_at = cron.next_time(wanted.cron, wanted.tz, draft.now)
     schedule.__dict__.update(wanted.__dict__)
     draft.data.insert(keys.schedules(flow), schedule_id, 0)
@@ -46,10 +50,39 @@ def remove(draft: Draft, flow: str, schedule_id: str) -> bool:
     existed = load(draft, flow, schedule_id) is not None
     draft.data.put(keys.schedule(flow, schedule_id), None)
     draft.data.put(keys.firing(flow, schedule_id), None)
+    draft.data.put(keys.schedule_pause(flow, schedule_id), None)
     draft.data.remove(keys.schedules(flow), schedule_id)
     for kind in "schedule", "firing":
         draft.timers.set(Ref(kind, flow, schedule_id))
     return existed
+
+
+def existing(draft: Draft, flow: str, schedule_id: str) -> ScheduleRecord:
+    if (schedule := load(draft, flow, schedule_id)) is None:
+        raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
+    return schedule
+
+
+def set_paused(draft: Draft, flow: str, schedule_id: str, *, paused: bool) -> bool:
+    """Tells whether that is a change. With no next time, workers of 0.1.0 do not fire it either."""
+    schedule = existing(draft, flow, schedule_id)
+    is_change = _is_paused(draft, flow, schedule_id) != paused
+    if paused:
+        schedule.next_run_at = None
+        draft.data.put(keys.firing(flow, schedule_id), None)
+        draft.timers.set(Ref("firing", flow, schedule_id))
+    elif is_change:
+        schedule.next_run_at = cron.next_time(schedule.cron, schedule.tz, draft.now)
+    if is_change:
+        draft.data.put(keys.schedule_pause(flow, schedule_id), draft.nonce if paused else None)
+    draft.data.put(keys.schedule(flow, schedule_id), schedule.pack())
+    draft.timers.set(Ref("schedule", flow, schedule_id), schedule.next_run_at)
+    return is_change
+
+
+def _is_paused(draft: Draft, flow: str, schedule_id: str) -> bool:
+    draft.data.assume(cell := keys.schedule_pause(flow, schedule_id), None)
+    return draft.data.read(cell) is not None
 
 
 def reconcile(draft: Draft, ref: Ref) -> None:
@@ -66,6 +99,10 @@ def reconcile_firing(draft: Draft, ref: Ref) -> None:
     """Notes an occurrence that is due, and fires it once the flow's code may be called."""
     draft.timers.set(ref)
     if (schedule := load(draft, ref.owner, ref.part)) is None:
+        return
+    if _is_paused(draft, ref.owner, ref.part):
+        # An upsert by 0.1.0 has given it a next time.
+        set_paused(draft, ref.owner, ref.part, paused=True)
         return
     cell = keys.firing(ref.owner, ref.part)
     draft.data.assume(cell, None)
@@ -132,13 +169,24 @@ def _skip_all(draft: Draft, schedule: ScheduleRecord, firing: FiringRecord, why:
 
 def fire_now(draft: Draft, flow: str, schedule_id: str, suffix: str = "") -> RunRecord:
     """Starts an extra run. Calls with the same ``suffix`` give the same run."""
-    if (schedule := load(draft, flow, schedule_id)) is None:
-        raise NotFoundError(f"{flow!r} has no schedule {schedule_id!r}")
+    return _start_extra(draft, Ref("schedule", flow, schedule_id), draft.now, suffix or draft.nonce)
+
+
+def fire_late(draft: Draft, flow: str, schedule_id: str, due: float) -> RunRecord:
+    """Starts the run of a past occurrence, or gives the one that it has."""
+    return _start_extra(draft, Ref("schedule", flow, schedule_id), due, _suffix(due))
+
+
+def _start_extra(draft: Draft, ref: Ref, due: float, suffix: str) -> RunRecord:
     try:
-        launch = _launch(draft, Ref("schedule", flow, schedule_id), schedule, draft.now)
+        launch = _launch(draft, ref, existing(draft, ref.owner, ref.part), due)
     except CallbackError as error:
         raise InvalidInputError(str(error)) from None
-    return lifecycle.start_once(draft, f"{flow}:{schedule_id}-{suffix or draft.nonce}", launch)
+    return lifecycle.start_once(draft, f"{ref.owner}:{ref.part}-{suffix}", launch)
+
+
+def _suffix(due: float) -> str:
+    return f"{datetime.fromtimestamp(due, UTC):%Y%m%dT%H%M%SZ}"
 
 
 def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch:
@@ -151,7 +199,7 @@ def _fire(draft: Draft, ref: Ref, schedule: ScheduleRecord, launch: Launch, due:
         last = draft.records.run(schedule.last_run_id)
         if last and not last.finished:
             return False
-    run_id = f"{ref.owner}:{ref.part}-{datetime.fromtimestamp(due, UTC):%Y%m%dT%H%M%SZ}"
+    run_id = f"{ref.owner}:{ref.part}-{_suffix(due)}"
     lifecycle.start(draft, run_id, launch)
     schedule.last_fired_at, schedule.last_run_id = draft.now, run_id
     return True

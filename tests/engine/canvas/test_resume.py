@@ -109,3 +109,14 @@ def test_a_failure_stays_if_its_node_is_not_reopened(rig):
     rig.drain()
     run.resume()
     assert r.states == {"tolerated": "FAILURE", "later": "PENDING"}
+
+
+def test_a_task_that_is_marked_shows_its_result_and_passes_it_on(rig):
+    run, r = failed_run(rig)
+    [failed] = (node for node in run.nodes() if node.task_id == r.ids["c"])
+    run.resume(complete={failed.id: "paid"})
+    rig.drain()
+    value = ["f", ["e", [["b", "a"], ["d", "paid"]]]]
+    assert run.wait(0) == run.async_result.get(timeout=1) == value
+    assert (rig.calls, set(r.states.values())) == (list("def"), {"SUCCESS"})
+    assert rig.app.AsyncResult(r.ids["c"]).result == "paid"

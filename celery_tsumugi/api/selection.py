@@ -1,0 +1,130 @@
+"""`Selection`: counts, cancels, resumes or deletes all runs that match, a piece for each call.
+
+It keeps nothing between calls but a time and a cursor, so a web process can do one piece for each
+request. Only runs that have not changed since that time are touched. So none is acted on that the
+operator has not counted, and a piece that is sent twice does nothing the second time.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from celery_tsumugi.api import acting
+from celery_tsumugi.api.filters import Filters
+from celery_tsumugi.api.finding import RECORDS_PER_PAGE, Finder
+from celery_tsumugi.api.run import Run
+from celery_tsumugi.api.run_reader import MAX_PAGE
+from celery_tsumugi.api.status import Progress, RunCount
+from celery_tsumugi.definition.runnable import refusing
+from celery_tsumugi.engine.data import each
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.runs import actions, revisions
+from celery_tsumugi.errors import InvalidInputError, TsumugiError
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.names import (
+    Duration,
+    Id,
+    check_count,
+    check_seconds,
+    check_time,
+    within_calendar,
+)
+from celery_tsumugi.model.records import RunRecord
+from celery_tsumugi.model.states import RunState
+from celery_tsumugi.model.transaction import Size, Transaction
+from celery_tsumugi.runtime import Runtime
+from celery_tsumugi.store import OUTAGES
+
+_COUNTED_PER_PIECE = 10_000
+_PIECE = 100
+_SECONDS_PER_PIECE = 2.0
+
+
+class Selection:
+    """Subflows are left out, since each goes with its root run."""
+
+    def __init__(self, runtime: Runtime, given: Mapping[str, Any], as_of: datetime | None) -> None:
+        self._runtime, self._filters = runtime, Filters.check(given)
+        if as_of is None:
+            runtime.scheduler.transact(Transaction())
+            as_of = within_calendar(runtime.scheduler.now())
+        with refusing(InvalidInputError):
+            self._time = check_time(as_of, "as_of")
+        self.as_of = as_of
+
+    def count(self, *, cursor: str | None = None) -> RunCount:
+        finder = self._find(cursor, _COUNTED_PER_PIECE, _COUNTED_PER_PIECE)
+        at_most = len(finder.found)
+        if cursor or finder.next:
+            sizes = self._runtime.read(
+                lambda draft: each(map(Size, self._filters.indexes(draft)), draft.data.peek)
+            )
+            at_most = sum(sizes)
+        return RunCount(len(finder.found), finder.next, at_most)
+
+    def cancel(
+        self, grace: Duration | None = None, *, cursor: str | None = None, limit: int = _PIECE
+    ) -> Progress:
+        """Newest first, so that no run takes the place in a group that an older one leaves."""
+        with refusing(InvalidInputError):
+            seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
+        return self._act("cancel", partial(Run.cancel, grace=seconds), cursor, limit, grace=seconds)
+
+    def resume(
+        self, from_node: Id | None = None, *, cursor: str | None = None, limit: int = _PIECE
+    ) -> Progress:
+        """Oldest first, so that each group keeps its order."""
+        node_id = None if from_node is None else str(from_node)
+        act = partial(Run.resume, from_node=node_id)
+        return self._act("resume", act, cursor, limit, from_node=node_id)
+
+    def delete(self, *, cursor: str | None = None, limit: int = _PIECE) -> Progress:
+        return self._act("delete", partial(Run.delete, wait=False), cursor, limit)
+
+    def _act(
+        self, name: str, act: Callable[..., None], cursor: str | None, limit: int, **options: Any
+    ) -> Progress:
+        with refusing(InvalidInputError):
+            check_count(limit, "limit", most=MAX_PAGE)
+        finder = self._find(cursor, limit, RECORDS_PER_PAGE + limit, oldest_first=name == "resume")
+        action = acting.action(name, "runs", **self._filters.described, **options)
+        if cursor is None and (finder.found or finder.next):
+            acting.change(self._runtime, action, lambda draft: None)
+        done, refused = [], {}
+        stop_at = time.monotonic() + _SECONDS_PER_PIECE
+        for record, after in finder.found:
+            try:
+                with acting.one_of_many():
+                    act(Run(self._runtime, record), if_revision=revisions.revision(record))
+                done.append(record.id)
+            except OUTAGES:
+                raise
+            except TsumugiError as error:
+                refused[record.id] = str(error)
+            if time.monotonic() > stop_at:
+                return Progress(done, refused, after)
+        return Progress(done, refused, finder.next)
+
+    def _find(
+        self, cursor: str | None, wanted: int, budget: int, *, oldest_first: bool = False
+    ) -> Finder:
+        finder = Finder(
+            self._runtime, self._filters, wanted, budget, oldest_first, self._is_as_seen
+        )
+        return finder.find(cursor)
+
+    def _is_as_seen(self, draft: Draft, run: RunRecord) -> bool:
+        if run.parent:
+            return False
+        times = [run.created_at, run.finished_at]
+        if self._filters.states == [RunState.RUNNING]:
+            # A restart sets it anew.
+            times.append(None if run.restarts else run.started_at)
+        if run.epoch:
+            times.append(float(draft.data.peek(keys.run(run.id, "resumed")) or 0))
+        if run.is_cancelled:
+            done = actions.of_run(draft, run.id)
+            times += (action.at for action in done if action.name == "cancel")
+        return all(round(at or 0, 6) <= self._time for at in times)

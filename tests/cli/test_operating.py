@@ -1,0 +1,72 @@
+"""The commands that find and repair runs."""
+
+import getpass
+
+import pytest
+
+from tests.cli.conftest import invoke
+
+
+@pytest.fixture
+def shop(memory_rig):
+    rig = memory_rig
+
+    @rig.task
+    def charge(amount: int) -> int:
+        return 100 // amount
+
+    @rig.workflow
+    def report(i, step):
+        pass
+
+    def cli(*arguments, **options):
+        result = invoke(rig.app, *arguments, **options)
+        rig.drain()
+        return result.stdout + result.stderr
+
+    for number in range(3):
+        cli("start", "charge", "--input", "[0]", "--id", number, "--tag", f"order=o{number}")
+    return cli
+
+
+def test_a_run_is_found_and_put_right(shop):
+    assert "charge:1" in (found := shop("runs", "--tag", "order=o1", "--since", "2026-01-01"))
+    assert "charge:2" not in found and "order=o1" in found
+    assert "No runs" in shop("runs", "--search", "o1", "--until", "2025-12-31T23:00+01:00")
+    assert "90m" in shop("runs", "--since", "yesterday", code=2)
+    assert "ZeroDivisionError (3)" in shop("summary")
+
+    assert "runs again" in shop("resume", "charge:0", "--dry-run")
+    assert "valid integer" in shop("resume", "charge:0", "--complete", 'main="x"', code=2)
+    shop("resume", "charge:0", "--complete", "main=7")
+    shown = " ".join(shop("show", "charge:0").split())
+    assert f'{getpass.getuser()} resume complete=["main"]' in shown
+    assert "marked as completed" in shown and "result 7" in shown
+    shop("resume", "charge:1", "--input", "[50]")
+    assert 'input before resume 1  {"amount": 0}' in shop("show", "charge:1")
+    assert "resume 1  stands" in shop("show", "charge:1", "--node", "main")
+    shop("delete", "charge:1")
+    assert "charge:1" in shop("actions") and "charge:1" not in shop("runs")
+
+
+def test_many_are_counted_and_asked_about_first(shop):
+    for wrong in (), ("charge:0", "--state", "failed"), ("--search", " "), ("--flow", ""):
+        shop("delete", "--yes", *wrong, code=2)
+    for answer in "", "n\n":
+        assert "3 runs match" in shop("delete", "--state", "failed", stdin=answer, code=2)
+    assert "Resumed 3 runs." in shop("resume", "--error-type", "ZeroDivisionError", stdin="y\n")
+    shop("start", "charge", "--input", "[1]", "--delay", 60)
+    assert "Deleted 3 runs; 1 refused." in shop("delete", "--flow", "charge", "--yes", code=1)
+    assert "Cancelled 1 run." in shop("cancel", "--waiting", "--yes")
+    assert "No runs match" in shop("cancel", "--active")
+
+
+def test_schedules(shop, memory_rig):
+    memory_rig.tsumugi.flows["report"].upsert_schedule("daily", cron="@daily", tz="UTC")
+    shop("pause-schedule", "report", "daily")
+    assert "paused" in shop("schedules")
+    assert "report:daily-20251202T000000Z" in shop(
+        "backfill", "report", "daily", "2025-12-01", "2025-12-02"
+    )
+    assert "Unpaused" in shop("unpause-schedule", "report", "daily")
+    assert "no schedule" in shop("pause-schedule", "report", "weekly", code=2)

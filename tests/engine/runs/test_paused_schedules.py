@@ -1,0 +1,63 @@
+"""Pausing a schedule, and starting the runs that it lacks."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from celery_tsumugi import InvalidInputError, NotFoundError, context
+
+HOUR = 3600
+
+
+def hour(number):
+    return datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=number)
+
+
+@pytest.fixture
+def report(rig):
+    @rig.workflow
+    def report(i, step):
+        rig.calls.append(context().scheduled_for.hour)
+
+    report.upsert_schedule("s", cron="@hourly", tz="UTC")
+    return report
+
+
+def test_a_pause_outlasts_upserts_and_a_backfill_starts_what_it_has_missed(rig, report):
+    rig.pass_time(HOUR + 1)
+    assert (report.pause_schedule("s"), report.pause_schedule("s")) == (True, False)
+    report.upsert_schedule("s", cron="0 * * * *", tz="UTC")
+    rig.pass_time(3 * HOUR)
+    assert [(s.is_paused, s.next_run_at) for s in report.schedules()] == [(True, None)]
+    assert (report.unpause_schedule("s"), report.unpause_schedule("s")) == (True, False)
+    rig.pass_time(HOUR)
+    assert rig.calls == [1, 5]
+
+    runs = report.backfill("s", hour(0), hour(99))
+    assert [run.status().scheduled_for for run in runs] == [hour(n) for n in (0, 2, 3, 4)]
+    assert [run.status().state for run in runs] == ["RUNNING"] + ["SCHEDULED"] * 3
+    rig.pass_time(HOUR)
+    assert rig.calls == [1, 5, 0, 2, 3, 4, 6]
+    assert report.backfill("s", hour(0), hour(6)) == report.backfill("s", hour(7), hour(9)) == []
+
+
+def test_removing_a_schedule_ends_its_pause(rig, report):
+    report.pause_schedule("s")
+    report.remove_schedule("s")
+    with pytest.raises(NotFoundError):
+        report.pause_schedule("s")
+    report.upsert_schedule("s", cron="@hourly")
+    assert not report.schedules()[0].is_paused
+
+
+def test_a_bad_backfill_starts_nothing(rig, report):
+    report.upsert_schedule("often", cron=timedelta(hours=1))
+    for arguments, why in (
+        (("s", hour(-1001), hour(0)), "more than 1,000"),
+        (("s", hour(0), hour(-1)), "not after end"),
+        (("s", datetime(2025, 1, 1), hour(0)), "time zone"),
+        (("often", hour(-5), hour(0)), "no fixed times"),
+    ):
+        with pytest.raises(InvalidInputError, match=why):
+            report.backfill(*arguments)
+    assert rig.tsumugi.runs() == []
