@@ -119,12 +119,10 @@ def record_links(attempt: Attempt, send: Callable[[], object]) -> None:
 def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signature) -> Any:
     """Celery gives the replacement the task's id and links. The run gives it the task's place."""
     request, use, payload = attempt.task.request, attempt.celery, _payload(attempt)
-    if not request.chain and _ends_in_group_body(sig):
-        # Celery adds this step only to a bare group. Without it, the id would never get a result.
-        sig |= attempt.registry.app.tasks["celery.accumulate"].s(index=0)
+    sig = _ending_in_a_task(attempt, sig)
     chain, request.chain, group_id = request.chain, None, request.group
-    if chain and sig.get("subtask_type") == "chain":
-        # Celery would join it to the rest of the chain, and so drop the group.
+    if chain and sig.get("subtask_type"):
+        # Celery would join this canvas to the rest of the chain, and so drop the group.
         request.group = None
     ignored: list[Ignore] = []
 
@@ -157,6 +155,30 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if ignored:
         raise ignored[0]
     return value
+
+
+def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
+    """A replacement that ends in a group would never give the task's id a result.
+
+    Celery adds a step only to a bare group, and since 5.7 to one that ends a chain.
+    """
+    accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
+    _drop_empty_end(sig)
+    if not attempt.task.request.chain and _ends_in_group_body(sig):
+        return sig | accumulate
+    if sig.get("subtask_type") == "chain" and sig.tasks and isinstance(sig.tasks[-1], group):
+        sig.tasks = [*sig.tasks[:-1], sig.tasks[-1] | accumulate]
+    return sig
+
+
+def _drop_empty_end(sig: Any) -> None:
+    """Since 5.7, an empty group is no step of a chain."""
+    if sig.get("subtask_type") == "chord" and (body := sig["kwargs"].get("body")):
+        _drop_empty_end(body)
+    elif sig.get("subtask_type") == "chain" and (steps := sig["kwargs"]["tasks"]):
+        if steps[1:] and isinstance(steps[-1], group) and not steps[-1].tasks:
+            steps = sig["kwargs"]["tasks"] = steps[:-1]
+        _drop_empty_end(steps[-1])
 
 
 def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:

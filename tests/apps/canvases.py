@@ -130,6 +130,10 @@ def log_ended(task_id, **_):
     kit.record("message", task_id, "ended")
 
 
+def log_crashed(task_id, exception, **_):
+    kit.record("crash", task_id, f"{type(exception).__name__}: {exception}")
+
+
 def log_revoked(request, **_):
     log_begun(request.id)
     log_ended(request.id)
@@ -142,5 +146,6 @@ def log_messages(sender, **_):
         signals.after_task_publish.connect(log_sent)
         signals.task_prerun.connect(log_begun)
         signals.task_postrun.connect(log_ended)
+        signals.task_internal_error.connect(log_crashed)
         signals.task_retry.connect(open_gate)
         signals.task_revoked.connect(log_revoked)

@@ -1,11 +1,14 @@
 """Judges a canvas: the run must do what Celery did, or, where Celery errs, what the model says."""
 
+import json
 import re
 from dataclasses import dataclass, field, replace
 
 from tests.differential import faults
+from tests.differential.forms import within
+from tests.differential.model import is_empty, kind
 from tests.differential.observing import text
-from tests.differential.symptoms import departures, is_due_failure, states
+from tests.differential.symptoms import OPEN, departures, is_due_failure, states
 from tests.differential.trials import DurableTrial, PlainTrial
 
 
@@ -44,15 +47,7 @@ def judge(first, reference, second):
     if faults.has_replacing_chord(first.copy):
         reference = without_leaked_groups(reference, seen)
     if not symptoms:
-        found = list(differences(reference, seen, expected))
-        if found and expected.failed:
-            # get() need not hang for this: it may find the failure through `.parent`.
-            hidden = {"hangs" if "PENDING" in states(reference) else "", "no-errback"}
-            hidden = [f for s in hidden for f in faults.recognise(first.copy, expected, {s: ""})]
-            if known := [fault for fault in hidden if fault.loses_errbacks]:
-                found = list(
-                    differences(reference, without_more_errbacks(seen, reference), expected)
-                )
+        found, known = despite_hidden_faults(first.copy, reference, seen, expected)
     elif not known:
         found = [f"by no known fault, on plain Celery {line}" for line in symptoms.values()]
     else:
@@ -62,8 +57,14 @@ def judge(first, reference, second):
 
 
 def despite(known, symptoms, reference, seen, second):
-    """What is wrong with the second execution, given that Celery erred in the first."""
+    """What is wrong with the second execution, given that Celery erred in the first.
+
+    Faults that show only now are added to ``known``.
+    """
     expected = second.expected
+    # Celery may have sent a part of the canvas before it raises. A run sends nothing.
+    if known == [faults.REFUSED] and is_refused_alike(reference, seen, second) and not seen.calls:
+        return []
     if all(f.may_be_kept for f in known) and not any(differences(reference, seen, expected)):
         return []
     # Celery's faults do not show each time, so nothing is asked of it a second time.
@@ -72,10 +73,96 @@ def despite(known, symptoms, reference, seen, second):
     found = [f"unlike the model, {line}" for line in departures(seen, expected).values()]
     if expected.failed and symptoms.keys() == {"hangs"} and not any(f.says for f in known):
         # Celery only stopped short, so all that it did do is still the measure.
-        if any(fault.loses_errbacks for fault in known):
-            seen = without_more_errbacks(seen, reference)
-        found += differences(replace(reference, outcome=seen.outcome), seen, expected)
+        reference = replace(reference, outcome=seen.outcome)
+        more, hidden = despite_hidden_faults(second.copy, reference, seen, expected)
+        found += more
+        known += [fault for fault in hidden if fault not in known]
     return found
+
+
+def is_refused_alike(reference, seen, second):
+    """A run gets past the empty chain that an older Celery trips over, to its next refusal."""
+    has_empty = any(kind(sig) == "chain" and is_empty(sig) for sig in within(second.copy.canvas))
+    has_tripped = has_empty and reference.outcome[1] == "IndexError"
+    return seen.outcome == reference.outcome or (has_tripped and seen.outcome[0] == "refused")
+
+
+def despite_hidden_faults(call, reference, seen, expected):
+    """Gives the differences, and the faults that explain others though the model sees no symptom.
+
+    Each of them excuses only the one thing that it does.
+    """
+    found, known = list(differences(reference, seen, expected)), []
+
+    def having(symptom):
+        return faults.recognise(call, expected, {symptom: ""})
+
+    if found and (ousting := having("no-link")) and has_more_links(seen, reference):
+        # The ousted link changes its task's children, and the group of its other links.
+        return [f"unlike the model, {s}" for s in departures(seen, expected).values()], ousting
+    if not (found and expected.failed):
+        return found, known
+
+    # get() need not hang for this: it may find the failure through `.parent`.
+    hidden = having("no-errback") + (having("hangs") if states(reference) & set(OPEN) else [])
+    if losing := [fault for fault in hidden if fault.loses_errbacks]:
+        reference, seen = map(without_errbacks_groups, (reference, seen))
+    if stray := having("stray-id"):
+        known += stray
+        reference = with_true_ids(reference, seen)
+    if joins := having("join-error"):
+        known += joins
+        reference = with_causes(reference, seen)
+    if losing:
+        known += [fault for fault in losing if fault not in known]
+        seen = without_more_errbacks(seen, reference)
+    return list(differences(reference, seen, expected)), known
+
+
+def has_more_links(seen, reference):
+    more, fewer = ({c["label"] for c in s.calls if c["label"][0] == "l"} for s in (seen, reference))
+    return more > fewer
+
+
+def without_errbacks_groups(seen):
+    """Errbacks that are sent together are a group, whose name one more errback may change."""
+    calls = [
+        call | {"group": "errbacks"} if call["label"][0] == "e" and call.get("group") else call
+        for call in seen.calls
+    ]
+    return replace(seen, calls=calls)
+
+
+def with_true_ids(reference, seen):
+    """Where an errback was given an id that no task has, takes the task's that the run gave."""
+
+    def subject(call):
+        return call.get("parent") or next(iter(call["args"]), None)
+
+    def mended(call):
+        if call["label"][0] == "e" and (stray := subject(call)) and stray not in reference.stored:
+            for other in calls_of(call["label"], seen):
+                name = subject(other)
+                if name in seen.stored and text(call).replace(stray, name) == text(other):
+                    return other
+        return call
+
+    return replace(reference, calls=list(map(mended, reference.calls)))
+
+
+def with_causes(reference, seen):
+    """Where the run shows the very exception that Celery's `ChordError` names, takes that."""
+
+    def unwrapped(value):
+        return json.loads(re.sub(r'"ChordError", "(\w+) ', r'"\1", "', text(value)))
+
+    stored = {
+        name: seen.stored[name] if unwrapped(entries) == seen.stored.get(name) else entries
+        for name, entries in reference.stored.items()
+    }
+    calls = [unwrapped(call) if unwrapped(call) in seen.calls else call for call in reference.calls]
+    outcome = seen.outcome if unwrapped(reference.outcome) == seen.outcome else reference.outcome
+    return replace(reference, outcome=outcome, stored=stored, calls=calls)
 
 
 def without_leaked_groups(reference, seen):
@@ -91,8 +178,12 @@ def without_leaked_groups(reference, seen):
 
 def without_more_errbacks(seen, reference):
     """Takes the errbacks that only ``seen`` called out of it, with their results."""
-    calls = [call for call in seen.calls if call["label"][0] != "e" or call in reference.calls]
-    more = {f"<{call['label']}>" for call in seen.calls if call not in calls}
+    calls, more = [], set()
+    for call in seen.calls:
+        if call["label"][0] != "e" or calls.count(call) < reference.calls.count(call):
+            calls.append(call)
+        else:
+            more.add(f"<{call['label']}>")
     stored = {name: found for name, found in seen.stored.items() if name not in more}
     stored |= {name: found for name, found in reference.stored.items() if name in more}
     return replace(seen, calls=calls, stored=stored)
@@ -126,12 +217,12 @@ def calls_of(label, seen):
 
 
 def is_failed_for_pending(before, after):
-    """Celery leaves some tasks that a failure cut off PENDING for ever. A run may fail them."""
+    """Celery leaves some tasks that a failure cut off open for ever. A run may fail them."""
     lost = [entry for entry in before if entry not in after]
     gained = [entry for entry in after if entry not in before]
     return (
         len(before) == len(after)
-        and all(entry["state"] == "PENDING" for entry in lost)
+        and all(entry["state"] in OPEN for entry in lost)
         and all(entry["state"] == "FAILURE" for entry in gained)
         and bool(gained)
     )

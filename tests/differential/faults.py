@@ -8,8 +8,18 @@ from typing import NamedTuple
 
 import celery
 
-from tests.differential.forms import cut_off, headers, is_parallel, stages, within
-from tests.differential.model import body, is_empty, kind, last, members, parts, plan, steps
+from tests.differential.forms import cut_off, failed_headers, headers, is_parallel, stages, within
+from tests.differential.model import (
+    body,
+    is_chain_to_group,
+    is_empty,
+    kind,
+    last,
+    members,
+    parts,
+    plan,
+    steps,
+)
 
 VERSION = celery.VERSION[:2]
 FAULTS = []
@@ -69,9 +79,14 @@ def recognise(call, expected, symptoms):
     return found if set().union(*(fault.symptoms for fault in found)) >= symptoms.keys() else []
 
 
+def drops_the_options_of(canvas):
+    """Before 5.7, the `apply_async` of a map loses its links, its stamps and its frozen id."""
+    return VERSION < (5, 7) and isinstance(canvas, celery.xmap | celery.xstarmap)
+
+
 def has_replacing_chord(call):
     replacements = (plan(sig).get("becomes") for sig in within(call.canvas))
-    return any(any(map(is_parallel, stages(new))) for new in replacements if new)
+    return any(any(map(is_parallel, stages(new))) for new in replacements if new is not None)
 
 
 @fault(
@@ -82,8 +97,39 @@ def has_replacing_chord(call):
 )
 def a_replacing_chord_loses_its_errbacks_to_the_steps_after_it(sig, case):
     new = plan(sig).get("becomes")
-    line = cut_off(new, case.failures) if new else []
-    return len(line) > 1 and is_parallel(line[0])
+    # Celery makes a group a chord, by giving it a body.
+    return new and any(map(is_parallel, cut_off(new, case.failures)[:1]))
+
+
+@fault(
+    "no-errback stray-id",
+    "chord([s('a', fails='Boom')], chord([s('b')], guarded(s('c'), called('e'))))",
+    loses_errbacks=True,
+)
+def a_failed_header_fails_a_body_that_is_a_chord_under_a_stray_id(sig, case):
+    line = failed_headers(sig, case.failures)
+    return line and is_parallel(line[1]) and len(line) > 2
+
+
+@fault(
+    "stray-id",
+    "chord([s('a', fails='Boom')], guarded(s('b') | group([s('c'), s('d')]), called('e')))",
+    since=(5, 7),
+)
+def a_failed_header_fails_a_body_that_ends_in_a_group_under_the_groups_id(sig, case):
+    line = failed_headers(sig, case.failures)
+    return len(line) > 2 and kind(line[-1]) == "group"
+
+
+@fault(
+    "join-error",
+    "chord([s('a') | group([s('b', fails='Boom'), s('c')]), s('d')], group([s('f'), s('g')]))",
+    since=(5, 7),
+)
+def the_join_of_a_header_with_a_group_in_it_loses_the_cause(sig, case):
+    line = failed_headers(sig, case.failures)
+    has_group = line and any(kind(last(member)) == "group" for member in members(line[0]))
+    return has_group and kind(line[1]) == "group"
 
 
 @fault("order", "chord([group([s('a'), s('b')])], s('c'))")
@@ -149,8 +195,7 @@ def a_chord_in_a_group_that_ends_a_member_is_not_counted(sig, _):
     loses_errbacks=True,
 )
 def a_failed_header_cannot_fail_a_body_that_is_a_chain(sig, case):
-    line = cut_off(sig, case.failures)
-    return len(line) > 1 and is_parallel(line[0])
+    return failed_headers(sig, case.failures)
 
 
 @fault(
@@ -160,8 +205,7 @@ def a_failed_header_cannot_fail_a_body_that_is_a_chain(sig, case):
     loses_errbacks=True,
 )
 def a_failed_header_leaves_the_rest_of_its_chain_pending(sig, case):
-    line = cut_off(sig, case.failures)
-    return len(line) > 1 and is_parallel(line[0])
+    return failed_headers(sig, case.failures)
 
 
 @fault(
@@ -183,9 +227,15 @@ def a_chain_that_ends_in_a_chord_cannot_take_a_link(sig, case):
     return case.has_links and kind(sig) == "chain" and any(map(is_parallel, steps(sig)[-2:]))
 
 
+@fault("no-link", "linked(s('a') | chord([], linked(s('b'), s('l1'))), s('l2'))", before=(5, 7))
+def the_link_of_a_chain_ousts_those_of_a_body_with_no_header(sig, case):
+    line = stages(sig) if case.has_links and kind(sig) == "chain" else []
+    return len(line) > 1 and is_parallel(line[-2]) and not members(line[-2])
+
+
 @fault("value", "chain(s('a'), s('b'), group([]))", before=(5, 7), may_be_kept=True)
-def an_empty_group_that_ends_a_chain_gives_its_value(sig, _):
-    return kind(sig) == "chain" and any(map(is_empty, parts(sig)[-1:]))
+def an_empty_group_in_a_chain_gives_its_value(sig, _):
+    return kind(sig) == "chain" and any(kind(p) == "group" and is_empty(p) for p in parts(sig))
 
 
 @fault(
@@ -201,6 +251,7 @@ def an_added_chord_scrambles_its_header(sig, _):
     "hangs missing value",
     "chord([s('a'), chord([s('b')], group([s('c')]))], s('d'))",
     before=(5, 7),
+    is_race=True,
 )
 def a_member_that_ends_in_a_group_is_miscounted(sig, _):
     inner = (member for header in headers(sig) for member in members(header))
@@ -227,8 +278,8 @@ def a_replacement_cannot_hold_an_empty_chain(sig, _):
     is_race=True,
 )
 def a_failed_header_revokes_a_group_body(sig, case):
-    line = cut_off(sig, case.failures)
-    return len(line) > 1 and is_parallel(line[0]) and kind(line[1]) == "group"
+    line = failed_headers(sig, case.failures)
+    return line and kind(line[1]) == "group"
 
 
 @fault(
@@ -242,9 +293,11 @@ def a_replacement_whose_body_is_a_chain_does_not_report(sig, _):
 
 
 @fault(
-    "hangs missing",
+    "crashes hangs missing",
     "guarded(chord([s('a')], s('b') | group([s('c'), s('d')])), called('e'))",
     before=(5, 4),
+    # The body's errback fails the body, which as a chain has no id.
+    says="task_id must not be empty",
 )
 def a_body_that_ends_in_a_group_cannot_take_an_errback(sig, _):
     is_guarded = kind(sig) == "chord" and body(sig)["options"].get("link_error")
@@ -255,3 +308,22 @@ def a_body_that_ends_in_a_group_cannot_take_an_errback(sig, _):
 def a_replacing_chain_calls_its_links_twice(sig, case):
     new = plan(sig).get("becomes")
     return case.has_links and new and kind(new) == "chain"
+
+
+@fault(
+    "hangs missing value unended",
+    "s('a', becomes=s('b') | group([s('c'), s('d')]))",
+    before=(5, 7),
+)
+def a_replacing_chain_that_ends_in_a_group_gives_no_result(sig, _):
+    return "becomes" in plan(sig) and is_chain_to_group(plan(sig)["becomes"])
+
+
+@fault(
+    "crashes hangs missing",
+    "guarded(s('a', becomes=s('b') | group([s('c'), s('d')])), sent('e'))",
+    before=(5, 4),
+    says="no attribute 'clone'",
+)
+def a_replacing_chain_that_ends_in_a_group_cannot_take_an_errback(sig, _):
+    return "becomes" in plan(sig) and is_chain_to_group(plan(sig)["becomes"])

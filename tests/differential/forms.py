@@ -1,6 +1,8 @@
 """Questions about the form of a built canvas, and about where in it a failure falls."""
 
-from tests.differential.model import body, kind, parts, plan, steps
+from itertools import pairwise
+
+from tests.differential.model import body, kind, members, parts, plan, steps
 
 
 def within(sig):
@@ -17,10 +19,14 @@ def within(sig):
 def fails(sigs, failures):
     """Tells whether a task in any of them runs and fails."""
     for inner in (inner for sig in sigs for inner in within(sig)):
-        labels = [label for _, label, _ in inner["kwargs"].get("it", ())]
-        if failures & {inner["kwargs"].get("label"), *labels}:
+        if failures & own_labels(inner):
             return True
     return False
+
+
+def own_labels(sig):
+    labels = [label for _, label, _ in sig["kwargs"].get("it", ())]
+    return {sig["kwargs"].get("label"), *labels} - {None}
 
 
 def stages(sig):
@@ -55,3 +61,24 @@ def headers(sig):
     if "becomes" in plan(sig):
         return [stage for stage in stages(sig)[-1:] if kind(stage) == "group"]
     return [sig] if kind(sig) == "chord" else []
+
+
+def failed_headers(sig, failures):
+    """The header that fails and the stages after it, or nothing."""
+    line = cut_off(sig, failures)
+    return line if len(line) > 1 and is_parallel(line[0]) else []
+
+
+def bodies_after_a_replacing_chord(canvas):
+    """The labels of later chords' bodies, to which Celery leaks that chord's group."""
+    found = set()
+    for sig in within(canvas):
+        line = stages(sig)
+        for index, stage in enumerate(line):
+            own = stages(stage) if "becomes" in plan(stage) else []
+            if any(map(is_parallel, own)):
+                for before, after in pairwise(line[index + len(own) :]):
+                    if is_parallel(before) and kind(after) != "chord":
+                        bodies = members(after) if kind(after) == "group" else [after]
+                        found.update(*(own_labels(s) for each in bodies for s in stages(each)))
+    return found

@@ -30,6 +30,8 @@ class Expected:
     failures: set = field(default_factory=set)
     # By label: the value of each task that was replaced.
     replaced: dict = field(default_factory=dict)
+    # The labels of those among them whose replacement is a chain that ends in a group.
+    end_in_groups: set = field(default_factory=set)
     # By label, in the order of the canvas: what led to the task.
     inflows: dict = field(default_factory=dict)
     # By label: the task that added this one to its chord. An adder counts as its own.
@@ -83,6 +85,10 @@ def last(sig):
     if kind(sig) == "chord":
         return last(body(sig))
     return last(steps(sig)[-1]) if kind(sig) == "chain" and steps(sig) else sig
+
+
+def is_chain_to_group(sig):
+    return kind(sig) == "chain" and [kind(step) for step in steps(sig)[-1:]] == ["group"]
 
 
 def serialized(value):
@@ -170,6 +176,8 @@ class Model:
             out = self.run(todo["becomes"], out)
             if out.args:
                 self.expected.replaced[label] = out.args[0]
+                if is_chain_to_group(todo["becomes"]):
+                    self.expected.end_in_groups.add(label)
             # The replacement ends under this task's id.
             return out._replace(senders=frozenset({label}))
         return out._replace(args=(serialized(self.value_of(label, args, todo.get("odd"))),))

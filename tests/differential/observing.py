@@ -24,6 +24,8 @@ class Observation:
     calls: list = field(default_factory=list)
     # The places of the groups in the tree whose id is the `request.group` of some call.
     true_groups: set = field(default_factory=set)
+    # What the tracer has raised outside a body. No result need show it.
+    crashes: list = field(default_factory=list)
 
 
 def text(value):
@@ -122,6 +124,11 @@ def read_stored(c, ids, raisers):
     return found
 
 
+def place(label):
+    """Labels are numbered in the order of the source, so a step that a group leaks to is later."""
+    return int(label[1:] or 0), label
+
+
 class Names:
     """An id is named by the tasks that ran under it, or else by its place in the result tree."""
 
@@ -131,7 +138,7 @@ class Names:
             self.labels[call.get("id")].add(call["label"])
             grouped[call.get("group")].add(call["label"])
         self.names = {node.id: path for path, node in reversed(list(walk(result)))}
-        firsts = {key: min(found, key=lambda n: (len(n), n)) for key, found in grouped.items()}
+        firsts = {key: min(found, key=place) for key, found in grouped.items()}
         self.names |= {key: f"group of {first}" for key, first in firsts.items()}
         self.names |= {key: "/".join(sorted(found)) for key, found in self.labels.items()}
         for key, name in known_ids.items():

@@ -5,6 +5,8 @@ from collections import Counter
 from tests.differential.observing import HANGS, in_order, text
 
 OWN_ERRORS = ("BoomError", "BangError")
+# Once all is quiet, these states last for ever. A replaced task stays at RETRY if it had retried.
+OPEN = "PENDING", "RETRY"
 
 
 def departures(seen, expected):
@@ -12,7 +14,7 @@ def departures(seen, expected):
     if seen.outcome[0] == "refused":
         return {"refused": f"the call raises {seen.outcome[1]}: {seen.outcome[2]}"}
     found = {}
-    for check in of_outcome, of_calls, of_stored, of_tree:
+    for check in of_outcome, of_calls, of_stored, of_tree, of_tracer:
         for symptom, sign in check(seen, expected):
             found.setdefault(symptom, sign)
     return found
@@ -59,6 +61,8 @@ def of_stored(seen, expected):
                 yield "revoked", f"{name} is REVOKED"
             elif state == "FAILURE" and value[0] not in (*OWN_ERRORS, "ChordError"):
                 yield "crashes", f"{name} is stored as {value[0]}: {value[1]}"
+            elif state in OPEN and labels(name) & expected.end_in_groups:
+                yield "unended", f"{name} stays {state}"
             elif state == "SUCCESS":
                 for label in expected.replaced.keys() & labels(name):
                     due = in_order(expected.replaced[label], expected.adders)
@@ -72,10 +76,25 @@ def of_tree(seen, expected):
         if node := todo.pop():
             members = node.get("results", [])
             todo += [node.get("parent"), *members]
-            ran = (labels(member["id"]) & ranks.keys() for member in members)
+            ran = (last_that_ran(member, ranks.keys()) for member in members)
             order = [min(map(ranks.get, found)) for found in ran if found]
             if order != sorted(order):
                 yield "order", f"a group's results are {[member['id'] for member in members]}"
+
+
+def last_that_ran(member, ran):
+    """A failure may have cut a member short, so that only an earlier step tells which it is."""
+    while member:
+        inner = (last_that_ran(each, ran) for each in member.get("results", ()))
+        if found := (labels(member["id"]) & ran).union(*inner):
+            return found
+        member = member.get("parent")
+    return set()
+
+
+def of_tracer(seen, _):
+    for crash in seen.crashes:
+        yield "crashes", f"the tracer raises {crash}"
 
 
 def labels(name):

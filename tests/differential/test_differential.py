@@ -37,6 +37,31 @@ def test_each_fault_of_celery_is_real_and_a_run_is_free_of_it(c):
     assert not report(verdicts), report(verdicts)
 
 
+# Forms that few seeds have. In most, some Celery leaks or loses something.
+ODDITIES = [
+    "chain(s('a', becomes=group([s('b'), s('c')])), s('d'), chord([s('f')], s('g')))",
+    "s('a', retries=1, becomes=chord([s('b', fails='Boom')], s('c'))) | s('d')",
+    "group([s('a') | group([s('b'), s('c')]) | chain(s('d'))])",
+    "linked(s('a', becomes=chain(chord([s('b')], s('c')))), si('l'))",
+    "chain(group([s('a'), s('b')]), s('c', becomes=chord([s('d')], s('f'))), s('g'))",
+    "call(chord([s('a', fails='Boom')], chord([s('b')], s('c'))), link_error=called('e'))",
+    "frozen(stamped(linked(xmap(['m1']), si('l')), red='x'))",
+]
+
+
+def test_a_run_does_what_celery_does_with_rare_forms(c):
+    verdicts = compare(c, ODDITIES)
+    assert not report(verdicts), report(verdicts)
+
+
+def test_a_lone_map_loses_its_options_only_where_the_harness_makes_up_for_that(c):
+    canvas = c.map_item.map([])
+    frozen = canvas.freeze().id
+    assert (canvas.apply_async(queue="unserved").id != frozen) == faults.drops_the_options_of(
+        canvas
+    )
+
+
 # The source, a part of it, what the second execution has in its place, and what gives it away.
 PLANTS = [
     ("s('a', 1) | s('b')", "1", "2", "get()"),

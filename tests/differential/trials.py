@@ -6,11 +6,12 @@ import warnings
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from celery import signals
+from celery import Signature, signals
 
 from celery_tsumugi import Args, InvalidInputError, RunFailedError
-from tests.differential import model
+from tests.differential import faults, model
 from tests.differential.building import build
+from tests.differential.forms import bodies_after_a_replacing_chord
 from tests.differential.observing import Observation, in_order, observe
 from tests.support.cluster import unique
 from tests.support.servers import eventually
@@ -28,6 +29,8 @@ class Log:
         self.offset = self.path.stat().st_size
         self.calls = defaultdict(list)
         self.messages = defaultdict(Counter)
+        # By task id: what Celery's tracer has raised outside the body.
+        self.crashes = {}
 
     def read(self):
         with open(self.path, "rb") as file:
@@ -38,6 +41,8 @@ class Log:
             kind, key, entry = json.loads(line)
             if kind == "call":
                 self.calls[key].append(entry)
+            elif kind == "crash":
+                self.crashes[key] = entry
             else:
                 self.messages[key][entry] += 1
 
@@ -79,8 +84,11 @@ class Trial:
 
     def observe(self):
         self.log.read()
+        leaked = bodies_after_a_replacing_chord(self.copy.canvas)
         calls = self.log.calls[self.id]
+        calls = [call | {"group": None} if call["label"] in leaked else call for call in calls]
         seen = observe(self.c, self.result, calls, self.call.known_ids, self.expected)
+        seen.crashes = [crash for call in calls if (crash := self.log.crashes.get(call.get("id")))]
         return Observation(self.refusal, calls=seen.calls) if self.refusal else seen
 
     def problems(self, seen):
@@ -91,7 +99,11 @@ class PlainTrial(Trial):
     is_durable = False
 
     def send(self, call):
-        return call.canvas.apply_async(call.args, call.kwargs, **call.options)
+        canvas = call.canvas
+        if faults.drops_the_options_of(canvas):
+            # As a step or a member, Celery sends it so too.
+            canvas = Signature(dict(canvas), app=self.c.app)
+        return canvas.apply_async(call.args, call.kwargs, **call.options)
 
     @classmethod
     def execute(cls, c, sources):
@@ -143,5 +155,7 @@ class DurableTrial(Trial):
         except RunFailedError as error:
             # Of several failures, the run names the first in time, and `get()` the first in place.
             is_known = error.message in self.expected.failures or error.type == "ChordError"
-            waited = seen.outcome if is_known and seen.outcome[0] == "raises" else repr(error)
+            # Before 5.7, an empty group that ends a chain is its result, and shows no failure.
+            is_shown = seen.outcome[0] == "raises" or getattr(self.result, "results", None) == []
+            waited = seen.outcome if is_known and is_shown else repr(error)
         return [] if waited == seen.outcome else [f"wait() gives {waited}, get() {seen.outcome}"]

@@ -116,7 +116,7 @@ class Recorder:
 
     def apply(self, kind: str, original: Apply, sig: Any, /, *given: Any, **options: Any) -> Any:
         tail = options.pop("chain", None)
-        if self._sender:
+        if self._sender or _REPLACES in sig.options:
             _mend_links(sig, self.app)
         if sig.task == "celery.chunks" and (kind == "task" or _REPLACES in sig.options):
             steps, result = self._copied_chunks(sig, *given, **options)
@@ -146,7 +146,12 @@ class Recorder:
 
     def splice(self, sig: group) -> None:
         """Celery reverses a group that is directly inside one that it freezes."""
-        sig.tasks = list(_spliced(sig, self.app))
+        members = list(_spliced(sig, self.app))
+        if type(sig.tasks) is list:
+            # Its clones share the list, and learn their members' ids through it.
+            sig.tasks[:] = members
+        else:
+            sig.tasks = members
 
     # One method for each kind of signature. Each gives the steps, and Celery's result.
 
@@ -279,7 +284,7 @@ def _spliced(sig: group, app: Celery) -> Iterator[Signature]:
 
 
 def _mend_links(sig: Signature, app: Celery) -> None:
-    """Prepares a later step, whose links would crash the worker of an older Celery."""
+    """Prepares a later step or a replacement, whose links would crash an older Celery."""
     if errbacks := maybe_list(sig.options.get("link_error")):
         # A clone has them as plain dicts, which before 5.4 a group cannot take.
         sig.options["link_error"] = [maybe_signature(each, app=app) for each in errbacks]
