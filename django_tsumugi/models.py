@@ -4,9 +4,6 @@ from typing import Any
 
 from django.db import models
 
-# The most that every database can index.
-MAX_SUBJECT = 255
-
 
 class NoRows(models.Manager[Any]):
     """Keeps ``dumpdata`` and the like from looking for a table."""
@@ -43,6 +40,15 @@ class Limit(Tableless):
     pass
 
 
+class Overview(Tableless):
+    class Meta(Tableless.Meta):
+        verbose_name_plural = "overview"
+
+
+class Action(Tableless):
+    pass
+
+
 class Submission(models.Model):
     """A form that was posted. `pages.once` keeps it, so that posting it again does nothing."""
 
@@ -50,23 +56,6 @@ class Submission(models.Model):
     received_at = models.DateTimeField(auto_now_add=True, db_index=True)
     # The address that the user was sent on to. It is empty while the action is under way.
     led_to = models.TextField(default="")
-
-    class Meta:
-        default_permissions = ()
-
-
-class Action(models.Model):
-    """What somebody did through the pages or the REST API. `audit` writes it."""
-
-    id = models.BigAutoField(primary_key=True)
-    at = models.DateTimeField(auto_now_add=True)
-    who = models.TextField()
-    # "run", "schedule" or "limit".
-    kind = models.CharField(max_length=16)
-    subject = models.CharField(max_length=MAX_SUBJECT, db_index=True)
-    # Tells a run from the others that have had its id.
-    run_mark = models.CharField(max_length=40, default="")
-    what = models.TextField()
 
     class Meta:
         default_permissions = ()

@@ -18,12 +18,12 @@ class Problem(NamedTuple):
 
 def located(problems: list[tuple[str, str]], given: Any, hint: Any = None) -> list[Problem]:
     """``hint`` is the type that refused ``given``."""
-    aliases = _aliases(hint)
+    aliases = aliases_of(hint)
     found = (Problem(tuple(_walk(place, text, given, aliases)), text) for place, text in problems)
     return list(dict.fromkeys(found))
 
 
-def _aliases(hint: Any) -> dict[str, str]:
+def aliases_of(hint: Any) -> dict[str, str]:
     """Maps each spelling of a field to the one that its JSON Schema has."""
     members = hint, *getattr(hint, "__args__", ())
     fields = {n: f for each in members for n, f in getattr(each, "__pydantic_fields__", {}).items()}

@@ -3,7 +3,8 @@
 from functools import partial, update_wrapper
 from typing import Any
 
-from django_tsumugi.rest.routes import api
+from django_tsumugi.rest import many, overview, runs, schedules  # noqa: F401 (they add routes)
+from django_tsumugi.rest.base import api
 from django_tsumugi.web import outside_transactions
 
 urlpatterns: list[Any] = api.urls[0]

@@ -1,7 +1,8 @@
 """What the pages and the REST API share: who may do what, and how errors map to HTTP."""
 
 import logging
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -32,8 +33,10 @@ Verb = Literal["view", "add", "change", "schedule"]
 V = TypeVar("V", bound=Callable[..., Any])
 
 UNAVAILABLE = 503
-# The longest duration that the library takes.
+# The library's bounds. Its refusals of an option name no field, so ours come first.
 MAX_SECONDS = 36525 * 86400
+MAX_TAGS, MAX_TAG_VALUE = 10, 256
+TAG_NAME = "[A-Za-z0-9_.-]{1,128}"
 _STATUSES: list[tuple[type[TsumugiError], int]] = [
     (NotFoundError, 404),
     (InvalidStateError, 409),
@@ -44,9 +47,11 @@ _STATUSES: list[tuple[type[TsumugiError], int]] = [
 
 
 class RefusedInputError(InvalidInputError):
-    def __init__(self, message: str, places: list[Problem]) -> None:
+    """``places`` lie within the argument that is called ``root``."""
+
+    def __init__(self, message: str, places: list[Problem], root: str = "input") -> None:
         super().__init__(message)
-        self.places = places
+        self.places, self.root = places, root
 
 
 class RunIdConverter(StringConverter):
@@ -71,6 +76,26 @@ def permissions(verb: Verb) -> list[str]:
     return [f"django_tsumugi.{each}_run" for each in verbs]
 
 
+def name_of(request: HttpRequest) -> str:
+    """Who acts: a user, or a token by the name that `rest.auth` has given it."""
+    token = getattr(request, "auth", None)
+    return token if isinstance(token, str) else str(request.user.get_username() or request.user.pk)
+
+
+def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (equals and re.fullmatch(TAG_NAME, name)) or len(value) > MAX_TAG_VALUE:
+            raise InvalidInputError(
+                "write a tag as name=value, such as order=1041. A name has letters, digits, '.', "
+                f"'-' and '_', and a value up to {MAX_TAG_VALUE} characters"
+            )
+        if tags.setdefault(name, value) != value or len(tags) > MAX_TAGS:
+            raise InvalidInputError(f"a run has up to {MAX_TAGS} tags, with one value for each")
+    return tags
+
+
 def status_of(error: TsumugiError) -> int:
     """An error that is not listed is an outage or a wrong set-up, and not the caller's fault."""
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), UNAVAILABLE)
@@ -92,36 +117,31 @@ def schedule_of(flow: Flow[Any, Any] | Workflow[Any, Any], schedule_id: str) -> 
 
 
 @contextmanager
-def checking_input(flow: Flow[Any, Any] | Workflow[Any, Any], input: Any) -> Iterator[None]:
-    """Around a call that validates ``input``. Whatever refuses that becomes `RefusedInputError`."""
+def checking_input(flow: Flow[Any, Any] | Workflow[Any, Any] | None, input: Any) -> Iterator[None]:
+    """Around a call that validates ``input``. It places each problem within that."""
     try:
         yield
     except InvalidInputError as error:
         if not error.problems:
             raise
-        places = located(error.problems, input, flow.input_type)
+        if error.__cause__:
+            # The refusal names only the class, since the message may quote a secret.
+            logger.error("A validator of an input raised.", exc_info=error.__cause__)
+        places = located(error.problems, input, flow and flow.input_type)
         raise RefusedInputError(str(error), places) from error
-    except TsumugiError:
-        raise
-    except Exception as error:
-        # pydantic lets a validator's `KeyError` and the like through.
-        if not _breaks_validation(flow, input):
-            raise
-        logger.exception("A validator of the input of %r raised.", flow.name)
-        # Not its message, which may quote a secret.
-        message = (
-            f"the input of {flow.name!r} was refused: one of its validators raised "
-            f"{type(error).__name__}. The web server's log has the traceback."
-        )
-        raise RefusedInputError(message, [Problem((), message)]) from error
 
 
-def _breaks_validation(flow: Flow[Any, Any] | Workflow[Any, Any], input: Any) -> bool:
+@contextmanager
+def checking_results(results: Mapping[str, Any]) -> Iterator[None]:
+    """Around a call that validates the results of nodes that are to be marked as done."""
     try:
-        flow.validate(input)
-    except Exception:
-        return True
-    return False
+        yield
+    except InvalidInputError as error:
+        for name, result in results.items():
+            if error.problems and str(error).startswith(f"the result of {name!r}"):
+                places = located(error.problems, result)
+                raise RefusedInputError(str(error), places, f"complete.{name}") from error
+        raise
 
 
 def outside_transactions(view: V) -> V:

@@ -18,6 +18,7 @@ Handler = Callable[[HttpRequest], HttpResponse]
 site = admin.AdminSite(name="dashboard")
 site.site_header = site.site_title = "Tsumugi"
 site.site_url = None
+site.register(models.Overview, pages.OverviewAdmin)
 site.register(models.Run, pages.RunAdmin)
 site.register(models.Flow, pages.FlowAdmin)
 site.register(models.Schedule, pages.ScheduleAdmin)
@@ -34,7 +35,7 @@ def token_gate(get_response: Handler) -> Handler:
         if constant_time_compare(request.GET.get("token", ""), settings.DASHBOARD_TOKEN):
             auth.login(request, operator)
             # This also takes the token out of the address bar.
-            return redirect("dashboard:django_tsumugi_run_changelist")
+            return redirect("dashboard:django_tsumugi_overview_changelist")
         if not request.user.is_authenticated:
             return HttpResponseForbidden("Open the address that the dashboard printed.")
         return get_response(request)

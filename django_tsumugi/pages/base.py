@@ -12,8 +12,8 @@ from django.urls import reverse
 from django.utils.text import capfirst
 from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
-from celery_tsumugi import StoreUnavailableError, TsumugiError
-from django_tsumugi.web import UNAVAILABLE, Verb, may, outside_transactions, status_of
+from celery_tsumugi import StoreUnavailableError, TsumugiError, acting_as
+from django_tsumugi.web import UNAVAILABLE, Verb, may, name_of, outside_transactions, status_of
 
 
 class Page:
@@ -39,7 +39,8 @@ def as_admin_view(site: AdminSite, opts: Any, verb: Verb, view: View) -> Callabl
             raise PermissionDenied
         request.current_app = site.name
         try:
-            page = view(request, **parameters)
+            with acting_as(name_of(request)):
+                page = view(request, **parameters)
         except TsumugiError as error:
             page = _problem(error)
         if not isinstance(page, Page):

@@ -1,4 +1,4 @@
-"""The pages that list flows, schedules, limits and the actions taken."""
+"""The pages that list flows, schedules and limits."""
 
 from contextlib import suppress
 
@@ -7,13 +7,10 @@ from django.utils.safestring import mark_safe
 
 from celery_tsumugi import Kind, RunNotFoundError, RunStatus, ScheduleStatus, Workflow
 from celery_tsumugi.graphs import to_svg
-from django_tsumugi import models
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages.base import Page
 from django_tsumugi.pages.runs import MAX_DRAWN
 from django_tsumugi.web import declared
-
-_ACTIONS = 100
 
 
 def flows(request: HttpRequest) -> Page:
@@ -62,15 +59,6 @@ def _with_last_runs(found: list[ScheduleStatus]) -> list[tuple[ScheduleStatus, R
         return None
 
     return [(schedule, last_run(schedule)) for schedule in found]
-
-
-def actions(request: HttpRequest) -> Page:
-    rows = models.Action.objects.order_by("-pk")
-    if (before := request.GET.get("before", "")).isdecimal() and len(before) < 19:
-        rows = rows.filter(pk__lt=int(before))
-    entries = list(rows[: _ACTIONS + 1])
-    older = entries[_ACTIONS - 1].pk if entries[_ACTIONS:] else None
-    return Page("actions", "Actions", entries=entries[:_ACTIONS], older=older)
 
 
 def limits(request: HttpRequest) -> Page:

@@ -1,4 +1,4 @@
-"""The list of runs, and the pages of one run and of one node. Each reads a bounded amount."""
+"""The pages of one run and of one node. Each reads a bounded amount."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,26 +14,28 @@ from celery_tsumugi import (
     Box,
     Kind,
     NodeNotFoundError,
+    NodeState,
     NodeStatus,
     Run,
     RunNotFoundError,
     RunState,
     RunStatus,
-    Tsumugi,
 )
 from celery_tsumugi.graphs import to_svg
 from celery_tsumugi.plain import title_of
-from django_tsumugi import audit
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages.base import Page, link
 
 MAX_DRAWN = 500
-RUNS = 50
 CHILDREN = 50
 STEPS = 200
 _LIVE = (RunState.SCHEDULED, RunState.RUNNING)
+_ENDED = (RunState.FAILED, RunState.COMPLETED)
 _THINNEST_BAR = 0.6
 _CANVAS = Kind.CHAIN, Kind.GROUP
+# Their results come from their children, so only those can be marked as done.
+_OF_CHILDREN = Kind.FAN_OUT, *_CANVAS
+_MARKABLE = NodeState.FAILED, NodeState.STALLED, NodeState.CANCELLED
 
 
 class Row(NamedTuple):
@@ -43,46 +45,6 @@ class Row(NamedTuple):
     width: str = ""
     # In a canvas, what it runs.
     title: str = ""
-
-
-def run_list(request: HttpRequest) -> Page:
-    tsumugi = get_tsumugi()
-    flow, state, group, before = (
-        request.GET.get(name) or None for name in ("flow", "state", "group", "before")
-    )
-    if query := request.GET.get("q", "").strip():
-        wanted = {"flow": flow, "state": state, "group": group}.items()
-        found = _search(tsumugi, query)
-        runs = [run for run in found if all(v in (None, getattr(run, k)) for k, v in wanted)]
-        older = None
-    else:
-        page = tsumugi.page_of_runs(
-            flow=flow, state=state, group=group, before=before, limit=RUNS, detail="none"
-        )
-        runs, older = page.runs, page.next
-    return Page(
-        "runs",
-        "Runs",
-        runs=runs,
-        older=older,
-        query=query,
-        updates_every=2,
-        chosen={"flow": flow, "state": state, "group": group, "before": before},
-        # A canvas is listed under a name that no flow has.
-        flows=sorted({*tsumugi.flows, *(run.flow for run in runs), *filter(None, [flow])}),
-        states=[state.value for state in RunState],
-    )
-
-
-def _search(tsumugi: Tsumugi, query: str) -> list[RunStatus]:
-    """Matches a whole id, a flow's after the colon, or a Celery id. More would take a scan."""
-    found = []
-    for run_id in query, *(f"{name}:{query}" for name in tsumugi.flows):
-        with suppress(RunNotFoundError):
-            found.append(tsumugi.run(run_id).status(detail="none"))
-    with suppress(RunNotFoundError):
-        return found or [tsumugi.run_of(query).status(detail="none")]
-    return found
 
 
 def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
@@ -108,7 +70,7 @@ def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
         flow_is_known=run.flow in get_tsumugi().flows,
         rows=_timeline(_with_canvases(nodes, boxes, is_canvas), boxes),
         more=more,
-        entries=audit.actions_on(status),
+        actions=status.actions[::-1],
     )
 
 
@@ -132,6 +94,9 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page | HttpResponse
         parents=[(run.id, link(request, "run_detail", run.id))],
         node=node,
         key=key,
+        markable=status.state in _ENDED
+        and node.state in _MARKABLE
+        and node.kind not in _OF_CHILDREN,
         graph=_graph(request, run, boxes) if boxes[1:] else None,
         after=next((shape.after for shape in run.graph if shape.id == node.id), ()),
         steps=node.steps[-STEPS:],
@@ -154,8 +119,9 @@ def _run_context(status: RunStatus) -> dict[str, Any]:
         "live": status.state in _LIVE,
         # Somebody else may resume a failed run.
         "updates_every": 1 if status.state in _LIVE else 5 * (status.state is RunState.FAILED),
+        "deletable": is_root and status.state not in _LIVE,
         "resumable": is_root and status.state is RunState.FAILED,
-        "redoable": is_root and status.state in (RunState.FAILED, RunState.COMPLETED),
+        "redoable": is_root and status.state in _ENDED,
     }
 
 

@@ -16,7 +16,7 @@ from django_tsumugi.web import Verb, may, permissions
 
 class Token(HttpBearer):
     def authenticate(self, request: HttpRequest, token: str) -> str | None:
-        """Gives the name by which `audit` knows the caller."""
+        """Gives the name under which the caller's actions are logged."""
         try:
             tokens = api_tokens()
         except ConfigurationError:

@@ -5,20 +5,28 @@ Every reply goes through `plain`, which masks secrets.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Annotated, Any
 
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, JsonResponse
-from ninja import NinjaAPI
+from ninja import NinjaAPI, Query
 from ninja.errors import AuthenticationError, HttpError, ValidationError
 from ninja.parser import Parser
 
-from celery_tsumugi import TsumugiError, UnstorableValueError, ValueTooLargeError, __version__
+from celery_tsumugi import (
+    TsumugiError,
+    UnstorableValueError,
+    ValueTooLargeError,
+    __version__,
+    acting_as,
+)
 from celery_tsumugi.plain import parse_json, plain
 from django_tsumugi.rest import schemas
 from django_tsumugi.rest.auth import access
-from django_tsumugi.web import RefusedInputError, V, Verb, status_of
+from django_tsumugi.web import RefusedInputError, V, Verb, name_of, status_of
+
+Limit = Annotated[int, Query(ge=1, le=500)]
 
 BAD_VALUE = ValueTooLargeError, UnstorableValueError
 # `AuthenticationError` is an `HttpError` only since ninja 1.4.
@@ -45,7 +53,7 @@ def refusal(request: HttpRequest, error: object) -> JsonResponse:
     """Turns every error of a call into one kind of reply: ``detail``, and ``problems``."""
     match error:
         case RefusedInputError():
-            placed = ((".".join(("input", *path)), text) for path, text in error.places)
+            placed = ((".".join((error.root, *path)), text) for path, text in error.places)
             return _error_reply(422, str(error), placed)
         case FieldError():
             return _error_reply(
@@ -105,7 +113,16 @@ def route(method: str, path: str, verb: Verb, replies: dict[int, Any]) -> Callab
         api.api_operation, [method], path_with_slashes, auth=access(verb), response=responses
     )
     # Generated clients name their methods by the operation's id.
-    return lambda view: register(operation_id=view.__name__)(view)
+    return lambda view: register(operation_id=view.__name__)(_in_the_callers_name(view))
+
+
+def _in_the_callers_name(view: Callable[..., Any]) -> Any:
+    @wraps(view)
+    def call(request: HttpRequest, **parameters: Any) -> Any:
+        with acting_as(name_of(request)):
+            return view(request, **parameters)
+
+    return call
 
 
 def reply(value: object, status: int = 200) -> JsonResponse:

@@ -19,6 +19,7 @@ from pydantic import (
     create_model,
 )
 
+import celery_tsumugi
 from celery_tsumugi import (
     AttemptStatus,
     Kind,
@@ -28,7 +29,7 @@ from celery_tsumugi import (
     ScheduleStatus,
     StepStatus,
 )
-from django_tsumugi.web import MAX_SECONDS
+from django_tsumugi.web import MAX_SECONDS, MAX_TAG_VALUE, MAX_TAGS, TAG_NAME
 
 ID = "^[A-Za-z0-9_-]{1,128}$"
 
@@ -51,6 +52,13 @@ Id = Annotated[str, Field(pattern=ID), _OR_NUMBER]
 Text = Annotated[str, Field(min_length=1, max_length=1024), _OR_NUMBER]
 Priority = Annotated[StrictInt, Field(ge=0, le=2**21 - 1)]
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS, allow_inf_nan=False)]
+Tags = Annotated[
+    dict[
+        Annotated[str, Field(pattern=f"^{TAG_NAME}$")],
+        Annotated[str, Field(max_length=MAX_TAG_VALUE), _OR_NUMBER],
+    ],
+    Field(max_length=MAX_TAGS),
+]
 
 
 class Request(BaseModel, extra="forbid"):
@@ -66,6 +74,7 @@ class Start(Request):
     deadline: Annotated[Seconds, Field(gt=0)] | None = Field(None, description="Seconds.")
     delay: Seconds | None = Field(None, description="Seconds.")
     at: AwareDatetime | None = None
+    tags: Tags | None = None
     if_exists: Literal["return", "raise"] = "return"
 
 
@@ -98,7 +107,54 @@ class Cancel(Change):
     )
 
 
-class Resume(Change):
+class Repair(Request):
+    from_node: str | None = None
+    complete: dict[str, Any] | None = Field(
+        default=None, description="By id, the results of failed nodes whose work did happen."
+    )
+    input: Any = Field(default=None, description="If it is present, even as null, the new input.")
+
+
+class Resume(Repair, Change):
+    pass
+
+
+class Backfill(Request):
+    start: AwareDatetime
+    end: AwareDatetime
+
+
+class Filters(BaseModel):
+    search: Text | None = Field(
+        None, description="A tag's value, a task id, or part of a run's id."
+    )
+    flow: Text | None = None
+    state: RunState | None = None
+    group: Text | None = None
+    tag: list[str] = Field([], description="Each as `name=value`.")
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    error_type: Text | None = None
+    waiting: bool | None = None
+    stalled: bool | None = None
+
+
+class Piece(Filters, extra="forbid"):
+    as_of: AwareDatetime | None = None
+    cursor: str | None = Field(None, description="The `next` of the piece before.")
+
+
+class ActionPiece(Piece):
+    as_of: AwareDatetime = Field(
+        description="From `bulk/count`. Runs changed since are left alone."
+    )
+
+
+class CancelPiece(ActionPiece):
+    grace: Seconds | None = None
+
+
+class ResumePiece(ActionPiece):
     from_node: str | None = None
 
 
@@ -117,6 +173,10 @@ class Posted(BaseModel):
 
 class Deleted(BaseModel):
     deleted: bool
+
+
+class Backfilled(BaseModel):
+    started: list[str]
 
 
 class Problem(BaseModel):
@@ -163,21 +223,43 @@ def _reply(name: str, status: type, **overrides: Any) -> Any:
     return create_model(name, **fields)
 
 
+Action = _reply("Action", celery_tsumugi.ActionStatus)
+Awaited = _reply("Awaited", celery_tsumugi.Awaited)
+PlannedNode = _reply("PlannedNode", celery_tsumugi.PlannedNode)
+Count = _reply("Count", celery_tsumugi.RunCount, as_of=datetime)
+Progress = _reply("Progress", celery_tsumugi.Progress)
 Run = _reply(
     "Run",
     RunStatus,
+    actions=list[Action],  # type: ignore[valid-type]
     input=(Any, Field(description="Filled only by `GET runs/<id>`, like `result`.")),
     revision=(str, Field(description="Send it as `if_revision` to act only on the run as it is.")),
 )
 Schedule = _reply("Schedule", ScheduleStatus)
 Attempt = _reply("Attempt", AttemptStatus)
 Step = _reply("Step", StepStatus)
-Node = _reply("Node", NodeStatus, history=list[Attempt], logs=list[LogLine], steps=list[Step])  # type: ignore[valid-type]
+Node = _reply(
+    "Node",
+    NodeStatus,
+    history=list[Attempt],  # type: ignore[valid-type]
+    logs=list[LogLine],
+    steps=list[Step],  # type: ignore[valid-type]
+)
 
 
 class Runs(BaseModel):
     runs: list[Run]  # type: ignore[valid-type]
     next: str | None = Field(description="The `before` of the next page; null at the end.")
+    scanned: int = Field(description="How many runs were looked at.")
+    scanned_to: datetime | None = Field(
+        description="If the scan met its bound, how far back it got."
+    )
+    partly_scanned: list[str] = Field(description="Runs too large to be searched for a task id.")
+
+
+class Overview(BaseModel):
+    flows: list[celery_tsumugi.FlowSummary]
+    findings: list[celery_tsumugi.Finding]
 
 
 class Nodes(BaseModel):

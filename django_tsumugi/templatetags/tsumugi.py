@@ -1,7 +1,8 @@
 """How the pages show states, times and values. Stored text always goes through a mask."""
 
 import json
-from datetime import UTC, datetime
+from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
@@ -10,12 +11,13 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join, strip_tags
 
-from celery_tsumugi import Kind, NodeState, NodeStatus, RunStatus
+from celery_tsumugi import ActionStatus, AttemptStatus, Kind, NodeState, NodeStatus, RunStatus
 from celery_tsumugi.plain import (
     largest_units,
     plain,
     plain_text,
     seconds_between,
+    seconds_taken,
     shortened,
     tone_of,
 )
@@ -26,6 +28,23 @@ register.filter("tone", tone_of)
 _MAX_VALUE = 20_000
 _MAX_SUMMARY = 300
 _NOUNS = {Kind.CHAIN: ("step", "steps"), Kind.GROUP: ("member", "members")}
+_DEEDS = {
+    "start": "Started",
+    "cancel": "Cancelled",
+    "resume": "Resumed",
+    "delete": "Deleted",
+    "send": "Sent",
+    "post": "Posted",
+    "pause": "Paused",
+    "unpause": "Unpaused",
+    "backfill": "Started by a backfill",
+    "run_schedule": "Started",
+    "upsert_schedule": "Set the schedule",
+    "remove_schedule": "Deleted the schedule",
+    "pause_schedule": "Paused the schedule",
+    "unpause_schedule": "Unpaused the schedule",
+    "move_broker": "Moved to another broker",
+}
 _FINISHED = (
     NodeState.COMPLETED,
     NodeState.SKIPPED,
@@ -46,8 +65,8 @@ def nonce_attribute(context: template.Context) -> str:
 @register.simple_tag(takes_context=True)
 def query_with(context: template.RequestContext, **changes: str | None) -> str:
     """Stands in for ``{% querystring %}``, which came with Django 5.1. None removes a parameter."""
-    parameters = context.request.GET.dict() | changes
-    query = urlencode({name: value for name, value in parameters.items() if value is not None})
+    parameters = dict(context.request.GET.lists()) | {n: [v] for n, v in changes.items()}
+    query = urlencode([(name, v) for name, values in parameters.items() for v in values if v])
     return query and f"?{query}"
 
 
@@ -78,6 +97,12 @@ def pretty(value: object) -> str:
 
 
 @register.filter
+def pairs(tags: Mapping[str, str]) -> list[tuple[str, str]]:
+    """In a template, ``tags.items`` would give a tag that is called so."""
+    return list(tags.items())
+
+
+@register.filter
 def number(count: int) -> str:
     return f"{count:,}"
 
@@ -93,8 +118,7 @@ def moment(at: datetime | None, zone: str | None = None) -> str:
     """In Django's current zone, unless another is given. Either way it is named."""
     if at is None:
         return "-"
-    # Without USE_TZ, the database gives times without a zone.
-    local = timezone.localtime(at.astimezone(UTC), ZoneInfo(zone) if zone else None)
+    local = timezone.localtime(at, ZoneInfo(zone) if zone else None)
     return format_html(
         '<time datetime="{}" title="{}">{} <span class="zone">{}</span></time>',
         local.isoformat(),
@@ -117,15 +141,34 @@ def moment_text(at: datetime) -> str:
 
 @register.filter
 def duration(status: Any) -> str:
-    """How long a run, a node or an attempt took, or has taken so far."""
+    """How long a run, a node or an attempt took, or has so far. Waiting for a resume is no work."""
     if status.started_at is None:
         return "-"
-    seconds = seconds_between(status.started_at, status.finished_at)
+    if isinstance(status, AttemptStatus):
+        seconds = seconds_between(status.started_at, status.finished_at)
+    else:
+        seconds = seconds_taken(status) or 0
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 60:
         return f"{seconds:.1f} s"
     return " ".join(map(str, largest_units(seconds)))
+
+
+@register.filter
+def deed(action: ActionStatus) -> str:
+    """Such as "Resumed (from node: charge)"."""
+    details = {**action.details.get("filters", {}), **action.details}
+    said = [
+        name.replace("_", " ") + ("" if value is True else f": {_inline(value)}")
+        for name, value in plain(details).items()
+        if name != "filters"
+    ]
+    return _DEEDS.get(action.name, action.name) + (f" ({', '.join(said)})" if said else "")
+
+
+def _inline(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 @register.filter

@@ -79,10 +79,11 @@ def operator(client_of):
 
 @pytest.fixture
 def log(shop):
-    """Gives the actions taken, oldest first."""
-    from django_tsumugi.models import Action
+    """Gives the admin's log, oldest first."""
+    from django.contrib.admin.models import LogEntry
 
-    return lambda: list(Action.objects.order_by("pk").values_list("who", "subject", "what"))
+    fields = "user__username", "object_id", "change_message"
+    return lambda: list(LogEntry.objects.order_by("pk").values_list(*fields))
 
 
 @pytest.fixture

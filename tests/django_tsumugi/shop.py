@@ -92,6 +92,10 @@ def links_of(response):
     return [html.unescape(link) for link in re.findall(r'<a [^>]*href="([^"]*)"', response.text)]
 
 
+def listed(response):
+    return re.findall(r'name="run" value="([^"]*)"', response.text)
+
+
 def next_page(response):
     found = re.search(r'href="([^"]*)" rel="next"', response.text)
     return found and response.request["PATH_INFO"] + html.unescape(found[1])

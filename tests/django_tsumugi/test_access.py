@@ -23,17 +23,26 @@ PAGES = [
     ("view", "schedule/", None),
     ("view", "limit/", None),
     ("view", "action/", None),
+    ("view", "overview/", None),
+    ("add", "schedule/remind/daily/backfill/", {"start": "2025-12-30", "end": "2025-12-30"}),
+    ("change", "schedule/remind/daily/pause/", {}),
+    ("change", "schedule/remind/paused/unpause/", {}),
+    ("change", "run/checkout:failed/correct/", {"customer": "Bo"}),
+    ("change", "run/checkout:failed/node/charge/complete/", {}),
+    ("change", "run/checkout:failed/delete/", {}),
+    ("change", "run/matching/resume/", {}),
     ("add", "run/add/", None),
     ("add", "run/add/checkout/", {"customer": "Bo"}),
     ("add", "schedule/remind/daily/run/", {}),
     ("change", "run/checkout:failed/resume/", {}),
-    ("change", "run/approved:waiting/send/", {"name": "other"}),
+    ("change", "run/approved:waiting/send/", {"name": "approval"}),
     ("change", "run/approved:waiting/post/", {"topic": "other"}),
     ("change", "run/approved:waiting/cancel/", {}),
     ("change", "run/bulk/", {"action": "resume", "run": "checkout:failed", "confirmed": "yes"}),
     ("change", "limit/label/pause/", {}),
     ("change", "limit/charge/unpause/", {}),
 ]
+LATER = {"as_of": "2027-01-01T00:00:00Z"}
 ROUTES = [
     ("view", "openapi.json", None),
     ("view", "flows", None),
@@ -41,6 +50,22 @@ ROUTES = [
     ("view", "runs/checkout:failed", None),
     ("view", "runs/checkout:failed/nodes", None),
     ("view", "runs/checkout:failed/nodes/labels:0", None),
+    ("view", "runs/checkout:failed/awaited", None),
+    ("view", "overview", None),
+    ("view", "actions", None),
+    ("view", "bulk/count", {}),
+    ("change", "bulk/cancel", LATER),
+    ("change", "bulk/resume", LATER),
+    ("change", "bulk/delete", LATER),
+    ("change", "runs/checkout:failed/preview-resume", {}),
+    ("change", "DELETE runs/checkout:failed", {}),
+    ("change", "schedules/remind/daily/pause", {}),
+    ("change", "schedules/remind/paused/unpause", {}),
+    (
+        "add",
+        "schedules/remind/daily/backfill",
+        dict.fromkeys(("start", "end"), "2025-12-30T00:00Z"),
+    ),
     ("view", "schedules", None),
     ("both", "PUT schedules/remind/daily", {"cron": "@hourly"}),
     ("change", "DELETE schedules/remind/daily", {}),
@@ -58,6 +83,8 @@ def writes(shop):
     """Gives the number of writes to the store since it was last called."""
     shop.failed(), shop.waiting()
     shop.remind.upsert_schedule("daily", cron="@daily")
+    shop.remind.upsert_schedule("paused", cron="@daily")
+    shop.remind.pause_schedule("paused")
     shop.tsumugi.pause("charge")
 
     def count():
@@ -66,6 +93,21 @@ def writes(shop):
 
     count()
     return count
+
+
+@pytest.fixture
+def actors(shop):
+    """Gives the names that the store has for any action."""
+
+    def names():
+        of_runs = (action for run in shop.tsumugi.runs() for action in run.actions)
+        return {action.by for action in (*of_runs, *shop.tsumugi.actions())}
+
+    return names
+
+
+def changes(verb, path):
+    return verb != "view" and "preview" not in path
 
 
 def call(client, path, body, **options):
@@ -89,7 +131,7 @@ def test_the_tables_above_cover_every_route(shop):
 
 
 @pytest.mark.parametrize(("verb", "path", "form"), PAGES)
-def test_a_page_needs_its_permission(client_of, writes, log, verb, path, form):
+def test_a_page_needs_its_permission(client_of, writes, log, actors, verb, path, form):
     for name in PEOPLE:
         client = client_of(name)
         replies = [client.get(ADMIN + path)]
@@ -112,29 +154,29 @@ def test_a_page_needs_its_permission(client_of, writes, log, verb, path, form):
         tab = bulk_tab(least, form["action"], form["run"]) if is_bulk else Tab(least, ADMIN + path)
         assert tab.submit(form, follow=True).status_code == 200
         assert writes()
-        assert len(log()) == 1
+        assert actors() == {"starter" if verb == "add" else "fixer"}
 
 
 @pytest.mark.parametrize(("verb", "path", "body"), ROUTES)
-def test_a_route_needs_its_permission(client_of, writes, log, verb, path, body):
+def test_a_route_needs_its_permission(client_of, writes, actors, verb, path, body):
     for name in set(PEOPLE) - ALLOWED[verb]:
         reply = call(client_of(name, enforce_csrf_checks=name == "anonymous"), path, body)
         assert reply.status_code == (401 if name == "anonymous" else 403), name
     assert writes() == 0
     least = {"view": "viewer", "add": "starter", "change": "fixer", "both": "operator"}[verb]
     assert call(client_of(least), path, body).status_code in (200, 201)
-    assert [who for who, _, _ in log()] == [least] * (verb != "view")
+    assert list(actors()) == [least] * changes(verb, path)
 
 
 @pytest.mark.parametrize(("verb", "path", "body"), ROUTES)
-def test_a_token_opens_a_route_without_csrf(writes, log, verb, path, body):
+def test_a_token_opens_a_route_without_csrf(writes, actors, verb, path, body):
     client = Client(enforce_csrf_checks=True)
     for wrong in "Bearer", "Bearer ", f"Bearer {TOKEN[:-1]}", "Bearer é", f"Basic {TOKEN}":
         reply = call(client, path, body, headers={"Authorization": wrong})
         assert (reply.status_code, reply["WWW-Authenticate"]) == (401, "Bearer")
     reply = call(client, path, body, headers={"Authorization": f"Bearer {TOKEN}"})
     assert reply.status_code in (200, 201)
-    assert [who.split()[0] for who, _, _ in log()] == ["token"] * (verb != "view")
+    assert [who.split()[0] for who in actors()] == ["token"] * changes(verb, path)
 
 
 @pytest.mark.parametrize(("tokens", "sent"), [(None, "None"), ([""], ""), ("abc", "a"), ([], "")])

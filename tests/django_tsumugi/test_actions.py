@@ -21,12 +21,12 @@ from tests.django_tsumugi.shop import (
 
 def test_start_builds_the_input_from_the_form(shop, operator, log):
     form = {"customer": "Bo", "parcels": "", "speed": '"fast"', "gift": "true", "card": "hunter2"}
-    form |= {"address": '{"city": "Kobe"}', "_id": "7", "_group": "west"}
+    form |= {"address": '{"city": "Kobe"}', "_id": "7", "_group": "west", "_tags": "a=1\r\nb=2"}
     assert submit(operator, f"{RUNS}add/checkout/", form).url == f"{RUNS}checkout:7/"
     status = shop.tsumugi.run("checkout:7").status()
     address = Address(city="Kobe")
     expected = Order(customer="Bo", speed="fast", gift=True, card="hunter2", address=address)
-    assert (status.input, status.group) == (expected, "west")
+    assert (status.input, status.group, status.tags) == (expected, "west", {"a": "1", "b": "2"})
     assert log() == [("operator", "checkout:7", "Started")]
     assert "already exists" in errors_of(submit(operator, f"{RUNS}add/checkout/", form))["_id"]
 
@@ -110,7 +110,7 @@ def test_resume_and_resume_from_a_node(shop, operator, log):
         shop.settle()
         assert (run.status().state, run.node("charge").attempts) == ("COMPLETED", attempts)
     assert [entry[2] for entry in log()] == ["Resumed", "Resumed from charge"]
-    assert "operator Resumed from charge" in text_of(operator.get(f"{RUNS}{run.id}/"))
+    assert "operator Resumed (from node: charge)" in text_of(operator.get(f"{RUNS}{run.id}/"))
     offer = next(u for u in links_of(operator.get(f"{RUNS}{run.id}/node/ship/")) if "resume" in u)
     assert '<option value="ship" selected>' in operator.get(offer).text
 
@@ -149,6 +149,44 @@ def test_an_event_for_a_run_that_has_changed_comes_back_as_it_was_typed(shop, op
     assert tab.submit({"name": "go", "value": '"weft"'}).status_code == 302
 
 
+def test_the_event_form_offers_what_is_awaited_and_questions_anything_else(shop, operator, api):
+    run = shop.waiting()
+    assert api("GET", f"runs/{run.id}/awaited")["events"] == ["approval"]
+    tab = Tab(operator, f"{RUNS}{run.id}/send/")
+    assert '<option value="approval">' in tab.page.text
+    assert 'name="name" value="approval"' in tab.page.text
+    tab = tab.refused({"name": "aproval"})
+    assert "does not wait for this" in errors_of(tab.page)["name"]
+    assert run.status().actions == []
+    assert tab.submit({"name": "aproval", "anyway": "on"}).status_code == 302
+
+
+def test_a_delete_acts_once_and_only_on_the_run_that_was_seen(shop, operator, log):
+    url = f"{RUNS}{shop.failed().id}/delete/"
+    tab, old = Tab(operator, url), Tab(operator, url)
+    assert [tab.submit().url for _ in range(2)] == [RUNS] * 2
+    shop.settle()
+    later = shop.failed()
+    assert "is a new run" in text_of(old.submit(follow=True))
+    assert (later.status().state, len(log())) == ("FAILED", 1)
+
+
+def test_a_schedule_is_paused_and_backfilled_in_its_own_zone(shop, operator, api):
+    shop.remind.upsert_schedule("daily", cron="0 9 * * *", tz="Asia/Tokyo")
+    url = f"{ADMIN}schedule/remind/daily/"
+    assert "PAUSED" in text_of(submit(operator, f"{url}pause/", follow=True))
+    assert "already paused" in text_of(submit(operator, f"{url}pause/", follow=True))
+    assert api("POST", "schedules/remind/daily/unpause")["is_paused"] is False
+    days = {"start": "2025-12-29 09:00", "end": "2025-12-30 09:00"}
+    assert errors_of(submit(operator, f"{url}backfill/", days | {"end": "2025-01-01"})).keys() == {
+        "end"
+    }
+    assert "Backfilled 2 runs" in text_of(submit(operator, f"{url}backfill/", days, follow=True))
+    days = {"start": "2025-12-29T00:00:00Z", "end": "2025-12-31T00:00:00Z"}
+    assert len(api("POST", "schedules/remind/daily/backfill", days)["started"]) == 1
+    assert [run.scheduled_for.day for run in shop.tsumugi.runs()] == [31, 30, 29]
+
+
 def test_post(shop, operator, log):
     @shop.rig.workflow
     def chat(first, step):
@@ -185,7 +223,7 @@ def test_bulk_asks_first_and_passes_over_runs_that_it_cannot_change(
     assert len(log()) == 1
 
 
-def test_bulk_knows_only_its_two_actions(shop, operator):
+def test_bulk_knows_only_its_own_actions(shop, operator):
     form = {"action": "wait", "run": shop.waiting().id, "confirmed": "yes"}
     assert "Choose an action" in text_of(operator.post(f"{RUNS}bulk/", form, follow=True))
 

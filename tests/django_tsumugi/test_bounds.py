@@ -8,7 +8,7 @@ from django.test import Client
 
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Member
-from tests.django_tsumugi.shop import RUNS, TOKEN, next_page, text_of
+from tests.django_tsumugi.shop import ADMIN, RUNS, TOKEN, next_page, text_of
 
 MANY = 100_000
 
@@ -28,7 +28,7 @@ def cost(shop, operator, monkeypatch):
 
     def measure(path):
         tally.items = 0
-        client = operator if path.startswith(RUNS) else Client()
+        client = operator if path.startswith(ADMIN) else Client()
         page = client.get(path, headers={"Authorization": f"Bearer {TOKEN}"})
         assert page.status_code == 200
         print(f"{tally.items} items for {path}")
@@ -52,7 +52,10 @@ def test_the_list_of_100_000_runs(shop, cost):
         assert page.text.count('name="run"') == 50
         assert items < 1000, query
     assert "remind:77777" in text_of(cost(f"{RUNS}?q=77777")[0])
-    assert cost(f"{RUNS}?q=77777")[1] < 50
+    page, items = cost(f"{RUNS}?q=nowhere")
+    assert "has looked at 10,000 runs" in text_of(page)
+    assert items < 11_000
+    assert cost(f"{ADMIN}overview/")[1] < 13_000
     assert cost("/api/runs")[1] < 1000
 
     # No index serves this pair, so the page sifts for a while and then offers to go on.

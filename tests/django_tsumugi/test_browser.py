@@ -63,7 +63,7 @@ def demo(browser, environment):
             page.get_by_label("Username").fill("admin")
             page.get_by_label("Password").first.fill(found[2])
             page.get_by_role("button", name="Log in").click()
-            expect(page.locator("#runs")).to_be_visible()
+            expect(page.locator("#summary")).to_be_visible()
             cookies = page.context.storage_state()
         yield found[1], cookies
 
@@ -111,7 +111,7 @@ def test_start_watch_it_fail_read_the_traceback_resume_and_see_it_complete(page)
     expect(traceback).to_contain_text('raise ConnectionError("the payment gateway answered 502')
 
     page.get_by_role("link", name="Resume the run").click()
-    page.get_by_role("button", name="Resume").click()
+    page.get_by_role("button", name="Resume", exact=True).click()
     expect(page.locator("#state")).to_have_text("COMPLETED")
     expect(node(page, "charge")).to_contain_text("COMPLETED · 3 attempts")
     expect(page.locator("#values")).to_contain_text("7 parcels are on their way to Eri")
@@ -211,7 +211,7 @@ def test_a_long_id_widens_no_page(page):
     page.goto(f"run/{run_id}/")
     expect(page.locator("#state")).to_have_text("FAILED")
     paths = [f"run/{run_id}/{rest}" for rest in ("", "resume/", "node/charge/", "node/labels/")]
-    paths += ["run/", "run/add/checkout/", "flow/checkout/", "schedule/", "limit/", "action/"]
+    paths += ["run/", "run/add/checkout/", "flow/checkout/", "schedule/", "limit/", "overview/"]
     too_wide = """() => [...document.querySelectorAll("html, #content-start, .scroll")]
         .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.className)"""
     for path in paths:
@@ -219,6 +219,43 @@ def test_a_long_id_widens_no_page(page):
         for width in 375, 1280:
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate(too_wide) == [], (path, width)
+
+
+def test_from_the_overview_to_a_charge_that_did_go_through(page):
+    order = {"customer": "Gen", "flaky_gateway": True}
+    run_id = call(page, "runs", flow="checkout", input=order, tags={"order": 2077})["id"]
+    page.goto("overview/")
+    page.get_by_label("Find a run").fill("2077")
+    page.keyboard.press("Enter")
+    expect(page.locator("#rows")).to_contain_text("FAILED")
+    page.get_by_role("link", name=run_id).click()
+    page.get_by_role("link", name="Resume", exact=True).click()
+    expect(page.locator("#plan")).not_to_contain_text("reserve")
+    page.get_by_label("Also redo").select_option("reserve")
+    expect(page.locator("#plan")).to_contain_text("reserve")
+    page.get_by_role("link", name="Go back").click()
+    node(page, "charge").click()
+    page.get_by_role("link", name="Mark as done").click()
+    page.get_by_label("Its result").fill('"receipt-17"')
+    page.get_by_role("button", name="Mark").click()
+    expect(page.locator("#state")).to_have_text("COMPLETED")
+    expect(page.locator("#entries")).to_contain_text("admin")
+
+
+@pytest.mark.slow
+def test_all_that_match_goes_on_after_a_lost_piece_and_ends_by_itself(page):
+    for _ in range(105):
+        call(page, "runs", flow="follow_up", input="Hana", delay=3600, tags={"batch": 7})
+    page.goto("run/?tag=batch%3D7")
+    page.get_by_role("link", name="Cancel all").click()
+    expect(page.locator("#tally")).to_contain_text("105 runs match")
+    expect(page.locator("#broken")).to_be_hidden()
+    page.route(page.url, lambda route: route.fulfill(status=503), times=1)
+    page.get_by_role("button", name="Cancel them").click()
+    expect(page.locator("#broken")).to_be_visible()
+    page.get_by_role("button", name="Continue").click()
+    expect(page.locator("#tally")).to_contain_text("Cancelled 105 of 105")
+    expect(page.get_by_role("button", name="Continue")).to_be_hidden()
 
 
 def test_bulk_cancel(page):
@@ -269,6 +306,8 @@ def test_the_graph_follows_the_admins_theme(page):
 def test_a_double_click_makes_one_run_with_no_javascript(browser, demo, path):
     site, cookies = demo
     with browser.new_page(base_url=site, storage_state=cookies, java_script_enabled=False) as page:
+        # The button is clicked by its place, so it must be on the screen.
+        page.set_viewport_size({"width": 1280, "height": 1400})
         page.goto(f"admin/django_tsumugi/{path}")
         if path.startswith("run"):
             page.get_by_label("Customer").fill("Eri")

@@ -35,7 +35,9 @@ def test_the_pages_open_only_behind_the_printed_token(tmp_path):
         assert browser.get(found[0].strip(), headers={"Host": "other.test"}).status_code == 400
 
         page = browser.get(found[0].strip())
-        assert page.url == f"{site}/django_tsumugi/run/"
+        assert page.url == f"{site}/django_tsumugi/overview/"
+        assert "Workers: none is alive" in page.text
+        page = browser.get(f"{site}/django_tsumugi/run/")
         assert "remind:1" in page.text
         for asset in re.findall(r'"(/static/[^"]+)"', page.text):
             assert browser.get(site + asset).status_code == 200

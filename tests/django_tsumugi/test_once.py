@@ -149,7 +149,7 @@ def test_a_refused_form_keeps_the_revision_that_it_was_shown_for(shop, operator)
     tab = Tab(operator, f"{RUNS}{run.id}/resume/")
     run.resume("ship")
     shop.settle()
-    tab.refused({"from_node": "gone"}).submit({"from_node": "charge"})
+    tab.refused({"_token": "expired"}).submit({"from_node": "charge"})
     assert run.status().resumes == 1
 
 

@@ -5,15 +5,20 @@ from celery import Celery
 from django.test import override_settings
 
 from celery_tsumugi import Tsumugi
-from tests.django_tsumugi.shop import RUNS, Tab, hidden_of, links_of, next_page, submit, text_of
+from tests.django_tsumugi.shop import (
+    RUNS,
+    Tab,
+    hidden_of,
+    links_of,
+    listed,
+    next_page,
+    submit,
+    text_of,
+)
 from tests.support.features import POSTGRES_DRIVER
 from tests.support.servers import free_port
 
 ADMIN = "/admin/django_tsumugi/"
-
-
-def listed(response):
-    return re.findall(r'name="run" value="([^"]*)"', response.text)
 
 
 def test_the_list_tells_how_each_run_stands(shop, operator):
@@ -32,7 +37,16 @@ def test_the_list_tells_how_each_run_stands(shop, operator):
         ({"group": "x&y"}, ["checkout:b", "remind:a"]),
         ({"group": "x&y", "flow": "remind"}, ["remind:a"]),
         ({"q": " checkout:a "}, ["checkout:a"]),
-        ({"q": "a"}, ["checkout:a", "remind:a"]),
+        ({"q": "a"}, ["remind:a", "checkout:a"]),
+        ({"q": "ECKOU"}, ["checkout:b", "checkout:a"]),
+        ({"q": "ECKOU", "group": "x&y"}, ["checkout:b"]),
+        ({"q": "1041"}, ["checkout:b", "remind:a"]),
+        ({"tag": "order=1041"}, ["checkout:b", "remind:a"]),
+        ({"tag": ["order=1041", "items=a=b", ""]}, ["remind:a"]),
+        ({"error": "ConnectionError"}, ["checkout:a"]),
+        ({"state": "active", "flow": "checkout"}, ["checkout:b"]),
+        ({"since": "2026-01-01 00:00:03"}, ["checkout:b", "remind:a"]),
+        ({"until": "2026-01-01T09:00:03+09:00"}, ["checkout:a"]),
         ({"q": "no\0such"}, []),
         ({"q": "checkout:a", "state": "COMPLETED"}, []),
         ({"q": "checkout:a", "state": "FAILED"}, ["checkout:a"]),
@@ -40,9 +54,89 @@ def test_the_list_tells_how_each_run_stands(shop, operator):
 )
 def test_filters_and_search(shop, operator, query, expected):
     shop.failed("a")
-    shop.remind.start(id="a", group="x&y")
-    shop.checkout.start({"customer": "Bo"}, id="b", group="x&y")
+    shop.remind.start(id="a", group="x&y", tags={"order": 1041, "items": "a=b"})
+    shop.checkout.start({"customer": "Bo"}, id="b", group="x&y", tags={"order": 1041})
     assert listed(operator.get(RUNS, query)) == expected
+
+
+def test_a_run_is_found_by_a_task_id_and_by_the_link_on_its_tag(shop, operator):
+    run, _ = shop.remind.start(tags={"items": "a&b"}), shop.remind.start()
+    assert listed(operator.get(RUNS, {"q": run.node("main").task_id})) == [run.id]
+    link = next(link for link in links_of(operator.get(f"{RUNS}{run.id}/")) if "?tag=" in link)
+    assert listed(operator.get(link)) == [run.id]
+
+
+def test_the_list_says_what_each_run_waits_for(shop, operator):
+    shop.waiting(), shop.remind.start()
+    text = text_of(operator.get(RUNS))
+    assert "Waits for the event 'approval'" in text
+    assert "Waits for a worker on queue" in text
+
+
+def test_a_redo_is_marked_and_the_wait_for_it_is_no_work(shop, operator):
+    shop.broken = False
+    run = shop.checkout.start({"customer": "Ann"})
+    shop.rig.pass_time(3600)
+    run.resume("charge")
+    shop.settle()
+    assert "Duration 0 ms" in text_of(operator.get(f"{RUNS}{run.id}/"))
+    text = text_of(operator.get(f"{RUNS}{run.id}/node/charge/"))
+    assert "Duration 0 ms" in text
+    assert "Attempt 1: completed before any resume; redone" in text
+
+
+def test_a_subflows_failed_children_show_on_its_parent(shop, operator):
+    @shop.rig.flow
+    def inner(f):
+        f.fan_out("each", shop.rig.boom, over=lambda i, d: [1, 2], max_failures=None)
+
+    @shop.rig.flow
+    def outer(f):
+        f.subflow("below", inner)
+
+    run = outer.start()
+    shop.settle()
+    page = operator.get(f"{RUNS}{run.id}/")
+    assert 'class="node tone-partial" data-node="below"' in page.text
+    assert f"{run.node('below').child_run_id} , 2 failed" in text_of(page)
+
+
+def test_the_overview_leads_to_what_is_wrong(shop, operator, api):
+    failed, waiting, active = shop.failed(), shop.waiting(), shop.remind.start()
+    shop.tsumugi.pause("charge")
+    page = operator.get(f"{ADMIN}overview/")
+    text = text_of(page)
+    for said in (
+        "charge is paused.",
+        "1 run has failed",
+        "checkout 0 0 1 1 \N{MULTIPLICATION SIGN} ConnectionError",
+    ):
+        assert said in text
+    leads_to = {link.rpartition("&")[2]: link for link in links_of(page) if "&" in link}
+    assert {name: listed(operator.get(link)) for name, link in leads_to.items()} == {
+        "state=FAILED": [failed.id],
+        "error=ConnectionError": [failed.id],
+        "state=waiting": [waiting.id],
+        "state=active": [active.id],
+    }
+    reply = api("GET", "overview")
+    assert {flow["flow"]: flow["failed"] for flow in reply["flows"]}["checkout"] == 1
+    assert "paused" in [finding["kind"] for finding in reply["findings"]]
+
+
+def test_the_overview_leads_to_a_stalled_node_that_can_be_marked_as_done(shop, operator):
+    @shop.rig.flow
+    def once(f):
+        f.node("charge", shop.rig.echo)
+
+    run = once.start()
+    shop.rig.claim()
+    shop.rig.dispatch_ids.clear()
+    shop.rig.pass_time(60)
+    url = f"{RUNS}{run.id}/node/charge/"
+    assert url in links_of(operator.get(f"{ADMIN}overview/"))
+    assert listed(operator.get(RUNS, {"state": "stalled"})) == [run.id]
+    assert any("/complete/" in link for link in links_of(operator.get(url)))
 
 
 def test_paging_keeps_the_filter(shop, operator):
@@ -99,6 +193,8 @@ def test_a_node_shows_each_attempt_with_its_traceback_logs_and_progress(shop, op
     text = text_of(operator.get(f"{RUNS}{run.id}/node/charge/"))
     attempts = [("3", "completed"), ("2", "failed"), ("1", "failed")]
     assert re.findall(r"Attempt (\d): (\w+)", text) == attempts
+    assert "completed after resume 1; this one stands" in text
+    assert text.count("failed before any resume") == 2
     assert text.count("raise ConnectionError(") == 2
     assert text.count("charging Ann") == 3
     assert 'Payload { "customer": "Ann", "card": "**********" }' in text
@@ -173,7 +269,7 @@ def test_every_time_names_its_zone(shop, operator):
     assert "2026-01-02 09:00:00 JST" in text_of(operator.get(f"{ADMIN}schedule/"))
     run = shop.failed()
     submit(operator, f"{RUNS}{run.id}/resume/")
-    for path in "run/", f"run/{run.id}/", f"run/{run.id}/node/charge/", "action/":
+    for path in "run/", f"run/{run.id}/", f"run/{run.id}/node/charge/":
         with override_settings(TIME_ZONE="America/Sao_Paulo"):
             zones = re.findall(r"\d\d:\d\d:\d\d ?(\S*)", text_of(operator.get(ADMIN + path)))
         assert "UTC-03" in zones
@@ -225,7 +321,11 @@ def test_a_huge_value_is_cut(shop, operator):
         ("run/checkout:failed/node/chrage/", 404, "did you mean 'charge'"),
         ("run/checkout:failed/?after=x", 404, "no declared node 'x'"),
         ("run/?before=checkout:gone", 404, "it may be deleted"),
-        ("run/?state=failed", 422, "did you mean"),
+        ("run/?state=failed", 422, "State: Select a valid choice"),
+        ("run/?tag=1041", 422, "Tag: Write a tag as name=value"),
+        ("run/?since=0001-01-01T00:00%2B09:00", 422, "Created since: Enter a date"),
+        ("run/matching/cancel/?until=soon", 422, "Created before: Enter a date"),
+        ("run/matching/wait/", 404, "No action 'wait'"),
         ("run/add/echo/", 404, "No flow or workflow 'echo'"),
         ("schedule/remind/gone/run/", 404, "no schedule 'gone'"),
     ],
@@ -240,7 +340,9 @@ def test_a_store_that_is_down_gives_a_clear_page(operator):
     tsumugi = Tsumugi(Celery(backend=backend, set_as_current=False))
     tsumugi.define_workflow("remind")
     with override_settings(TSUMUGI_APP=tsumugi):
-        pages = [operator.get(ADMIN + path) for path in ("run/", "run/a:b/", "schedule/", "limit/")]
+        pages = [
+            operator.get(ADMIN + path) for path in ("run/", "run/a:b/", "schedule/", "overview/")
+        ]
         for page in *pages, submit(operator, f"{RUNS}add/remind/"):
             assert "The store is unavailable" in text_of(page, 503)
             assert "hunter2" not in page.text

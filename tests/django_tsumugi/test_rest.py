@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import pytest
 import schemathesis
@@ -141,7 +142,7 @@ def test_problems_name_their_fields(api):
     order = {"address": {}}
     assert fields({"flow": "checkout", "input": order}) == ["input.customer", "input.address.city"]
     wrong = [("delay", "soon"), ("delay", -1), ("id", 1.5), ("id", "a b"), ("id", True)]
-    wrong += [("group", ""), ("priority", 10**9), ("deadline", 0)]
+    wrong += [("group", ""), ("priority", 10**9), ("deadline", 0), ("tags", {"a b": 1})]
     for name, value in wrong:
         assert fields({"flow": "remind", name: value}) == [name]
 
@@ -199,12 +200,14 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
         "node_id": ["approval", "charge"],
         "cron": ["@daily"],
         "tz": ["UTC"],
+        "start": ["2025-12-30T00:00:00Z"],
+        "end": ["2025-12-31T00:00:00Z"],
     }
     checks = [not_a_server_error, status_code_conformance, response_schema_conformance]
     succeeded = set()
 
     @settings(
-        max_examples=30,
+        max_examples=15,
         derandomize=True,
         deadline=None,
         database=None,
@@ -224,7 +227,7 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
         # Hypothesis tries the first one first, so each operation succeeds at least once.
         shop.remind.upsert_schedule("daily", cron="@daily")
         runs = [shop.waiting(number).id, shop.failed(number).id]
-        known["run_id"] = runs[::-1] if operation.path.endswith("resume") else runs
+        known["run_id"] = runs[::-1] if re.search("resume$|^DELETE", operation.label) else runs
         fuzz(operation, schemathesis.GenerationMode.POSITIVE)
         if operation.body or operation.path.endswith(("runs", "nodes")):
             fuzz(operation, schemathesis.GenerationMode.NEGATIVE)

@@ -48,6 +48,37 @@
     box.focus();
   }
 
+  // An action on all runs that match goes a piece for each request, until it ends or is stopped.
+  async function postPieces(event) {
+    event.preventDefault();
+    const form = event.target;
+    const [go, stop] = form.querySelectorAll("[type=submit], [type=button]");
+    const broken = document.getElementById("broken");
+    stop.onclick = () => (stop.disabled = true);
+    [go.disabled, stop.hidden, stop.disabled, broken.hidden] = [true, false, false, true];
+    try {
+      while (form.querySelector("[name=tally]") && !stop.disabled) {
+        const body = new URLSearchParams(new FormData(form));
+        const reply = await fetch(location.href, { method: "POST", body, redirect: "error" });
+        if (!reply.ok) throw new Error(reply.statusText);
+        const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+        for (const id of ["tally", "reasons"]) {
+          const [shown, latest] = [document, page].map((each) => each.getElementById(id));
+          if (!shown.isEqualNode(latest)) shown.replaceChildren(...latest.childNodes);
+        }
+      }
+    } catch {
+      broken.hidden = false;
+    }
+    [go.value, go.disabled, go.hidden, stop.hidden] = ["Continue", false, !form.querySelector("[name=tally]"), true];
+  }
+
+  document.getElementById("pieces")?.addEventListener("submit", postPieces);
+  // The list of what will run must be that of the chosen node, so nothing is resumed until it is.
+  document.getElementById("from-node")?.addEventListener("change", ({ target }) => {
+    document.querySelector(".submit-row [type=submit]").disabled = true;
+    target.form.requestSubmit();
+  });
   for (const box of document.querySelectorAll("textarea.line")) box.addEventListener("keydown", submitOnEnter);
   for (const input of document.querySelectorAll("[type=password]")) input.addEventListener("paste", keepLineBreaks);
   fitGraphs();

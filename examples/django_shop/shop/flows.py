@@ -16,7 +16,7 @@ class Order(BaseModel):
     flaky_gateway: bool = Field(False, description="Makes the charge fail until you resume it.")
 
 
-@tsumugi.flow
+@tsumugi.flow(tags=lambda order: {"customer": order.customer})
 def checkout(f: FlowBuilder[Order]):
     stock = f.node("reserve", reserve_stock, input=Args(f.input.parcels))
     charge = f.node(
