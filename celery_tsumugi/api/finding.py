@@ -72,6 +72,9 @@ class Finder:
         def is_exact(draft: Draft, run: RunRecord) -> bool:
             return run.id in named or text in tags.peek(draft, run).values()
 
+        if cursor and stage is None:
+            last = runtime.read(partial(self._read, [(cursor, 0)], is_exact))
+            stage = _EXACT if last[cursor] else _SCAN
         if stage != _SCAN:
             exact = new_walk([keys.tag_index("", text)], extra=list(named.items()))
             self._walk(_EXACT, exact, position, is_exact)

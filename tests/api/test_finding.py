@@ -160,6 +160,8 @@ def test_a_search_lists_exact_matches_first_and_each_run_once(rig):
         rig.start(rig.echo, id=name, tags={"order": key})
     found = [run.id[5:] for page in pages(rig, search=" 41 ", limit=1) for run in page.runs]
     assert found == ["b41", "41", "a", "d41", "order-1041"]
+    for number, name in enumerate(found, 1):
+        assert [i[5:] for i in ids(rig, search="41", before=f"echo:{name}")] == found[number:]
 
 
 def test_a_task_id_of_a_canvas_is_found_in_a_flow_too(rig, monkeypatch):

@@ -8,6 +8,7 @@ from collections import Counter
 from hashlib import blake2b
 
 from tests.simulator.conversations import Conversation
+from tests.simulator.repairs import Repairs
 from tests.simulator.scenario import Storm, simulate
 from tests.simulator.world import EPOCH, Violation
 
@@ -29,8 +30,9 @@ def main():
     parser.add_argument(
         "--conversations", action="store_true", help="workflows with messages and restarts"
     )
+    parser.add_argument("--repairs", action="store_true", help="marks, corrections and deletions")
     options = parser.parse_args()
-    scenario = Conversation if options.conversations else Storm
+    scenario = Conversation if options.conversations else Repairs if options.repairs else Storm
     totals, history, failed, began = Counter(), blake2b(digest_size=8), [], time.monotonic()
     for seed in range(options.first, options.first + options.seeds):
         try:

@@ -85,6 +85,9 @@ class Monitor:
     def payload(self, node):
         return decode_payload(self.memory.text(keys.payload(node.run.id, node.id)))[0]
 
+    def is_marked(self, node):
+        return self.memory.text(keys.marked(node.run.id, node.id)) is not None
+
     def result(self, node):
         """What its own body has returned."""
         text = None if node.is_replaced else self.memory.text(keys.result(node.run.id, node.id))
@@ -217,7 +220,11 @@ class Monitor:
             view.reopened.add(node.id)
         self.canvases.node_changed(view, before, node, name)
         is_ours = node.kind == "task" and node.task in (*TASKS, *PARTS, "work")
-        if node.work_done and is_ours and not (before and before.work_done):
+        if (
+            node.work_done
+            and is_ours
+            and not ((before and before.work_done) or self.is_marked(node))
+        ):
             holder = self.by_token.get(before and before.token)
             self.check(holder and holder.result == self.result(node), "a stale result in", name)
         if outcomes.is_orphaned(node) and not (before and before.finished):

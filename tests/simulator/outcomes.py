@@ -54,6 +54,9 @@ def check_end(monitor, view):
         name = f"{run.id} {node.id} is {node.state} ({node.error and node.error.summary}):"
         is_unneeded = run.is_restarting and node.is_handler
         check(node.finished or is_unneeded, name, "unfinished in a finished run")
+        if monitor.is_marked(node):
+            check((node.state, monitor.result(node)) == ("COMPLETED", "marked"), name, "marked")
+            continue
         if spec := _spec(monitor, view, node.id):
             _check_decision(monitor, view, node, spec, name)
         if is_in_canvas(node):
@@ -163,7 +166,7 @@ def _check_work(monitor, view, node, name):
         _check_clean_ups(monitor, view, node, name)
     elif failures.was_given_up(node):
         failures.check_given_up(monitor, view, node, name)
-    elif child_run:
+    elif child_run and not _lost_its_callbacks(node):
         check(child_run.state == node.state, name, "its subflow is", child_run.state)
     elif not too_many:
         check(_has_cause(monitor, view, node), name, "nothing accounts for that")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.simulator.conversations import Conversation
+from tests.simulator.repairs import Repairs
 from tests.simulator.scenario import Storm, simulate
 from tests.simulator.world import Faults, Violation
 
@@ -55,6 +56,16 @@ def test_messages_and_restarts_hold_under_faults(seeds):
     if len(seeds) > 100:
         kinds += ["restarts of subflows", "aborts during a restart", "events sent during a restart"]
     assert [kind for kind in kinds if not totals[kind]] == []
+
+
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
+@pytest.mark.parametrize(
+    "seeds", [range(30), pytest.param(range(30, 400), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+@pytest.mark.timeout(300)
+def test_repairs_hold_under_faults(seeds):
+    totals = tally_of(seeds, Repairs, "--repairs")
+    assert [kind for kind in ("marks", "corrections", "deletions") if not totals[kind]] == []
 
 
 @pytest.mark.parametrize("scenario", [Storm, Conversation])
