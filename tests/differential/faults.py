@@ -132,6 +132,12 @@ def the_join_of_a_header_with_a_group_in_it_loses_the_cause(sig, case):
     return has_group and kind(line[1]) == "group"
 
 
+@fault("value", "chord([s('a') | group([s('b'), s('c')]), s('d', adds=s('f'))], s('g'))")
+def the_join_of_a_header_with_a_group_in_it_loses_what_was_added(sig, _):
+    inner = [member for header in headers(sig) for member in members(header)]
+    return any("adds" in plan(m) for m in inner) and any(kind(last(m)) == "group" for m in inner)
+
+
 @fault("order", "chord([group([s('a'), s('b')])], s('c'))")
 def a_nested_group_is_reversed(sig, _):
     return is_parallel(sig) and any(kind(m) == "group" and len(members(m)) > 1 for m in parts(sig))

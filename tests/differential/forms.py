@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from tests.differential.model import body, kind, members, parts, plan, steps
+from tests.differential.model import body, kind, last, members, parts, plan, steps
 
 
 def within(sig):
@@ -79,6 +79,12 @@ def bodies_after_a_replacing_chord(canvas):
             if any(map(is_parallel, own)):
                 for before, after in pairwise(line[index + len(own) :]):
                     if is_parallel(before) and kind(after) != "chord":
-                        bodies = members(after) if kind(after) == "group" else [after]
+                        # A body that is a chain gives the group to its last step.
+                        ends = [after, last(before)] if kind(before) == "chord" else [after]
+                        bodies = [
+                            each
+                            for end in ends
+                            for each in (members(end) if kind(end) == "group" else [end])
+                        ]
                         found.update(*(own_labels(s) for each in bodies for s in stages(each)))
     return found
