@@ -12,6 +12,9 @@ from benchmarks import canvas, hop, overhead, scale, steps
 
 PARTS = {
     "canvas": canvas.run,
+    "hooks": canvas.run_with_hooks,
+    "working": canvas.run_working,
+    "servers": canvas.run_on_other_servers,
     "hop": hop.run,
     "steps": steps.run,
     "scale": scale.run,

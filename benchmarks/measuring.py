@@ -22,13 +22,14 @@ class Sample(NamedTuple):
 class Bench(ExitStack):
     """One Redis without persistence, and one plain `celery worker` with two processes."""
 
-    def __init__(self, app="app", store=None, redis=None, worker_arguments=(), **settings):
+    def __init__(self, app="app", store=None, broker=None, worker_arguments=(), **settings):
         super().__init__()
-        self.redis = redis or self.enter_context(Redis())
+        self.redis = self.enter_context(Redis())
         folder = self.enter_context(tempfile.TemporaryDirectory())
         store = (store or self.redis.url).format(folder=folder)
+        settings["bell_url"] = self.redis.url
         self.c = self.enter_context(
-            Cluster(f"benchmarks.{app}", folder, self.redis.url, store, **settings)
+            Cluster(f"benchmarks.{app}", folder, broker or self.redis.url, store, **settings)
         )
         self.c.worker_flags = ()
         self.worker_arguments = worker_arguments

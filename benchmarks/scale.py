@@ -16,7 +16,7 @@ def run(report):
     for size in SIZES:
         with Bench() as bench:
             before = bench.redis_bytes()
-            sample = bench.measure(partial(flow, bench.c, "fan-out1", size))
+            sample = bench.measure(partial(flow, bench.c, "fan-out", size))
             report.timing(f"fan-out of {size:,}", "flow", sample, size)
             per_node.append(sample.seconds / size)
             memory.append(bench.worker_peak_mib())
@@ -53,9 +53,11 @@ def _life_cycle(bench, size):
         seconds, began = time.perf_counter() - began, time.perf_counter()
         return name, seconds
 
-    run = c.tsumugi.start("fan-out1", size)
+    run = c.tsumugi.start("fan-out", size)
     eventually(lambda: run.node("each", detail="none").children == size, 600)
     yield lap("all children exist")
+    bench.bare_chain(1)
+    yield lap("a plain task behind it")
     flow(c, "diamond")
     yield lap("a diamond behind it")
     # Only a FAILED run can be resumed, so the first abort is a deadline's.

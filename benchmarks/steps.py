@@ -34,8 +34,8 @@ def run(report):
             "SQLite": "db+sqlite:///{folder}/runs.sqlite",
         }
         for store, url in {**ours, "Redis": None}.items():
-            peer, target = (store, 1) if url else ("PostgreSQL", 4)
-            works = {"steps": "steps", "fan-out": "fan-out1"} if url else {"steps": "steps"}
+            peer, target = (store, 1 + 2 * (store == "PostgreSQL")) if url else ("PostgreSQL", 4)
+            works = {"steps": "steps", "fan-out": "fan-out"} if url else {"steps": "steps"}
             with Bench(store=url) as bench:
                 flow(bench.c, "steps", COUNT)
                 for work, name in works.items():

@@ -4,7 +4,7 @@ import redis
 
 
 def register(app):
-    done = redis.Redis.from_url(app.conf.broker_url)
+    done = redis.Redis.from_url(app.conf.bell_url)
 
     @app.task(name="noop")
     def noop(*_):

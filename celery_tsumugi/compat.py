@@ -7,16 +7,18 @@ here needs a row in `_ATTRIBUTES` or `_MENTIONS`. A test keeps such names out of
 
 import asyncio
 import inspect
+import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial, wraps
 from pkgutil import resolve_name
 from traceback import walk_tb
 from types import CellType
 from typing import Any, Literal, NamedTuple, Protocol
 
-from billiard import einfo
+from billiard import current_process, einfo
+from billiard import pool as billiard_pool
 from celery import Celery, Task, _state, canvas, current_app, states
 from celery.app import routes, trace, utils
 from celery.backends.base import Backend
@@ -24,7 +26,8 @@ from celery.concurrency import solo, thread
 from celery.exceptions import TimeLimitExceeded
 from celery.local import PromiseProxy, Proxy
 from celery.result import AsyncResult
-from celery.worker import request, state
+from celery.utils.imports import symbol_by_name
+from celery.worker import control, request, state, strategy
 from kombu import Connection
 from kombu.transport import virtual
 
@@ -37,14 +40,18 @@ Tracer = Callable[..., Any]
 _ATTRIBUTES = (
     "billiard.einfo:ExceptionInfo",
     "billiard.einfo:ExceptionWithTraceback",
+    "billiard.pool:Worker",
+    "billiard.pool:mem_rss",
     "celery._state:_on_app_finalizers",
     "celery.app.base:Celery._get_backend",
     "celery.app.base:Celery._task_from_fun",
     "celery.app.routes:MapRoute",
     "celery.app.task:Task._get_exec_options",
+    "celery.app.trace:LOG_RECEIVED",
     "celery.app.trace:TraceInfo",
     "celery.app.trace:build_tracer",
     "celery.app.trace:trace_ok_t.info",
+    "celery.app.trace:trace_ok_t.retstr",
     "celery.app.utils:HIDDEN_SETTINGS",
     "celery.backends.base:Backend._call_task_errbacks",
     "celery.backends.redis:RedisBackend._create_client",
@@ -60,6 +67,10 @@ _ATTRIBUTES = (
     "celery.local:Proxy._Proxy__local",
     "celery.local:Proxy._get_current_object",
     "celery.worker.consumer:Consumer.reset_rate_limits",
+    "celery.worker.control:Panel.data",
+    "celery.worker.control:_find_requests_by_id",
+    "celery.worker.state:revoked",
+    "celery.worker.strategy:logger",
     "celery.worker.consumer:Consumer.update_strategies",
     "celery.worker.request:Request._already_cancelled",
     "celery.worker.request:Request._already_revoked",
@@ -76,6 +87,7 @@ _ATTRIBUTES = (
 )
 # Names that only instances or closures have, by a function of Celery's whose code uses them.
 _MENTIONS = {
+    "billiard.pool:Worker.workloop": ["maxtasks", "max_memory_per_child"],
     "celery.app.autoretry:add_autoretry_behaviour": ["_orig_run"],
     "celery.app.base:Celery.tasks.func": ["_tasks"],
     "celery.app.task:Task.apply_async": ["__header__"],
@@ -116,7 +128,9 @@ def _is_replaced(function: Any) -> bool:
     """Whether another library, such as a monitoring agent, has hidden Celery's own code."""
     if function is None:
         return False
-    return not getattr(inspect.unwrap(function), "__module__", "").startswith("celery.")
+    return not getattr(inspect.unwrap(function), "__module__", "").startswith(
+        ("celery.", "billiard.")
+    )
 
 
 def _names_in(function: Any) -> tuple[str, ...]:
@@ -447,6 +461,11 @@ def state_in(result: Any) -> str | None:
     return getattr(result.info, "state", None)
 
 
+def success_in(result: Any) -> tuple[str | None, float | None]:
+    """The repr of the value in a tracer's result, and the seconds that the task has taken."""
+    return result.retstr, result.runtime
+
+
 def error_in(result: Any) -> BaseException | None:
     error = getattr(result.info, "retval", None)
     return error if isinstance(error, BaseException) else None
@@ -460,14 +479,14 @@ _TIMEOUT_NAMES = _names_in(request.Request.on_timeout)
 class Request(request.Request):  # type: ignore[misc]
     """Adds hooks. Celery's signals come too late to defer its handling, and lack the process id.
 
-    Each hook must call ``go_on``, now or later, for Celery to do its part.
+    Each hook must call ``handle`` with a request, now or later, for Celery to do its part.
     """
 
-    def on_cancelled(self, go_on: Callable[[], object]) -> None:
-        go_on()
+    def on_cancelled(self, handle: Function) -> None:
+        handle(self)
 
-    def on_revoked(self, go_on: Callable[[], object], terminated: bool, expired: bool) -> None:
-        go_on()
+    def on_revoked(self, handle: Function, terminated: bool, expired: bool) -> None:
+        handle(self)
 
     def on_hard_timeout(self, timeout: float) -> None:
         """Also calls the task's hooks, which may release a lock. Celery does so only from 5.7."""
@@ -492,12 +511,12 @@ class Request(request.Request):  # type: ignore[misc]
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
         self._already_cancelled = True
-        self.on_cancelled(partial(super()._announce_cancelled, *args, **kwargs))
+        self.on_cancelled(lambda each: super()._announce_cancelled(*args, **kwargs))
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         self._already_revoked = True
-        go_on = partial(super()._announce_revoked, reason, terminated, signum, expired)
-        self.on_revoked(go_on, terminated, expired)
+        how = reason, terminated, signum, expired
+        self.on_revoked(lambda r: super()._announce_revoked(*how), terminated, expired)
 
 
 def exception_in(exc_info: Any) -> Any:
@@ -515,7 +534,10 @@ def raising_module(error: BaseException) -> str | None:
 
 def active_requests() -> list[Any]:
     """Those that are running. ``inspect`` would need the broker and the event loop."""
-    return list(state.active_requests)
+    while True:
+        # The main thread may change them meanwhile.
+        with suppress(RuntimeError):
+            return list(state.active_requests)
 
 
 def held_requests(consumer: Any) -> list[Any]:
@@ -545,15 +567,105 @@ def before_tasks_reload(consumer: Any, hook: Callable[[], object]) -> None:
     consumer.update_strategies = patched
 
 
-def after_rate_limits_change(consumer: Any, hook: Callable[[], object]) -> None:
-    """``control.rate_limit`` sends no signal."""
-    reset_rate_limits = consumer.reset_rate_limits
+@cache
+def after_limits_change(hook: Callable[[str], object]) -> None:
+    """``control.rate_limit`` and ``control.time_limit`` send no signal. It gets the task's name."""
 
-    def patched() -> None:
-        reset_rate_limits()
-        hook()
+    def patched(command: Function, panel: Any, task_name: Any = None, **arguments: Any) -> Any:
+        answer = command(panel, task_name, **arguments)
+        hook(str(task_name))
+        return answer
 
-    consumer.reset_rate_limits = patched
+    for name in "rate_limit", "time_limit":
+        control.Panel.data[name] = partial(patched, control.Panel.data[name])
+
+
+def revoked_ids() -> list[object]:
+    return list(state.revoked)
+
+
+def after_revoking(hook: Callable[[Iterable[object]], object]) -> None:
+    """Ids come from commands, from other workers and from a state file, and none sends a signal."""
+    add, update = state.revoked.add, state.revoked.update
+
+    def patched_add(item: object, *args: Any, **kwargs: Any) -> None:
+        add(item, *args, **kwargs)
+        hook([item])
+
+    def patched_update(other: Any) -> None:
+        update(other)
+        hook(other or ())
+
+    state.revoked.add, state.revoked.update = patched_add, patched_update
+
+
+@cache
+def add_to_requests_by_id(more: Callable[[], Mapping[str, Any]]) -> None:
+    """``revoke`` and ``query_task`` know only the requests of messages. These come before them."""
+    find = control._find_requests_by_id
+
+    def patched(ids: Iterable[str]) -> Iterator[Any]:
+        found = more()
+        for task_id in ids:
+            yield from [found[task_id]] if task_id in found else find([task_id])
+
+    control._find_requests_by_id = patched
+
+
+def log_received(context: Mapping[str, Any]) -> None:
+    """Writes the line that the main process writes for each message."""
+    if strategy.logger.isEnabledFor(logging.INFO):
+        strategy.logger.info(trace.LOG_RECEIVED, context, extra={"data": context})
+
+
+def has_own_handling(task: Task) -> bool:
+    """Whether the task has a strategy or a request class other than Celery's and ours."""
+    return task.Strategy != Task.Strategy or _is_users_request(task.Request)
+
+
+@cache
+def _is_users_request(request_class: Any) -> bool:
+    modules = (cls.__module__ for cls in symbol_by_name(request_class).__mro__)
+    return any(m.partition(".")[0] not in ("builtins", "celery", "celery_tsumugi") for m in modules)
+
+
+class _TaskAllowance:
+    """Stands for ``max_tasks_per_child`` in billiard's loop, which counts only messages."""
+
+    def __init__(self) -> None:
+        self.tasks: int | None = None
+        self.kibibytes: int | None = None
+        self.messages = self.extra = 0
+
+    def __gt__(self, messages: int) -> bool:
+        self.messages = messages
+        return self.tasks is None or messages + self.extra < self.tasks
+
+    def __eq__(self, messages: Any) -> bool:
+        return not self > messages
+
+
+_allowance = _TaskAllowance()
+
+
+def count_extra_tasks() -> None:
+    """Is called in a new pool process. billiard has no other way to have one replaced in time."""
+    worker = getattr(current_process(), "_target", None)
+    if isinstance(worker, billiard_pool.Worker) and worker.maxtasks is not _allowance:
+        _allowance.tasks, _allowance.kibibytes = worker.maxtasks, worker.max_memory_per_child
+        worker.maxtasks = worker.maxtasks and _allowance
+
+
+def count_extra_task() -> None:
+    _allowance.extra += 1
+
+
+def is_process_used_up() -> bool:
+    """Whether the pool will replace this process when its current message ends."""
+    tasks, kibibytes = _allowance.tasks, _allowance.kibibytes
+    if tasks and _allowance.messages + 1 + _allowance.extra >= tasks:
+        return True
+    return bool(kibibytes and billiard_pool.mem_rss() > kibibytes)
 
 
 def intercept_cold_shutdown(consumer: Any, around: Callable[[Function], object]) -> None:
@@ -575,6 +687,17 @@ def postpone_stop(pool: Any) -> Callable[[], object]:
 def is_prefork(pool_class: type) -> bool:
     """Celery has no flag for a pool that forks, and a subclass may make processes in other ways."""
     return pool_class.__module__ == "celery.concurrency.prefork"
+
+
+def is_one_process(pool_class: type) -> bool:
+    """Whether it is one of Celery's pools that run their tasks in the main process."""
+    modules = {f"celery.concurrency.{name}" for name in ("solo", "thread", "gevent", "eventlet")}
+    return any(cls.__module__ in modules for cls in pool_class.__mro__)
+
+
+def is_gevent(pool: Any) -> bool:
+    """And one that can kill a task, as it can from Celery 5.5."""
+    return "_pool_map" in vars(pool) and type(pool).__module__ == "celery.concurrency.gevent"
 
 
 def is_solo(pool: Any) -> bool:
@@ -705,3 +828,7 @@ def has_asyncio_timeout() -> bool:
     timers = getattr(asyncio.get_running_loop(), "_scheduled", ())
     calls = (timer._callback for timer in timers if not timer.cancelled())
     return any(getattr(c, "__module__", "") in ("asyncio.timeouts", "asyncio.tasks") for c in calls)
+
+
+# ``signal.signal`` tries to make an enum of the old handler, which takes many times as long.
+set_signal_handler: Callable[[int, Any], Any] = resolve_name("_signal:signal")

@@ -18,7 +18,7 @@ from celery import Task, states
 from celery.result import EagerResult
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import backend_states, context_headers, message_format
+from celery_tsumugi.broker import backend_states, local_messages
 from celery_tsumugi.definition.canvas import result_trees
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.cluster import delivery
@@ -29,7 +29,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.canvas import BackendWrite, FinalState
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.messages import Message, Notice, Receipt
+from celery_tsumugi.model.messages import Kept, Message, Notice, Receipt
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Range
@@ -60,8 +60,15 @@ class _Queue(Publisher):
         self.states: dict[str, FinalState] = {}
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
-        self.messages += messages
+        self.messages += [
+            alone()._replace(entries=[entry])
+            for message in messages
+            for entry, alone in zip(message.entries, message.parts, strict=True)
+        ]
         return []
+
+    def keep(self, message: Message) -> Kept:
+        return local_messages.without_broker(message)
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         self.refs += refs
@@ -172,17 +179,8 @@ class LocalRuntime(Runtime):
                 lambda d: delivery.refused(d, message.entries, NodeState.FAILED, Failure.of(error))
             )
             return
-        ordinary, context = context_headers.split(message.headers)
-        request: dict[str, Any] = {
-            **ordinary,
-            **context,
-            "task": message.task,
-            "hostname": _BOOT,
-            "ignore_result": True,
-            "delivery_info": {},
-            WORKER_INFO: WorkerInfo(_BOOT, os.getpid(), (), limited=False),
-        }
-        envelope = message_format.envelope(message.entries)
+        envelope, request, _ = local_messages.without_broker(message)
+        request |= {"hostname": _BOOT, WORKER_INFO: WorkerInfo(_BOOT, os.getpid(), ())}
         Delivery(self, _tracer_of, task, message.task_id, envelope, request).run()
 
 

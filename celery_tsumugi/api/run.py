@@ -25,6 +25,7 @@ from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.names import (
     Duration,
     Id,
+    check_flag,
     check_seconds,
     check_text,
 )
@@ -47,12 +48,22 @@ class Run(RunReader, Generic[R_co]):
         """As `wait`, for asyncio. Cancelling it ends the waiting, and not the run."""
         return cast(R_co, await waiting.wait_async(self._runtime, self.id, self._outcome, timeout))
 
-    def cancel(self, grace: Duration | None = None, *, if_revision: str | None = None) -> None:
-        """Nodes that have not started never will. Running ones are given up after ``grace``."""
-        with refusing(InvalidInputError):
-            seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
-        action = acting.action("cancel", self.id, grace=seconds)
-        self._change(action, lambda draft, run: lifecycle.cancel(draft, run, seconds), if_revision)
+    def cancel(
+        self,
+        grace: Duration | None = None,
+        *,
+        terminate: bool = False,
+        if_revision: str | None = None,
+    ) -> None:
+        """Nodes that have not started never will. Running ones are given up after ``grace``.
+
+        ``terminate`` kills the running ones now, on the pools that can.
+        """
+        seconds = check_cancel(grace, terminate)
+        action = acting.action("cancel", self.id, grace=seconds, terminate=terminate)
+        self._change(
+            action, lambda d, run: lifecycle.cancel(d, run, seconds, terminate), if_revision
+        )
 
     def resume(
         self,
@@ -161,3 +172,11 @@ class Run(RunReader, Generic[R_co]):
         if not run.finished:
             return False, None
         return True, readers.result_of_run(draft, self._runtime.registry, run)
+
+
+def check_cancel(grace: Duration | None, terminate: bool) -> float | None:
+    """Gives the grace in seconds."""
+    with refusing(InvalidInputError):
+        if check_flag(terminate, "terminate") and grace is not None:
+            raise ValueError("terminate leaves running tasks no time, so give it without a grace")
+        return None if grace is None else check_seconds(grace, "grace", zero=True)

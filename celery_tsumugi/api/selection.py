@@ -14,7 +14,7 @@ from typing import Any
 from celery_tsumugi.api import acting
 from celery_tsumugi.api.filters import Filters
 from celery_tsumugi.api.finding import RECORDS_PER_PAGE, Finder
-from celery_tsumugi.api.run import Run
+from celery_tsumugi.api.run import Run, check_cancel
 from celery_tsumugi.api.run_reader import MAX_PAGE
 from celery_tsumugi.api.status import Progress, RunCount
 from celery_tsumugi.definition.runnable import refusing
@@ -27,7 +27,6 @@ from celery_tsumugi.model.names import (
     Duration,
     Id,
     check_count,
-    check_seconds,
     check_time,
     within_calendar,
 )
@@ -65,12 +64,16 @@ class Selection:
         return RunCount(len(finder.found), finder.next, at_most)
 
     def cancel(
-        self, grace: Duration | None = None, *, cursor: str | None = None, limit: int = _PIECE
+        self,
+        grace: Duration | None = None,
+        *,
+        terminate: bool = False,
+        cursor: str | None = None,
+        limit: int = _PIECE,
     ) -> Progress:
         """Newest first, so that no run takes the place in a group that an older one leaves."""
-        with refusing(InvalidInputError):
-            seconds = None if grace is None else check_seconds(grace, "grace", zero=True)
-        return self._act("cancel", partial(Run.cancel, grace=seconds), cursor, limit, grace=seconds)
+        how: dict[str, Any] = {"grace": check_cancel(grace, terminate), "terminate": terminate}
+        return self._act("cancel", partial(Run.cancel, **how), cursor, limit, **how)
 
     def resume(
         self, from_node: Id | None = None, *, cursor: str | None = None, limit: int = _PIECE

@@ -36,6 +36,7 @@ OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
 # `retry()` may change these for the later attempts.
 _RETRY_OPTIONS = "priority", "time_limit", "soft_time_limit"
+_ACCUMULATE = dict(Signature("celery.accumulate", immutable=True))
 _CHANGED_CHAIN = (
     "the task has changed self.request.chain, which in a run it may only empty. "
     "To run other steps, call self.replace()."
@@ -44,7 +45,7 @@ _CHANGED_CHAIN = (
 
 def _stand_in() -> dict[str, Any]:
     """If the task passes it on to a task outside the run, it does nothing there."""
-    return dict(Signature("celery.accumulate", immutable=True))
+    return {**_ACCUMULATE, "kwargs": {}, "options": {}}
 
 
 def _payload(attempt: Attempt) -> Payload:
@@ -246,12 +247,13 @@ def changed_options(attempt: Attempt, given: Mapping[str, Any]) -> dict[str, Any
 def complete(attempt: Attempt, outcome: OutcomeT) -> OutcomeT:
     """Adds all that the task has sent to its outcome."""
     use = attempt.celery
-    with planning.bounded():
-        links = _planner(attempt).root(use.linked, "link") if use.linked else None
-    use.linked = []
-    if use.planner is None:
+    if not (use.linked or use.planner):
         return outcome
-    return with_fields(outcome, links=links or outcome.links, pieces=use.planner.pieces())
+    planner = _planner(attempt)
+    with planning.bounded():
+        links = planner.root(use.linked, "link") if use.linked else None
+    use.linked = []
+    return with_fields(outcome, links=links or outcome.links, pieces=planner.pieces())
 
 
 def _dumps(attempt: Attempt, value: object, what: str) -> str:

@@ -208,7 +208,8 @@ def _success(attempt: Attempt, value: object) -> Outcome:
         # The body has caught the `Ignore` of `replace()`. The replacement has its id by now.
         raise Ignore
     result = _result_of(attempt, value)
-    canvas.send_links(attempt, value)
+    if attempt.node.role or attempt.celery.callbacks:
+        canvas.send_links(attempt, value)
     return _succeeded(attempt, result)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from celery_tsumugi import compat
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.attempt import Attempt
 
@@ -45,13 +46,13 @@ def _by_signal(remaining: Callable[[], float]) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
 
     began = time.monotonic()
-    other_handler = signal.signal(signal.SIGALRM, on_alarm)
+    other_handler = compat.set_signal_handler(signal.SIGALRM, on_alarm)
     other_delay, other_interval = signal.setitimer(signal.ITIMER_REAL, max(remaining(), 0.001))
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, other_handler)
+        compat.set_signal_handler(signal.SIGALRM, other_handler)
         if other_delay:
             left = max(other_delay - (time.monotonic() - began), 0.001)
             signal.setitimer(signal.ITIMER_REAL, left, other_interval)

@@ -39,6 +39,7 @@ logger = logging.getLogger("celery_tsumugi")
 # Why a call has no message to send. None stands for an outage, as in a `Receipt`.
 Reason = Failure | Declined | Deferred | None
 
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _DECLINING = re.compile("Already|Duplicate|Lock")
 _current: ContextVar["Call | None"] = ContextVar("tsumugi_call", default=None)
 
@@ -304,7 +305,9 @@ def _options_of(message: Message) -> dict[str, Any]:
     """Gives a copy, with the types that kombu's JSON carries."""
     if not message.options:
         return {}
-    options: dict[str, Any] = json.loads(json.dumps(message.options))
+    options = dict(message.options)
+    if not _SCALARS.issuperset(map(type, options.values())):
+        options = json.loads(json.dumps(options))
     if isinstance(expires := options.get("expires"), str):
         options["expires"] = datetime.fromisoformat(expires)
     if "task_id" in options:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+from celery_tsumugi.codec.values import dumps, loads
+
 Headers = Mapping[str, Any]
 
 # The header that lists the context's names. It stays in the store.
@@ -24,7 +26,7 @@ def split(headers: Headers | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives copies of the two parts of a run's headers: the ordinary ones, and the context."""
     if not headers:
         return {}, {}
-    rest = deepcopy(dict(headers))
+    rest = loads(dumps(headers))
     names = rest.pop(_NAMES, None)
     names = names if isinstance(names, list) else []
     return rest, {name: rest.pop(name) for name in list(rest) if name in names}
@@ -35,4 +37,5 @@ def restore(headers: dict[str, Any], context: Headers) -> None:
     for name, value in context.items():
         found = headers.get(name)
         is_merged = isinstance(found, dict) and isinstance(value, dict)
-        headers[name] = {**headers[name], **deepcopy(value)} if is_merged else deepcopy(value)
+        copy: Any = value if type(value) is str else deepcopy(value)
+        headers[name] = {**headers[name], **copy} if is_merged else copy

@@ -14,7 +14,7 @@ from celery_tsumugi.model.messages import Destination, Sent
 
 def of(app: Celery, queue: str, options: dict[str, Any]) -> Sent:
     """``options`` are those of kombu's ``publish``, and ``queue`` is the node's."""
-    exchange, key = _address(options)
+    exchange, key = address(options)
     priority = int(options.get("priority") or 0)
     if not exchange:
         destination = Destination(key, priority)
@@ -45,12 +45,12 @@ def options_for(destination: Destination) -> dict[str, Any]:
     }
 
 
-def _address(options: dict[str, Any]) -> tuple[str, str]:
+def address(options: dict[str, Any]) -> tuple[str, str]:
     return getattr(options["exchange"], "name", options["exchange"]), options["routing_key"] or ""
 
 
 def _bound(app: Celery, options: dict[str, Any]) -> list[Queue]:
-    exchange, key = _address(options)
+    exchange, key = address(options)
     for queues in options.get("declare") or (), list(app.amqp.queues.values()):
         # A broadcast queue has another name in each process.
         named = (q for q in queues if isinstance(q, Queue) and not isinstance(q, Broadcast))

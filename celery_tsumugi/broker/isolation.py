@@ -21,7 +21,6 @@ from celery_tsumugi import telemetry
 from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.broker import transactions
 from celery_tsumugi.model.messages import Message
-from celery_tsumugi.model.records import RunRecord
 
 T = TypeVar("T")
 
@@ -116,7 +115,4 @@ def _marking(variable: ContextVar[str | None], run_id: str | None) -> Iterator[N
 
 
 def _is_within(message: Message, run_id: str | None) -> bool:
-    entry = message.entries[0]
-    return run_id is not None and (
-        run_id == entry.run_id or run_id in RunRecord.unpack(entry.run_record).under
-    )
+    return run_id == message.entries[0].run_id or run_id in message.under

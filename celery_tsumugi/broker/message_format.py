@@ -16,7 +16,7 @@ from typing import Any
 from celery import Task
 
 from celery_tsumugi import compat
-from celery_tsumugi.codec.values import encode
+from celery_tsumugi.codec.values import dumps, encode
 from celery_tsumugi.errors import UnstorableValueError
 from celery_tsumugi.model.messages import Entry
 
@@ -72,7 +72,7 @@ def is_node(kwargs: Any) -> bool:
 
 
 def origin(task: str, entry: Entry) -> str:
-    return _STRAY + json.dumps([task, entry.run_id, entry.node_id, entry.dispatch_id])
+    return _STRAY + dumps([task, entry.run_id, entry.node_id, entry.dispatch_id])
 
 
 def stray_entry(task: str, request: Mapping[str, Any] | None) -> Entry | None:

@@ -7,7 +7,7 @@ raises for the broker's sake. A timer sends again what its receipt says has not 
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +21,7 @@ from celery_tsumugi.broker import (
     calls,
     destinations,
     isolation,
+    local_messages,
     message_format,
     overrides,
 )
@@ -38,6 +39,7 @@ from celery_tsumugi.model.messages import (
     Declined,
     Deferred,
     Destination,
+    Kept,
     Message,
     Notice,
     Receipt,
@@ -58,8 +60,8 @@ _ROLLED_BACK = Failure(
 
 
 def is_limited(task: Task) -> bool:
-    """Celery's limits and an override's answer are by the message, so each node needs one."""
-    return bool(is_overridden(task) or task.rate_limit or task.time_limit or task.soft_time_limit)
+    """Celery's rate limit and an override's answer are by the message, so each node needs one."""
+    return bool(task.rate_limit or is_overridden(task))
 
 
 class _OutageError(OSError):
@@ -100,6 +102,22 @@ class CeleryPublisher:
                 failure = Failure.of(error)
                 receipts.append(Receipt(message, Declined(f"raised {failure.summary}", failure)))
         return receipts + self._finish(made)
+
+    def keep(self, message: Message) -> Kept | None:
+        try:
+            call = Call(self._registry, message, self._connections.template, lambda call: None)
+            call.make()
+        except Exception:
+            # `send` will meet the same trouble, and knows what follows from it.
+            return None
+        if not call.settle() or call.own_connection:
+            return None
+        made, *events = call.publications
+        if events:
+            # The `task-sent` event is for monitors, and so it does leave.
+            with suppress(Exception):
+                self._publish_now(*events)
+        return local_messages.received(self._app, message, made)
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         queue = queue or self._registry.settings.scheduler_queue
@@ -159,10 +177,8 @@ class CeleryPublisher:
             task = self._registry.task(message.task) if message.entries[1:] else None
             if task and is_limited(task):
                 parts += [
-                    message._replace(entries=[entry], task_id=task_id, payload=payload)
-                    for entry, (task_id, payload) in zip(
-                        message.entries, message.parts, strict=True
-                    )
+                    alone()._replace(entries=[entry], expires_in=message.expires_in)
+                    for entry, alone in zip(message.entries, message.parts, strict=True)
                 ]
             else:
                 parts.append(message)

@@ -63,12 +63,17 @@ def start(name: str, given: str | None, wait: bool, timeout: float | None, **opt
 @click.command()
 @many.run_or_filters
 @click.option("--grace", type=float, metavar="SECONDS", help="Give running nodes only this long.")
-def cancel(run_id: str | None, grace: float | None, yes: bool, **filters: Any) -> None:
+@click.option("--terminate", is_flag=True, help="Kill the running tasks now.")
+def cancel(
+    run_id: str | None, grace: float | None, terminate: bool, yes: bool, **filters: Any
+) -> None:
     """Cancel a run, or all that match."""
     if (run := many.one_run(run_id, filters)) is None:
-        many.act("Cancel", filters, yes, partial(Selection.cancel, grace=grace))
+        many.act(
+            "Cancel", filters, yes, partial(Selection.cancel, grace=grace, terminate=terminate)
+        )
         return
-    run.cancel(grace)
+    run.cancel(grace, terminate=terminate)
     status = run.status(detail="none")
     reason = f", and waits for {status.waiting_for}" if status.waiting_for else ""
     say(f"{status.id} is {status.state}{reason}.")

@@ -14,7 +14,7 @@ from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel, RootModel, Secret, SecretBytes
-from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from celery_tsumugi.codec import foreign, sets
 from celery_tsumugi.codec.decoding import decode
@@ -27,7 +27,7 @@ from celery_tsumugi.codec.secret_fields import secret_fields, wrap_secrets
 from celery_tsumugi.codec.sizes import OverLimitError, SizeCounter, too_large
 from celery_tsumugi.errors import UnstorableValueError
 
-__all__ = ["Stored", "decode", "dumps", "encode", "encode_exactly"]
+__all__ = ["Stored", "decode", "dumps", "encode", "encode_exactly", "loads"]
 
 _MAX_DEPTH = 100
 _CONTAINERS = list, dict, tuple, set, frozenset
@@ -59,6 +59,15 @@ def dumps(data: object) -> str:
     except PydanticSerializationError:
         # UTF-8 cannot hold a lone surrogate.
         return json.dumps(data, separators=(",", ":"))
+
+
+def loads(text: str) -> Any:
+    """Reads what `dumps` has written."""
+    try:
+        return from_json(text)
+    except ValueError:
+        # It takes no lone surrogate, and no deep nesting.
+        return json.loads(text)
 
 
 def encode(value: object, limit: int, what: str, *, validated: bool = False) -> str:

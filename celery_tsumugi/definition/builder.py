@@ -77,7 +77,7 @@ class FanOutOptions(TaskOptions, total=False):
     max_failures: int | None
     fail_fast: bool
     max_parallel: int | None
-    batch: int
+    batch: int | None
 
 
 class FlowBuilder(Generic[I]):
@@ -197,6 +197,9 @@ class FlowBuilder(Generic[I]):
             self._registry.check_target(task)
             if over is None:
                 template_checks.check_items(over)
+            batch = options.pop("batch", None)
+            if batch == 1 and kind_of(task) is not Kind.SUBFLOW:
+                options.setdefault("inline", False)
             shape = NodeShape(
                 "",
                 Kind.FAN_OUT,
@@ -204,7 +207,7 @@ class FlowBuilder(Generic[I]):
                 collect=bool(options.pop("collect", False)),
                 max_failures=_pop_count(options, "max_failures", least=0, default=0),
                 max_parallel=_pop_count(options, "max_parallel", least=1, default=None),
-                batch=check_count(options.pop("batch", 1), "batch", most=MAX_BATCH),
+                batch=1 if batch is None else check_count(batch, "batch", most=MAX_BATCH),
                 fail_fast=check_flag(options.pop("fail_fast", False), "fail_fast"),
             )
             if shape.fail_fast and shape.max_failures is None:

@@ -48,7 +48,8 @@ class Timers:
 
     def set(self, ref: Ref, *times: float | None) -> None:
         """Sets its timer to the earliest of the times. With none, the timer is deleted."""
-        self.due[ref] = min((time for time in times if time is not None), default=None)
+        given = [time for time in times if time is not None]
+        self.due[ref] = min(given) if given else None
 
 
 @dataclass(slots=True)
@@ -115,12 +116,20 @@ class Expansion(NamedTuple):
     inputs: Inputs
 
 
+class Outgoing(NamedTuple):
+    """A node to publish."""
+
+    node: NodeRecord
+    payload: str
+    # How many nodes like it may share its message.
+    batch: int
+
+
 @dataclass(slots=True)
 class Effects:
     """What the scheduler does once the commit has landed."""
 
-    # The nodes to publish, with their payloads.
-    outbox: dict[Ref, tuple[NodeRecord, str]] = field(default_factory=dict)
+    outbox: dict[Ref, Outgoing] = field(default_factory=dict)
     expansions: list[Expansion] = field(default_factory=list)
     # What a pool process is to reconcile, and the queue that leads to one.
     advances: dict[Ref, str] = field(default_factory=dict)

@@ -17,6 +17,7 @@ CAPACITY = Cell("cluster", "capacity")
 # The lanes that have members, and the names that are paused, for operators' pages.
 LANES = "lanes"
 PAUSED = "paused"
+TERMINATION = "terminate"
 
 
 class Ref(NamedTuple):
@@ -295,6 +296,11 @@ def worker(boot: str, field: str = "pulse") -> Cell:
 
 def inbox(boot: str) -> str:
     return f"inbox:{boot}"
+
+
+def termination(node: Ref, token: str) -> Ref:
+    """In an inbox, it asks the worker to kill the body that runs under this token."""
+    return Ref(TERMINATION, node.name, token)
 
 
 def served(flow: str) -> Cell:

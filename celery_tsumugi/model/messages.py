@@ -1,6 +1,6 @@
 """What a commit sends out, and what the publisher reports back about it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,8 +30,19 @@ class Message(NamedTuple):
     task_id: str = ""
     # The node's `celery_options`.
     options: Mapping[str, Any] | None = None
-    # For a batch: the task id and the payload of each entry, in case it must go alone.
-    parts: Sequence[tuple[str, str]] = ()
+    # The runs above the entries' own, whose context it shares.
+    under: Sequence[str] = ()
+    # For each entry, what makes its message in case it must go alone.
+    parts: Sequence[Callable[[], "Message"]] = ()
+
+
+class Kept(NamedTuple):
+    """A message that has not left its process, in the form in which a pool gets one."""
+
+    kwargs: dict[str, Any]
+    request: dict[str, Any]
+    # The queue that it would have gone to. Empty if that is not known.
+    queue: str
 
 
 class Destination(NamedTuple):

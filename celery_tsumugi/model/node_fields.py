@@ -17,6 +17,10 @@ from celery_tsumugi.model.states import NodeState
 _NEXT_STATE, _FINISHED = Until.NEXT_STATE, Until.FINISHED
 
 
+# As the end of a grace: running bodies are killed. A worker of 0.1.0 gives them up at once.
+TERMINATE = 0.0
+
+
 class Hold(StrEnum):
     """How long a member keeps its place in a lane."""
 
@@ -47,6 +51,10 @@ class Abort(NamedTuple):
     reason: str
     # When nodes that still run are given up.
     grace_until: float | None
+
+    @property
+    def terminates(self) -> bool:
+        return self.grace_until == TERMINATE
 
     @classmethod
     def parse(cls, data: Sequence[Any]) -> "Abort":

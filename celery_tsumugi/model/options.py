@@ -68,7 +68,7 @@ class NodeOptions(TypedDict, total=False):
     max_stalls: int
     delay: Duration | None
     queue: str | Callable[..., str | None] | None
-    inline: bool
+    inline: bool | None
     priority: int
     concurrency: int | None
     rate: Rate | None
@@ -89,7 +89,8 @@ class Options:
     max_stalls: int = 3
     delay: float | None = None
     queue: str | None = None
-    inline: bool = False
+    # None is automatic.
+    inline: bool | None = None
     priority: int = 0
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
@@ -180,4 +181,4 @@ _CHECKS: dict[str, Callable[[object, str], Any]] = {
     "celery_options": check_celery_options,
 }
 _MAY_BE_FUNCTIONS = {"backoff", "timeout", "queue", "concurrency_key"}
-_MAY_BE_NONE = {"timeout", "delay", "queue", "concurrency", "rate", "concurrency_key"}
+_MAY_BE_NONE = {"timeout", "delay", "queue", "inline", "concurrency", "rate", "concurrency_key"}

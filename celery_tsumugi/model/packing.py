@@ -1,13 +1,12 @@
 """Packs records as compact JSON, with short keys and without fields that have their default."""
 
-import json
 from collections import ChainMap
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, EnumType
 from typing import Any, ClassVar, Self, TypeVar, cast
 
-from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.codec.values import dumps, loads
 from celery_tsumugi.errors import StoreFormatError
 
 # The latest. Only some shapes need it, so older workers can share in the runs of all others.
@@ -53,7 +52,8 @@ class Record:
     # Only its owner writes it, so other readers may skip the fields that they do not know.
     informs_only: ClassVar[bool] = False
     fields: ClassVar[dict[str, _Field]] = {}
-    _names: ClassVar[dict[str, str]]
+    # By key: the field's name, and what parses its value.
+    _readers: ClassVar[dict[str, tuple[str, Callable[[Any], Any] | None]]]
 
     def __init_subclass__(cls) -> None:
         own = {name: each for name, each in vars(cls).items() if isinstance(each, _Field)}
@@ -61,8 +61,8 @@ class Record:
             setattr(cls, name, each.default)
         bases = (base.fields for base in cls.__bases__ if issubclass(base, Record))
         cls.fields = dict(ChainMap(own, *bases))
-        cls._names = {each.key: name for name, each in cls.fields.items()}
-        if len(cls._names) < len(cls.fields):
+        cls._readers = {each.key: (name, each.parse) for name, each in cls.fields.items()}
+        if len(cls._readers) < len(cls.fields):
             raise TypeError(f"two fields of {cls.__name__} share a key")
 
     def __init__(self, **values: Any) -> None:
@@ -76,10 +76,11 @@ class Record:
     def format(self) -> int:
         return 1
 
-    def forget(self, names: Set[str]) -> None:
+    def forget(self, names: set[str] | frozenset[str]) -> None:
         """Puts these fields back to their defaults."""
-        for name in self.__dict__.keys() & names:
-            del self.__dict__[name]
+        values = self.__dict__
+        for name in names.intersection(values):
+            del values[name]
 
     def pack(self) -> str:
         fields = self.fields
@@ -91,16 +92,17 @@ class Record:
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        record, data = cls.__new__(cls), json.loads(text)
+        record, data = cls.__new__(cls), loads(text)
         if cls.versioned and (version := data.pop("v")) > FORMAT and not cls.informs_only:
             raise StoreFormatError(
                 f"this was stored in format {version} by a newer celery-tsumugi, and this one "
                 f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
             )
+        values, readers = record.__dict__, cls._readers
         for key, value in data.items():
             try:
-                name = cls._names[key]
-                record.__dict__[name] = parse(value) if (parse := cls.fields[name].parse) else value
+                name, parse = readers[key]
+                values[name] = parse(value) if parse else value
             except (KeyError, TypeError, ValueError):
                 if not cls.informs_only:
                     raise unknown(f"a field, or a value of the field {key!r},") from None

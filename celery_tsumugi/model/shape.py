@@ -46,6 +46,7 @@ class NodeShape:
     collect: bool = False
     max_failures: int | None = None
     max_parallel: int | None = None
+    # With 1, the `inline` option says whether short children share messages.
     batch: int = 1
     timeout: float | None = None
     fail_fast: bool = False

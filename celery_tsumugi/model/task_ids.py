@@ -27,6 +27,7 @@ def run_digest(run_id: str) -> str:
     return digest(run_id)[:6]
 
 
+@lru_cache(maxsize=256)
 def derive(of_run: Origin, seed: str) -> str:
     h, run = digest(seed), of_run.run_digest
     return f"{h[:8]}-{h[8:12]}-4{h[12:15]}-a{h[15]}{run[:2]}-{run[2:]}{of_run.second:08x}"

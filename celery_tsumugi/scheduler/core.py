@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, Protocol
 from celery_tsumugi.engine.world import Definitions
 from celery_tsumugi.model.canvas import BackendWrite
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.messages import Message, Notice, Receipt
+from celery_tsumugi.model.messages import Kept, Message, Notice, Receipt
 from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.transaction import Reply, Transaction
+from celery_tsumugi.scheduler.durations import Durations
 from celery_tsumugi.store import OUTAGES, Store
 
 logger = logging.getLogger("celery_tsumugi")
@@ -38,6 +39,10 @@ class Publisher(Protocol):
     """
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]: ...
+
+    def keep(self, message: Message) -> Kept | None:
+        """Makes a message for this process to run, and sends nothing. None if it cannot."""
+        return None
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         """Asks a worker on a queue, by default the scheduler's, to reconcile these."""
@@ -103,6 +108,7 @@ class Scheduler:
     nonce: Callable[[], str] = field(default=lambda: os.urandom(8).hex())
 
     shapes: dict[str, Shape] = field(default_factory=_Shapes, init=False)
+    durations: Durations = field(default_factory=Durations, init=False)
     # Both are times of `elapsed`.
     last_outage: float | None = field(default=None, init=False)
     _last_jump: float | None = field(default=None, init=False)

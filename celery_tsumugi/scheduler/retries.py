@@ -35,7 +35,7 @@ def endless_retries() -> Iterable[float]:
     """Only the time since the worker was told to stop counts against the limit."""
     since = None
     for delay in chain((0.05, 0.1, 0.2, 0.4), repeat(0.5)):
-        if _limit[0] < math.inf:
+        if is_stopping():
             since = since or time.monotonic()
             if time.monotonic() - since >= _limit[0]:
                 # Or each commit that is still to come would wait as long again.
@@ -43,6 +43,10 @@ def endless_retries() -> Iterable[float]:
                 logger.error("The worker is stopping, and waits no longer for the store.")
                 raise GaveUp("the store was unavailable while the worker stopped")
         yield delay
+
+
+def is_stopping() -> bool:
+    return _limit[0] < math.inf
 
 
 def reset_limit() -> None:

@@ -97,7 +97,8 @@ class Session:
         **process: Any,
     ) -> None:
         self.scheduler = scheduler
-        self.world = World(scheduler.settings, scheduler.definitions, scheduler.shapes, **process)
+        shared = scheduler.settings, scheduler.definitions, scheduler.shapes
+        self.world = World(*shared, scheduler.durations.batch_size, **process)
         self.follow_ups: deque[FollowUp] = deque()
         # The tokens under which callbacks are being called. Once all are stale, nobody waits.
         self.active_claims: Mapping[Ref, str] = {}

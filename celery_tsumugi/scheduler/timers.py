@@ -32,7 +32,8 @@ class Timers:
         # Follow-ups join the end, so long work takes turns with what has come due since.
         self.work: deque[FollowUp] = deque()
         self._scheduler = scheduler
-        # Workers of 0.1.0 put there what they lack the code for.
+        # The attempts whose bodies this worker is asked to kill: each node, and its token.
+        self.terminations: deque[tuple[Ref, str]] = deque()
         self._boot = boot
         self._inbox = keys.inbox(boot)
         self._new_session = new_session
@@ -57,15 +58,21 @@ class Timers:
             lease.members |= dict.fromkeys(due, now + self._scheduler.settings.lease / 2)
             committed, _, found, _ = self._scheduler.transact(lease)
             if committed:
-                self.add(Ref.parse(member.name) for member in lease.members)
-                if refs := [Ref.parse(name) for name, _ in handed]:
-                    self._new_session().commit(
-                        partial(routing.pass_to_pool, boot=self._boot, refs=refs)
-                    )
+                self.add(Ref.parse(member.name) for member in due)
+                self._read_inbox([Ref.parse(name) for name, _ in handed])
                 break
             # Another keeper has taken some.
             due = {m: at for m, at in zip(due, found, strict=True) if at == due[m]}
         return next_time
+
+    def _read_inbox(self, refs: list[Ref]) -> None:
+        self.terminations += [
+            (Ref.parse(ref.owner), ref.part) for ref in refs if ref.kind == keys.TERMINATION
+        ]
+        # Workers of 0.1.0 put there what they lack the code for.
+        if refs := [ref for ref in refs if ref.kind != keys.TERMINATION]:
+            self.add(refs)
+            self._new_session().commit(partial(routing.pass_to_pool, boot=self._boot, refs=refs))
 
     def add(self, work: Iterable[FollowUp]) -> None:
         self.work += [item for item in work if item not in self.work]

@@ -23,7 +23,7 @@ from celery_tsumugi.worker.errbacks import Errbacks
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.reports import Report
 
-attempt_ended = Signal(name="tsumugi_attempt_ended", providing_args={"report"})
+attempt_ended = Signal(name="tsumugi_attempt_ended", providing_args={"report"}, use_caching=True)
 
 # The app's limits are meant for its own tasks. Callbacks have `tsumugi_callback_timeout`.
 _NO_TIME_LIMIT = 14 * 86400

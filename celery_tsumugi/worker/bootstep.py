@@ -15,18 +15,29 @@ from celery.worker.request import Request
 
 from celery_tsumugi import compat
 from celery_tsumugi.broker import message_format, transports
-from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.records import WorkerLease
 from celery_tsumugi.runtime import ClusterRuntime, Runtime
 from celery_tsumugi.scheduler.session import Rule
-from celery_tsumugi.worker import advance, observing, receiving, requests, scratchpads, wrapper
+from celery_tsumugi.worker import (
+    advance,
+    observing,
+    receiving,
+    requests,
+    revocations,
+    scratchpads,
+    supervision,
+    turns,
+    unknown_tasks,
+    wrapper,
+)
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.keeper import Keeper
-from celery_tsumugi.worker.pool import WorkerInfo
+from celery_tsumugi.worker.pool import WorkerInfo, first_limits
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.scratchpads import Scratchpads
 from celery_tsumugi.worker.shutdown import ShutdownStep
+from celery_tsumugi.worker.supervision import Supervisor
 
 _RECEIVER = "_tsumugi_on_process_init"
 
@@ -40,6 +51,7 @@ def join(runtime: ClusterRuntime) -> None:
         running = compat.running_app()
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
             _patch_tasks(runtime, running)
+            compat.count_extra_tasks()
             # Such a copy has made its tracers before it had our task.
             compat.tracer_of(running.tasks[message_format.ADVANCE])
 
@@ -63,6 +75,12 @@ def _patch_tasks(runtime: Runtime, app: Celery) -> None:
         requests.watch(task)
 
 
+def _on_limits_change(task: str) -> None:
+    """A control command changes the task in the main process alone, so the pool is told."""
+    for host in requests.hosts.values():
+        host.runtime.scheduler.durations.rule_out(task)
+
+
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
     runtime: ClassVar[ClusterRuntime]
@@ -75,18 +93,22 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._worker = worker
         self._renewer: Renewer | None = None
         self._keeper: Keeper | None = None
-        self._newly_limited: tuple[str, ...] = ()
+        self.is_one_process = False
 
     def create(self, worker: Any) -> None:
         """Runs before the pool starts. A store that cannot serve stops the worker here."""
         _patch_tasks(self.runtime, worker.app)
         if compat.is_prefork(worker.pool_cls):
             self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(self._slots())
+        self.is_one_process = compat.is_one_process(worker.pool_cls)
+        revocations.share()
+        compat.add_to_requests_by_id(supervision.carried_nodes)
+        compat.after_limits_change(_on_limits_change)
         self._renewer = Renewer(self.runtime, self.boot, self._worker_lease)
         with suppress(StoreUnavailableError):
             self.runtime.admit()
         requests.hosts[worker.hostname] = self
-        signals.task_unknown.connect(requests.on_task_unknown)
+        signals.task_unknown.connect(unknown_tasks.on_task_unknown)
         transports.prepare_worker(worker.app)
 
     def start(self, worker: Any) -> None:
@@ -94,11 +116,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if renewer is None:
             return
         compat.before_tasks_reload(worker.consumer, partial(self._on_reload, renewer))
-        compat.after_rate_limits_change(
-            worker.consumer, partial(self._on_rate_limits, self._rate_limited())
-        )
         renewer.renew()
         renewer.start()
+        can_terminate = bool(self.scratchpads) or compat.is_gevent(worker.pool)
         self._keeper = Keeper(
             self.runtime.scheduler,
             self.boot,
@@ -106,6 +126,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             lambda: renewer.confidence,
             self.background,
             self.scratchpads,
+            Supervisor(worker.hostname, lambda: worker.pool, can_terminate=can_terminate),
         )
         self._keeper.start()
         observing.offer_gauges(self.runtime, self._queues)
@@ -114,13 +135,6 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _on_reload(self, renewer: Renewer) -> None:
         _patch_tasks(self.runtime, self._worker.app)
         renewer.advertise()
-
-    def _on_rate_limits(self, at_start: set[str]) -> None:
-        """``control.rate_limit`` changes the tasks of this process alone, so the pool is told."""
-        self._newly_limited = tuple(self._rate_limited() - at_start)
-
-    def _rate_limited(self) -> set[str]:
-        return {name for name, task in self._worker.app.tasks.items() if task.rate_limit}
 
     def stop(self, worker: Any) -> None:
         """The pool drains after this, so the threads go on until ``worker_shutdown``."""
@@ -144,16 +158,17 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def worker_info(self, request: Request) -> WorkerInfo:
         worker = self._worker
         task, eventer = request.task, request.eventer
-        limits = [*request.time_limits, task.time_limit, task.soft_time_limit]
-        time_limit = min(
-            filter(None, (*limits, worker.time_limit, worker.soft_time_limit)), default=None
+        defaults = worker.time_limit, worker.soft_time_limit
+        limits = first_limits(
+            request.time_limits, (task.time_limit, task.soft_time_limit), defaults
         )
         # Without -E the dispatcher is enabled too, for the worker's own events.
         events = bool(eventer and eventer.enabled and "task" in (eventer.groups or ["task"]))
-        limited = bool(time_limit or is_limited(task))
-        return WorkerInfo(
-            self.boot, os.getpid(), self._queues(), limited, events, self._newly_limited, time_limit
-        )
+        may_carry = bool(self.scratchpads or self.is_one_process) and not turns.needs_message(task)
+        # Such a handler expects to hear of every task, and only this process can tell it.
+        is_automatic = may_carry and not signals.task_received.receivers
+        abilities = may_carry, is_automatic, events
+        return WorkerInfo(self.boot, os.getpid(), self._queues(), *abilities, limits, defaults)
 
     def _slots(self) -> int:
         return int(self._worker.max_concurrency or self._worker.concurrency or 1)

@@ -28,6 +28,7 @@ from celery_tsumugi.store.forks import ForkGuard
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.pool_monitor import PoolMonitor
 from celery_tsumugi.worker.scratchpads import Scratchpads
+from celery_tsumugi.worker.supervision import Supervisor
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -48,6 +49,7 @@ class Keeper(threading.Thread):
         confidence: Callable[[], Confidence],
         background: Background,
         scratchpads: Scratchpads | None = None,
+        supervisor: Supervisor | None = None,
     ) -> None:
         super().__init__(name="tsumugi-keeper", daemon=True)
         self._scheduler = scheduler
@@ -55,6 +57,7 @@ class Keeper(threading.Thread):
         self._confidence = confidence
         self._background = background
         self._pool = PoolMonitor(scheduler, scratchpads.all if scratchpads else [], background)
+        self._supervisor = supervisor
         self._relay = BackgroundRelay(scheduler, background, self.report)
         self._timers = Timers(scheduler, boot, self._new_session, self._on_error)
         self._reports: deque[Rule[None]] = deque()
@@ -96,6 +99,8 @@ class Keeper(threading.Thread):
         """Does one round of work, and returns the seconds until the next."""
         self._background.add_threads()
         self._reports.extend(self._pool.late_results())
+        if self._supervisor:
+            self._reports.extend(self._supervisor.overdue())
         while self._reports:
             rule, session = self._reports.popleft(), self._new_session()
             try:
@@ -108,6 +113,8 @@ class Keeper(threading.Thread):
             return 0
         self._pool.kill_stuck_processes()
         next_time = self._timers.collect()
+        while self._supervisor and self._timers.terminations:
+            self._reports.extend(self._supervisor.terminate(*self._timers.terminations.popleft()))
         if not self._timers.work:
             waiting = _POLL if next_time is None else next_time - self._scheduler.estimated_now()
             return min(max(waiting, 0.001), _POLL)

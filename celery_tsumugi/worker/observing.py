@@ -5,23 +5,28 @@ Celery sends task events for each message. Those here are for the further nodes 
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from celery_tsumugi import telemetry
+from celery.exceptions import Ignore
+
+from celery_tsumugi import compat, telemetry
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.body.context import current_context
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.messages import UNKNOWN, Entry
-from celery_tsumugi.model.outcomes import Outcome, Raised, Retried, TimedOut
+from celery_tsumugi.model.outcomes import Raised, Retried, TimedOut
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import PAGE, Range, Size
 from celery_tsumugi.runtime import Runtime
+from celery_tsumugi.worker.tracing import Traced
 
 Readings = list[tuple[dict[str, str], int]]
+
+NO_RESULT = "'suspended, or not needed'"
 
 
 @cache
@@ -38,20 +43,33 @@ def tag_log_records() -> None:
     logging.setLogRecordFactory(make_tagged_record)
 
 
-def send_start_events(attempt: Attempt, hostname: str) -> None:
-    _send(attempt, hostname, "received", name=attempt.task.name, retries=attempt.node.retries)
-    _send(attempt, hostname, "started")
+class AlreadyReported(Ignore):  # type: ignore[misc]
+    """For the main process: the pool has sent the event for the end of the message's task."""
 
 
-def send_end_event(attempt: Attempt, hostname: str, outcome: Outcome) -> None:
+def announce_start(
+    hostname: str, attempt: Attempt, request: Mapping[str, Any], *, events: bool
+) -> None:
+    name = request.get("shadow") or attempt.task.name
+    shown = {"name": name, "args": request.get("argsrepr"), "kwargs": request.get("kwargsrepr")}
+    compat.log_received({"id": attempt.task_id, "eta": None, **shown})
+    if events:
+        fields = {name: request.get(name) for name in ("root_id", "parent_id", "eta", "expires")}
+        _send(hostname, attempt, "received", retries=attempt.node.retries, **shown, **fields)
+        _send(hostname, attempt, "started")
+
+
+def send_end_event(hostname: str, attempt: Attempt, traced: Traced) -> None:
+    outcome = traced.outcome
     if isinstance(outcome, Raised | Retried | TimedOut):
         kind, failure = "retried" if isinstance(outcome, Retried) else "failed", outcome.failure
-        _send(attempt, hostname, kind, exception=failure.summary, traceback=failure.traceback)
+        _send(hostname, attempt, kind, exception=failure.summary, traceback=failure.traceback)
     else:
-        _send(attempt, hostname, "succeeded", runtime=attempt.now - (attempt.node.claimed_at or 0))
+        text, seconds = compat.success_in(traced.result)
+        _send(hostname, attempt, "succeeded", result=text or NO_RESULT, runtime=seconds or 0)
 
 
-def _send(attempt: Attempt, hostname: str, kind: str, **fields: Any) -> None:
+def _send(hostname: str, attempt: Attempt, kind: str, **fields: Any) -> None:
     if attempt.task.send_events:
         publisher = attempt.session.scheduler.publisher
         publisher.send_event(f"task-{kind}", hostname, {"uuid": attempt.task_id, **fields})

@@ -10,7 +10,7 @@ It interrupts a callback once nobody waits for its answer: after a cancel, or pa
 import _thread
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -30,6 +30,7 @@ from celery_tsumugi.scheduler.session import Rule, Session
 from celery_tsumugi.worker.scratchpads import Note, Scratchpad
 
 T = TypeVar("T")
+Limits = tuple[float | None, float | None]
 
 # The key under which a worker's main process adds a `WorkerInfo` to the request.
 WORKER_INFO = "tsumugi_worker"
@@ -47,14 +48,28 @@ class WorkerInfo(NamedTuple):
     boot: str
     pid: int
     queues: Collection[str]
-    # Celery limits the rate or the time of this message.
-    limited: bool
+    # The process may run further nodes after the message's own.
+    may_carry: bool = False
+    # It also learns which tasks are short, and so carries nodes that have not asked for it.
+    is_automatic: bool = False
     # The worker sends task events.
     events: bool = False
-    # Tasks that a control command has limited. Only the main process knows of that.
-    newly_limited: Collection[str] = ()
-    # The shorter of the message's soft and hard time limits.
-    time_limit: float | None = None
+    # The hard and the soft time limit of the message, and of a task that has none of its own.
+    limits: Limits = None, None
+    default_limits: Limits = None, None
+
+    @property
+    def time_limit(self) -> float | None:
+        """The one that strikes first."""
+        return min(filter(None, self.limits), default=None)
+
+
+def first_limits(*given: Sequence[float | None] | None) -> Limits:
+    """Takes each limit from the first pair that has one."""
+    hard = soft = None
+    for pair in filter(None, given):
+        hard, soft = hard or pair[0], soft or pair[1]
+    return hard or None, soft or None
 
 
 class PoolSession(Session):
@@ -68,7 +83,7 @@ class PoolSession(Session):
         home = home if home in worker_info.queues else next(iter(worker_info.queues), home)
         super().__init__(scheduler, endless_retries, home_queue=home, supervise=self._supervise)
         self.callback_seconds = 0.0
-        self._scratchpad = scratchpad
+        self._scratchpad = scratchpad if scratchpad and scratchpad.is_shared else None
         self._has_workers = runtime.has_workers
         # The node or schedule whose callback was called last, until the follow-ups are done.
         self._subject: Ref | None = None
@@ -92,7 +107,7 @@ class PoolSession(Session):
         # A result on the scratchpad matters more than the name of the callback.
         writes_note = not self.world.trusted_run
         if scratchpad and writes_note:
-            scratchpad.write(Note(subject.name, claims=list(self.active_claims.items())))
+            scratchpad.note.write(Note(subject.name, list(self.active_claims.items())))
         if scratchpad and self._has_workers:
             scratchpad.callback_began[0] = began
         check = partial(is_awaited, self.scheduler, self.active_claims)
@@ -108,7 +123,7 @@ class PoolSession(Session):
             if scratchpad:
                 scratchpad.callback_began[0] = 0
                 if writes_note and not is_exiting:
-                    scratchpad.wipe()
+                    scratchpad.note.wipe()
 
 
 def is_awaited(scheduler: Scheduler, claims: Mapping[Ref, str]) -> bool:

@@ -10,7 +10,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from celery_tsumugi.engine.draft import Draft
@@ -48,7 +48,7 @@ class PoolMonitor:
     def late_results(self) -> Iterator[Rule[None]]:
         """Yields a rule for each result that has waited too long on a scratchpad, to store it."""
         since = time.monotonic() - RESULT_WAIT
-        notes = filter(None, (scratchpad.read() for scratchpad in self._scratchpads))
+        notes = filter(None, (scratchpad.note.read() for scratchpad in self._scratchpads))
         late = {note.token: note for note in notes if note.token and note.saved_at < since}
         for token, note in late.items():
             if token not in self._reported_tokens:
@@ -62,8 +62,8 @@ class PoolMonitor:
         self._check_at = now + CHECK_INTERVAL
         abandoned = {}
         for scratchpad in self._scratchpads:
-            call = pid, began = scratchpad.writer, scratchpad.callback_began[0]
-            if not (pid and 0 < began < now - CHECK_INTERVAL and (note := scratchpad.read())):
+            call = pid, began = scratchpad.note.writer, scratchpad.callback_began[0]
+            if not (pid and 0 < began < now - CHECK_INTERVAL and (note := scratchpad.note.read())):
                 continue
             if not is_awaited(self._scheduler, {Ref(*ref): token for ref, token in note.claims}):
                 abandoned[call] = self._abandoned.get(call, now)
@@ -75,16 +75,23 @@ class PoolMonitor:
         if note.definition:
             # The process that replaces this one inherits it.
             before_slow_callbacks.add(note.definition)
-        with suppress(ProcessLookupError):
-            # While it is stopped, it cannot go on to a body between our last look and its death.
-            os.kill(pid, signal.SIGSTOP)
-            is_stuck = (scratchpad.writer, scratchpad.callback_began[0]) == (pid, began)
-            os.kill(pid, signal.SIGKILL if is_stuck else signal.SIGCONT)
-            if is_stuck:
+        with suppress(ProcessLookupError), stopped(pid):
+            if (scratchpad.note.writer, scratchpad.callback_began[0]) == (pid, began):
+                os.kill(pid, signal.SIGKILL)
                 # The pool may take seconds to notice the death.
                 scratchpad.callback_began[0] = 0
                 place = "after" if note.token else "of", note.subject
                 self._background.submit("log", partial(logger.error, _KILLED, pid, *place))
+
+
+@contextmanager
+def stopped(pid: int) -> Iterator[None]:
+    """Keeps a process from going on to other work between our last look and a signal."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def store_saved_result(note: Note, draft: Draft) -> None:

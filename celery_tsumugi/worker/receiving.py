@@ -22,6 +22,7 @@ from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.worker import scratchpads
 from celery_tsumugi.worker.executor import Delivery
 from celery_tsumugi.worker.pool import WORKER_INFO, WorkerInfo
+from celery_tsumugi.worker.scratchpads import SCRATCHPAD
 
 # After these, Celery calls none of `on_success`, `on_failure` and `after_return`.
 _UNFINISHED = states.RETRY, states.IGNORED, states.REJECTED
@@ -32,7 +33,8 @@ def deliver(
 ) -> Any:
     if not message_format.is_node(kwargs):
         return _refuse_stray(runtime, task, request)
-    scratchpad = scratchpads.of_this_process(WorkerInfo(*request[WORKER_INFO]).boot)
+    boot = WorkerInfo(*request[WORKER_INFO]).boot
+    scratchpad = request.pop(SCRATCHPAD, None) or scratchpads.of_this_process(boot)
     own = runtime.registry.task(task.name)
     if own is None or not is_overridden(own):
         return Delivery(runtime, compat.tracer_of, task, task_id, kwargs, request, scratchpad).run()

@@ -5,7 +5,7 @@ nodes that follow. If it still fails, the node fails with that error as its caus
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from celery_tsumugi.engine.nodes import attempts
 from celery_tsumugi.engine.world import Abandoned
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.outcomes import Outcome, Raised, Succeeded
+from celery_tsumugi.model.records import NodeRecord
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -33,6 +34,8 @@ class Report:
     outcome: Outcome
     # Runs at the end of the outcome's commit, to claim the next node. `answer` is what it returned.
     then: Callable[[Draft], Any]
+    # Successes of the same batch that have waited for this commit.
+    earlier: Sequence[tuple[NodeRecord, Outcome]] = ()
     answer: Any = None
     # Why not even the node's failure could be stored.
     error: Exception | None = None
@@ -62,6 +65,8 @@ class Report:
         node, token, session = self.attempt.node, self.attempt.token, self.attempt.session
 
         def rule(draft: Draft) -> Any:
+            for other, success in self.earlier:
+                attempts.report(draft, other.run.id, other.id, other.token or "", success)
             attempts.report(draft, node.run.id, node.id, token, outcome)
             reconcile_woken(draft)
             return then(draft)

@@ -1,23 +1,30 @@
-"""Shared memory in which each process of a prefork pool notes what it is doing.
+"""Memory in which each process of a pool notes what it is doing, for the worker's main process.
 
-The worker's main process reads the notes when a process has died or is stuck, and needs no store
-for that. A note also keeps a body's result safe while its process calls the callbacks of the next
-nodes, which may hang or kill it. So the result and those nodes can go into one commit.
+That reads the notes when a process has died, is stuck or is to be terminated, and needs no store
+for it. A forked pool shares the memory. There a note also keeps a body's result safe while its
+process calls the callbacks of the next nodes, which may hang or kill it. So the result and those
+nodes can go into one commit.
 """
 
 import json
 import mmap
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 from zlib import crc32
 
 from celery.utils.log import current_process_index
 
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import Entry
 
+T = TypeVar("T", bound=tuple[Any, ...])
+
+# The key under which a pool that has no processes of its own adds a scratchpad to the request.
+SCRATCHPAD = "tsumugi_scratchpad"
 SCRATCHPAD_SIZE = 2**18
+_HAND_SIZE = 2**14
 # The main process stores a result that has been on a scratchpad for this many seconds.
 RESULT_WAIT = 0.2
 # For processes that `pool_grow` adds.
@@ -25,13 +32,13 @@ _SPARE = 16
 
 
 class Note(NamedTuple):
-    # The name of the node that the process runs, or of whatever it calls a callback for.
+    """Says for what a process is calling callbacks."""
+
+    # The name of the node or the schedule that has them, or of the node that has just returned.
     subject: str
-    # Empty for a callback.
-    task_id: str = ""
     # The claims that the process works under, each as a `Ref` and a token.
     claims: Sequence[tuple[Sequence[str], str]] = ()
-    # The rest is set once the body has returned.
+    # The rest is set if it is a node that has returned.
     token: str = ""
     result: str = ""
     undoable: bool = False
@@ -44,37 +51,86 @@ class Note(NamedTuple):
         return Ref.parse(self.subject)
 
 
-class Scratchpad:
-    def __init__(self, memory: memoryview, pid: int = 0) -> None:
-        """``pid`` is that of the process which may write it."""
-        # Its one item is the time at which the current callback began, or zero.
-        self.callback_began = memory[:8].cast("d")
-        # The writer's process id, and the note's length and checksum. It may be read half-written.
-        self._header = memory[8:20].cast("I")
-        self._body = memory[20:]
-        self._pid = pid
+class Hand(NamedTuple):
+    """The nodes that a process has taken while it serves one message."""
 
-    def write(self, note: Note) -> bool:
-        """Returns False if the note does not fit, or that of a dead process is yet to be read."""
-        data = dumps(tuple(note)).encode()
-        if len(data) > len(self._body) or self._header[0] not in (0, self._pid):
+    dispatch_id: str
+    # The node whose body it began last, if any. It is *carried* if it is not the message's own.
+    node: str = ""
+    token: str = ""
+    task: str = ""
+    task_id: str = ""
+    is_carried: bool = False
+    # The node that it is claiming now, and those that it has kept for later.
+    next_node: str = ""
+    kept: Sequence[Sequence[str]] = ()
+
+    @property
+    def claimed(self) -> list[Ref]:
+        return [Ref.parse(name) for name in (self.node, self.next_node) if name]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(map(Entry._make, self.kept))
+
+    def waiting(self, of_message: Sequence[Entry]) -> list[Entry]:
+        """Those whose bodies it has not begun."""
+        names = [Ref("node", *entry[:2]).name for entry in of_message]
+        begun = names.index(self.node) if self.node in names else 0
+        later = *of_message[begun + 1 :], *self.entries
+        return [entry for entry in later if Ref("node", *entry[:2]).name != self.node]
+
+
+class Slot(Generic[T]):
+    def __init__(self, memory: memoryview, pid: int, parse: Callable[[Any], T]) -> None:
+        # The writer's process id, and the value's length and checksum. It may be read half-written.
+        self._header = memory[:12].cast("I")
+        self._body = memory[12:]
+        self._pid, self._parse = pid, parse
+
+    def write(self, value: T) -> bool:
+        """Returns False if the value does not fit, or that of a dead process is yet to be read."""
+        data, header = dumps(tuple(value)).encode(), self._header
+        if len(data) > len(self._body) or header[0] not in (0, self._pid):
             return False
         self._body[: len(data)] = data
-        self._header[2], self._header[1], self._header[0] = crc32(data), len(data), self._pid
+        header[2], header[1], header[0] = crc32(data), len(data), self._pid
         return True
 
     @property
     def writer(self) -> int:
         return self._header[0]
 
-    def read(self) -> Note | None:
+    def read(self) -> T | None:
         pid, size, checksum = self._header
         data = bytes(self._body[:size]) if pid else b""
-        return Note(*json.loads(data)) if data and crc32(data) == checksum else None
+        return self._parse(json.loads(data)) if data and crc32(data) == checksum else None
 
     def wipe(self) -> None:
         if self._header[0] == self._pid:
-            self._header[0] = self.callback_began[0] = 0
+            self._header[0] = 0
+
+    def take(self) -> T | None:
+        """For the main process: removes the value of a process that is dead, or about to be."""
+        value = self.read() if self.writer == self._pid else None
+        self.wipe()
+        return value
+
+
+class Scratchpad:
+    def __init__(self, memory: memoryview, pid: int = 0, *, is_shared: bool = True) -> None:
+        """``pid`` is that of the process which may write it."""
+        # It outlives that process.
+        self.is_shared = is_shared
+        # The one item of each is the time at which the current callback or body began, or zero.
+        self.callback_began, self.body_began = memory[:8].cast("d"), memory[8:16].cast("d")
+        self.hand = Slot(memory[16:_HAND_SIZE], pid, Hand._make)
+        self.note = Slot(memory[_HAND_SIZE:], pid, Note._make)
+
+    @classmethod
+    def for_one_message(cls) -> "Scratchpad":
+        """For a pool of threads or greenlets."""
+        return cls(memoryview(bytearray(_HAND_SIZE + 16)), os.getpid(), is_shared=False)
 
 
 class Scratchpads:
@@ -92,13 +148,10 @@ class Scratchpads:
         has_one = index is not None and index < len(self._parts)
         return Scratchpad(self._parts[index], pid) if has_one else None
 
-    def take(self, pid: int) -> Note | None:
-        """Removes and returns the last note of a process that is dead, or about to be killed."""
-        for scratchpad in (Scratchpad(part, pid) for part in self._parts):
-            if scratchpad.writer == pid:
-                note = scratchpad.read()
-                scratchpad.wipe()
-                return note
+    def written_by(self, pid: int) -> Scratchpad | None:
+        for index, each in enumerate(self.all):
+            if pid in (each.hand.writer, each.note.writer):
+                return self.own(pid, index)
         return None
 
 

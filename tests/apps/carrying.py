@@ -1,63 +1,129 @@
-"""Flows with `batch` and `inline`, and tasks that must not ride along."""
+"""Flows whose nodes ride on another's message, and tasks that must not."""
 
 import os
 import signal
+import time
 
 from celery import signals
+from celery.exceptions import SoftTimeLimitExceeded
+from celery.worker.request import Request
 
 from celery_tsumugi import Args, Tsumugi, context
-from celery_tsumugi.worker import executor
+from celery_tsumugi.scheduler import durations
+from celery_tsumugi.worker import requests, turns
 from tests.apps.kit import Kit
 
 kit = Kit()
 app = kit.app
 tsumugi = Tsumugi(app)
+app.conf.task_routes = {"routed": {"headers": {"route": "r"}, "priority": 3}}
 
 
 @signals.worker_init.connect
 def carry_however_slow_the_machine(**_):
-    executor._CARRY_SECONDS = 3600
+    turns.TURN = turns.HOLD = turns.SLOW = app.conf.get("turn", 3600)
+    turns.SLACK = min(turns.TURN, 2)
+    durations._MESSAGE_SECONDS = 100
+    prepare = requests.NodeRequest._prepare
+
+    def note_message(request, host):
+        kit.record("message", request.type)
+        prepare(request, host)
+
+    requests.NodeRequest._prepare = note_message
+    signals.before_task_publish.connect(add_header)
+    signals.task_failure.connect(note_failure)
+    signals.task_revoked.connect(note_revoke)
+
+
+def add_header(sender, headers, **_):
+    headers["made_for"] = headers["id"], sender
+    if sender == "postponed":
+        headers["eta"] = app.now().isoformat()
+
+
+def note_failure(sender, task_id, exception, args, **_):
+    kit.record("task_failure", sender.name, list(args), task_id, type(exception).__name__)
+
+
+def note_revoke(request, terminated, **_):
+    kit.record("task_revoked", request.id, terminated)
 
 
 def _nothing(number=None):
+    return number
+
+
+class OwnRequest(Request):
     pass
 
 
-LIMITS = {"time_limit": 50, "soft_time_limit": 50, "rate_limit": "100/s"}
+OWN_MESSAGE = {"rate_limit": "100/s", "Request": OwnRequest}
 first = app.task(name="first")(_nothing)
 second = app.task(name="second")(_nothing)
 
 
-@app.task
-def dies_at_one(number):
-    kit.record(context().run_id, number)
-    if number == 1:
+@app.task(name="routed", bind=True)
+def routed(self, _=None):
+    fields = "id", "task", "made_for", "route", "argsrepr", "root_id", "hostname", "delivery_info"
+    return {name: self.request.get(name) for name in (*fields, "timelimit", "headers", "reply_to")}
+
+
+@app.task(name="acts")
+def acts(what=None):
+    """It is short, unless it is told otherwise."""
+    node = context()
+    kit.record(node.run_id, node.node_id, os.getpid())
+    if what == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    elif what == "deaf":
+        try:
+            kit.pass_gate("never")
+        except SoftTimeLimitExceeded:
+            kit.record(node.run_id, "soft limit", 0)
+            kit.pass_gate("never")
+    elif isinstance(what, float):
+        time.sleep(what)
+    elif what:
+        kit.pass_gate(what)
 
 
-@tsumugi.flow
-def deadly_batch(f):
-    f.fan_out("each", dies_at_one, over=lambda i, d: range(4), batch=4, max_failures=None)
-
-
-@tsumugi.flow
-def deadly_successor(f):
-    before = f.node("before", first)
-    f.node("dies", dies_at_one, after=[before], input=lambda i, d: Args(1), inline=True)
-
-
-@signals.task_failure.connect
-def note_failure(sender, args, **_):
-    kit.record("task_failure", sender.name, args)
-
-
-def declare(name, task):
+def declare_chain(name, *tasks, **options):
     @tsumugi.flow(name=name)
     def flow(f):
-        each = f.fan_out("each", task, over=lambda i, d: range(3), batch=3)
+        last = []
+        for n, task in enumerate(tasks):
+            given = lambda i, d, n=n: Args((i or {}).get(str(n)))  # noqa: E731
+            last = [f.node(n, task, after=last, input=given, **options)]
+        return last[0]
+
+
+def declare_batch(name, task):
+    @tsumugi.flow(name=name)
+    def flow(f):
+        each = f.fan_out("each", task, over=lambda i, d: i or range(3), batch=4, max_failures=None)
         f.node("last", second, after=[each], inline=True)
 
 
-declare("plain", first)
-for option, value in LIMITS.items():
-    declare(f"with_{option}", app.task(name=option, **{option: value})(_nothing))
+@tsumugi.flow
+def branches(f):
+    top = f.node("top", first)
+    for side in "abc":
+        f.node(side, acts, after=[top], input=lambda i, d, s=side: Args((i or {}).get(s)))
+
+
+@tsumugi.flow
+def wide(f):
+    f.fan_out("each", acts, over=lambda i, d: [None] * i)
+
+
+declare_chain("chain", first, acts, acts, acts)
+declare_chain("inlined", acts, acts, acts, inline=True)
+declare_chain("long", *[acts] * 12, inline=True)
+declare_chain("seen", routed, routed, inline=True)
+declare_chain("delayed", first, app.task(name="postponed")(_nothing), inline=True)
+declare_chain("limited", first, app.task(name="brief", time_limit=50)(_nothing), inline=True)
+declare_batch("plain", first)
+declare_batch("batch", acts)
+for option, value in OWN_MESSAGE.items():
+    declare_batch(f"with_{option}", app.task(name=option, **{option: value})(_nothing))

@@ -8,7 +8,7 @@ from celery import Task
 from celery import signals as celery_signals
 
 from celery_tsumugi import Args, Step, Tsumugi, context, signals
-from celery_tsumugi.worker import executor
+from celery_tsumugi.worker import turns
 from tests.apps.kit import Kit
 
 kit = Kit()
@@ -18,7 +18,7 @@ tsumugi = Tsumugi(app)
 
 @celery_signals.worker_init.connect
 def carry_however_slow_the_machine(**_):
-    executor._CARRY_SECONDS = 3600
+    turns.TURN = 3600
 
 
 @app.task(bind=True)

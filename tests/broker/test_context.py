@@ -15,8 +15,7 @@ from celery import Celery, signals
 
 from celery_tsumugi import Args, Tsumugi
 from celery_tsumugi.broker import isolation, sampling, transactions
-from celery_tsumugi.model.messages import Entry
-from celery_tsumugi.worker.task_requests import TaskRequests
+from celery_tsumugi.engine.cluster import messages
 from tests.support.cluster import unique
 
 user = ContextVar("user", default=None)
@@ -179,17 +178,12 @@ def test_only_the_same_runs_thread_is_shown_to_a_handler(shop, monkeypatch, send
     assert (thread is not threading.current_thread(), name) == (is_moved, None)
 
 
-def test_a_carried_node_of_another_run_has_nothing_of_the_messages_caller(shop):
+def test_a_carried_node_of_another_run_has_nothing_of_the_last_ones_caller(shop):
     shop.hook(add_user)
-    runs = [as_user(name, shop.tsumugi.start, "task", Args()) for name in ("ann", "bob")]
-    first, second = (
-        shop.tsumugi._cluster.read(lambda draft, run=run: draft.records.locate(run.id, "main"))
-        for run in runs
-    )
-    request = shop.received() | {"unstored": "ann's", "headers": {"trace": "ann's"}}
-    requests = TaskRequests(request, Entry(first.run.id, "main", "", "", first.pack()), True)
-    world = SimpleNamespace(definitions=shop.tsumugi._cluster.definitions)
-    attempt = SimpleNamespace(node=second, task_id="id", session=SimpleNamespace(world=world))
-    made = requests.make(attempt, [], {})
-    assert made["user"] == "bob"
-    assert made.keys().isdisjoint({"unstored", "headers", "tsumugi_context"})
+    ann, bob = (as_user(name, shop.tsumugi.start, "task", Args()) for name in ("ann", "bob"))
+    runtime = shop.tsumugi._cluster
+    node = runtime.read(lambda draft: draft.records.locate(bob.id, "main"))
+    message = messages.for_node(runtime.definitions, node, "[[],{},[]]")
+    with isolation.continuing(ann.id):
+        kept = as_user("ann", runtime.scheduler.publisher.keep, message)
+    assert (kept.request["user"], "tsumugi_context" in kept.request) == ("bob", False)

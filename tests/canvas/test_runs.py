@@ -201,7 +201,7 @@ def test_inline_tasks_have_requests_of_their_own(c):
     run = c.tsumugi.start(first | c.request_of.s(), inline=True)
     seen = run.wait(60)
     assert (seen["id"], seen["tenant"]) == (run.async_result.id, None)
-    assert f"[{seen['id']}] received" not in c.main.log
+    assert f"MainProcess] Task {c.request_of.name}[{seen['id']}] received" not in c.main.log
 
 
 def test_values_pass_through_a_custom_serializer(c):

@@ -34,18 +34,18 @@ def test_a_node_of_a_chain_costs_two_round_trips_and_one_message(rig):
 
 
 def test_an_inline_node_costs_one_round_trip_and_no_message(memory_rig, monkeypatch):
-    monkeypatch.setattr("celery_tsumugi.worker.executor._CARRY_SECONDS", 3600)
+    monkeypatch.setattr("celery_tsumugi.worker.turns.TURN", 3600)
     assert cost(memory_rig, chain(memory_rig, 100, inline=True)) == (100 + 3, 1)
 
 
 def test_a_message_stops_carrying_inline_nodes_after_a_while(memory_rig, monkeypatch):
-    monkeypatch.setattr("celery_tsumugi.worker.executor._CARRY_SECONDS", 0)
+    monkeypatch.setattr("celery_tsumugi.worker.turns.TURN", 0)
     assert cost(memory_rig, chain(memory_rig, 5, inline=True))[1] == 5
 
 
 @pytest.mark.parametrize(("batch", "each", "messages"), [(1, 2, 1000), (20, 1.05, 50)])
 def test_a_child_of_a_fan_out(rig, monkeypatch, batch, each, messages):
-    monkeypatch.setattr("celery_tsumugi.worker.executor._CARRY_SECONDS", 3600)
+    monkeypatch.setattr("celery_tsumugi.worker.turns.TURN", 3600)
 
     @rig.flow
     def flow(f):

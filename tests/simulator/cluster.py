@@ -10,7 +10,7 @@ from greenlet import getcurrent
 from celery_tsumugi import compat
 from celery_tsumugi.body import execution
 from celery_tsumugi.body.attempt import current_attempt
-from celery_tsumugi.broker import backend_states, message_format
+from celery_tsumugi.broker import backend_states, local_messages, message_format
 from celery_tsumugi.engine.cluster import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
@@ -29,7 +29,7 @@ from celery_tsumugi.worker.keeper import Keeper
 from celery_tsumugi.worker.pool import WORKER_INFO, PoolSession, WorkerInfo
 from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.renewer import Renewer
-from celery_tsumugi.worker.scratchpads import Scratchpads
+from celery_tsumugi.worker.scratchpads import Scratchpad, Scratchpads
 from tests.simulator.plans import LEASE, TASKS
 from tests.simulator.world import Host
 
@@ -87,6 +87,14 @@ class FaultyBroker(Publisher):
         if all(self._publish(message.queue, message) for message in leaving):
             return receipts
         return receipts + [Receipt(message, None) for message in leaving]
+
+    def keep(self, message):
+        self.world.hazard()
+        if self.world.strikes("decline"):
+            return None
+        kept = local_messages.without_broker(message)
+        kept.request["delivery_info"] = {"exchange": "", "routing_key": message.queue}
+        return kept
 
     def advance(self, refs, queue=None):
         self._publish(queue or "celery", {"timers": [ref.name for ref in refs]})
@@ -182,7 +190,9 @@ class Worker(Host):
         self.advancing = {}
         # As on the prefork pool, or as on the others.
         self.scratchpads = Scratchpads(slots) if self.world.random.random() < 0.7 else None
+        self.is_automatic = self.world.random.random() < 0.6
         self.slots_of = {}
+        self.pads = {}
         runtime = cluster.runtime(knows_flows)
         self.renewer = Renewer(runtime, self.boot, self._worker_lease)
         self.keeper = Keeper(
@@ -252,11 +262,15 @@ class Worker(Host):
         death = deaths.Death(
             self.boot, dispatch_id, actor.pid, Lost("its process was lost"), entries
         )
-        if note := self.scratchpads and self.scratchpads.take(actor.pid):
-            death = death._replace(**{"running" if note.task_id else "calling": note.ref})
+        pad = self.pads[actor]
+        if hand := pad.hand.take():
+            death = death._replace(claimed=hand.claimed, held=hand.entries)
+        if note := pad.note.take():
             if note.token:
                 self.world.tally["results saved from a scratchpad"] += 1
                 self.keeper.report(partial(store_saved_result, note))
+            else:
+                death = death._replace(calling=note.ref)
         self.keeper.report(partial(deaths.report, death=death))
         self.world.rouse(self.keeping, self.world.now)
 
@@ -288,16 +302,18 @@ class Worker(Host):
 
     def _consume(self):
         runtime, actor = self.cluster.runtime(self.knows_flows), getcurrent()
-        scratchpad = self.scratchpads and self.scratchpads.own(actor.pid, self.slots_of[actor])
+        scratchpad = self.pads[actor] = (
+            self.scratchpads.own(actor.pid, self.slots_of[actor])
+            if self.scratchpads
+            else Scratchpad.for_one_message()
+        )
         while True:
             _, message = self.held[actor] = self.cluster.broker.take(self.queues)
             if isinstance(message, Message):
                 self._deliver(runtime, message, scratchpad)
             else:
                 self.advancing[actor] = dispatch_id = self.world.nonce()
-                session = PoolSession(
-                    runtime, WorkerInfo(self.boot, 0, self.queues, False), scratchpad
-                )
+                session = PoolSession(runtime, WorkerInfo(self.boot, 0, self.queues), scratchpad)
                 session.world.holder = Holder(self.boot, dispatch_id, actor.pid)
                 advance(session, **message)
                 del self.advancing[actor]
@@ -306,8 +322,9 @@ class Worker(Host):
     def _deliver(self, runtime, message, scratchpad):
         # Celery throws away a message whose task it does not know.
         if task := runtime.registry.task(message.task):
-            limit = self.world.random.choice([1, 600, *[None] * 18])
-            worker_info = WorkerInfo(self.boot, 0, self.queues, bool(limit), time_limit=limit)
+            limits = self.world.random.choice([1, 600, *[None] * 18]), None
+            abilities = self.world.random.random() < 0.95, self.is_automatic, False
+            worker_info = WorkerInfo(self.boot, 0, self.queues, *abilities, limits, limits)
             request = {"task": message.task, "hostname": self.boot, WORKER_INFO: worker_info}
             request["delivery_info"] = {"exchange": "", "routing_key": message.queue}
             request |= backend_states.request_fields(message.options or {})

@@ -38,7 +38,7 @@ def no_token_check(patch):
 
 
 def no_timer_for_a_message(patch):
-    after(patch, messages, "send", lambda _, draft, node: draft.timers.set(node.ref))
+    after(patch, messages, "send", lambda _, draft, node, *batch: draft.timers.set(node.ref))
 
 
 def no_check_of_a_cap(patch):

@@ -11,7 +11,7 @@ from random import Random
 from celery import Celery
 
 from celery_tsumugi import Args, Tsumugi, eager
-from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker import local_messages, message_format
 from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition import binding
 from celery_tsumugi.engine.cluster import workers
@@ -68,6 +68,7 @@ class ListBroker(Publisher):
     def __init__(self):
         self.messages = []
         self.sent = []
+        self.kept = []
         self.refs = []
         self.probes = []
 
@@ -75,6 +76,12 @@ class ListBroker(Publisher):
         self.messages += messages
         self.sent += messages
         return []
+
+    def keep(self, message):
+        self.kept.append(message)
+        kept = local_messages.without_broker(message)
+        kept.request["delivery_info"] = {"exchange": "", "routing_key": message.queue}
+        return kept
 
     def advance(self, refs, queue=None):
         self.refs += refs
@@ -134,7 +141,9 @@ class Rig:
         self.dispatch_ids = set()
         self.queues = ["celery"]
         self.keeper_errors = None
-        # As in a prefork pool. None is as in the other pools.
+        # A real worker learns which tasks are short, and then carries their nodes.
+        self.is_automatic = False
+        # As in a forked pool. None is as in a spawned one.
         self.scratchpad = Scratchpad(memoryview(bytearray(2**16)), os.getpid())
 
         @self.task
@@ -206,7 +215,7 @@ class Rig:
             self.dispatch_ids.add(entry.dispatch_id)
         return node and Claimed(self, node)
 
-    def deliver(self, node_id=None, run=None, message=None, limited=False):
+    def deliver(self, node_id=None, run=None, message=None, limited=False, limits=(None, None)):
         """Runs the real task, through the real wrapper."""
         message = message or self.take_message(node_id, run)
         request = {
@@ -214,7 +223,9 @@ class Rig:
             "hostname": self.boot,
             "ignore_result": True,
             "delivery_info": {"exchange": "", "routing_key": message.queue},
-            WORKER_INFO: WorkerInfo(self.boot, os.getpid(), self.queues, limited),
+            WORKER_INFO: WorkerInfo(
+                self.boot, os.getpid(), self.queues, not limited, self.is_automatic, limits=limits
+            ),
         }
         task, envelope = self.app.tasks[message.task], message_format.envelope(message.entries)
         Delivery(

@@ -1,67 +1,230 @@
-"""`batch` and `inline` on real workers."""
+"""Nodes that skip the broker, on real workers. Nobody may be able to tell."""
 
-import re
+import signal
+from collections import Counter
 
 import pytest
+from celery import chain, chord
 
-from tests.support.cluster import settle, states
+from tests.support.cluster import reaches, settle, states, task_events
 from tests.support.servers import eventually
 
 
-def messages(worker, task):
-    return len(re.findall(rf"Task {task}\[.*\] received", worker.log))
+def messages(c, run):
+    """Those that reach the worker until the run has ended, by task."""
+    before = len(c.kit.effects("message"))
+    (run := run()).wait(60)
+    names = (name for (name,) in c.kit.effects("message")[before:])
+    return Counter(name for name in names if name != "tsumugi.advance")
+
+
+def start(c, name, value=None):
+    return lambda: c.tsumugi.start(name, value)
+
+
+def ran(c, run):
+    return [node for node, _ in c.kit.effects(run.id)]
+
+
+def is_in(c, run, node_id):
+    return eventually(lambda: dict(c.kit.effects(run.id)).get(node_id), what=f"{node_id} to start")
+
+
+@pytest.fixture(scope="module")
+def c(new_shared_cluster):
+    """Its lease is long, so nothing here is noticed by a timer."""
+    c = new_shared_cluster("carrying", tsumugi_lease=3600, task_time_limit=600)
+    worker = c.worker("-E")
+    eventually(lambda: c.app.control.ping([worker.name], timeout=0.2))
+    for name in "chain", "plain":
+        c.tsumugi.start(name).wait(60)
+    return c
 
 
 @pytest.mark.parametrize(
     ("pool", "broker"), [("prefork", "rabbitmq"), ("threads", "redis"), ("gevent", "redis")]
 )
-def test_one_message_carries_a_batch_and_its_successor(new_cluster, pool, broker):
+def test_short_tasks_come_to_skip_the_broker(new_cluster, pool, broker):
     c = new_cluster("carrying", broker=broker)
-    worker = c.worker("-P", pool)
-    c.tsumugi.start("plain").wait(60)
-    assert (messages(worker, "first"), messages(worker, "second")) == (1, 0)
+    c.worker("-P", pool)
+    assert messages(c, start(c, "plain")) == {"first": 1}
+    assert messages(c, start(c, "chain")) == {"first": 1, "acts": 1}
+    assert messages(c, start(c, "chain")) == {"first": 1}
+    assert messages(c, start(c, "seen")) == {"routed": 1}
+    sent, carried = (n.result for n in settled_nodes(c, "seen"))
+    assert {**carried, **own_parts(sent)} == sent
 
 
-def test_a_task_with_a_celery_limit_is_not_batched_and_carries_no_successor(new_cluster):
+def settled_nodes(c, name):
+    (run := c.tsumugi.start(name)).wait(60)
+    return list(run.nodes())
+
+
+def own_parts(seen):
+    """What differs between two messages. The first was made by the test, which has no handler."""
+    return {name: seen[name] for name in ("id", "root_id", "made_for", "headers", "reply_to")}
+
+
+def test_a_carried_node_has_what_routers_and_handlers_give_its_own_message(c):
+    assert messages(c, start(c, "seen")) == {"routed": 1}
+    _, node = settled_nodes(c, "seen")
+    seen = node.result
+    assert (seen["id"], seen["made_for"]) == (node.task_id, [node.task_id, "routed"])
+    assert (seen["route"], seen["delivery_info"]["priority"]) == ("r", 3)
+
+
+def test_children_and_canvases_skip_it_too(c):
+    assert messages(c, start(c, "branches")) == {"first": 1}
+    assert messages(c, start(c, "wide", 50)).total() == 1
+    assert messages(c, start(c, chain(c.first.s(1), *[c.second.s()] * 5))) == {"first": 1}
+    members = c.first.si(1) | chord([c.second.si(n) for n in range(30)], c.first.s())
+    assert messages(c, start(c, members)).total() <= 2
+
+
+def test_what_the_main_process_must_see_has_a_message_of_its_own(c):
+    for option in c.OWN_MESSAGE:
+        assert messages(c, start(c, f"with_{option}")) == {option: 3, "second": 1}
+    assert messages(c, start(c, "limited")) == {"first": 1, "brief": 1}
+    run = c.tsumugi.start("delayed")
+    assert messages(c, lambda: run)["postponed"] == 1
+    assert run.node("1").attempts == 1
+
+
+@pytest.mark.parametrize("command", ["rate_limit", "time_limit"])
+def test_a_limit_from_a_control_command_rules_it_out(new_cluster, command):
     c = new_cluster("carrying")
     worker = c.worker()
-    for count, option in enumerate(c.LIMITS, 1):
-        c.tsumugi.start(f"with_{option}").wait(60)
-        assert (messages(worker, option), messages(worker, "second")) == (3, count)
+    eventually(lambda: c.app.control.ping([worker.name], timeout=0.2))
+    limit = {"rate_limit": "9/s"} if command == "rate_limit" else {"hard": 50}
+    asked = {"destination": [worker.name], "reply": True, "timeout": 60}
+    assert "ok" in getattr(c.app.control, command)("second", **limit, **asked)[0][worker.name]
+    assert messages(c, start(c, "plain"))["second"] == 1
 
 
-def test_a_workers_own_time_limit_rules_out_both(new_cluster):
-    c = new_cluster("carrying")
-    worker = c.worker("--time-limit", "50")
-    c.tsumugi.start("plain").wait(60)
-    assert (messages(worker, "first"), messages(worker, "second")) == (3, 1)
+@pytest.mark.parametrize(
+    ("name", "value", "node_id"),
+    [("batch", [None, "die", None, None], "each:1"), ("branches", {"a": "die"}, "a")],
+)
+def test_a_killed_node_stalls_alone_and_gets_the_blame(c, name, value, node_id):
+    run = c.tsumugi.start(name, value)
+    settle(run)
+    assert [(n, s) for n, s in states(run).items() if s != "COMPLETED"] == [(node_id, "STALLED")]
+    assert len(ran(c, run)) == len(set(ran(c, run)))
+    ids = {node.task_id for node in run.nodes()}
+    failures = eventually(lambda: [f for f in c.kit.effects("task_failure") if f[2] in ids])
+    assert failures == [("acts", ["die"], run.node(node_id).task_id, "WorkerLostError")]
 
 
-def test_a_rate_limit_from_a_control_command_rules_out_inline(new_cluster):
-    c = new_cluster("carrying")
-    worker = c.worker()
-    assert c.app.control.rate_limit("second", "9/s", [worker.name], reply=True, timeout=60)
-    c.tsumugi.start("plain").wait(60)
-    assert messages(worker, "second") == 1
+def test_monitors_see_each_node_once_and_in_time(c):
+    with task_events(c) as events:
+        run = c.tsumugi.start("chain", {"0": 7, "2": "watched"})
+        is_in(c, run, "2")
+        ids = [node.task_id for node in run.nodes()]
+
+        def seen():
+            return Counter(
+                (ids.index(e["uuid"]), e["type"]) for e in events if e.get("uuid") in ids
+            )
+
+        eventually(lambda: seen()[0, "task-succeeded"] and seen()[2, "task-started"])
+        [[active]] = c.app.control.inspect(timeout=60, limit=1).active().values()
+        assert (active["id"], active["name"]) == (ids[2], "acts")
+        c.kit.open("watched")
+        run.wait(60)
+        # It follows whatever the main process has to say of the message.
+        last = c.first.delay()
+        eventually(lambda: any(e.get("uuid") == last.id and "result" in e for e in events))
+        eventually(lambda: seen()[3, "task-succeeded"])
+    kinds = "task-received", "task-started", "task-succeeded"
+    assert seen() == {(number, kind): 1 for number in range(4) for kind in kinds}
+    details = {(e["uuid"], e["type"]): e for e in events if "uuid" in e}
+    assert details[ids[0], "task-succeeded"]["result"] == "7"
+    assert details[ids[2], "task-received"]["args"] == "('watched',)"
 
 
-def test_a_killed_child_of_a_batch_stalls_alone(new_cluster):
-    c = new_cluster("carrying", tsumugi_lease=3600)
-    c.worker()
-    run = c.deadly_batch.start()
-    run.wait(60)
-    assert [n.state for n in run.children("each")] == ["COMPLETED", "STALLED", *["COMPLETED"] * 2]
-    assert c.kit.effects(run.id) == [(0,), (1,), (2,), (3,)]
+def revoke(c, task_id, **options):
+    assert c.app.control.revoke(task_id, reply=True, limit=1, timeout=60, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "running", "revoked"),
+    [
+        ("chain", {"1": "r1"}, "1", "2"),
+        ("batch", ["r2", None, None], "each:0", "each:1"),
+    ],
+)
+def test_a_revoked_node_is_not_carried(c, name, value, running, revoked):
+    run = c.tsumugi.start(name, value)
+    is_in(c, run, running)
+    revoke(c, run.node(revoked).task_id)
+    c.kit.open("r1" if name == "chain" else "r2")
+    settle(run)
+    assert [node for node, state in states(run).items() if state == "CANCELLED"] == [revoked]
+    assert revoked not in ran(c, run)
+
+
+def test_terminate_hits_the_node_that_it_names_and_no_other(c):
+    run = c.tsumugi.start("chain", {"1": "spared", "2": "never"})
+    is_in(c, run, "1")
+    revoke(c, run.node("0").task_id, terminate=True)
+    c.kit.open("spared")
+    is_in(c, run, "2")
+    revoke(c, task_id := run.node("2").task_id, terminate=True)
+    settle(run)
+    assert list(states(run).values()) == ["COMPLETED", "COMPLETED", "CANCELLED", "SKIPPED"]
+    assert eventually(lambda: c.kit.effects("task_revoked", task_id)) == [(True,)]
+    assert c.kit.effects("task_revoked", run.node("0").task_id) == []
+
+
+def test_each_body_has_its_own_time_limits(new_cluster):
+    c = new_cluster("carrying", turn=2, task_soft_time_limit=1, task_time_limit=1.5)
+    c.worker("-c", "1")
+    c.tsumugi.start("inlined", {"0": 0.6, "1": 0.6, "2": 0.1}).wait(60)
+    run = c.tsumugi.start("inlined", {"1": "deaf"})
+    assert "TimeLimitExceeded(1.5" in settle(run).error
+    assert ran(c, run) == ["0", "1", "soft limit"]
+    assert list(states(run).values()) == ["COMPLETED", "FAILED", "SKIPPED"]
     failures = eventually(lambda: c.kit.effects("task_failure"))
-    assert failures == [(c.dies_at_one.name, [1])]
+    assert {failure[2:] for failure in failures} == {(run.node("1").task_id, "TimeLimitExceeded")}
 
 
-def test_a_killed_inline_node_stalls_and_its_predecessor_is_not_blamed(new_cluster):
-    c = new_cluster("carrying", tsumugi_lease=4)
-    worker = c.worker("-c", "1")
-    run = c.deadly_successor.start()
-    assert settle(run).error_node == "dies"
-    assert states(run) == {"before": "COMPLETED", "dies": "STALLED"}
-    eventually(lambda: "served a message for first" in worker.log)
-    c.tsumugi.start("plain").wait(60)
-    assert c.kit.effects("task_failure") == []
+def test_a_slow_body_holds_back_no_sibling(new_cluster):
+    c = new_cluster("carrying", turn=1, tsumugi_lease=3600)
+    c.worker("-c", "3")
+    c.tsumugi.start("branches").wait(60)
+    for name, value, others in (
+        ("branches", dict.fromkeys("abc", "together"), "abc"),
+        ("batch", ["slow", None, None], ["each:1", "each:2"]),
+    ):
+        run = c.tsumugi.start(name, value)
+        for node_id in others:
+            is_in(c, run, node_id)
+        c.kit.open("together" if name == "branches" else "slow")
+        run.wait(60)
+        assert len(ran(c, run)) == 3
+
+
+@pytest.mark.parametrize(
+    ("limit", "most"), [("--max-tasks-per-child=4", 4), ("--max-memory-per-child=1", 1)]
+)
+def test_a_process_is_replaced_as_if_each_node_were_a_message(new_cluster, limit, most):
+    c = new_cluster("carrying")
+    c.worker("-c", "1", limit)
+    run = c.tsumugi.start("inlined" if most == 1 else "long")
+    run.wait(60)
+    assert set(Counter(pid for _, pid in c.kit.effects(run.id)).values()) == {most}
+
+
+def test_a_warm_shutdown_ends_the_turn(new_cluster):
+    c = new_cluster("carrying")
+    worker = c.worker()
+    eventually(lambda: c.app.control.ping([worker.name], timeout=0.2))
+    run = c.tsumugi.start("inlined", {"1": "stopping"})
+    is_in(c, run, "1")
+    worker.process.send_signal(signal.SIGTERM)
+    eventually(lambda: "Warm shutdown" in worker.log)
+    # The worker says so just before it tells its pool.
+    eventually(lambda: not c.app.control.ping([worker.name], timeout=0.2))
+    c.kit.open("stopping")
+    worker.process.wait(60)
+    assert (ran(c, run), reaches(run, "2", "QUEUED").attempts) == (["0", "1"], 0)

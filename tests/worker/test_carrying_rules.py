@@ -1,11 +1,13 @@
-"""`batch` and `inline`: nodes that ride on another's message."""
+"""Nodes that ride on another's message, because they ask for it or are short."""
 
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 from celery import signals
 
 from celery_tsumugi import Args, Rate, context
+from celery_tsumugi.engine.cluster import deaths, delivery
+from celery_tsumugi.model.outcomes import Lost
 from celery_tsumugi.worker import executor
 from tests.support.cluster import states
 
@@ -13,8 +15,7 @@ LIMITS = [{"rate_limit": "9/s"}, {"time_limit": 9}, {"soft_time_limit": 9}]
 
 
 @pytest.fixture
-def rig(memory_rig, monkeypatch):
-    monkeypatch.setattr(executor, "time", SimpleNamespace(monotonic=memory_rig.clock))
+def rig(memory_rig):
     return memory_rig
 
 
@@ -125,11 +126,11 @@ def test_an_inline_node_retries_on_its_own_queue(rig):
     assert (run.node("b").attempts, [m.queue for m in rig.broker.messages]) == (1, ["other"])
 
 
-def test_a_batch_yields_to_the_broker_after_a_second(rig):
+def test_a_batch_yields_to_the_broker_after_its_turn(rig):
     @rig.task
     def slow(number):
         rig.calls.append(number)
-        rig.clock.now += 0.4
+        rig.clock.now += 0.04
 
     batch(rig, slow, 5)
     rig.deliver()
@@ -209,3 +210,234 @@ def test_a_batch_is_split_by_its_childrens_queues(rig):
     batch(rig, rig.echo, 4, queue=lambda n, i, d: f"q{n % 2}")
     rig.advance()
     assert [(m.queue, len(m.entries)) for m in rig.broker.messages] == [("q0", 2), ("q1", 2)]
+
+
+@pytest.fixture
+def timed(rig):
+    """A task that takes the seconds that it is given, on a worker that knows it to be short."""
+
+    @rig.task
+    def timed(seconds=0):
+        rig.calls.append(context().node_id)
+        rig.clock.now += seconds
+
+    rig.is_automatic = True
+    rig.start(timed)
+    rig.drain()
+    del rig.calls[:], rig.broker.sent[:]
+    return timed
+
+
+def line(rig, task, seconds, **options):
+    @rig.flow(name=f"line{len(rig.tsumugi.flows)}")
+    def flow(f):
+        last = []
+        for number, each in enumerate(seconds):
+            last = [f.node(number, task, after=last, input=Args(each), **options)]
+
+    return flow.start()
+
+
+def sent(rig):
+    rig.drain()
+    ids = [[entry.node_id for entry in message.entries] for message in rig.broker.sent]
+    del rig.broker.sent[:]
+    return ids
+
+
+def test_a_node_is_carried_once_its_task_is_known_to_be_short(rig, timed):
+    @rig.flow
+    def flow(f):
+        f.node("new", rig.echo, after=[f.node("known", timed)])
+
+    flow.start()
+    assert sent(rig) == [["known"], ["new"]]
+    flow.start()
+    assert sent(rig) == [["known"]]
+
+
+def test_a_process_goes_back_to_the_broker_after_its_turn(rig, timed):
+    line(rig, timed, [0.009] * 25)
+    assert sent(rig) == [["0"], ["11"], ["22"]]
+
+
+def test_a_task_that_has_become_slow_is_sent_until_it_is_short_again(rig, timed):
+    line(rig, timed, [0, 60] + [0] * 20)
+    assert [int(node_id) for (node_id,) in sent(rig)] == [0, *range(2, 15)]
+
+
+def test_inline_false_turns_it_off(rig, timed):
+    line(rig, timed, [0, 0], inline=False)
+    assert sent(rig) == [["0"], ["1"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({}, 50), ({"batch": 1}, 1), ({"inline": False}, 1), ({"batch": 7}, 7)]
+    + [({name: 50}, 1) for name in ("concurrency", "priority", "max_parallel")]
+    + [({"celery_options": {"expires": 60}}, 1)],
+    ids=str,
+)
+def test_short_children_share_messages_unless_something_forbids_it(rig, timed, options, most):
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", timed, over=lambda i, d: [0] * 700, **options)
+
+    run = flow.start()
+    assert max(map(len, sent(rig))) == most
+    assert (run.status().state, len(set(rig.calls)), len(rig.calls)) == ("COMPLETED", 700, 700)
+
+
+def test_the_work_in_the_broker_stays_small_however_wide_the_fan_out(rig, timed):
+    rig.flow(name="wide")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0] * 3000)).start()
+    rig.advance()
+    while rig.broker.messages:
+        assert len(rig.queued) < 1000
+        rig.deliver()
+        rig.advance()
+    assert len(rig.calls) == 3000
+
+
+def test_the_rest_of_a_batch_goes_to_other_processes_after_a_slow_child(rig, timed):
+    rig.flow(name="some")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0.05] * 4)).start()
+    rig.deliver()
+    assert (rig.calls, len(rig.broker.messages)) == (["each:0"], 3)
+
+
+@pytest.mark.parametrize(("seconds", "messages"), [(0, [["top"]]), (0.03, [["top"], ["r"]])])
+def test_branches_share_a_process_only_if_they_are_very_short(rig, timed, seconds, messages):
+    @rig.flow
+    def flow(f):
+        top = f.node("top", timed, input=Args(seconds))
+        f.node("end", timed, after=[f.node(side, timed, after=[top]) for side in "lr"])
+
+    flow.start()
+    assert sent(rig) == messages
+    assert sorted(rig.calls) == ["end", "l", "r", "top"]
+
+
+def test_what_the_main_process_has_handed_back_is_not_sent_twice(rig):
+    @rig.task
+    def slow(number):
+        if number == 0:
+            rig.clock.now += 1
+            rig.commit(partial(delivery.hand_back, entries=message.entries[1:]))
+
+    batch(rig, slow)
+    rig.deliver(message=(message := rig.take_message()))
+    assert rig.queued == ["each:1", "each:2"]
+
+
+def test_a_body_that_would_start_late_gets_a_message_and_so_its_whole_time_limit(rig, monkeypatch):
+    @rig.task(time_limit=9)
+    def limited():
+        pass
+
+    def keep_slowly(message, keep=rig.broker.keep):
+        rig.clock.now += 1
+        return keep(message)
+
+    monkeypatch.setattr(rig.broker, "keep", keep_slowly)
+    run = pair(rig, limited)
+    rig.deliver(limits=(9, None))
+    assert (len(rig.broker.kept), rig.queued) == (1, ["b"])
+    rig.drain()
+    assert (run.status().state, run.node("b").attempts) == ("COMPLETED", 1)
+
+
+@pytest.fixture
+def repeatable(rig):
+    @rig.performer(max_attempts=1)
+    def repeatable(act=None):
+        rig.calls.append(context().node_id)
+        if act:
+            rig.acts[act]()
+
+    rig.is_automatic, rig.acts = True, {}
+    rig.start(repeatable)
+    rig.drain()
+    del rig.calls[:]
+    return repeatable
+
+
+def together(rig, task, acts, **options):
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", task, over=lambda i, d: acts, batch=100, max_failures=None, **options)
+
+    run = flow.start()
+    rig.advance()
+    return run
+
+
+def child_states(run):
+    return [node.state for node in run.children("each")]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_together"),
+    [
+        ({}, True),
+        ({"guarantee": "at-most-once"}, False),
+        ({"timeout": 9}, False),
+        ({"max_stalls": 0}, False),
+    ],
+    ids=str,
+)
+def test_children_that_are_safe_to_repeat_share_round_trips(rig, repeatable, options, is_together):
+    run = together(rig, repeatable, [None] * 100, **options)
+    before = len(rig.store.calls)
+    rig.drain()
+    assert (len(rig.store.calls) - before < 10) == is_together
+    assert (child_states(run), len(rig.calls)) == (["COMPLETED"] * 100, 100)
+
+
+def test_a_failure_among_them_is_stored_at_once(rig, repeatable):
+    rig.acts = {"fail": lambda: 1 / 0, "look": lambda: seen.extend(child_states(run))}
+    run, seen = together(rig, repeatable, [None, "fail", "look", None]), []
+    rig.drain()
+    assert seen == ["COMPLETED", "FAILED", "RUNNING", "RUNNING"]
+    assert child_states(run) == ["COMPLETED", "FAILED", "COMPLETED", "COMPLETED"]
+
+
+def test_those_that_the_turn_has_no_time_for_are_sent_again(rig, repeatable):
+    rig.acts = {"slow": lambda: setattr(rig.clock, "now", rig.clock.now + 1)}
+    run = together(rig, repeatable, [None, "slow", None, None])
+    rig.deliver()
+    assert child_states(run) == ["COMPLETED", "COMPLETED", "QUEUED", "QUEUED"]
+    rig.drain()
+    assert ([node.attempts for node in run.children("each")], len(rig.calls)) == ([1] * 4, 4)
+
+
+def test_the_main_process_frees_those_that_wait_behind_a_slow_one(rig, repeatable):
+    def slow():
+        rig.clock.now += 1
+        waiting = rig.scratchpad.hand.read().waiting(message.entries)
+        process = rig.boot, message.entries[0].dispatch_id, None
+        rig.commit(partial(deaths.free_waiting, process=process, entries=waiting))
+        seen.extend(rig.queued)
+
+    rig.acts = {"slow": slow}
+    run, seen = together(rig, repeatable, [None, "slow", None, None]), []
+    rig.deliver(message=(message := rig.take_message()))
+    assert seen == rig.queued == ["each:2", "each:3"]
+    rig.drain()
+    assert (child_states(run), len(rig.calls)) == (["COMPLETED"] * 4, 4)
+
+
+def test_a_crash_repeats_that_group_and_counts_against_the_child_in_hand_alone(rig, repeatable):
+    def crash():
+        rig.acts["crash"] = list
+        raise KeyboardInterrupt
+
+    rig.acts = {"crash": crash}
+    run = together(rig, repeatable, [None, "crash", None])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(executor, "_death", lambda error: None)
+        rig.deliver(message=(message := rig.take_message()))
+    process, hand = (rig.boot, message.entries[0].dispatch_id, None), rig.scratchpad.hand.take()
+    death = deaths.Death(*process, Lost("it died"), message.entries, hand.claimed)
+    rig.commit(partial(deaths.report, death=death))
+    rig.drain()
+    assert [node.attempts for node in run.children("each")] == [1, 2, 1]
+    assert sorted(rig.calls) == ["each:0", "each:0", "each:1", "each:1", "each:2"]

@@ -39,11 +39,11 @@ def test_a_process_that_is_blocked_in_c_is_killed_once_nobody_waits_for_its_call
 
 
 def test_a_process_that_leaves_its_callback_at_the_last_moment_is_spared(monkeypatch):
-    scratchpad, sent = Scratchpad(memoryview(bytearray(1024)), 7), []
-    scratchpad.write(Note("node|run|a"))
+    scratchpad, sent = Scratchpad(memoryview(bytearray(2**15)), 7), []
+    scratchpad.note.write(Note("node|run|a"))
     scratchpad.callback_began[0] = 0.001
     monkeypatch.setattr(pool_monitor, "_GRACE", 0)
-    monkeypatch.setattr(pool_monitor, "is_awaited", lambda *_: scratchpad.wipe())
+    monkeypatch.setattr(pool_monitor, "is_awaited", lambda *_: scratchpad.note.wipe())
     monkeypatch.setattr(pool_monitor, "os", SimpleNamespace(kill=lambda *call: sent.append(call)))
     pool_monitor.PoolMonitor(None, [scratchpad], background.Background()).kill_stuck_processes()
     assert sent == [(7, signal.SIGSTOP), (7, signal.SIGCONT)]

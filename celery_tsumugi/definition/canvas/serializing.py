@@ -5,7 +5,6 @@ objects under a custom serializer. Nothing is ever pickled. For an app that pick
 stores what it can give back unchanged.
 """
 
-import json
 from base64 import b64decode, b64encode
 from dataclasses import dataclass
 from typing import Any
@@ -108,14 +107,14 @@ class Payload:
 
     @classmethod
     def parse(cls, payload: str) -> "Payload":
-        return cls(**json.loads(payload.partition("\n")[0]))
+        return cls(**values.loads(payload.partition("\n")[0]))
 
 
 def arguments(app: Celery, payload: str) -> tuple[list[Any], dict[str, Any]]:
     """``payload`` has the previous step's value on a second line, if the task takes that."""
     args, kwargs = loads(app, Payload.parse(payload).arguments)
     previous = payload.partition("\n")[2]
-    return [*([loads(app, json.loads(previous))] if previous else []), *args], dict(kwargs)
+    return [*([loads(app, values.loads(previous))] if previous else []), *args], dict(kwargs)
 
 
 def shown_arguments(app: Celery, payload: str) -> tuple[list[Any], dict[str, Any]]:

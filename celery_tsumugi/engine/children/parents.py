@@ -4,15 +4,18 @@ Each `reconcile` does one bounded piece. It builds a chunk of children, releases
 them, or, when all have ended, decides the parent's state.
 
 The *window* bounds how many messages the children have in the broker, so that other runs get their
-turn. The first child of each message holds a slot until it is claimed or parked. When half the
-slots are free, an alarm has the parent release more. Children leave in order, so one slow queue
-would hold back the others. If they go to several queues, each queue has a lane as its window.
+turn. A child holds a slot until it is claimed or parked; of those that share messages, only every
+few do. When half the slots are free, an alarm has the parent release more. Children leave in order,
+so one slow queue would hold back the others. If they go to several queues, each queue has a lane as
+its window.
 """
 
+import math
 from collections.abc import Sequence
 
 from celery_tsumugi.engine.canvas import summaries
 from celery_tsumugi.engine.children import failed, staging, tolerance
+from celery_tsumugi.engine.cluster import batches
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import assignments, deadlines, redo, transitions
@@ -25,6 +28,8 @@ from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import PAGE, Range, Size
 
 MIN_WINDOW = 128
+# A batch keeps a process for longer than one child does, so fewer of them may wait.
+MIN_BATCHES = 16
 # Added to the slots in use when no child is left to release, so that the alarm stays silent.
 _NO_MORE_ALARMS = 2**40
 
@@ -112,19 +117,36 @@ def _stop_page(draft: Draft, node: NodeRecord) -> None:
 def _start_scan(draft: Draft, node: NodeRecord, scan: str, count: int) -> None:
     node.scan, node.cursor = scan, -1
     tolerance.begin(draft, node)
-    is_wide = count > MIN_WINDOW * _batch(node) and node.kind is not Kind.CHAIN
+    is_wide = count > MIN_WINDOW and node.kind is not Kind.CHAIN
     if is_wide and not staging.has_several_queues(draft, node):
         node.window = _window(draft)
         draft.counters.reset(keys.window_slots(node.run.id, node.id), -(node.window // 2))
 
 
-def _window(draft: Draft) -> int:
+def _window(draft: Draft, *, of_batches: bool = False) -> int:
     # Workers prefetch, so a window smaller than what they hold would leave some idle.
-    return max(MIN_WINDOW, 2 * draft.counters.value(keys.CAPACITY, exact=False))
+    held = draft.counters.value(keys.CAPACITY, exact=False)
+    return max(MIN_BATCHES if of_batches else MIN_WINDOW, 2 * held)
 
 
-def _batch(node: NodeRecord) -> int:
-    return node.declared.batch if node.declared else 1
+def _per_slot(draft: Draft, batch: int) -> int:
+    """How many children share a slot, if ``batch`` of them share a message."""
+    return math.ceil(batch * _window(draft, of_batches=True) / _window(draft)) if batch > 1 else 1
+
+
+def _batch_of(draft: Draft, child: NodeRecord) -> int:
+    return batches.size(draft, child, assignments.options_of(draft, child))
+
+
+def _next_batch(draft: Draft, node: NodeRecord) -> int:
+    """Guesses the size of the next children's batches, from the child that was released last."""
+    if node.declared and node.declared.batch > 1:
+        return node.declared.batch
+    if node.cursor < 0 or (node.kind is Kind.FAN_OUT and draft.world.batch_size(node.task) == 1):
+        return 1
+    last = draft.data.peek(Range(keys.children(node.run.id, node.id), 1, node.cursor - 1))
+    child = draft.records.peek(node.run, last[0][0]) if last else None
+    return _batch_of(draft, child) if child else 1
 
 
 def _end_scan(draft: Draft, node: NodeRecord) -> None:
@@ -148,15 +170,17 @@ def _release(draft: Draft, node: NodeRecord) -> None:
     page_size = room
     if node.window:
         free = node.window // 2 - draft.counters.value(window_slots, exact=False)
-        room = max(0, min(room, free * _batch(node)))
+        batch = _next_batch(draft, node)
+        page_size = page_size // batch * batch or page_size
+        room = max(0, min(page_size, math.ceil(free * _per_slot(draft, batch) / batch) * batch))
     chosen, exhausted = (_failed_page if node.scan == _RETRY else _new_page)(draft, node, room)
     for child in chosen:
         node.cursor = max(node.cursor, child.index)
         draft.timers.wake(child.ref)
     if node.window:
-        draft.counters.add(window_slots, _take_window_slots(node, chosen), alarm=node.ref)
+        draft.counters.add(window_slots, _take_window_slots(draft, node, chosen), alarm=node.ref)
     elif _has_windows_by_queue(draft, node):
-        size = _window(draft) * _batch(node)
+        size = _window(draft) * _per_slot(draft, node.declared.batch if node.declared else 1)
         for child in chosen:
             places.join_window(child, node, size)
     if exhausted:
@@ -174,12 +198,16 @@ def _has_windows_by_queue(draft: Draft, node: NodeRecord) -> bool:
     return is_wide and staging.has_several_queues(draft, node)
 
 
-def _take_window_slots(node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
+def _take_window_slots(draft: Draft, node: NodeRecord, chosen: Sequence[NodeRecord]) -> int:
     """Gives the number of window slots taken."""
-    by_queue: dict[str, list[NodeRecord]] = {}
+    by_task: dict[str, list[NodeRecord]] = {}
     for child in chosen:
-        by_queue.setdefault(child.queue, []).append(child)
-    firsts = [child for group in by_queue.values() for child in group[:: _batch(node)]]
+        by_task.setdefault(child.task, []).append(child)
+    firsts = [
+        child
+        for alike in by_task.values()
+        for child in alike[:: _per_slot(draft, _batch_of(draft, alike[0]))]
+    ]
     for child in firsts:
         places.take_window_slot(child, (node.run.id, node.id))
     return len(firsts)

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.codec.values import dumps, loads
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.jobs import Job
@@ -73,7 +73,7 @@ def take_chunk(draft: Draft, node: NodeRecord) -> list[Job]:
         text = draft.data.peek(cell := keys.chunk(node.run.id, node.id, node.built))
         draft.data.put(cell, None)
     node.built += 1
-    return list(map(Job.parse, json.loads(text)))
+    return list(map(Job.parse, loads(text)))
 
 
 def has_several_queues(draft: Draft, node: NodeRecord) -> bool:

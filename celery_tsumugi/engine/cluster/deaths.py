@@ -1,9 +1,9 @@
-"""Ends what a pool process was doing when it died.
+"""Ends what a pool process was doing when it died, and frees what a slow one is holding.
 
 Its worker's main process sees the death at once and calls `report`, so no lease has to run out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from celery_tsumugi.engine.cluster import delivery
@@ -17,6 +17,9 @@ from celery_tsumugi.model.outcomes import Outcome
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 
+# A worker's boot, the dispatch id of a message, and the id of a pool process if there is one.
+Process = tuple[str, str, int | None]
+
 
 class Death(NamedTuple):
     boot: str
@@ -25,27 +28,49 @@ class Death(NamedTuple):
     pid: int | None
     outcome: Outcome
     entries: Sequence[Entry] = ()
-    # What the process had noted: a node that its message only carried, or whose callback it called.
-    running: Ref | None = None
+    # What the process had noted: the node that it began last and the one that it was claiming,
+    # those that it had yet to claim, and the one whose callback it called.
+    claimed: Sequence[Ref] = ()
+    held: Sequence[Entry] = ()
     calling: Ref | None = None
 
 
 def running_node(draft: Draft, death: Death) -> NodeRecord | None:
-    """The node whose body the process was running. No other process's attempt counts."""
-    refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
-    refs += [death.running] if death.running else []
-    for node in each(refs, lambda ref: draft.records.locate(ref.owner, ref.part)):
-        holder = node.holder if node and node.state is NodeState.RUNNING else None
-        if holder and holder == (death.boot, death.dispatch_id, death.pid or holder.pid):
-            return node
-    return None
+    """The node whose body the process was running."""
+    return next(iter(_claimed_by(draft, death)), None)
+
+
+def _claimed_by(draft: Draft, death: Death) -> list[NodeRecord]:
+    """There are several only in a batch that is claimed together."""
+    own = (Ref("node", entry.run_id, entry.node_id) for entry in death.entries)
+    return _held_by(draft, death[:3], dict.fromkeys((*death.claimed, *own)))
+
+
+def _held_by(draft: Draft, process: Process, refs: Iterable[Ref]) -> list[NodeRecord]:
+    """No other process's attempt counts."""
+    boot, dispatch_id, pid = process
+    nodes = each(refs, lambda ref: draft.records.locate(ref.owner, ref.part))
+    return [
+        node
+        for node in nodes
+        if node and node.state is NodeState.RUNNING and node.holder
+        if node.holder == (boot, dispatch_id, pid or node.holder.pid)
+    ]
+
+
+def free_waiting(draft: Draft, process: Process | None, entries: Sequence[Entry]) -> None:
+    """Sends the nodes that a slow process holds. Given the process, also those it has claimed."""
+    delivery.hand_back(draft, entries)
+    if process:
+        refs = (Ref("node", entry.run_id, entry.node_id) for entry in entries)
+        attempts.give_back(draft, _held_by(draft, process, refs))
 
 
 def report(draft: Draft, death: Death) -> None:
-    if node := running_node(draft, death):
-        attempts.end(draft, node, death.outcome)
+    if claimed := _claimed_by(draft, death):
+        attempts.end(draft, claimed[0], death.outcome)
+        attempts.give_back(draft, claimed[1:])
     if death.calling:
         draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
         draft.timers.wake(death.calling)
-    # The rest of a batch has died with it.
-    delivery.send_again(draft, death.entries[1:])
+    delivery.hand_back(draft, [*death.entries[1:], *death.held])

@@ -11,12 +11,12 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.cluster import messages, routing, workers
+from celery_tsumugi.engine.cluster import batches, messages, routing, workers
 from celery_tsumugi.engine.cluster.messages import SendState
 from celery_tsumugi.engine.data import Backlog
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
-from celery_tsumugi.engine.nodes import transitions
+from celery_tsumugi.engine.nodes import assignments, transitions
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure, clip
@@ -251,11 +251,29 @@ def _hold(
 
 
 def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
-    """For a worker that hands back what it has received and will not run."""
-    nodes = queued(draft, entries)
-    draft.data.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.send_state))
-    for node in nodes:
+    """For a worker that has received their message, and will run none of them."""
+    for node in _with_payloads(draft, queued(draft, entries)):
         messages.send(draft, node)
+
+
+def hand_back(draft: Draft, entries: Sequence[Entry], *, are_short: bool = False) -> None:
+    """Sends what a process has held and will not run. It and its main process may both ask."""
+    held = {entry.dispatch_id: NodeRecord.unpack(entry.node_record).sent_at for entry in entries}
+    nodes = [n for n in queued(draft, entries) if n.sent_at == held[n.dispatch_id or ""]]
+    for node in _with_payloads(draft, nodes):
+        options = assignments.options_of(draft, node)
+        messages.send(draft, node, batches.size(draft, node, options) if are_short else None)
+
+
+def to_hand_back(entry: Entry) -> Entry:
+    """Cuts an entry down to what `hand_back` needs."""
+    sent = NodeRecord(sent_at=NodeRecord.unpack(entry.node_record).sent_at)
+    return entry._replace(run_record="", node_record=sent.pack())
+
+
+def _with_payloads(draft: Draft, nodes: Sequence[NodeRecord]) -> Sequence[NodeRecord]:
+    draft.data.need(cell(n.run.id, n.id) for n in nodes for cell in (keys.payload, keys.send_state))
+    return nodes
 
 
 def discarded(draft: Draft, entries: Sequence[Entry]) -> None:

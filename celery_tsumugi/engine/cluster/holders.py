@@ -57,3 +57,15 @@ def held_until(draft: Draft, subject: Claimable) -> float | None:
 def next_look(draft: Draft) -> float:
     """For a timeout that has passed, and that this process may not act on."""
     return draft.now + min(draft.settings.lease / 8, 0.25)
+
+
+def ask_to_terminate(draft: Draft, node: NodeRecord) -> bool:
+    """Asks the node's worker to kill its body and report that. False if that worker is gone."""
+    boot = node.holder.boot if node.holder else ""
+    record = workers.lease_of(draft, boot, exact=True)
+    if record is None or record.expires_at <= draft.now:
+        return False
+    draft.data.insert(keys.inbox(boot), keys.termination(node.ref, node.token or "").name, 0)
+    # The body may not have begun when the worker looks, so it is asked again.
+    draft.timers.set(node.ref, draft.now + min(draft.settings.lease / 8, 1))
+    return True

@@ -6,24 +6,28 @@ timer that was set with it.
 
 import json
 from collections.abc import Iterator
-from copy import deepcopy
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from celery_tsumugi.codec.values import dumps
 from celery_tsumugi.engine.canvas import values
-from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.engine.draft import Draft, Outgoing
 from celery_tsumugi.engine.world import Definitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.messages import Entry, Message
 from celery_tsumugi.model.node_fields import Claimable
 from celery_tsumugi.model.records import NodeRecord
 
+_FOR_A_WHOLE_MESSAGE = "priority", "time_limit", "soft_time_limit"
 
-def send(draft: Draft, node: NodeRecord) -> None:
+
+def send(draft: Draft, node: NodeRecord, batch: int | None = None) -> None:
+    """By default it shares a message only if its fan-out has a `batch`."""
     node.sent_at, node.suspected_at = draft.now, None
-    draft.effects.outbox[node.ref] = node, values.payload_of(draft, node)
+    batch = batch or (node.fan_out.batch if node.fan_out else 1)
+    draft.effects.outbox[node.ref] = Outgoing(node, values.payload_of(draft, node), batch)
     draft.timers.set(node.ref, draft.now + draft.settings.lease)
 
 
@@ -50,25 +54,35 @@ def suspect(node: NodeRecord, since: float | None) -> None:
 
 def of(draft: Draft) -> Iterator[Message]:
     """Builds the messages of a sealed draft. The children of one batch share one."""
-    batches: dict[object, list[tuple[NodeRecord, str]]] = {}
-    for ref, (node, payload) in draft.effects.outbox.items():
-        fan_out = node.fan_out
-        together = (node.run.id, fan_out.id, node.queue) if fan_out and fan_out.batch > 1 else ref
-        batches.setdefault(together, []).append((node, payload))
-    for queued in batches.values():
-        first = queued[0][0]
-        size = first.fan_out.batch if first.fan_out else 1
+    alike: dict[object, list[Outgoing]] = {}
+    for ref, each in draft.effects.outbox.items():
+        alike.setdefault(_likeness(draft, each.node) if each.batch > 1 else ref, []).append(each)
+    for queued in alike.values():
         remaining = iter(queued)
-        while batch := list(islice(remaining, size)):
-            entries = [_entry(draft, node) for node, _ in batch]
-            # Signal handlers and tasks may change them.
-            headers = first.run.headers and deepcopy(first.run.headers)
-            node, payload = batch[0]
-            options = celery_options(draft.definitions, node)
-            expires_in = _expires_in(draft, node, options.get("expires"))
-            parts = [(each.message_id, text) for each, text in batch] if batch[1:] else ()
-            head = first.task, first.queue, payload, headers, entries
-            yield Message(*head, expires_in, node.message_id, options or None, parts)
+        while batch := list(islice(remaining, queued[0].batch)):
+            node, payload, _ = batch[0]
+            message = for_node(draft.definitions, node, payload)
+            yield message._replace(
+                entries=[_entry(draft, each.node) for each in batch],
+                expires_in=_expires_in(draft, node, (message.options or {}).get("expires")),
+                parts=[partial(for_node, draft.definitions, *each[:2]) for each in batch],
+            )
+
+
+def for_node(definitions: Definitions, node: NodeRecord, payload: str) -> Message:
+    """Its entry lacks the records, which only a message that leaves the process needs."""
+    entries = [Entry(node.run.id, node.id, node.dispatch_id or "", "", "")]
+    options = celery_options(definitions, node) or None
+    head = node.task, node.queue, payload, node.run.headers, entries
+    return Message(*head, task_id=node.message_id, options=options, under=node.run.under)
+
+
+def _likeness(draft: Draft, node: NodeRecord) -> object:
+    """What is the same for all the nodes of a message."""
+    if node.fan_out:
+        return node.run.id, node.fan_out.id, node.queue
+    options = celery_options(draft.definitions, node)
+    return node.run.id, node.task, node.queue, *map(options.get, _FOR_A_WHOLE_MESSAGE)
 
 
 def celery_options(definitions: Definitions, node: NodeRecord) -> dict[str, Any]:

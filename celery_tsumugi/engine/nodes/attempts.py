@@ -5,11 +5,12 @@ the attempt if its time is up or its worker is lost. Both lead to `end`, and `_a
 decides whether the node is retried.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from celery_tsumugi.engine.canvas import containers, endings, failures, links, plans
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders, routing
+from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import assignments, deadlines, history, redo, sleeps, transitions
@@ -86,6 +87,8 @@ def heartbeat(
 
 def reconcile(draft: Draft, node: NodeRecord) -> None:
     grace_until = abort.grace_until if (abort := node.abort) else None
+    if abort and abort.terminates and holders.ask_to_terminate(draft, node):
+        return
     if grace_until is not None and draft.now >= grace_until:
         end(draft, node, Stopped("it was still running when the grace time had passed"))
         return
@@ -235,6 +238,14 @@ def hand_over(draft: Draft, node: NodeRecord, is_expected: bool = False) -> bool
     )
     node.note = f"a worker whose version of {node.task!r} takes its arguments"
     return True
+
+
+def give_back(draft: Draft, claimed: Iterable[NodeRecord]) -> None:
+    """Sends nodes again whose process will not report on them. The same attempts go on."""
+    for node in each(claimed, lambda c: holders.held(draft, c.run.id, c.id, c.token or "")):
+        if node:
+            places.leave_after_attempt(draft, node)
+            transitions.schedule(draft, node, draft.now)
 
 
 def _retry_time(draft: Draft, node: NodeRecord, options: Options) -> float | None:

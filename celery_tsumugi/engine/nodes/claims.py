@@ -5,12 +5,13 @@ succeeds, and it also checks pauses and limits. Since the message carries the re
 sent, a claim usually needs one round trip and no read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
-from celery_tsumugi.engine.cluster import holders, messages
+from celery_tsumugi.engine.cluster import batches, holders, messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import (
@@ -34,8 +35,8 @@ from celery_tsumugi.model.transaction import Cell, Range
 
 # Beyond this many, a node's joins are counted down blindly.
 _JOINS_FETCHED = 20
-# Celery applies these options to a message, so such a node cannot go `inline`.
-_NEED_A_MESSAGE = frozenset({"time_limit", "soft_time_limit", "expires", "routing_key", "exchange"})
+# How many of the nodes that a commit queues are offered to its own process.
+_OFFERED = 8
 
 
 class Claimant(NamedTuple):
@@ -47,50 +48,110 @@ class Claimant(NamedTuple):
     lag: float = 0
     # The id of the message, while it has run no node.
     task_id: str | None = None
+    # Whether it may run a node that has not come as a message's own.
+    accepts: Callable[[NodeRecord], bool] = lambda node: True
 
 
 class Claim(NamedTuple):
     node: NodeRecord | None
-    # The entry's own node still wants claiming, such as after giving way to a more urgent one.
-    displaced: bool = False
+    # The entries that need no further claim. One that has given way to another node still does.
+    settled: Sequence[Entry] = ()
+    # Further nodes that it has claimed.
+    along: Sequence[NodeRecord] = ()
+    # Further nodes that the commit has queued for this process, with no message.
+    kept: Sequence[Entry] = ()
+
+
+class Offer(NamedTuple):
+    node: NodeRecord
+    # It has `inline=True`, so its task need not be short.
+    is_wanted: bool
+    # Whether no queued node of its task has a higher priority. It may cost a read, so ask last.
+    is_next: Callable[[], bool]
 
 
 def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     """Claims the entry's node, or a more urgent node of the same task in its place."""
-    draft.data.assume(keys.run(entry.run_id), entry.run_record)
-    draft.data.assume(keys.node(entry.run_id, entry.node_id), entry.node_record)
-    node = draft.records.locate(entry.run_id, entry.node_id)
-    if node is None or node.dispatch_id != entry.dispatch_id:
+    if (node := _queued(draft, entry)) is None:
+        return Claim(None, [entry])
+    if claimant.task_id is None and not claimant.accepts(node):
         return Claim(None)
     better = _more_urgent(draft, node) if claimant.may_swap else None
-    if better:
+    if better := better if better and claimant.accepts(better) else None:
         dispatch.note_yield(draft, node)
     taken = take(draft, better or node, claimant)
     if taken is node and not node.role and claimant.task_id not in (None, node.message_id):
         # An override of `apply_async` has chosen it.
         draft.data.put(keys.task_id(node.run.id, node.id), claimant.task_id)
-    return Claim(taken, displaced=better is not None)
+    return Claim(taken, [] if better else [entry])
 
 
 def claim_after_options(draft: Draft, entry: Entry, claimant: Claimant) -> NodeRecord | None:
     """Claims the entry's node after all, if this draft has called its option functions."""
     ref = Ref("node", entry.run_id, entry.node_id)
     if ref in draft.calls.permitted and ref in draft.effects.outbox:
-        return take(draft, draft.effects.outbox[ref][0], claimant)
+        return take(draft, draft.effects.outbox[ref].node, claimant)
     return None
 
 
 def claim_inline(
-    draft: Draft, claimant: Claimant, may_run: Callable[[str, str], bool]
-) -> NodeRecord | None:
-    """Claims a node that this draft was about to send, if it is `inline` and free of limits."""
-    for node, _ in draft.effects.outbox.values():
-        wanted = not node.lanes and assignments.options_of(draft, node).inline
-        if wanted:
-            wanted = _NEED_A_MESSAGE.isdisjoint(messages.celery_options(draft.definitions, node))
-        if wanted and may_run(node.task, node.queue) and not _more_urgent(draft, node):
-            return take(draft, node, claimant)
-    return None
+    draft: Draft, claimant: Claimant, choose: Callable[[Iterator[Offer]], Sequence[NodeRecord]]
+) -> Claim | None:
+    """Offers the nodes that this draft was about to send. Claims the first that is chosen."""
+    if not (draft.effects.outbox and (chosen := choose(_offers(draft)))):
+        return None
+    first = take(draft, chosen[0], claimant)
+    kept = [node for node in chosen[1:] if draft.effects.outbox.pop(node.ref, None)]
+    return Claim(first, kept=[_entry_of(node) for node in kept])
+
+
+def _offers(draft: Draft) -> Iterator[Offer]:
+    for node, _, _ in islice(draft.effects.outbox.values(), _OFFERED):
+        options = assignments.options_of(draft, node)
+        is_batched = node.fan_out and node.fan_out.batch > 1
+        if (options.inline or not is_batched) and batches.may_skip_broker(draft, node, options):
+            yield Offer(node, bool(options.inline), partial(_is_next, draft, node))
+
+
+def _is_next(draft: Draft, node: NodeRecord) -> bool:
+    return not _more_urgent(draft, node)
+
+
+def _entry_of(node: NodeRecord) -> Entry:
+    return Entry(node.run.id, node.id, node.dispatch_id or "", node.run.pack(), node.pack())
+
+
+def claim_along(draft: Draft, first: Claim, entries: Iterable[Entry], claimant: Claimant) -> Claim:
+    """Claims further children of an explicit `batch` at once, as far as all are safe to repeat."""
+    if not (first.node and first.settled and _may_go_together(draft, first.node)):
+        return first
+    along: list[NodeRecord] = []
+    settled = list(first.settled)
+    for entry in entries:
+        if node := _queued(draft, entry):
+            is_next = claimant.accepts(node) and _is_next(draft, node)
+            if not (is_next and _may_go_together(draft, node)):
+                break
+            along += filter(None, [take(draft, node, claimant)])
+        settled.append(entry)
+    return first._replace(settled=settled, along=along)
+
+
+def _may_go_together(draft: Draft, node: NodeRecord) -> bool:
+    """Its claim comes early and its outcome late, so no clock and no limit may count that time."""
+    if not (node.fan_out and node.fan_out.batch > 1) or node.lanes:
+        return False
+    options = assignments.options_of(draft, node)
+    is_timed = options.timeout or draft.definitions.deadline(node.task)
+    is_repeated = options.guarantee == "at-least-once" and node.stalls < options.max_stalls
+    return is_repeated and not is_timed
+
+
+def _queued(draft: Draft, entry: Entry) -> NodeRecord | None:
+    draft.data.assume(keys.run(entry.run_id), entry.run_record)
+    draft.data.assume(keys.node(entry.run_id, entry.node_id), entry.node_record)
+    node = draft.records.locate(entry.run_id, entry.node_id)
+    return node if node and node.dispatch_id == entry.dispatch_id else None
 
 
 def _more_urgent(draft: Draft, node: NodeRecord) -> NodeRecord | None:

@@ -6,7 +6,7 @@ the same way, and starts its run where a task would be queued. A chain or a grou
 
 from celery_tsumugi.engine.canvas import containers, values
 from celery_tsumugi.engine.children import parents, subflows
-from celery_tsumugi.engine.cluster import messages, routing
+from celery_tsumugi.engine.cluster import batches, messages, routing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.limits import lanes, places
 from celery_tsumugi.engine.nodes import assignments, callbacks, deadlines, transitions
@@ -103,7 +103,7 @@ def _enqueue(draft: Draft, node: NodeRecord, options: Options) -> None:
         node.urgent = True
         urgent = keys.urgent(node.task, node.queue)
         draft.data.insert(urgent, node.ref.name, Next(-options.priority * BAND))
-    messages.send(draft, node)
+    messages.send(draft, node, batches.size(draft, node, options))
 
 
 def park(draft: Draft, node: NodeRecord, lane: Lane) -> None:

@@ -19,6 +19,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.node_fields import TERMINATE
 from celery_tsumugi.model.records import CANCELLED, NodeRecord, RunRecord
 from celery_tsumugi.model.shape import MAIN
 from celery_tsumugi.model.states import FAILED, NodeState, RunState
@@ -276,12 +277,13 @@ def was_stopped(node: NodeRecord) -> bool:
     return abort is not None and node.error is not None and node.error[:2] == (abort.reason, "")
 
 
-def cancel(draft: Draft, run: RunRecord, grace: float | None) -> None:
+def cancel(draft: Draft, run: RunRecord, grace: float | None, terminate: bool = False) -> None:
     if run.finished:
         raise InvalidStateError(f"run {run.id!r} is {run.state}; only a live run can be cancelled")
     run.request = draft.nonce
     overrule(draft, run)
-    aborts.abort(draft, run, NodeState.CANCELLED, CANCELLED, aborts.grace_until(draft, grace))
+    give_up_at = TERMINATE if terminate else aborts.grace_until(draft, grace)
+    aborts.abort(draft, run, NodeState.CANCELLED, CANCELLED, give_up_at)
 
 
 def overrule(draft: Draft, run: RunRecord) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from celery_tsumugi import Args, FanOut, InvalidStateError, context
-from celery_tsumugi.engine.children.parents import MIN_WINDOW
+from celery_tsumugi.engine.children.parents import MIN_BATCHES, MIN_WINDOW
 from celery_tsumugi.engine.nodes import claims
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.scheduler.session import Session
@@ -101,18 +101,17 @@ def test_over_is_evaluated_once_and_the_window_bounds_the_broker(rig):
 
 
 @pytest.mark.parametrize("queues", [1, 2])
-def test_the_window_of_a_batched_fan_out_counts_messages(memory_rig, queues):
+def test_the_window_of_a_batched_fan_out_holds_fewer_messages(memory_rig, queues):
     rig = memory_rig
-    fan_out(rig, batch=2, queue=lambda n, i, d: f"q{n % queues}").start(list(range(1000)))
+    fan_out(rig, batch=16, queue=lambda n, i, d: f"q{n % queues}").start(list(range(1000)))
     rig.advance()
-    assert len(rig.broker.messages) == MIN_WINDOW * queues
+    assert len(rig.queued) == 16 * MIN_BATCHES * queues
     # Only the first queue has a consumer.
     while served := [message for message in rig.broker.messages if message.queue == "q0"]:
         rig.broker.messages.remove(served[0])
         rig.deliver(message=served[0])
-        assert (
-            max(Counter(m.queue for m in rig.broker.messages).values(), default=0) <= MIN_WINDOW + 1
-        )
+        waiting = Counter(m.queue for m in rig.broker.messages for _ in m.entries)
+        assert max(waiting.values(), default=0) <= 16 * (MIN_BATCHES + 1)
     assert len(rig.calls) == 1000 // queues
 
 

@@ -1,0 +1,86 @@
+"""Works out, in the main process, which node a pool process was running when it ended.
+
+Celery would blame the message's own node, which may have ended long before. For a carried node
+it gets a request that stands in for the message which that node never had. Celery's handling of
+it then calls the right hooks, and sends the right signals and events.
+"""
+
+import logging
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from celery.utils.imports import symbol_by_name
+
+from celery_tsumugi.broker import context_headers
+from celery_tsumugi.broker.backend_states import request_fields
+from celery_tsumugi.engine.canvas import values
+from celery_tsumugi.engine.cluster import deaths, messages
+from celery_tsumugi.engine.cluster.deaths import Death
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.runtime import Runtime
+from celery_tsumugi.scheduler.retries import no_retries
+from celery_tsumugi.scheduler.session import Session
+from celery_tsumugi.worker.scratchpads import Hand, Note
+
+logger = logging.getLogger("celery_tsumugi")
+
+# The hooks in this process get no more of a chord's list.
+_ITEMS = 1000
+
+
+class LastWork(NamedTuple):
+    # The node whose body the process was running, if there was one.
+    running: NodeRecord | None
+    is_own: bool
+    # Those of that node, or else of the message's own.
+    arguments: tuple[list[Any], dict[str, Any]]
+    own_ended_well: bool
+
+
+def last_work(runtime: Runtime, death: Death, hand: Hand, note: Note | None) -> LastWork:
+    # A body that has returned may have its result on the scratchpad, and not yet in the store.
+    saved = note.ref if note and note.token else None
+
+    def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, str | None]:
+        own = draft.records.locate(death.entries[0].run_id, death.entries[0].node_id)
+        running = deaths.running_node(draft, death)
+        running = running if running and running.ref != saved else None
+        shown = running or own
+        return own, running, values.whole_payload(draft, shown, _ITEMS) if shown else None
+
+    own, running, payload = Session(runtime.scheduler, no_retries).commit(read)
+    shown = running or own
+    arguments = runtime.registry.arguments(shown.task, payload) if shown and payload else ([], {})
+    is_over = own and (own.ref == saved or own.work_done or own.state is NodeState.WAITING)
+    return LastWork(running, running is own and not hand.is_carried, arguments, bool(is_over))
+
+
+def stand_in(runtime: Runtime, carrier: Any, node: NodeRecord, arguments: tuple[Any, Any]) -> Any:
+    """Makes the request of a carried node. ``carrier`` is that of the message."""
+    task = carrier.app.tasks[node.task]
+    ordinary, context = context_headers.split(node.run.headers)
+    headers: Mapping[str, Any] = {
+        **ordinary,
+        **context,
+        **request_fields(messages.celery_options(runtime.definitions, node)),
+        "id": node.task_id,
+        "task": node.task,
+        "retries": node.retries,
+        "ignore_result": True,
+    }
+    message = SimpleNamespace(
+        delivery_info={"exchange": "", "routing_key": node.queue}, properties={}
+    )
+    return symbol_by_name(task.Request)(
+        message,
+        app=carrier.app,
+        hostname=carrier.hostname,
+        eventer=carrier.eventer,
+        task=task,
+        headers=headers,
+        body=(*arguments, {}),
+        decoded=True,
+    )

@@ -1,0 +1,124 @@
+"""Decides which nodes a pool process runs after its message's own, and for how long.
+
+That time is its *turn*. A node is *carried* in it only if nothing but the clock could tell that it
+has had no message. All bodies start within `SLACK` of the message, whose time limits are longer by
+that much. So each body has its full limits, as long as they are the same as the message's.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from celery import Task
+
+from celery_tsumugi import compat
+from celery_tsumugi.broker.publisher import is_limited
+from celery_tsumugi.engine.cluster import messages
+from celery_tsumugi.engine.nodes.claims import Offer
+from celery_tsumugi.model.messages import Kept
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.scheduler import retries
+from celery_tsumugi.scheduler.core import Scheduler
+from celery_tsumugi.worker import revocations
+from celery_tsumugi.worker.pool import WorkerInfo, first_limits
+
+# In seconds. After a turn, other messages get theirs.
+TURN = 0.1
+SLACK = 0.3
+# The most that nodes should keep another waiting, which an idle process could have run.
+HOLD = 0.01
+# A body that takes longer is taken as a sign that the nodes which wait for it will too.
+SLOW = 0.025
+
+
+class Turn:
+    def __init__(self, scheduler: Scheduler, worker: WorkerInfo, tasks: Mapping[str, Task]) -> None:
+        self._definitions, self._durations = scheduler.definitions, scheduler.durations
+        self._worker, self._tasks, self._elapsed = worker, tasks, scheduler.elapsed
+        self._began = scheduler.elapsed()
+        self._ends_at = self._began + (TURN if worker.may_carry else 0)
+        self._last: NodeRecord | None = None
+        self._alike: dict[object, bool] = {}
+        self.has_met_slow_body = False
+
+    def end(self) -> None:
+        self._ends_at = self._began
+
+    def goes_on(self) -> bool:
+        is_in_time = self._elapsed() < self._ends_at
+        return is_in_time and not retries.is_stopping() and not compat.is_process_used_up()
+
+    def note(self, node: NodeRecord, seconds: float, *, others_wait: bool) -> None:
+        """Is called after each body."""
+        if self._last:
+            compat.count_extra_task()
+        self._last = node
+        if self._worker.is_automatic:
+            self._durations.note(node.task, seconds)
+        if others_wait and seconds > SLOW and not (node.fan_out and node.fan_out.batch > 1):
+            self.has_met_slow_body = True
+            self.end()
+
+    def room_for(self, task: str) -> int:
+        """How many more nodes of the task may be claimed along with one."""
+        seconds = min(SLOW, self._ends_at - self._elapsed()) if self.goes_on() else 0
+        return int(max(seconds, 0) / self._durations.expected(task))
+
+    def choose(self, offers: Iterator[Offer], *, others_wait: bool) -> list[NodeRecord]:
+        """Picks the node to run next, and any that may wait for it."""
+        chosen: list[NodeRecord] = []
+        spent, left = 0.0, self._ends_at - self._elapsed()
+        for node, is_wanted, is_next in offers:
+            seconds = self._durations.expected(node.task)
+            is_alone = not (chosen or others_wait)
+            fits = spent + seconds <= (left if is_alone else min(left, HOLD))
+            # A task that asks to be sent again may want another worker.
+            is_again = self._last is not None and self._last.ref == node.ref
+            is_short = fits and self._worker.is_automatic and not is_again
+            if (is_short or (is_wanted and is_alone)) and self._serves(node) and is_next():
+                chosen.append(node)
+                spent += seconds
+                if others_wait:
+                    break
+        return chosen
+
+    def _serves(self, node: NodeRecord) -> bool:
+        options = messages.celery_options(self._definitions, node)
+        own = options.get("time_limit"), options.get("soft_time_limit")
+        # With no queue, only its `apply_async` can tell where it goes.
+        may_be_served = not node.queue or node.queue in self._worker.queues
+        return may_be_served and self._is_alike(node.task, *own) and self.accepts(node)
+
+    def accepts(self, node: NodeRecord) -> bool:
+        """Is asked for every node that the process would carry, also for those of a batch."""
+        is_ruled_out = self._durations.is_ruled_out(node.task)
+        return not is_ruled_out and not revocations.may_be_revoked(node.message_id)
+
+    def may_start(self, node: NodeRecord, kept: Kept, *, has_travelled: bool) -> bool:
+        """Has the last word, once ``apply_async`` has made the message of a claimed node."""
+        if not self._is_ordinary(node, kept, has_travelled):
+            self._durations.rule_out(node.task)
+            return False
+        is_late = self._elapsed() > self._began + max(SLACK, TURN)
+        return not (is_late and self._worker.time_limit)
+
+    def _is_ordinary(self, node: NodeRecord, kept: Kept, has_travelled: bool) -> bool:
+        """A router, a patch or a handler may have delayed it, or given it another way or limit."""
+        request = kept.request
+        is_served = has_travelled or kept.queue in self._worker.queues
+        own = request.get("timelimit") or (None, None)
+        return is_served and not request.get("eta") and self._is_alike(node.task, *own)
+
+    def _is_alike(self, name: str, *own_limits: float | None) -> bool:
+        """Whether the worker would treat a message of this task as it has treated this one."""
+        if (known := self._alike.get((name, own_limits))) is None:
+            known = False
+            if (task := self._tasks.get(name)) and not needs_message(task):
+                tasks = task.time_limit, task.soft_time_limit
+                limits = first_limits(own_limits, tasks, self._worker.default_limits)
+                known = limits == self._worker.limits
+            self._alike[name, own_limits] = known
+        return known
+
+
+def needs_message(task: Task) -> bool:
+    """A request class or a strategy of the user's must see each call in the main process."""
+    return is_limited(task) or compat.has_own_handling(task)

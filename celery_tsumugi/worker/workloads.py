@@ -1,0 +1,73 @@
+"""Keeps track of the nodes that a pool process holds while it serves one message.
+
+The main process knows only the message. So whatever else is taken goes on the scratchpad first,
+and is not lost with the process.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from celery_tsumugi.engine.cluster import delivery
+from celery_tsumugi.engine.nodes.claims import Claim
+from celery_tsumugi.model.messages import Entry
+from celery_tsumugi.model.outcomes import Outcome, Succeeded
+from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.worker.scratchpads import Hand, Scratchpad
+
+# A larger result is stored at once, so that no commit grows large.
+_LARGEST_HELD = 2**14
+
+
+class Workload:
+    def __init__(self, entries: Sequence[Entry], scratchpad: Scratchpad | None) -> None:
+        self.entries, self.unclaimed = entries, deque(entries)
+        # Of a batch that is claimed together: those yet to run, and the successes yet to be stored.
+        self.claimed: deque[NodeRecord] = deque()
+        self.succeeded: list[tuple[NodeRecord, Outcome]] = []
+        self.hand = Hand(entries[0].dispatch_id)
+        self._of_message = {entry[:2] for entry in entries}
+        self._scratchpad = scratchpad
+
+    def is_own(self, node: NodeRecord) -> bool:
+        """Whether the node would be the first to run, and the message was made for it."""
+        return not self.hand.node and node.ref[1:] == self.entries[0][:2]
+
+    def is_of_message(self, node: NodeRecord) -> bool:
+        return (node.run.id, node.id) in self._of_message
+
+    def announce(self, claim: Claim) -> Claim:
+        """Is called before the claim's commit, which this process may not outlive."""
+        if claim.kept or (claim.node and not self.is_of_message(claim.node)):
+            waiting = (entry for entry in self.unclaimed if entry[:2] not in self._of_message)
+            kept = [tuple(delivery.to_hand_back(entry)) for entry in (*claim.kept, *waiting)]
+            name = claim.node.ref.name if claim.node else ""
+            self._write(self.hand._replace(next_node=name, kept=kept))
+        return claim
+
+    def take_in(self, claim: Claim | None) -> NodeRecord | None:
+        """Is called after that commit. Gives the node to run next."""
+        if claim:
+            for entry in claim.settled:
+                self.unclaimed.remove(entry)
+            self.unclaimed.extendleft(reversed(claim.kept))
+            self.claimed += filter(None, (claim.node, *claim.along))
+        return self.claimed.popleft() if self.claimed else None
+
+    def begin(self, node: NodeRecord, task_id: str) -> bool:
+        """Returns False if the main process cannot be told."""
+        names = node.ref.name, node.token or "", node.task, task_id
+        hand = self.hand
+        return self._write(Hand(hand.dispatch_id, *names, not self.is_own(node), "", hand.kept))
+
+    def hold_back(self, node: NodeRecord, outcome: Outcome) -> bool:
+        """Keeps a plain success for a later commit, if more claimed nodes are waiting."""
+        if not (self.claimed and isinstance(outcome, Succeeded)):
+            return False
+        if outcome.spawned or outcome.pieces or len(outcome.result) > _LARGEST_HELD:
+            return False
+        self.succeeded.append((node, outcome))
+        return True
+
+    def _write(self, hand: Hand) -> bool:
+        self.hand = hand
+        return bool(self._scratchpad and self._scratchpad.hand.write(hand))
