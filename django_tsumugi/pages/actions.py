@@ -53,8 +53,9 @@ def cancel(request: HttpRequest, run_id: str) -> Reply:
     run, form = get_tsumugi().run(run_id), forms.CancelForm(posted(request))
 
     def act(revision: str) -> str:
-        run.cancel(form.cleaned_data["grace"], if_revision=revision)
-        return "Cancelled"
+        terminate = form.cleaned_data["terminate"]
+        run.cancel(form.cleaned_data["grace"], terminate=terminate, if_revision=revision)
+        return "Terminated" if terminate else "Cancelled"
 
     return change_run(request, run, form, act, "Cancel", run.id, note=CANCELLING)
 

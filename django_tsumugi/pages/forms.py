@@ -89,6 +89,15 @@ class CancelForm(ActionForm):
         widget=forms.TextInput,
         help_text="Seconds after which running nodes are given up. Leave it blank for the default.",
     )
+    terminate = forms.BooleanField(
+        required=False, help_text="Kill the running tasks now, where the worker's pool can."
+    )
+
+    def clean_terminate(self) -> bool:
+        terminate: bool = self.cleaned_data["terminate"]
+        if terminate and self.cleaned_data.get("grace") is not None:
+            raise forms.ValidationError("This leaves running tasks no time, so clear the grace.")
+        return terminate
 
 
 class CompleteForm(ActionForm):

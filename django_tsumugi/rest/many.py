@@ -48,7 +48,7 @@ def count_runs(request: HttpRequest, body: schemas.Piece) -> JsonResponse:
 @route("POST", "bulk/cancel", "change", {200: schemas.Progress})
 def cancel_runs(request: HttpRequest, body: schemas.CancelPiece) -> JsonResponse:
     """Repeat it with `next` as the `cursor`, until that is null."""
-    return reply(_selection(body).cancel(body.grace, cursor=body.cursor))
+    return reply(_selection(body).cancel(body.grace, terminate=body.terminate, cursor=body.cursor))
 
 
 @route("POST", "bulk/resume", "change", {200: schemas.Progress})

@@ -91,7 +91,7 @@ def cancel_run(
     """The run is CANCELLED once its running nodes have ended."""
     run = get_tsumugi().run(run_id)
     body = body or schemas.Cancel()
-    run.cancel(body.grace, if_revision=body.if_revision)
+    run.cancel(body.grace, terminate=body.terminate, if_revision=body.if_revision)
     return reply(run.status(detail="none"))
 
 

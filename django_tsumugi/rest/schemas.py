@@ -105,6 +105,9 @@ class Cancel(Change):
     grace: Seconds | None = Field(
         default=None, description="Seconds until running nodes are given up."
     )
+    terminate: bool = Field(
+        default=False, description="Kill the running tasks now. It takes no grace."
+    )
 
 
 class Repair(Request):
@@ -152,6 +155,7 @@ class ActionPiece(Piece):
 
 class CancelPiece(ActionPiece):
     grace: Seconds | None = None
+    terminate: bool = False
 
 
 class ResumePiece(ActionPiece):

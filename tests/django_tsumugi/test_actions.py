@@ -131,6 +131,18 @@ def test_cancel_with_a_grace_and_the_log_entry_leads_back(shop, operator):
     assert operator.get(recent).url == f"{RUNS}{run.id}/"
 
 
+def test_terminate_takes_no_grace_and_is_logged(shop, operator, log):
+    run = shop.remind.start()
+    shop.rig.claim()
+    page = f"{RUNS}{run.id}/cancel/"
+    refused = submit(operator, page, {"grace": "2", "terminate": "on"})
+    assert ("clear the grace" in refused.content.decode(), run.status().state) == (True, "RUNNING")
+    submit(operator, page, {"terminate": "on"})
+    status = run.status()
+    assert (status.state, status.actions[-1].details) == ("CANCELLED", {"terminate": True})
+    assert log() == [("operator", run.id, "Terminated")]
+
+
 def test_send(shop, operator, log):
     run = shop.remind.start()
     submit(operator, f"{RUNS}{run.id}/send/", {"name": "reply/1", "value": "[]"})

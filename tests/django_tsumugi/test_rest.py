@@ -66,6 +66,17 @@ def test_events_and_cancel(shop, api):
     assert (run.wait(0), other.status().state) == ({"ok": True}, "CANCELLED")
 
 
+@pytest.mark.parametrize("is_bulk", [False, True])
+def test_terminate(shop, api, is_bulk):
+    run = shop.remind.start()
+    shop.rig.claim()
+    as_of = shop.rig.tsumugi.select().as_of.isoformat()
+    path, body = ("bulk/cancel", {"as_of": as_of}) if is_bulk else (f"runs/{run.id}/cancel", {})
+    api("POST", path, body | {"terminate": True})
+    status = run.status()
+    assert (status.state, status.actions[-1].details["terminate"]) == ("CANCELLED", True)
+
+
 def test_messages(shop, api):
     @shop.rig.workflow
     def chat(i, step):
