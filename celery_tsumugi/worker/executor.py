@@ -238,7 +238,7 @@ class Delivery:
         claimant = self._claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
         if last and (node := claims.claim_after_options(draft, last, claimant)):
             return work.announce(Claim(node))
-        if not carry:
+        if not carry or self._turn.may_hang(draft.effects.outbox.values()):
             return None
         choose = partial(self._turn.choose, others_wait=bool(work.unclaimed))
         if claim := claims.claim_inline(draft, claimant, choose):

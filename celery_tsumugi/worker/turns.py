@@ -5,13 +5,15 @@ has had no message. All bodies start within `SLACK` of the message, whose time l
 that much. So each body has its full limits, as long as they are the same as the message's.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from celery import Task
 
 from celery_tsumugi import compat
+from celery_tsumugi.broker.calls import is_overridden
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.engine.cluster import messages
+from celery_tsumugi.engine.draft import Outgoing
 from celery_tsumugi.engine.nodes.claims import Offer
 from celery_tsumugi.model.messages import Kept
 from celery_tsumugi.model.records import NodeRecord
@@ -56,6 +58,11 @@ class Turn:
         if others_wait and seconds > SLOW and not (node.fan_out and node.fan_out.batch > 1):
             self.has_met_slow_body = True
             self.end()
+
+    def may_hang(self, sent: Iterable[Outgoing]) -> bool:
+        """A claimed node must not wait for another task's override of ``apply_async``."""
+        tasks = (self._tasks.get(name) for name in {each.node.task for each in sent})
+        return any(task and is_overridden(task) for task in tasks)
 
     def room_for(self, task: str) -> int:
         """How many more nodes of the task may be claimed along with one."""

@@ -99,7 +99,8 @@ def test_the_dashboard_opens_at_the_printed_address(cli, interruptible):
         address = process.stdout.readline().strip()
         site = address.partition("/?")[0]
         assert browser.get(site).status_code == 403
-        assert run.id in browser.get(address).text
+        assert "<title>Overview" in browser.get(address).text
+        assert run.id in browser.get(f"{site}/django_tsumugi/run/").text
         with running(cli.spawn("dashboard", "--port", site.rpartition(":")[2])) as second:
             assert second.stderr.read().endswith("in use; try --port 0\n")
         process.send_signal(signal.SIGINT)

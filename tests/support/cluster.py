@@ -179,13 +179,15 @@ def states(run):
 
 @contextmanager
 def task_events(c):
-    events, listening = [], threading.Event()
+    events, heard = [], []
     with c.app.connection_for_read() as connection:
-        receiver = c.app.events.Receiver(connection, handlers={"*": events.append})
-        receiver.on_iteration = listening.set
+        handlers = {"*": events.append, "test-probe": heard.append}
+        receiver = c.app.events.Receiver(connection, handlers=handlers)
         thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False}, daemon=True)
         thread.start()
-        listening.wait(60)
+        # It subscribes a moment after it has started.
+        with c.app.events.default_dispatcher() as dispatcher:
+            eventually(lambda: dispatcher.send("test-probe") or heard)
         yield events
         receiver.should_stop = True
         thread.join(60)

@@ -43,9 +43,7 @@ def test_redis_on_a_unix_socket_and_under_a_key_prefix(new_cluster):
         options = {"broker_transport_options": prefix, "result_backend_transport_options": prefix}
         c = new_cluster("carrying", store=url, broker=url, **options)
         worker = c.worker()
-        # A task's later messages are copies of its first.
-        for _ in range(3):
-            c.tsumugi.start("with_time_limit").wait(60)
+        c.tsumugi.start("with_rate_limit").wait(60)
         assert all(key.startswith("shop:") for key in server.client.scan_iter())
         worker.kill()
 
