@@ -103,14 +103,15 @@ class PoolSession(Session):
         if self._has_workers and subject != self._subject:
             self._subject = subject
             close_old_connections()
-        scratchpad, began, is_exiting = self._scratchpad, time.monotonic(), False
+        scratchpad, is_exiting = self._scratchpad, False
         # A result on the scratchpad matters more than the name of the callback.
         writes_note = not self.world.trusted_run
         if scratchpad and writes_note:
             scratchpad.note.write(Note(subject.name, list(self.active_claims.items())))
         if scratchpad and self._has_workers:
-            scratchpad.callback_began[0] = began
+            scratchpad.callback_began[0] = time.monotonic()
         check = partial(is_awaited, self.scheduler, self.active_claims)
+        timed_from = self.scheduler.elapsed()
         try:
             with supervised(check) if self._has_workers else nullcontext():
                 yield
@@ -119,7 +120,7 @@ class PoolSession(Session):
             is_exiting = True
             raise
         finally:
-            self.callback_seconds += time.monotonic() - began
+            self.callback_seconds += self.scheduler.elapsed() - timed_from
             if scratchpad:
                 scratchpad.callback_began[0] = 0
                 if writes_note and not is_exiting:

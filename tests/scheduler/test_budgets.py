@@ -1,5 +1,8 @@
 """Store round trips and messages for each node."""
 
+from itertools import count
+from unittest.mock import Mock
+
 import pytest
 
 from celery_tsumugi import Args
@@ -36,6 +39,13 @@ def test_a_node_of_a_chain_costs_two_round_trips_and_one_message(rig):
 def test_an_inline_node_costs_one_round_trip_and_no_message(memory_rig, monkeypatch):
     monkeypatch.setattr("celery_tsumugi.worker.turns.TURN", 3600)
     assert cost(memory_rig, chain(memory_rig, 100, inline=True)) == (100 + 3, 1)
+
+
+def test_a_pause_of_this_process_changes_no_count(memory_rig, monkeypatch):
+    """A callback that seems slow costs its node a round trip in all later runs of the process."""
+    monkeypatch.setattr("celery_tsumugi.worker.pool.time", Mock(monotonic=count().__next__))
+    flow = chain(memory_rig, 3)
+    assert [cost(memory_rig, flow)[0] for _ in range(2)] == [2 * 3 + 2, 2 * 3 + 1]
 
 
 def test_a_message_stops_carrying_inline_nodes_after_a_while(memory_rig, monkeypatch):
