@@ -3,6 +3,7 @@
 Checking calls the user's validators, so it comes before the commit, which may be tried many times.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
 from celery_tsumugi.runtime import Runtime
 
+logger = logging.getLogger("celery_tsumugi")
+
 
 class _Default(Enum):
     """None is an input like any other."""
@@ -54,6 +57,7 @@ _DESCRIPTIONS: dict[resume.Work, str] = {
     "complete": "is marked as completed, and does not run",
     "retry": "runs again, and keeps any steps that have finished",
     "retry children": "runs its failed children again, and keeps the others",
+    "retry as is": "runs its failed children again with their old arguments, not the new input",
     "redo": "runs again from nothing",
     "redo children": "runs its failed children again from nothing, and keeps the others",
     "decide": "runs if its trigger and its condition allow",
@@ -116,6 +120,12 @@ def prepare(
     }
     corrected = None if value is UNCHANGED else _launch(runtime.registry, run, value)
     return Repair(node_id, results, corrected)
+
+
+def warn_of_unreached(run_id: str, plan: Mapping[str, resume.Work]) -> None:
+    for node_id, work in plan.items():
+        if work == "retry as is":
+            logger.warning("Node %r of run %r %s.", node_id, run_id, _DESCRIPTIONS[work])
 
 
 class _Planned(Exception):

@@ -78,7 +78,8 @@ class Run(RunReader, Generic[R_co]):
         ``complete`` gives failed nodes their results, and ``input`` replaces the run's.
         """
         repair = repairs.prepare(self._runtime, self._record, from_node, complete, input)
-        self._change(acting.action("resume", self.id, **repair.details), repair.apply, if_revision)
+        action = acting.action("resume", self.id, **repair.details)
+        repairs.warn_of_unreached(self.id, self._change(action, repair.apply, if_revision))
 
     def preview_resume(
         self,

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders
+from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft, Expansion
 from celery_tsumugi.engine.nodes import assignments, callbacks, transitions
 from celery_tsumugi.engine.runs import lifecycle
@@ -21,6 +22,8 @@ from celery_tsumugi.model.jobs import Inputs, Job
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape
 from celery_tsumugi.model.states import NodeState
+
+_Pairs = Sequence[tuple[NodeRecord, Job]]
 
 
 def begin(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
@@ -71,6 +74,14 @@ def is_outdated(draft: Draft, node: NodeRecord) -> bool:
     return node.kind is Kind.FAN_OUT and draft.data.peek(cell) is not None
 
 
+def _find_repeat(draft: Draft, pairs: _Pairs, again: _Pairs) -> tuple[str, str] | None:
+    """Finds, within one chunk, a failed child that would get what a sibling had, and has done."""
+    old = each([keys.payload(child.run.id, child.id) for child, _ in pairs], draft.data.peek)
+    changed = [(c, text) for (c, job), text in zip(pairs, old, strict=True) if text != job.text]
+    done = {text: child.id for child, text in changed if child.work_done}
+    return next(((child.id, done[job.text]) for child, job in again if job.text in done), None)
+
+
 def _reassign(
     draft: Draft, node: NodeRecord, chunk: Sequence[Job], count: int, *, last: bool
 ) -> bool:
@@ -84,9 +95,17 @@ def _reassign(
         )
         transitions.fail(draft, node, Failure(message))
         return False
-    for child, job in zip(children, chunk, strict=True):
-        if child.is_broken and not child.work_done:
-            assignments.assign(draft, child, job)
+    pairs = list(zip(children, chunk, strict=True))
+    again = [(child, job) for child, job in pairs if child.is_broken and not child.work_done]
+    if again and (repeat := _find_repeat(draft, pairs, again)):
+        message = (
+            f"the corrected input has moved this fan-out's items: {repeat[0]!r} would get the "
+            f"arguments that {repeat[1]!r} has completed with. Keep each item in its place."
+        )
+        transitions.fail(draft, node, Failure(message))
+        return False
+    for child, job in again:
+        assignments.assign(draft, child, job)
     if last:
         draft.data.put(keys.outdated(run.id, node.id), None)
         parents.retry_failed(draft, node)

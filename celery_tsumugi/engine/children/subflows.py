@@ -60,7 +60,8 @@ def _pass_on_correction(draft: Draft, node: NodeRecord, child: RunRecord) -> boo
     if not corrections.earlier_epochs(draft, node.run):
         return True
     draft.data.need((cell := keys.run(child.id, "input"), keys.payload(node.run.id, node.id)))
-    if _input(draft, node).text != draft.data.peek(cell):
+    # After a restart its input is its own progress, and going back would repeat its work.
+    if not child.restarts and _input(draft, node).text != draft.data.peek(cell):
         if (plan := _plan(draft, node)) is None:
             return False
         if plan.input != draft.data.peek(cell):

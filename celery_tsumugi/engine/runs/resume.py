@@ -22,7 +22,14 @@ from celery_tsumugi.model.states import FAILED, NodeState, RunState
 _ANYWAY = "finally", "failure"
 
 Work = Literal[
-    "complete", "retry", "retry children", "redo", "redo children", "decide", "if needed"
+    "complete",
+    "retry",
+    "retry children",
+    "retry as is",
+    "redo",
+    "redo children",
+    "decide",
+    "if needed",
 ]
 
 
@@ -49,6 +56,7 @@ def resume(
     for name, node, _ in marked:
         _check_mark_counts(draft, name, node, plan)
     if corrected:
+        _note_unreached(draft, run, plan, corrected)
         corrections.correct(draft, run, corrected)
     _reopen(draft, run, plan)
     return {**{name: "complete" for name, _, _ in marked}, **plan.work}
@@ -88,6 +96,23 @@ def _check_mark_counts(draft: Draft, name: str, node: NodeRecord, plan: "_Plan")
             failed.note_mended(chain[1])
         return
     raise InvalidStateError(f"node {name!r} cannot be marked as completed: {why}")
+
+
+def _note_unreached(draft: Draft, run: RunRecord, plan: "_Plan", corrected: Launch) -> None:
+    """A body that has returned and a canvas that has begun do not make their children again."""
+    for node in draft.records.nodes(run, run.shape.by_id):
+        kind = run.shape.by_id[node.id].child_kind if node.kind is Kind.FAN_OUT else node.kind
+        makes_own = kind is Kind.CHAIN or node.kind is Kind.TASK
+        if plan.work.get(node.id) == "retry children" and makes_own:
+            plan.work[node.id] = "retry as is"
+    if run.shape.is_flow or plan.work.get(MAIN) != "retry as is":
+        return
+    if not corrected.input or corrected.input != draft.data.peek(keys.run(run.id, "input")):
+        raise InvalidStateError(
+            f"a new input would reach nothing in run {run.id!r}: its body has returned, and the "
+            f"children that it has spawned keep their arguments. Add from_node={MAIN!r} to start "
+            "it over, or give them results with complete=."
+        )
 
 
 def _undone(draft: Draft, run: RunRecord) -> list[str]:

@@ -221,6 +221,79 @@ def test_a_workflow_keeps_its_steps_and_a_task_takes_new_arguments(rig, positive
     assert [each.input["number"] for each in task.status().earlier_inputs] == [0, *range(-9, 0)]
 
 
+def test_what_a_corrected_input_cannot_reach_is_named_or_refused(memory_rig, caplog):
+    rig = memory_rig
+
+    @rig.task
+    def spawner(message):
+        context().spawn("kid", rig.boom, Args(message))
+
+    @rig.flow
+    def flow(f: FlowBuilder[str]):
+        f.node("spawner", spawner, input=Args(f.input))
+        f.node("canvas", rig.echo.s() | rig.boom.s(), input=Args(f.input))
+        f.fan_out("canvases", rig.echo.s() | rig.boom.s(), over=[1], max_failures=0)
+        f.fan_out("each", rig.boom, over=[1], max_failures=0)
+
+    run, task = flow.start("old"), rig.start(spawner, "old")
+    rig.drain()
+    unreached = dict.fromkeys(("spawner", "canvas", "canvases"), "retry as is")
+    assert plan(run, input="new") == {**unreached, "each": "retry children"}
+    run.resume(input="new")
+    assert caplog.text.count("with their old arguments") == 3
+    with pytest.raises(InvalidStateError, match="would reach nothing"):
+        task.resume(input=["new"])
+    task.resume("main", input=["new"])
+    rig.drain()
+    assert rig.calls.count("new") == 1
+
+
+def test_a_corrected_input_does_not_wind_back_a_subflow_that_has_restarted(memory_rig):
+    rig, broken = memory_rig, {2}
+
+    @rig.workflow
+    def pages(page: int, step):
+        assert page not in broken
+        step.do("send", lambda: rig.calls.append(page))
+        if page < 3:
+            step.restart(page + 1)
+
+    @rig.flow
+    def flow(f: FlowBuilder[str]):
+        f.subflow("sub", pages, input=0)
+
+    run = flow.start("old")
+    rig.drain()
+    broken.clear()
+    run.resume(input="new")
+    rig.drain()
+    assert (run.status().state, rig.calls) == ("COMPLETED", [0, 1, 2, 3])
+
+
+def test_a_corrected_list_whose_items_have_moved_runs_none_twice(memory_rig):
+    rig = memory_rig
+
+    @rig.task
+    def pay(name):
+        rig.calls.append(name)
+        assert name != "bad"
+
+    @rig.flow
+    def flow(f: FlowBuilder[list[str]]):
+        f.fan_out("each", pay, over=f.input, max_failures=0)
+
+    run = flow.start(["ann", "bad", "cy"])
+    rig.drain()
+    run.resume(input=["ann", "cy", "di"])
+    rig.drain()
+    assert rig.calls == ["ann", "bad", "cy"]
+    assert "'each:2' has completed with" in run.status().error
+    # One that is meant twice has not moved.
+    run.resume(input=["ann", "cy", "cy"])
+    rig.drain()
+    assert (run.status().state, rig.calls[3:]) == ("COMPLETED", ["cy"])
+
+
 def test_whatever_a_validator_raises_is_a_refusal(memory_rig):
     @memory_rig.workflow
     def job(i: dict[str, Annotated[int, AfterValidator(lambda n: {}[n])]], step):
