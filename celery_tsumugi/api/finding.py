@@ -60,8 +60,8 @@ class Finder:
     def find(self, cursor: str | None) -> "Finder":
         stage, position = self._parse(cursor)
         runtime, filters, text = self.runtime, self.filters, self.filters.search
-        low, high = run_index.span(runtime, filters.since, filters.until)
-        new_walk = partial(Walk, runtime, low=low, high=high, oldest_first=self.oldest_first)
+        span = run_index.span(runtime, filters.since, filters.until)
+        new_walk = partial(Walk, runtime, span=span, oldest_first=self.oldest_first)
         scan = new_walk(runtime.read(filters.indexes))
         if not text:
             self._walk(_SCAN, scan, position, lambda draft, run: True)
@@ -103,7 +103,7 @@ class Finder:
         in_ids = bool(text) and not in_nodes
         size = _IDS_PER_READ if in_ids else min(self.wanted + 1, PAGE)
         while not walk.is_over:
-            entries = walk.take(size)
+            entries = walk.take(size if in_ids else max(1, int(min(size, self.budget))))
             likely = [e for e in entries if not in_ids or text.casefold() in e[0].casefold()]
             # A page that is nearly full must not read the records of a thousand.
             step = min(self.wanted + 1, PAGE) if in_ids else size
@@ -175,4 +175,4 @@ def page(
 def _statuses(
     runtime: Runtime, runs: Sequence[RunRecord], detail: Detail, draft: Draft
 ) -> list[RunStatus]:
-    return each(runs, partial(run_status, draft, runtime.registry, detail=detail))
+    return each(runs, partial(run_status, draft, runtime.registry, detail=detail, is_row=True))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from celery.schedules import crontab
 
-from celery_tsumugi.api import acting, input_schema, overview, starting
+from celery_tsumugi.api import acting, backfills, input_schema, overview, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
 from celery_tsumugi.api.status import ScheduleStatus
@@ -114,8 +114,7 @@ class Startable(Runnable[I, R_co]):
             first, last = check_time(start, "start"), check_time(end, "end")
             if not 0 <= first <= last:
                 raise ValueError("start must be in 1970 or later, and not after end")
-            last = min(last, runtime.scheduler.now())
-            found = cron_times.times_between(schedule.cron, schedule.tz, min(first, last + 1), last)
+            found = backfills.times(runtime, self.name, schedule_id, schedule, first, last)
             if len(times := list(islice(found, MAX_BACKFILL + 1))) > MAX_BACKFILL:
                 raise ValueError(
                     f"that range has more than {MAX_BACKFILL:,} occurrences; take it in parts"

@@ -9,11 +9,10 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
-from celery_tsumugi.api import waits
+from celery_tsumugi.api import counting, waits
 from celery_tsumugi.api.status import (
     ActionStatus,
     AttemptStatus,
-    Counts,
     EarlierInput,
     LogLine,
     NodeStatus,
@@ -36,7 +35,7 @@ from celery_tsumugi.model.args import by_name
 from celery_tsumugi.model.names import as_datetime, within_calendar
 from celery_tsumugi.model.records import Attempt, NodeRecord, RunRecord, StepRecord
 from celery_tsumugi.model.shape import CONTAINERS, MAIN, Kind
-from celery_tsumugi.model.states import FAILED, FINISHED, NodeState, RunState
+from celery_tsumugi.model.states import FAILED, NodeState, RunState
 from celery_tsumugi.model.transaction import Cell, Range
 
 # "all": everything. "own": the same, but no results collected from a fan-out's children.
@@ -63,20 +62,18 @@ def result_of_run(draft: Draft, registry: Registry, run: RunRecord, collect: boo
     return registry.rebuild_declared(run.shape.by_id[run.shape.result], value)
 
 
-def run_status(draft: Draft, registry: Registry, run: RunRecord, detail: Detail) -> RunStatus:
-    counters = {state: keys.count(run.id, state) for state in NodeState}
-    if run.finished:
-        counters = {state: cell for state, cell in counters.items() if state in FINISHED}
-    of_children = failed.run_counters(run.id)
+def run_status(
+    draft: Draft, registry: Registry, run: RunRecord, detail: Detail, *, is_row: bool = False
+) -> RunStatus:
+    """A row of a list reads fewer cells, in a few more round trips that all rows share."""
     inputs = [] if detail == "none" else [keys.run(run.id, "input")]
     inputs += [keys.node(run.id, MAIN)] if inputs and not run.shape.is_flow else []
     idle = [keys.run(run.id, "idle")] if run.epoch else []
     notes = [keys.run(run.id, "actions")] if inputs else []
     notes += [keys.run(run.id, "inputs")] if inputs and run.epoch else []
-    draft.data.need((*counters.values(), *of_children, *inputs, *idle, *notes, keys.tags(run.id)))
-    broken = failed.Counts.split(*(draft.counters.value(c, exact=False) for c in of_children))
-    values = {state: draft.counters.value(cell, exact=False) for state, cell in counters.items()}
-    counts = Counts((state, count) for state, count in values.items() if count)
+    counters = counting.first_cells(run, is_row)
+    draft.data.need((*counters, *inputs, *idle, *notes, keys.tags(run.id)))
+    counts, broken = counting.nodes(draft, run, is_row), counting.broken_children(draft, run)
     result = None
     if run.state is RunState.COMPLETED and detail != "none":
         stored = results.run_result(draft, run, detail == "all")

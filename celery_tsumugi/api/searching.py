@@ -37,7 +37,7 @@ def by_task_id(runtime: Runtime, text: str) -> list[Entry]:
         return _entries(runtime, [run.id])
     if (origin := task_ids.origin_of(text.lower())) is None:
         return []
-    walk = Walk(runtime, [keys.index()], *run_index.span(runtime, origin.second, origin.second + 1))
+    walk = Walk(runtime, [keys.index()], run_index.span(runtime, origin.second, origin.second + 1))
     for _ in range(_RUNS_IN_A_SECOND // _IDS_PER_READ):
         entries = dict(walk.take(_IDS_PER_READ))
         alike = [run_id for run_id in entries if task_ids.run_digest(run_id) == origin.run_digest]

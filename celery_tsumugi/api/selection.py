@@ -46,6 +46,9 @@ class Selection:
 
     def __init__(self, runtime: Runtime, given: Mapping[str, Any], as_of: datetime | None) -> None:
         self._runtime, self._filters = runtime, Filters.check(given)
+        for name in "search", "tags":
+            if given.get(name) is not None and not getattr(self._filters, name):
+                raise InvalidInputError(f"{name} is empty; leave it out if you mean all runs")
         if as_of is None:
             runtime.scheduler.transact(Transaction())
             as_of = within_calendar(runtime.scheduler.now())
@@ -54,14 +57,16 @@ class Selection:
         self.as_of = as_of
 
     def count(self, *, cursor: str | None = None) -> RunCount:
-        finder = self._find(cursor, _COUNTED_PER_PIECE, _COUNTED_PER_PIECE)
-        at_most = len(finder.found)
+        size = _COUNTED_PER_PIECE
+        finder = Finder(self._runtime, self._filters, size, size, also=self._is_as_seen)
+        subflows = sum(run.parent is not None for run, _ in finder.find(cursor).found)
+        count = at_most = len(finder.found) - subflows
         if cursor or finder.next:
             sizes = self._runtime.read(
                 lambda draft: each(map(Size, self._filters.indexes(draft)), draft.data.peek)
             )
             at_most = sum(sizes)
-        return RunCount(len(finder.found), finder.next, at_most)
+        return RunCount(count, finder.next, at_most, subflows)
 
     def cancel(
         self,
@@ -91,7 +96,14 @@ class Selection:
     ) -> Progress:
         with refusing(InvalidInputError):
             check_count(limit, "limit", most=MAX_PAGE)
-        finder = self._find(cursor, limit, RECORDS_PER_PAGE + limit, oldest_first=name == "resume")
+        finder = Finder(
+            self._runtime,
+            self._filters,
+            limit,
+            RECORDS_PER_PAGE + limit,
+            oldest_first=name == "resume",
+            also=lambda draft, run: not run.parent and self._is_as_seen(draft, run),
+        ).find(cursor)
         action = acting.action(name, "runs", **self._filters.described, **options)
         if cursor is None and (finder.found or finder.next):
             acting.change(self._runtime, action, lambda draft: None)
@@ -110,17 +122,7 @@ class Selection:
                 return Progress(done, refused, after)
         return Progress(done, refused, finder.next)
 
-    def _find(
-        self, cursor: str | None, wanted: int, budget: int, *, oldest_first: bool = False
-    ) -> Finder:
-        finder = Finder(
-            self._runtime, self._filters, wanted, budget, oldest_first, self._is_as_seen
-        )
-        return finder.find(cursor)
-
     def _is_as_seen(self, draft: Draft, run: RunRecord) -> bool:
-        if run.parent:
-            return False
         times = [run.created_at, run.finished_at]
         if self._filters.states == [RunState.RUNNING]:
             # A restart sets it anew.

@@ -98,6 +98,8 @@ class RunCount:
     next: str | None
     # No more than this many runs match in all pieces together.
     at_most: int
+    # Within this piece, the subflows that match. They are not counted, and not acted on.
+    subflows: int = 0
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class Awaited:
 class PlannedNode:
     id: str
     # "complete", "retry", "retry children", "redo", "redo children", "decide" or "if needed".
+    # With a new input, "retry as is" stands for children that it does not reach.
     work: str
     # The same as a phrase, such as "runs again from nothing".
     description: str

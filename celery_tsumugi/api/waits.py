@@ -13,6 +13,7 @@ from celery_tsumugi.model.states import NodeState, RunState
 from celery_tsumugi.model.transaction import PAGE, Range
 
 AT_WORK = NodeState.QUEUED, NodeState.RUNNING
+_BEGUN = NodeState.SCHEDULED, NodeState.QUEUED, NodeState.WAITING
 # For a line in a list of runs.
 _NODES_READ, _CAUSES_NAMED = 25, 3
 _WAITERS_READ = 5
@@ -41,12 +42,7 @@ def of_run(draft: Draft, run: RunRecord, counts: Mapping[NodeState, int]) -> str
 
 
 def _of_its_nodes(draft: Draft, run: RunRecord, counts: Mapping[NodeState, int]) -> str | None:
-    # As many have ended as come before the first open one, unless it has branches or children.
-    ended = counts[NodeState.COMPLETED] + counts[NodeState.SKIPPED]
-    first = max(0, min(ended - _NODES_READ // 2, len(run.shape.nodes) - _NODES_READ))
-    shapes = run.shape.nodes[first : first + _NODES_READ]
-    nodes = each(shapes, lambda shape: draft.records.peek(run, shape.id))
-    causes = [cause for node in nodes if node and (cause := of_node(node))]
+    causes = [cause for node in _likely_open(draft, run, counts) if (cause := of_node(node))]
     if not causes or _CHILDREN in causes:
         others = {
             NodeState.QUEUED: "a worker",
@@ -58,6 +54,21 @@ def _of_its_nodes(draft: Draft, run: RunRecord, counts: Mapping[NodeState, int])
         return "a sleep, an event or a subflow in one of its nodes"
     named = list(dict.fromkeys(causes))
     return "; ".join(named[:_CAUSES_NAMED] + ["more"] * (len(named) > _CAUSES_NAMED)) or None
+
+
+def _likely_open(draft: Draft, run: RunRecord, counts: Mapping[NodeState, int]) -> list[NodeRecord]:
+    def read(first: int, count: int) -> list[NodeRecord]:
+        shapes = run.shape.nodes[first : first + count]
+        return list(filter(None, each(shapes, lambda shape: draft.records.peek(run, shape.id))))
+
+    # As many have ended as come before the first open one, unless it has branches or children.
+    ended = counts[NodeState.COMPLETED] + counts[NodeState.SKIPPED]
+    if 0 < (begun := sum(counts[state] for state in _BEGUN)) <= _NODES_READ:
+        nodes = read(ended, begun)
+        if sum(node.state in _BEGUN for node in nodes) == begun:
+            return nodes
+    first = max(0, min(ended - _NODES_READ // 2, len(run.shape.nodes) - _NODES_READ))
+    return read(first, _NODES_READ)
 
 
 def of_node(node: NodeRecord) -> str | None:

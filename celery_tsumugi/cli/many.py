@@ -33,9 +33,12 @@ def one_run(run_id: str | None, filters: Mapping[str, Any]) -> Run[Any] | None:
 def act(verb: str, filters: Mapping[str, Any], yes: bool, piece: Callable[..., Progress]) -> None:
     tsumugi = load_tsumugi()
     selection = tsumugi.select(**filters)
-    if not (total := _count(selection)):
+    total, subflows = _count(selection)
+    if subflows:
+        say(f"Leaving out {counted(subflows, 'subflow')}; each goes only with its root run.")
+    if not total:
         check_flow_name(tsumugi, filters["flow"])
-        say("No runs match. Subflows do not count, since each goes with its root run.")
+        say("No runs match.")
         return
     say(f"{counted(total, 'run matches', 'runs match')}.")
     if not (yes or _is_confirmed(f"{verb} {'it' if total == 1 else 'them'}?")):
@@ -57,11 +60,12 @@ def act(verb: str, filters: Mapping[str, Any], yes: bool, piece: Callable[..., P
         click.get_current_context().exit(Exit.FAILED.value)
 
 
-def _count(selection: Selection) -> int:
-    total = (piece := selection.count()).count
-    while piece.next:
-        total += (piece := selection.count(cursor=piece.next)).count
-    return total
+def _count(selection: Selection) -> tuple[int, int]:
+    """Root runs, and subflows."""
+    pieces = [selection.count()]
+    while cursor := pieces[-1].next:
+        pieces.append(selection.count(cursor=cursor))
+    return sum(piece.count for piece in pieces), sum(piece.subflows for piece in pieces)
 
 
 def _is_confirmed(question: str) -> bool:

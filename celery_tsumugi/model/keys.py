@@ -17,6 +17,7 @@ CAPACITY = Cell("cluster", "capacity")
 # The lanes that have members, and the names that are paused, for operators' pages.
 LANES = "lanes"
 PAUSED = "paused"
+LATE_STARTS = "late-starts"
 TERMINATION = "terminate"
 
 

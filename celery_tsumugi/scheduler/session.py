@@ -17,6 +17,7 @@ from celery_tsumugi.engine.cluster import delivery, messages
 from celery_tsumugi.engine.data import Missing
 from celery_tsumugi.engine.decide import reconcile, reconcile_woken
 from celery_tsumugi.engine.draft import Draft, Expansion, Soon
+from celery_tsumugi.engine.runs import late_starts
 from celery_tsumugi.engine.world import Abandoned, CallbackError, World
 from celery_tsumugi.errors import StoreFormatError
 from celery_tsumugi.model.jobs import Job
@@ -190,6 +191,9 @@ class Session:
 
     def _after_commit(self, draft: Draft) -> None:
         publisher, effects = self._publisher, draft.effects
+        if late := late_starts.of_commit(draft, self.scheduler.estimated_now()):
+            with suppress(*OUTAGES):
+                self._committer.commit(partial(late_starts.note, run_ids=late), no_retries)
         receipts = publisher.send(list(messages.of(draft))) if effects.outbox else []
         for queue in dict.fromkeys(effects.advances.values()):
             publisher.advance([ref for ref, to in effects.advances.items() if to == queue], queue)

@@ -6,11 +6,13 @@ from uuid import UUID
 import pytest
 from pydantic import SecretStr
 
-from celery_tsumugi import FlowBuilder, FlowDefinitionError, InvalidInputError
+from celery_tsumugi import Args, FlowBuilder, FlowDefinitionError, InvalidInputError
 from celery_tsumugi.api import finding, searching, summary
+from celery_tsumugi.definition import binding
 from celery_tsumugi.engine.cluster import workers
-from celery_tsumugi.engine.runs import tags
+from celery_tsumugi.engine.runs import lifecycle, tags
 from celery_tsumugi.model import keys
+from celery_tsumugi.model.options import NO_OPTIONS
 from celery_tsumugi.model.outcomes import Lost
 from celery_tsumugi.model.transaction import Member, Range, Transaction
 from tests.support.rig import NEW_YEAR
@@ -80,7 +82,17 @@ def test_bad_tags_are_refused_before_anything_is_stored(memory_rig, bad):
     assert ids(rig) == []
 
 
-@pytest.mark.parametrize("bad", [{"tags": {"a": None}}, {"since": "x"}, {"tag": 1}, {"waiting": 1}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"tags": {"a": None}},
+        {"tags": {}},
+        {"search": " "},
+        {"since": "x"},
+        {"tag": 1},
+        {"waiting": 1},
+    ],
+)
 def test_a_bad_filter_never_matches_everything(memory_rig, bad):
     with pytest.raises(InvalidInputError):
         memory_rig.tsumugi.select(**bad)
@@ -153,6 +165,37 @@ def test_times_are_found_where_most_runs_were_deleted(crowd):
     for time in 0, 1, 500, 700, 701, 702, 1900, 1901, 2999, 3000:
         assert len(ids(crowd, until=at(time))) == sum(number < time for number in kept)
         assert len(ids(crowd, since=at(time))) == sum(number >= time for number in kept)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_runs_that_were_stored_late_are_found_and_hide_no_others(memory_rig, count):
+    rig = memory_rig
+    frozen = rig.twin()
+
+    def start(seconds):
+        for second in seconds:
+            rig.clock.now = NEW_YEAR + second
+            rig.start(rig.echo, id=second, delay=DAY)
+
+    def overtaken(draft):
+        if rig.clock.now < NEW_YEAR + 599:
+            start(range(200, 600))
+        for number in range(count):
+            lifecycle.start(draft, f"echo:late{number}", launch)
+
+    start(range(200))
+    launch = binding.launch_task(frozen.runtime.registry, "echo", Args(), NO_OPTIONS)
+    frozen.commit(overtaken)
+    start(range(600, 1150))
+    late = [f"echo:late{number}" for number in range(count)][::-1]
+    assert ids(rig, since=at(199), until=at(201)) == [*late, "echo:200", "echo:199"]
+    paged = pages(rig, since=at(199), until=at(200), limit=7, flow="echo")
+    assert [run.id for page in paged for run in page.runs] == [*late, "echo:199"]
+    assert ids(rig, since=at(300), until=at(302)) == ["echo:301", "echo:300"]
+    assert ids(rig, search=rig.tsumugi.run(late[0]).node("main").task_id) == late[:1]
+    rig.drain()
+    assert len(rig.tsumugi.select(until=at(200), state="COMPLETED").delete().done) == count
+    assert keys.LATE_STARTS not in rig.store.inner.sets
 
 
 def test_a_search_lists_exact_matches_first_and_each_run_once(rig):

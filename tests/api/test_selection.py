@@ -50,6 +50,7 @@ def test_a_refusal_stops_nothing_and_subflows_go_with_their_roots(rig):
     done = rig.start(rig.echo).id
     rig.drain()
     chosen = rig.tsumugi.select()
+    assert (chosen.count().count, chosen.count().subflows) == (3, 2)
     rig.clock.now += 1
     progress = chosen.cancel()
     assert (progress.done, list(progress.refused)) == (live[::-1], [done])

@@ -61,6 +61,16 @@ def test_many_are_counted_and_asked_about_first(shop):
     assert "No runs match" in shop("cancel", "--active")
 
 
+def test_subflows_that_match_are_said_to_be_left_out(shop, memory_rig):
+    @memory_rig.flow
+    def outer(f):
+        f.subflow("sub", memory_rig.tsumugi.flows["report"])
+
+    shop("start", "outer")
+    said = shop("delete", "--state", "completed", "--yes")
+    assert "Leaving out 1 subflow" in said and "Deleted 1 run." in said
+
+
 def test_schedules(shop, memory_rig):
     memory_rig.tsumugi.flows["report"].upsert_schedule("daily", cron="@daily", tz="UTC")
     shop("pause-schedule", "report", "daily")

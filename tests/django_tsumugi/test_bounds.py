@@ -11,6 +11,8 @@ from celery_tsumugi.model.transaction import Member
 from tests.django_tsumugi.shop import ADMIN, RUNS, TOKEN, next_page, text_of
 
 MANY = 100_000
+# What a list read before it showed tags and what each run waits for. It must not read more.
+PLAIN, SIFTED = 663, 2040
 
 
 @pytest.fixture
@@ -50,22 +52,38 @@ def test_the_list_of_100_000_runs(shop, cost):
     for query in "", "?flow=remind&state=RUNNING", "?group=g", "?before=remind:50000":
         page, items = cost(RUNS + query)
         assert page.text.count('name="run"') == 50
-        assert items < 1000, query
+        assert items <= PLAIN, query
     assert "remind:77777" in text_of(cost(f"{RUNS}?q=77777")[0])
     page, items = cost(f"{RUNS}?q=nowhere")
     assert "has looked at 10,000 runs" in text_of(page)
     assert items < 11_000
     assert cost(f"{ADMIN}overview/")[1] < 13_000
-    assert cost("/api/runs")[1] < 1000
+    assert cost("/api/runs")[1] <= PLAIN
 
     # No index serves this pair, so the page sifts for a while and then offers to go on.
     for number in range(5000):
         store.place(Member(keys.index(None, "FAILED"), f"other:{number}"), number + 1)
     page, items = cost(f"{RUNS}?group=g&state=FAILED")
     assert "older ones may match" in text_of(page)
-    assert items < 2500
+    assert items <= SIFTED
     assert next_page(cost(next_page(page))[0]) != next_page(page)
-    assert cost("/api/runs?group=g&state=FAILED")[1] < 2500
+    assert cost("/api/runs?group=g&state=FAILED")[1] <= SIFTED
+
+
+def test_a_list_of_long_flows_reads_only_the_nodes_that_wait(shop, cost):
+    @shop.rig.flow
+    def long(f):
+        node = f.node("skipped", shop.rig.echo, when=lambda i, d: False)
+        node = f.wait_for_event("go")
+        for number in range(30):
+            node = f.node(number, shop.rig.echo, after=[node])
+
+    runs = [long.start() for _ in range(51)]
+    shop.rig.drain()
+    page, items = cost(RUNS)
+    assert text_of(page).count("Waits for the event 'go'") == 50
+    assert items <= PLAIN
+    assert shop.tsumugi.runs(limit=1) == [runs[-1].status(detail="own")]
 
 
 def test_a_sifted_list_misses_no_run(shop):

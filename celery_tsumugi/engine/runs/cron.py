@@ -6,9 +6,9 @@ both kinds of day to match, and ``@every 90s`` is an interval.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import takewhile
+from itertools import count, pairwise, takewhile
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
@@ -35,7 +35,7 @@ def check(pattern: object, zone: str, now: float) -> None:
             raise CronSimError("It must be a crontab, a timedelta or text, such as '30 7 * * 1'")
         if len(pattern) > 1000:
             raise CronSimError("It is too long")
-        if (seconds := _interval(pattern)) is not None and seconds < 1:
+        if (seconds := interval(pattern)) is not None and seconds < 1:
             raise CronSimError("It is more often than once a second")
         if next_time(pattern, zone, now) is None:
             raise CronSimError("It never matches")
@@ -48,14 +48,14 @@ def check(pattern: object, zone: str, now: float) -> None:
 
 def next_time(pattern: str, zone: str, after: float, last: float | None = None) -> float | None:
     """``last`` is the occurrence that has just fired, from which an interval counts."""
-    if (seconds := _interval(pattern)) is not None:
+    if (seconds := interval(pattern)) is not None:
         return (math.ceil(after) if last is None else last) + seconds
     return next((time for time in _times(pattern, zone, after) if time > after), None)
 
 
 def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
     """Gives the last occurrence from ``due`` until ``now``, without going through them all."""
-    if (seconds := _interval(pattern)) is not None:
+    if (seconds := interval(pattern)) is not None:
         # As in beat, a run that makes up for missed ones begins the count anew.
         return due if now < due + seconds else now
     span = 1
@@ -69,16 +69,27 @@ def latest_time(pattern: str, zone: str, due: float, now: float) -> float:
 
 def times_between(pattern: str, zone: str, start: float, end: float) -> Iterator[float]:
     """Both ends count."""
-    if _interval(pattern) is not None:
-        raise ValueError(
-            "an interval counts from each run, so it has no fixed times in the past. "
-            "Give the schedule a cron pattern, or use run_schedule()"
-        )
     until_end = takewhile(lambda time: time <= end, _times(pattern, zone, start))
     return (time for time in until_end if time >= start)
 
 
-def _interval(pattern: str) -> float | None:
+def gaps(seconds: float, taken: Sequence[float], start: float, end: float) -> Iterator[float]:
+    """Gives the times that an interval has missed, none of them nearer than that to another.
+
+    They count on from each of the sorted times that are ``taken``, and back from the first.
+    """
+    first = taken[0] if taken else math.ceil(start)
+    before_start = first - seconds * max(1, math.ceil((first - start) / seconds) + 1)
+    for last, following in pairwise((before_start, *taken, math.inf)):
+        for number in count(max(1, math.ceil((start - last) / seconds))):
+            # Rounded, since a fraction of a second must not push it over a bound.
+            time = round(last + number * seconds, 5)
+            if time > min(end, round(following - seconds, 5)):
+                break
+            yield time
+
+
+def interval(pattern: str) -> float | None:
     return float(found[1]) if (found := _INTERVAL.fullmatch(pattern)) else None
 
 

@@ -69,7 +69,7 @@ def delete(draft: Draft, run: RunRecord) -> None:
 def _mark_deleted(draft: Draft, run: RunRecord) -> None:
     """From here on the run does not exist, for readers and for resumes alike."""
     run.deleting = True
-    for index in keys.index(), *indexes(run):
+    for index in keys.index(), keys.LATE_STARTS, *indexes(run):
         draft.data.remove(index, run.id)
     tags.forget(draft, run.id)
     draft.data.transaction.clears.append(keys.nodes(run.id))

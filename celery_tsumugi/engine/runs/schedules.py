@@ -5,6 +5,7 @@ may call the user's code, which only a pool process does. Until then the occurre
 `FiringRecord`, which has a timer of its own.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -24,6 +25,7 @@ from celery_tsumugi.model.records import FiringRecord, RunRecord, ScheduleRecord
 
 # Occurrences that wait for a free pool process. Beyond that, the oldest are skipped.
 _MAX_WAITING = 100
+_TIME_IN_ID = "%Y%m%dT%H%M%SZ"
 
 
 def load(draft: Draft, flow: str, schedule_id: str) -> ScheduleRecord | None:
@@ -186,7 +188,23 @@ def _start_extra(draft: Draft, ref: Ref, due: float, suffix: str) -> RunRecord:
 
 
 def _suffix(due: float) -> str:
-    return f"{datetime.fromtimestamp(due, UTC):%Y%m%dT%H%M%SZ}"
+    return datetime.fromtimestamp(due, UTC).strftime(_TIME_IN_ID)
+
+
+def time_in_id(flow: str, schedule_id: str, run_id: str) -> float | None:
+    """Gives the second of the occurrence that the run is for, if it is for one."""
+    if not run_id.startswith(prefix := f"{flow}:{schedule_id}-"):
+        return None
+    try:
+        time = datetime.strptime(run_id.removeprefix(prefix), _TIME_IN_ID)
+    except ValueError:
+        return None
+    return time.replace(tzinfo=UTC).timestamp()
+
+
+def waiting_times(draft: Draft, flow: str, schedule_id: str) -> Sequence[float]:
+    text = draft.data.peek(keys.firing(flow, schedule_id))
+    return FiringRecord.unpack(text or "{}").occurrences
 
 
 def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch:

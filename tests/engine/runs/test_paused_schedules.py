@@ -41,6 +41,34 @@ def test_a_pause_outlasts_upserts_and_a_backfill_starts_what_it_has_missed(rig, 
     assert report.backfill("s", hour(0), hour(6)) == report.backfill("s", hour(7), hour(9)) == []
 
 
+def test_a_backfill_of_an_interval_fills_its_gaps_once(rig, report):
+    def backfill(start, end):
+        runs = report.backfill("s", hour(start), hour(end))
+        return [(run.status().scheduled_for - hour(0)) / timedelta(hours=1) for run in runs]
+
+    report.upsert_schedule("s", cron=timedelta(hours=1))
+    rig.pass_time(2 * HOUR + 1)
+    report.pause_schedule("s")
+    rig.pass_time(3.5 * HOUR - 1)
+    assert backfill(2.5, 3.5) == [3]
+    report.unpause_schedule("s")
+    rig.pass_time(2 * HOUR + 1)
+    assert backfill(-1.5, 99) == [-1, 0, 4, 5]
+    assert backfill(-1.2, 99) == backfill(4.7, 7) == []
+    # No worker is up, and the one that returns makes up for the rest.
+    rig.clock.now += 3 * HOUR
+    assert backfill(0, 99) == []
+    rig.pass_time(1)
+    assert backfill(0, 99) == [8.5, 9.5]
+
+
+def test_a_paused_interval_with_no_runs_counts_from_the_start_of_the_range(rig, report):
+    report.upsert_schedule("s", cron=timedelta(hours=1))
+    report.pause_schedule("s")
+    runs = report.backfill("s", hour(-2.5), hour(0))
+    assert [run.status().scheduled_for for run in runs] == [hour(n) for n in (-2.5, -1.5, -0.5)]
+
+
 def test_removing_a_schedule_ends_its_pause(rig, report):
     report.pause_schedule("s")
     report.remove_schedule("s")
@@ -56,7 +84,7 @@ def test_a_bad_backfill_starts_nothing(rig, report):
         (("s", hour(-1001), hour(0)), "more than 1,000"),
         (("s", hour(0), hour(-1)), "not after end"),
         (("s", datetime(2025, 1, 1), hour(0)), "time zone"),
-        (("often", hour(-5), hour(0)), "no fixed times"),
+        (("often", hour(-5000), hour(0)), "more than 1,000"),
     ):
         with pytest.raises(InvalidInputError, match=why):
             report.backfill(*arguments)
