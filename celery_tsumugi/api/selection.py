@@ -1,8 +1,8 @@
 """`Selection`: counts, cancels, resumes or deletes all runs that match, a piece for each call.
 
 It keeps nothing between calls but a time and a cursor, so a web process can do one piece for each
-request. Only runs that have not changed since that time are touched. So none is acted on that the
-operator has not counted, and a piece that is sent twice does nothing the second time.
+request. Only runs that have not changed since that time are touched. So a piece that is sent twice
+does nothing the second time. Only `waiting` and `stalled` can come to match without such a change.
 """
 
 import time

@@ -106,6 +106,31 @@ def test_delete_leaves_nothing_with_no_worker_and_in_bounded_calls(rig, opened):
         run.delete()
 
 
+def test_delete_leaves_nothing_of_a_run_that_was_repaired_and_cut_short(rig, opened):
+    @rig.workflow(tags=lambda i: {"n": i})
+    def job(i: int, step):
+        step.do("check", lambda: 1 / i)
+        step.do("child", rig.boom)
+        step.do("slow", rig.echo)
+
+    with acting_as("ann"):
+        run = job.start(0, group="g")
+        run.post("unread", id="p")
+        run.send("unheard")
+        rig.drain()
+        run.resume(input=1)
+        rig.drain()
+        run.resume(complete={"main:child": None})
+        rig.deliver()
+        running = rig.claim()
+        run.cancel(terminate=True)
+    rig.drain()
+    run.delete()
+    running.succeed("too late")
+    rig.commit(lambda draft: workers.remove(draft, rig.boot))
+    assert opened.keys() <= {"served", "cluster"}
+
+
 def test_actions_are_named_and_stay_with_their_own_run(memory_rig, caplog):
     rig = memory_rig
     caplog.set_level(logging.INFO, "celery_tsumugi.actions")

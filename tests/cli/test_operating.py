@@ -61,6 +61,13 @@ def test_many_are_counted_and_asked_about_first(shop):
     assert "No runs match" in shop("cancel", "--active")
 
 
+def test_a_resume_of_many_redoes_completed_runs_only_if_told_to(shop):
+    shop("start", "charge", "--input", "[1]")
+    redo = "resume", "--flow", "charge", "--from-node", "main", "--yes"
+    assert "Resumed 3 runs." in shop(*redo)
+    assert "Resumed 1 run." in shop(*redo, "--state", "completed")
+
+
 def test_subflows_that_match_are_said_to_be_left_out(shop, memory_rig):
     @memory_rig.flow
     def outer(f):
