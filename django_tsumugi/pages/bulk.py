@@ -14,13 +14,13 @@ from django.contrib.admin.models import CHANGE, DELETION
 from django.core import signing
 from django.http import HttpRequest, HttpResponseRedirect
 
-from celery_tsumugi import InvalidStateError, NotFoundError, Progress, RunState
+from celery_tsumugi import InvalidInputError, InvalidStateError, NotFoundError, Progress, RunState
 from celery_tsumugi.plain import shortened
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages import forms
 from django_tsumugi.pages.actions import CANCELLING, DELETING
 from django_tsumugi.pages.base import Page, link
-from django_tsumugi.pages.confirming import Reply, add_to_recent_actions, confirm, sentence
+from django_tsumugi.pages.confirming import Reply, add_to_recent_actions, confirm, posted, sentence
 from django_tsumugi.pages.listing import RUNS, FilterForm
 
 _RESUMING = "What has not completed runs again, and so do nodes with the trigger “finally”."
@@ -43,6 +43,8 @@ class _Tally:
     done: int = 0
     refused: int = 0
     reasons: list[str] = field(default_factory=list)
+    # Chosen with the first piece, and the same for all.
+    options: dict[str, Any] | None = None
 
     def add(self, piece: Progress) -> None:
         self.cursor = piece.next
@@ -59,25 +61,26 @@ def selected(request: HttpRequest) -> Reply:
         messages.warning(request, f"Choose an action, and 1 to {RUNS} runs.")
         return HttpResponseRedirect(back)
     done, note = _ACTIONS[action]
-    options, flag = ({"wait": False}, DELETION) if action == "delete" else ({}, CHANGE)
+    fixed, flag = ({"wait": False}, DELETION) if action == "delete" else ({}, CHANGE)
+    form = _options_form(action, request.POST if "confirmed" in request.POST else None)
     # As the list showed them.
     revisions = {run_id: request.POST.get(f"revision of {run_id}", "") for run_id in run_ids}
 
     def act() -> str:
-        count = 0
+        count, options = 0, form.cleaned_data | fixed
+        what = "Terminated" if options.get("terminate") else done
         for run_id, revision in revisions.items():
             try:
                 getattr(get_tsumugi().run(run_id), action)(if_revision=revision, **options)
             except (InvalidStateError, NotFoundError) as error:
                 messages.warning(request, sentence(error))
             else:
-                add_to_recent_actions(request, run_id, done, flag=flag)
+                add_to_recent_actions(request, run_id, what, flag=flag)
                 count += 1
         if count:
-            messages.success(request, f"{done} {count} of {len(revisions)}.")
+            messages.success(request, f"{what} {count} of {len(revisions)}.")
         return back
 
-    form = forms.ActionForm(request.POST if "confirmed" in request.POST else None)
     context = {"note": note, "action": action, "selected": revisions.items()}
     return confirm(request, form, act, action.capitalize(), "these runs", back, **context)
 
@@ -86,26 +89,37 @@ def matching(request: HttpRequest, action: str) -> Page:
     if action not in _ACTIONS:
         raise NotFoundError(f"no action {action!r}; there are {', '.join(_ACTIONS)}")
     form = FilterForm(request.GET)
+    if unknown := sorted(request.GET.keys() - {*form.fields, "before"}):
+        # To pass over a misspelt filter would be to act on more runs than were meant.
+        raise InvalidInputError(f"no filter {unknown[0]!r}; there are {', '.join(form.fields)}")
     filters, described = form.filters(), form.described()
     if action == "resume" and not form.cleaned_data["state"]:
         filters["state"] = RunState.FAILED
         described.append(("State", RunState.FAILED))
     # So that a tally serves only for the action and the filters that it was counted for.
     salt = f"{__name__} {action} {described!r}"
-    if has_begun := request.method == "POST":
+    choices = _options_form(action, posted(request))
+    if request.method == "POST":
         tally = _read_tally(request.POST.get("tally", ""), salt)
         selection = get_tsumugi().select(as_of=datetime.fromisoformat(tally.as_of), **filters)
-        tally.add(getattr(selection, action)(cursor=tally.cursor))
+        if tally.options is None and choices.is_valid():
+            tally.options = choices.cleaned_data
+        if tally.options is not None:
+            tally.add(getattr(selection, action)(cursor=tally.cursor, **tally.options))
     else:
         selection = get_tsumugi().select(**filters)
         count = selection.count()
         tally = _Tally(selection.as_of.isoformat(), count.count, count.at_most)
-    done, note = _ACTIONS[action]
+    has_begun, (done, note) = tally.options is not None, _ACTIONS[action]
+    if tally.options and tally.options["terminate"]:
+        done = "Terminated"
     context: dict[str, Any] = {"verb": action.capitalize(), "done": done, "note": note}
     return Page(
         "matching",
         f"{action.capitalize()} all runs that match",
         described=described,
+        choices=choices,
+        counts_finished=action == "cancel" and not form.cleaned_data["state"],
         tally=tally,
         handled=tally.done + tally.refused,
         signed=signing.dumps(asdict(tally), salt=salt, compress=True),
@@ -114,6 +128,10 @@ def matching(request: HttpRequest, action: str) -> Page:
         back=_list_address(request),
         **context,
     )
+
+
+def _options_form(action: str, data: Any) -> forms.ActionForm:
+    return (forms.CancelForm if action == "cancel" else forms.ActionForm)(data)
 
 
 def _read_tally(signed: str, salt: str) -> _Tally:

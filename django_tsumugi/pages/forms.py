@@ -15,6 +15,7 @@ from django.utils.text import capfirst
 
 from celery_tsumugi import (
     InvalidInputError,
+    NodeNotFoundError,
     TsumugiError,
     UnstorableValueError,
     ValueTooLargeError,
@@ -82,6 +83,8 @@ class ActionForm(forms.Form):
 
 
 class CancelForm(ActionForm):
+    """Its fields are the options of a cancel, under their own names."""
+
     grace = forms.FloatField(
         required=False,
         min_value=0,
@@ -107,12 +110,41 @@ class CompleteForm(ActionForm):
         required=False,
         help_text=f"{_JSON_HELP} It must fit the task's type. Blank is null.",
     )
+    others = JSONField(
+        label="Other nodes that did happen",
+        required=False,
+        help_text='Their results by their ids, such as {"each:7": "done"}. They do not run again '
+        "either, though they are listed below.",
+    )
+
+    def __init__(self, data: Any, path: str) -> None:
+        super().__init__(data)
+        self.path = path
+
+    def clean_others(self) -> dict[str, Any]:
+        others = self.cleaned_data["others"]
+        if not isinstance(others, dict | None):
+            raise forms.ValidationError("Enter a JSON object of results by node id.")
+        if self.path in (others or {}):
+            raise forms.ValidationError(f"Give the result of {self.path} in the field above.")
+        return others or {}
+
+    def results(self) -> dict[str, Any]:
+        return {self.path: self.cleaned_data["value"], **self.cleaned_data["others"]}
 
     def refuse(self, error: TsumugiError) -> None:
-        if not isinstance(error, RefusedInputError):
-            return super().refuse(error)
-        for path, message in error.places:
-            self.add_error("value", plain_text(f"{'.'.join(path)}: {message}" if path else message))
+        if isinstance(error, RefusedInputError):
+            node = error.root.removeprefix("complete.")
+            field, above = ("value", ()) if node == self.path else ("others", (node,))
+            for path, message in error.places:
+                place = ".".join((*above, *path))
+                self.add_error(field, plain_text(f"{place}: {message}" if place else message))
+        elif self.cleaned_data["others"]:
+            # The message names the node, which may be in either field.
+            field_of_error = "others" if isinstance(error, NodeNotFoundError) else None
+            self.add_error(field_of_error, plain_text(str(error)))
+        else:
+            super().refuse(error)
 
 
 class BackfillForm(ActionForm):

@@ -86,7 +86,8 @@ class FilterForm(forms.Form):
         return [
             (str(field.label), field.data + zone * isinstance(field.field, MomentField))
             for field in self
-            if field.data
+            # Mere spaces filter nothing.
+            if self.is_valid() and self.cleaned_data[field.name]
         ]
 
     def less_used(self) -> list[forms.BoundField]:

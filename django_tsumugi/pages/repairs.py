@@ -13,6 +13,7 @@ from celery_tsumugi import (
     InvalidInputError,
     InvalidStateError,
     NodeNotFoundError,
+    NodeState,
     NodeStatus,
     PlannedNode,
     Run,
@@ -52,19 +53,25 @@ def complete(request: HttpRequest, run_id: str, node_id: str) -> Reply:
     run = get_tsumugi().run(run_id)
     node = run.node(node_id, detail="none")
     root, path = _from_the_root(run, node.id)
-    form = forms.CompleteForm(posted(request))
+    form = forms.CompleteForm(posted(request), path)
 
     def act(revision: str) -> str:
-        results = {path: form.cleaned_data["value"]}
+        results = form.results()
         with checking_results(results):
             root.resume(complete=results, if_revision=revision)
-        return f"Marked {path} as done, and resumed"
+        return f"Marked {', '.join(results)} as done, and resumed"
 
     try:
         context = _shown(_plan_with_mark(root, path))
     except InvalidStateError as error:
         context = {"obstacle": sentence(error)}
     note = "Do this only if its work did happen. It does not run again, and the run is resumed."
+    stalled = run.status(detail="none").counts.get(NodeState.STALLED, 0)
+    if others := stalled - (node.state is NodeState.STALLED):
+        context["warning"] = (
+            f"Other stalled nodes in this run: {others:,}. The resume runs them again, so if "
+            "their work did happen too, give their results here as well."
+        )
     subject = f"{path} of {root.id} as done"
     return change_run(request, root, form, act, "Mark", subject, note=note, **context)
 

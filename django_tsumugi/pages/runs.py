@@ -71,7 +71,17 @@ def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
         rows=_timeline(_with_canvases(nodes, boxes, is_canvas), boxes),
         more=more,
         actions=status.actions[::-1],
+        stalled=_stalled_cause(run, status),
     )
+
+
+def _stalled_cause(run: Run[Any], status: RunStatus) -> NodeStatus | None:
+    """The node that the run failed at, if it or a child stalled. Its work may have happened."""
+    if status.state in _ENDED and status.error_node and status.counts.get(NodeState.STALLED):
+        with suppress(NodeNotFoundError):
+            node = run.node(status.error_node, detail="none")
+            return node if node.state is NodeState.STALLED or node.failed_children else None
+    return None
 
 
 def node(request: HttpRequest, run_id: str, node_id: str) -> Page | HttpResponse:

@@ -16,7 +16,9 @@ from pydantic import (
     Field,
     StrictBool,
     StrictInt,
+    ValidationInfo,
     create_model,
+    field_validator,
 )
 
 import celery_tsumugi
@@ -101,13 +103,24 @@ class Change(Request):
     )
 
 
-class Cancel(Change):
+class Stopping(Request):
     grace: Seconds | None = Field(
         default=None, description="Seconds until running nodes are given up."
     )
     terminate: bool = Field(
         default=False, description="Kill the running tasks now. It takes no grace."
     )
+
+    @field_validator("terminate")
+    @classmethod
+    def _has_no_grace(cls, terminate: bool, info: ValidationInfo) -> bool:
+        if terminate and info.data.get("grace") is not None:
+            raise ValueError("it leaves running tasks no time, so give it without a grace")
+        return terminate
+
+
+class Cancel(Stopping, Change):
+    pass
 
 
 class Repair(Request):
@@ -153,9 +166,8 @@ class ActionPiece(Piece):
     )
 
 
-class CancelPiece(ActionPiece):
-    grace: Seconds | None = None
-    terminate: bool = False
+class CancelPiece(Stopping, ActionPiece):
+    pass
 
 
 class ResumePiece(ActionPiece):

@@ -1,8 +1,10 @@
 """How the pages show states, times and values. Stored text always goes through a mask."""
 
 import json
+import re
 from collections.abc import Mapping
-from datetime import datetime
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
@@ -28,6 +30,10 @@ register.filter("tone", tone_of)
 _MAX_VALUE = 20_000
 _MAX_SUMMARY = 300
 _NOUNS = {Kind.CHAIN: ("step", "steps"), Kind.GROUP: ("member", "members")}
+# A name in quotes is the user's text, and is matched only to be passed over.
+_TIME_OF_A_WAIT = re.compile(
+    r"""(?<!\w)(['"])(?:\\.|[^\\])*?\1|(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC"""
+)
 _DEEDS = {
     "start": "Started",
     "cancel": "Cancelled",
@@ -137,6 +143,19 @@ def _zone_of(local: datetime) -> str:
 @register.filter
 def moment_text(at: datetime) -> str:
     return strip_tags(moment(at))
+
+
+@register.filter
+def wait(waiting_for: str) -> str:
+    """The library words a wait with its times in UTC. A page shows them in its own zone."""
+
+    def in_our_zone(found: re.Match[str]) -> str:
+        with suppress(ValueError, OverflowError):
+            if found["time"]:
+                return moment_text(datetime.fromisoformat(found["time"]).replace(tzinfo=UTC))
+        return found[0]
+
+    return _TIME_OF_A_WAIT.sub(in_our_zone, masked(waiting_for))
 
 
 @register.filter

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.django_tsumugi.shop import ADMIN, RUNS, Tab, hidden_of, links_of, text_of
+from tests.django_tsumugi.shop import ADMIN, RUNS, Tab, bulk_tab, hidden_of, links_of, text_of
 
 
 @pytest.fixture
@@ -77,3 +77,33 @@ def test_rest_finds_counts_and_acts(shop, api, many):
         done, body = done + piece["done"], body | {"cursor": piece["next"]}
     assert sorted(done) == sorted(run.id for run in many)
     assert api("GET", "actions")[0]["name"] == "cancel"
+
+
+def test_the_choice_to_terminate_holds_for_every_piece(shop, operator, many):
+    tab = all_that_match(operator, "cancel", "?tag=batch%3D7")
+    assert "counts finished runs too" in text_of(tab.page)
+    tab = tab.refused({"grace": "2", "terminate": "on"})
+    assert "clear the grace" in text_of(tab.page)
+    assert set(states(many)) == {"RUNNING"}
+    tab = tab.refused({"terminate": "on"})
+    while "tally" in hidden_of(tab.page):
+        tab = tab.refused({})
+    assert "Terminated 130 of 130." in text_of(tab.page)
+    assert all(run.status().actions[-1].details["terminate"] for run in many)
+
+
+def test_the_selected_can_be_terminated(shop, operator):
+    run = shop.remind.start()
+    shop.rig.claim()
+    tab = bulk_tab(operator, "cancel", [run.id]).refused({"grace": "soon"})
+    assert "Enter a number" in text_of(tab.page)
+    assert "Terminated 1 of 1." in text_of(tab.submit({"terminate": "on"}, follow=True))
+    assert run.status().state == "CANCELLED"
+
+
+def test_what_filters_nothing_is_not_taken_for_a_filter(shop, operator, api):
+    delete = f"{RUNS}matching/delete/"
+    assert "this is every run" in text_of(operator.get(f"{delete}?q=+"))
+    assert "o filter 'search'" in text_of(operator.get(f"{delete}?search=1041"), 422)
+    assert api("GET", "runs?tags=order%3D1041", status=422)["problems"][0]["field"] == "tags"
+    assert api("POST", "bulk/count", {"cursor": "x"}, 404)["problems"][0]["field"] == "cursor"

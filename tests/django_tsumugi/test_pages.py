@@ -273,7 +273,7 @@ def test_every_time_names_its_zone(shop, operator):
         with override_settings(TIME_ZONE="America/Sao_Paulo"):
             zones = re.findall(r"\d\d:\d\d:\d\d ?(\S*)", text_of(operator.get(ADMIN + path)))
         assert "UTC-03" in zones
-        assert set(zones) <= {"UTC-03", "UTC"}, path
+        assert set(zones) == {"UTC-03"}, path
 
 
 def test_a_flows_page_shows_its_schedules_and_the_pauses_that_hold_it_up(shop, operator):
@@ -357,3 +357,18 @@ def test_a_store_that_is_down_gives_a_clear_page(operator):
 def test_a_wrong_set_up_gives_a_clear_page(operator):
     with override_settings(TSUMUGI_APP=Tsumugi(Celery(set_as_current=False))):
         assert "has no result backend" in text_of(operator.get(RUNS), 503)
+
+
+def test_a_wait_is_told_in_the_zone_of_the_page_and_names_stay_as_they_are(shop, operator):
+    name = "it's 2026-01-01 00:00:00 UTC"
+
+    @shop.rig.workflow
+    def patient(i, step):
+        step.wait_for_event(name, timeout=3600)
+
+    run = patient.start()
+    shop.settle()
+    for path in "", f"{run.id}/", f"{run.id}/node/main/":
+        with override_settings(TIME_ZONE="Asia/Tokyo"):
+            text = text_of(operator.get(RUNS + path))
+        assert re.search(f'"{name}" or the time 2026-01-01 10:00:0. JST', text), text

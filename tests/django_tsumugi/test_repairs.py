@@ -118,3 +118,45 @@ def test_rest_marks_and_corrects_and_names_the_field_that_it_refuses(shop, api, 
     run = api("GET", f"runs/{pay.id}")
     assert (run["result"], run["input"]["amount"]) == ({"number": 3}, -2)
     assert run["earlier_inputs"][0]["input"]["card"] == "**********"
+
+
+def stalled(shop, items):
+    @shop.rig.task
+    def take(item) -> int:
+        raise AssertionError("it ran again")
+
+    @shop.rig.flow
+    def takings(f):
+        if items:
+            return f.fan_out("each", take, over=items, input=Args(f.item))
+        return f.node("take", take, input=Args(0))
+
+    run = takings.start()
+    for _ in items or [0]:
+        shop.rig.claim()
+    # The worker no longer lists what it has claimed.
+    shop.rig.dispatch_ids.clear()
+    shop.rig.pass_time(600)
+    assert run.status().state == "FAILED"
+    return run
+
+
+def test_a_run_that_failed_at_a_stalled_node_offers_to_mark_it(shop, operator):
+    run = stalled(shop, [])
+    tab = Tab(operator, offer(operator, f"{RUNS}{run.id}/", "complete"))
+    assert "Other stalled" not in text_of(tab.page)
+    tab.submit({"value": "5"})
+    assert run.wait(0) == 5
+
+
+def test_several_stalled_children_are_marked_at_once_and_none_runs_again(shop, operator):
+    run = stalled(shop, [1, 2])
+    assert "find it under each" in text_of(operator.get(f"{RUNS}{run.id}/"))
+    tab = Tab(operator, f"{RUNS}{run.id}/node/each:0/complete/")
+    assert "Other stalled nodes in this run: 1." in text_of(tab.page)
+    for others in "[]", '{"each:0": 1}', '{"each:1": "x"}', '{"nope": 1}':
+        assert errors_of(tab.submit({"value": "5", "others": others})).keys() == {"others"}
+    tab.submit({"value": "5", "others": '{"each:1": 6}'})
+    shop.settle()
+    assert run.status().state == "COMPLETED"
+    assert [run.node(f"each:{key}").result for key in (0, 1)] == [5, 6]

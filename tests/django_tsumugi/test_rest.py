@@ -72,6 +72,8 @@ def test_terminate(shop, api, is_bulk):
     shop.rig.claim()
     as_of = shop.rig.tsumugi.select().as_of.isoformat()
     path, body = ("bulk/cancel", {"as_of": as_of}) if is_bulk else (f"runs/{run.id}/cancel", {})
+    refusal = api("POST", path, body | {"terminate": True, "grace": 1}, 422)
+    assert refusal["problems"][0]["field"] == "terminate"
     api("POST", path, body | {"terminate": True})
     status = run.status()
     assert (status.state, status.actions[-1].details["terminate"]) == ("CANCELLED", True)

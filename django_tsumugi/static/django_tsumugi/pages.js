@@ -56,6 +56,7 @@
     const broken = document.getElementById("broken");
     stop.onclick = () => (stop.disabled = true);
     [go.disabled, stop.hidden, stop.disabled, broken.hidden] = [true, false, false, true];
+    let label = "Continue";
     try {
       while (form.querySelector("[name=tally]") && !stop.disabled) {
         const body = new URLSearchParams(new FormData(form));
@@ -66,11 +67,16 @@
           const [shown, latest] = [document, page].map((each) => each.getElementById(id));
           if (!shown.isEqualNode(latest)) shown.replaceChildren(...latest.childNodes);
         }
+        // An option was refused, so nothing has begun.
+        if (form.querySelector("#tally [role=alert]")) {
+          label = page.querySelector("#pieces [type=submit]").value;
+          break;
+        }
       }
     } catch {
       broken.hidden = false;
     }
-    [go.value, go.disabled, go.hidden, stop.hidden] = ["Continue", false, !form.querySelector("[name=tally]"), true];
+    [go.value, go.disabled, go.hidden, stop.hidden] = [label, false, !form.querySelector("[name=tally]"), true];
   }
 
   document.getElementById("pieces")?.addEventListener("submit", postPieces);
