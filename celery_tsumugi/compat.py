@@ -479,7 +479,8 @@ _TIMEOUT_NAMES = _names_in(request.Request.on_timeout)
 class Request(request.Request):  # type: ignore[misc]
     """Adds hooks. Celery's signals come too late to defer its handling, and lack the process id.
 
-    Each hook must call ``handle`` with a request, now or later, for Celery to do its part.
+    Each hook must call ``handle`` with a request, now or later, for Celery to do its part. It need
+    not be this one: in a lambda, ``super()`` is that of the lambda's argument.
     """
 
     def on_cancelled(self, handle: Function) -> None:

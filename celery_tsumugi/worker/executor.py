@@ -33,7 +33,7 @@ from celery_tsumugi.model.outcomes import Backend, Lost, Outcome, Succeeded, Tim
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import observing, tracing
+from celery_tsumugi.worker import observing, tracing, turns
 from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.observing import AlreadyReported
 from celery_tsumugi.worker.pool import (
@@ -69,10 +69,14 @@ class Delivery:
         # A spawned process runs a copy of the app, with tasks of its own.
         self._tasks = task.app.tasks
         self._task_id = task_id
-        self._worker = worker = WorkerInfo(*request.pop(WORKER_INFO))
+        worker = WorkerInfo(*request.pop(WORKER_INFO))
+        if scratchpad is None:
+            # The main process would know nothing of further nodes.
+            worker = worker._replace(may_carry=False, is_automatic=False)
+        self._worker, self._task = worker, task
         self._message = Kept(kwargs, request, "")
         self._work = Workload(message_format.entries(kwargs), scratchpad)
-        self._turn = Turn(runtime.scheduler, worker, self._tasks)
+        self._turn = Turn(runtime.scheduler, worker, task)
         holder = Holder(worker.boot, self._work.hand.dispatch_id, os.getpid())
         may_swap = not message_format.has_additions(kwargs)
         hostname = request.get("hostname") or ""
@@ -112,7 +116,9 @@ class Delivery:
     def _claim(self, task_id: str | None) -> NodeRecord | None:
         """``task_id`` is given for the message's own entry."""
         self._session.active_claims = {}
-        claimant = self._claimant._replace(task_id=task_id)
+        claimant = self._claimant
+        if task_id is not None:
+            claimant = claimant._replace(task_id=task_id, accepts=turns.is_unrevoked)
         with self._claiming_callbacks():
             claim = self._session.commit(partial(self._claim_entry, claimant))
         if not (claim.node or claim.settled):
@@ -143,15 +149,17 @@ class Delivery:
         elapsed, hostname = self._session.scheduler.elapsed, self._claimant.hostname
         body_began = self._scratchpad.body_began if self._scratchpad else [0.0]
         try:
+            # From here on it can be terminated.
+            began = body_began[0] = elapsed()
             if is_carried:
                 observing.announce_start(hostname, attempt, message.request, events=sends_events)
-            began = body_began[0] = elapsed()
             traced = copy_context().run(tracing.trace, self._tracer_of, attempt, message)
         except BaseException as error:
             # In a pool's own process, the main process reports it, and knows the cause better.
             if os.getpid() == self._worker.pid and (last := attempt.outcome or _death(error)):
                 self._turn.end()
                 self._report(attempt, last)
+                self._leave()
             raise
         body_began[0] = 0
         self._turn.note(attempt.node, elapsed() - began, others_wait=bool(self._work.unclaimed))
@@ -212,12 +220,13 @@ class Delivery:
     def _leave(self) -> None:
         """Sends what this process holds and will not run."""
         work, are_short = self._work, not self._turn.has_met_slow_body
+        may_share = self._turn.can_carry(self._task.name)
 
         def rule(draft: Draft) -> None:
             for node, outcome in work.succeeded:
                 attempts.report(draft, node.run.id, node.id, node.token or "", outcome)
             attempts.give_back(draft, work.claimed)
-            delivery.hand_back(draft, work.unclaimed, are_short=are_short)
+            delivery.hand_back(draft, work.unclaimed, are_short=are_short, may_share=may_share)
 
         if work.claimed or work.unclaimed:
             self._session.commit(rule)
@@ -255,13 +264,16 @@ class Delivery:
 
     def _make_message(self, node: NodeRecord, payload: str) -> Kept | None:
         """Has the task's ``apply_async`` make the message that the node would have had."""
-        scheduler, has_travelled = self._session.scheduler, self._work.is_of_message(node)
+        scheduler, work, turn = self._session.scheduler, self._work, self._turn
+        message = messages.for_node(scheduler.definitions, node, payload)
         with isolation.continuing(self._last_run):
-            kept = scheduler.publisher.keep(messages.for_node(scheduler.definitions, node, payload))
-        if not (kept and self._turn.may_start(node, kept, has_travelled=has_travelled)):
+            kept = scheduler.publisher.keep(message)
+        if kept is None:
             return None
         kept.request["hostname"] = self._claimant.hostname
-        return kept
+        # A more urgent node uses the message of its like, which has passed Celery's limits.
+        fits = work.has_given_way or turn.admits(node, kept, has_travelled=work.is_of_message(node))
+        return kept if fits and turn.may_start(node, message.task_id) else None
 
     @contextmanager
     def _claiming_callbacks(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import deaths, messages
 from celery_tsumugi.engine.cluster.deaths import Death
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
@@ -40,7 +41,10 @@ class LastWork(NamedTuple):
     own_ended_well: bool
 
 
-def last_work(runtime: Runtime, death: Death, hand: Hand, note: Note | None) -> LastWork:
+def last_work(
+    runtime: Runtime, death: Death, hand: Hand, note: Note | None, *, is_in_body: bool
+) -> LastWork:
+    in_body = Ref.parse(hand.node) if is_in_body else None
     # A body that has returned may have its result on the scratchpad, and not yet in the store.
     saved = note.ref if note and note.token else None
 
@@ -48,6 +52,9 @@ def last_work(runtime: Runtime, death: Death, hand: Hand, note: Note | None) -> 
         own = draft.records.locate(death.entries[0].run_id, death.entries[0].node_id)
         running = deaths.running_node(draft, death)
         running = running if running and running.ref != saved else None
+        if in_body:
+            # Its run may have given it up already, or its greenlet has reported a time limit.
+            running = draft.records.locate(in_body.owner, in_body.part)
         shown = running or own
         return own, running, values.whole_payload(draft, shown, _ITEMS) if shown else None
 

@@ -35,7 +35,7 @@ from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.observing import NO_RESULT
 from celery_tsumugi.worker.pool import WORKER_INFO, Limits, WorkerInfo
 from celery_tsumugi.worker.pool_monitor import stopped, store_saved_result
-from celery_tsumugi.worker.scratchpads import SCRATCHPAD, Hand, Note, Scratchpad, Scratchpads
+from celery_tsumugi.worker.scratchpads import SCRATCHPAD, Hand, Scratchpad, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -182,6 +182,7 @@ class NodeRequest(compat.Request):
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> None:
         def handle(request: NodeRequest) -> None:
+            # This `super()` is that of ``request``, which may stand in for a carried node.
             super().on_failure(exc_info, send_failed_event, return_ok)
 
         error = compat.exception_in(exc_info)
@@ -233,7 +234,7 @@ class NodeRequest(compat.Request):
         self.mark_ready()
         if not self._has_died:
             self._has_died = True
-            hand, note = self.hand()[0], None
+            (hand, seconds), note = self.hand(), None
             if scratchpad := self._find_scratchpad():
                 note = scratchpad.note.take()
                 scratchpad.hand.wipe()
@@ -242,14 +243,18 @@ class NodeRequest(compat.Request):
             death = Death(*self.process, outcome, self.entries, hand.claimed, hand.entries, calling)
             if note and note.token:
                 host.report(partial(store_saved_result, note))
-            host.background.submit(topic, partial(self._report_death, host, death, hand, note))
+            find = partial(
+                losses.last_work, host.runtime, death, hand, note, is_in_body=seconds > 0
+            )
+            self._has_carried = hand.is_carried
+            host.background.submit(topic, partial(self._report_death, host, death, find))
         host.background.submit(topic, partial(self._announce, handle, loss))
 
-    def _report_death(self, host: Host, death: Death, hand: Hand, note: Note | None) -> None:
-        self._blamed, self._has_carried = None if hand.is_carried else self, hand.is_carried
+    def _report_death(self, host: Host, death: Death, find: Callable[[], losses.LastWork]) -> None:
+        self._blamed = None if self._has_carried else self
         try:
             if self.entries:
-                self._blame(host.runtime, losses.last_work(host.runtime, death, hand, note))
+                self._blame(host.runtime, find())
         except TsumugiError as error:
             logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)
         finally:

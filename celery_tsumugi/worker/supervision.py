@@ -25,6 +25,8 @@ from celery_tsumugi.worker.requests import NodeRequest
 from celery_tsumugi.worker.scratchpads import Hand
 
 _GIVEN_UP = Stopped("it was given up, since its worker's pool cannot terminate a task")
+# A process that has noted no node after this many seconds has no scratchpad, as a spawned one.
+_SILENCE = 0.5
 
 
 class Supervisor:
@@ -52,8 +54,11 @@ class Supervisor:
             yield partial(_give_up, node, token)
             return
         for request in _running(self._hostname):
-            if request.hand()[0].token == token:
+            hand, _ = request.hand()
+            if hand.token == token:
                 request.terminate_if(partial(_is_running, token), self._pool(), None)
+            elif not hand.node and request.time_start < time.time() - _SILENCE:
+                yield partial(_give_up, node, token, process=request.process)
 
 
 @dataclass(eq=False)
@@ -92,5 +97,6 @@ def _is_running(token: str, hand: Hand, seconds: float) -> bool:
     return hand.token == token and seconds > 0
 
 
-def _give_up(node: Ref, token: str, draft: Draft) -> None:
-    attempts.report(draft, node.owner, node.part, token, _GIVEN_UP)
+def _give_up(node: Ref, token: str, draft: Draft, process: deaths.Process | None = None) -> None:
+    if process is None or deaths.held_by(draft, process, [node]):
+        attempts.report(draft, node.owner, node.part, token, _GIVEN_UP)

@@ -5,7 +5,7 @@ has had no message. All bodies start within `SLACK` of the message, whose time l
 that much. So each body has its full limits, as long as they are the same as the message's.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from celery import Task
 
@@ -32,9 +32,11 @@ SLOW = 0.025
 
 
 class Turn:
-    def __init__(self, scheduler: Scheduler, worker: WorkerInfo, tasks: Mapping[str, Task]) -> None:
+    def __init__(self, scheduler: Scheduler, worker: WorkerInfo, task: Task) -> None:
+        """``task`` is that of the message."""
         self._definitions, self._durations = scheduler.definitions, scheduler.durations
-        self._worker, self._tasks, self._elapsed = worker, tasks, scheduler.elapsed
+        self._worker, self._task, self._elapsed = worker, task, scheduler.elapsed
+        self._tasks = task.app.tasks
         self._began = scheduler.elapsed()
         self._ends_at = self._began + (TURN if worker.may_carry else 0)
         self._last: NodeRecord | None = None
@@ -96,23 +98,26 @@ class Turn:
 
     def accepts(self, node: NodeRecord) -> bool:
         """Is asked for every node that the process would carry, also for those of a batch."""
-        is_ruled_out = self._durations.is_ruled_out(node.task)
-        return not is_ruled_out and not revocations.may_be_revoked(node.message_id)
+        return self.can_carry(node.task) and is_unrevoked(node)
 
-    def may_start(self, node: NodeRecord, kept: Kept, *, has_travelled: bool) -> bool:
-        """Has the last word, once ``apply_async`` has made the message of a claimed node."""
-        if not self._is_ordinary(node, kept, has_travelled):
-            self._durations.rule_out(node.task)
-            return False
-        is_late = self._elapsed() > self._began + max(SLACK, TURN)
-        return not (is_late and self._worker.time_limit)
+    def can_carry(self, task: str) -> bool:
+        return self._worker.may_carry and not self._durations.is_ruled_out(task)
 
-    def _is_ordinary(self, node: NodeRecord, kept: Kept, has_travelled: bool) -> bool:
+    def admits(self, node: NodeRecord, kept: Kept, *, has_travelled: bool) -> bool:
         """A router, a patch or a handler may have delayed it, or given it another way or limit."""
         request = kept.request
         is_served = has_travelled or kept.queue in self._worker.queues
         own = request.get("timelimit") or (None, None)
-        return is_served and not request.get("eta") and self._is_alike(node.task, *own)
+        if is_served and not request.get("eta") and self._is_alike(node.task, *own):
+            return True
+        self._durations.rule_out(node.task)
+        return False
+
+    def may_start(self, node: NodeRecord, task_id: str) -> bool:
+        """Has the last word. Time has passed since the claim, and a revoke may have come."""
+        is_late = self._elapsed() > self._began + max(SLACK, TURN)
+        is_timed = self._worker.time_limit or node.due
+        return not (is_late and is_timed) and not revocations.may_be_revoked(task_id)
 
     def _is_alike(self, name: str, *own_limits: float | None) -> bool:
         """Whether the worker would treat a message of this task as it has treated this one."""
@@ -121,9 +126,15 @@ class Turn:
             if (task := self._tasks.get(name)) and not needs_message(task):
                 tasks = task.time_limit, task.soft_time_limit
                 limits = first_limits(own_limits, tasks, self._worker.default_limits)
-                known = limits == self._worker.limits
+                # Celery may kill the process of an unacknowledged message, to run that again.
+                is_exposed = self._task.acks_late and not task.acks_late
+                known = limits == self._worker.limits and not is_exposed
             self._alike[name, own_limits] = known
         return known
+
+
+def is_unrevoked(node: NodeRecord) -> bool:
+    return not revocations.may_be_revoked(node.message_id)
 
 
 def needs_message(task: Task) -> bool:

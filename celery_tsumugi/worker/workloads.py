@@ -25,20 +25,26 @@ class Workload:
         self.claimed: deque[NodeRecord] = deque()
         self.succeeded: list[tuple[NodeRecord, Outcome]] = []
         self.hand = Hand(entries[0].dispatch_id)
-        self._of_message = {entry[:2] for entry in entries}
+        self._later = {entry[:2] for entry in entries[1:]}
         self._scratchpad = scratchpad
 
     def is_own(self, node: NodeRecord) -> bool:
         """Whether the node would be the first to run, and the message was made for it."""
         return not self.hand.node and node.ref[1:] == self.entries[0][:2]
 
+    @property
+    def has_given_way(self) -> bool:
+        """Whether the first node to run has been claimed in place of the message's own."""
+        return not self.hand.node and self.entries[0] in self.unclaimed
+
     def is_of_message(self, node: NodeRecord) -> bool:
-        return (node.run.id, node.id) in self._of_message
+        return (ids := (node.run.id, node.id)) in self._later or ids == self.entries[0][:2]
 
     def announce(self, claim: Claim) -> Claim:
         """Is called before the claim's commit, which this process may not outlive."""
-        if claim.kept or (claim.node and not self.is_of_message(claim.node)):
-            waiting = (entry for entry in self.unclaimed if entry[:2] not in self._of_message)
+        if claim.kept or (claim.node and not (claim.settled and self.is_of_message(claim.node))):
+            # The message's own entry is among them if it has given way.
+            waiting = (entry for entry in self.unclaimed if entry[:2] not in self._later)
             kept = [tuple(delivery.to_hand_back(entry)) for entry in (*claim.kept, *waiting)]
             name = claim.node.ref.name if claim.node else ""
             self._write(self.hand._replace(next_node=name, kept=kept))

@@ -1,5 +1,6 @@
 """Nodes that skip the broker, on real workers. Nobody may be able to tell."""
 
+import os
 import signal
 from collections import Counter
 
@@ -174,6 +175,16 @@ def test_terminate_hits_the_node_that_it_names_and_no_other(c):
     assert list(states(run).values()) == ["COMPLETED", "COMPLETED", "CANCELLED", "SKIPPED"]
     assert eventually(lambda: c.kit.effects("task_revoked", task_id)) == [(True,)]
     assert c.kit.effects("task_revoked", run.node("0").task_id) == []
+
+
+def test_a_body_that_its_run_has_given_up_still_gets_the_blame(c):
+    run = c.tsumugi.start("chain", {"1": "never"})
+    pid, task_id = is_in(c, run, "1"), run.node("1").task_id
+    run.cancel(grace=0)
+    settle(run)
+    os.kill(pid, signal.SIGKILL)
+    failures = eventually(lambda: [f for f in c.kit.effects("task_failure") if f[2] == task_id])
+    assert failures == [("acts", ["never"], task_id, "WorkerLostError")]
 
 
 def test_each_body_has_its_own_time_limits(new_cluster):

@@ -1,5 +1,6 @@
 """Nodes that ride on another's message, because they ask for it or are short."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -7,8 +8,9 @@ from celery import signals
 
 from celery_tsumugi import Args, Rate, context
 from celery_tsumugi.engine.cluster import deaths, delivery
+from celery_tsumugi.engine.nodes import claims
+from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Lost
-from celery_tsumugi.worker import executor
 from tests.support.cluster import states
 
 LIMITS = [{"rate_limit": "9/s"}, {"time_limit": 9}, {"soft_time_limit": 9}]
@@ -57,6 +59,91 @@ def test_a_message_with_a_limit_carries_no_inline_successor(rig):
     pair(rig, rig.echo)
     rig.deliver(limited=True)
     assert rig.queued == ["b"]
+
+
+@pytest.mark.parametrize(("is_late", "queued"), [(False, ["b"]), (True, [])])
+def test_only_a_task_with_acks_late_rides_on_an_unacknowledged_message(rig, is_late, queued):
+    @rig.task(acks_late=is_late)
+    def second():
+        pass
+
+    rig.echo.acks_late = True
+    pair(rig, second)
+    rig.deliver()
+    assert rig.queued == queued
+
+
+@pytest.mark.parametrize("reason", ["rate_limit", "a control command"])
+def test_priorities_hold_for_a_task_that_is_never_carried(rig, reason):
+    if reason == "rate_limit":
+        rig.echo.rate_limit = "9/s"
+    else:
+        rig.runtime.scheduler.durations.rule_out("echo")
+    for priority in 0, 1, 2:
+        rig.start(rig.echo, priority, priority=priority)
+    while rig.queued:
+        rig.deliver(limited=reason == "rate_limit")
+    assert rig.calls == [2, 1, 0]
+
+
+def test_the_main_process_frees_a_node_that_has_given_way_to_a_slow_one(rig):
+    @rig.task
+    def work(is_urgent):
+        if is_urgent:
+            rig.clock.now += 1
+            waiting = rig.scratchpad.hand.read().waiting(message.entries)
+            rig.commit(partial(deaths.free_waiting, process=None, entries=waiting))
+            rig.calls += [each.entries[0].run_id for each in rig.broker.messages]
+
+    plain, urgent = rig.start(work, False), rig.start(work, True, priority=1)
+    rig.deliver(message=(message := rig.take_message()))
+    assert rig.calls == [urgent.id, plain.id]
+
+
+@pytest.mark.parametrize("how", ["slow", "dead"])
+def test_a_thread_with_a_copy_of_the_message_keeps_its_at_most_once_node(rig, how):
+    run = batch(rig, rig.echo)
+    first, second, _ = entries = rig.take_message().entries
+    # The threads of a worker have one process id.
+    claimant = claims.Claimant(Holder(rig.boot, first.dispatch_id, 1), rig.boot)
+    for entry in first, second:
+        rig.commit(partial(claims.claim, entry=entry, claimant=claimant))
+    process = rig.boot, first.dispatch_id, None
+    if how == "slow":
+        rig.commit(partial(deaths.free_waiting, process=process, entries=entries[1:]))
+    else:
+        rig.commit(partial(deaths.report, death=deaths.Death(*process, Lost("it died"), entries)))
+    assert run.node("each:1").state == "RUNNING"
+
+
+@pytest.mark.parametrize("reason", ["its message", "its task", "a spawned process"])
+def test_a_batch_that_cannot_be_carried_is_taken_apart_at_once(rig, reason):
+    batch(rig, rig.echo, 4)
+    if reason == "its task":
+        rig.runtime.scheduler.durations.rule_out("echo")
+    elif reason == "a spawned process":
+        rig.scratchpad = None
+    rig.deliver(limited=reason == "its message")
+    assert [len(message.entries) for message in rig.broker.messages] == [1, 1, 1]
+
+
+def test_a_spawned_process_makes_no_batches(rig):
+    rig.is_automatic, rig.scratchpad = True, None
+    rig.start(rig.echo)
+    rig.drain()
+    rig.flow(name="wide")(lambda f: f.fan_out("each", rig.echo, over=lambda i, d: [0] * 9)).start()
+    assert max(map(len, sent(rig))) == 1
+
+
+def test_a_thread_whose_body_exits_sends_the_rest_of_its_batch(rig):
+    @rig.task
+    def exits(code):
+        sys.exit(code)
+
+    batch(rig, exits)
+    with pytest.raises(SystemExit):
+        rig.deliver()
+    assert rig.queued == ["each:1", "each:2"]
 
 
 @pytest.mark.parametrize("before", ["fan-out", "subflow", "spawn", "workflow", "join"])
@@ -328,8 +415,11 @@ def test_what_the_main_process_has_handed_back_is_not_sent_twice(rig):
     assert rig.queued == ["each:1", "each:2"]
 
 
-def test_a_body_that_would_start_late_gets_a_message_and_so_its_whole_time_limit(rig, monkeypatch):
-    @rig.task(time_limit=9)
+@pytest.mark.parametrize(("limit", "options"), [(9, {}), (None, {"timeout": 9})], ids=str)
+def test_a_body_that_would_start_late_gets_a_message_and_so_its_whole_time(
+    rig, monkeypatch, limit, options
+):
+    @rig.task(time_limit=limit)
     def limited():
         pass
 
@@ -338,106 +428,8 @@ def test_a_body_that_would_start_late_gets_a_message_and_so_its_whole_time_limit
         return keep(message)
 
     monkeypatch.setattr(rig.broker, "keep", keep_slowly)
-    run = pair(rig, limited)
-    rig.deliver(limits=(9, None))
+    run = pair(rig, limited, **options)
+    rig.deliver(limits=(limit, None))
     assert (len(rig.broker.kept), rig.queued) == (1, ["b"])
     rig.drain()
     assert (run.status().state, run.node("b").attempts) == ("COMPLETED", 1)
-
-
-@pytest.fixture
-def repeatable(rig):
-    @rig.performer(max_attempts=1)
-    def repeatable(act=None):
-        rig.calls.append(context().node_id)
-        if act:
-            rig.acts[act]()
-
-    rig.is_automatic, rig.acts = True, {}
-    rig.start(repeatable)
-    rig.drain()
-    del rig.calls[:]
-    return repeatable
-
-
-def together(rig, task, acts, **options):
-    @rig.flow
-    def flow(f):
-        f.fan_out("each", task, over=lambda i, d: acts, batch=100, max_failures=None, **options)
-
-    run = flow.start()
-    rig.advance()
-    return run
-
-
-def child_states(run):
-    return [node.state for node in run.children("each")]
-
-
-@pytest.mark.parametrize(
-    ("options", "is_together"),
-    [
-        ({}, True),
-        ({"guarantee": "at-most-once"}, False),
-        ({"timeout": 9}, False),
-        ({"max_stalls": 0}, False),
-    ],
-    ids=str,
-)
-def test_children_that_are_safe_to_repeat_share_round_trips(rig, repeatable, options, is_together):
-    run = together(rig, repeatable, [None] * 100, **options)
-    before = len(rig.store.calls)
-    rig.drain()
-    assert (len(rig.store.calls) - before < 10) == is_together
-    assert (child_states(run), len(rig.calls)) == (["COMPLETED"] * 100, 100)
-
-
-def test_a_failure_among_them_is_stored_at_once(rig, repeatable):
-    rig.acts = {"fail": lambda: 1 / 0, "look": lambda: seen.extend(child_states(run))}
-    run, seen = together(rig, repeatable, [None, "fail", "look", None]), []
-    rig.drain()
-    assert seen == ["COMPLETED", "FAILED", "RUNNING", "RUNNING"]
-    assert child_states(run) == ["COMPLETED", "FAILED", "COMPLETED", "COMPLETED"]
-
-
-def test_those_that_the_turn_has_no_time_for_are_sent_again(rig, repeatable):
-    rig.acts = {"slow": lambda: setattr(rig.clock, "now", rig.clock.now + 1)}
-    run = together(rig, repeatable, [None, "slow", None, None])
-    rig.deliver()
-    assert child_states(run) == ["COMPLETED", "COMPLETED", "QUEUED", "QUEUED"]
-    rig.drain()
-    assert ([node.attempts for node in run.children("each")], len(rig.calls)) == ([1] * 4, 4)
-
-
-def test_the_main_process_frees_those_that_wait_behind_a_slow_one(rig, repeatable):
-    def slow():
-        rig.clock.now += 1
-        waiting = rig.scratchpad.hand.read().waiting(message.entries)
-        process = rig.boot, message.entries[0].dispatch_id, None
-        rig.commit(partial(deaths.free_waiting, process=process, entries=waiting))
-        seen.extend(rig.queued)
-
-    rig.acts = {"slow": slow}
-    run, seen = together(rig, repeatable, [None, "slow", None, None]), []
-    rig.deliver(message=(message := rig.take_message()))
-    assert seen == rig.queued == ["each:2", "each:3"]
-    rig.drain()
-    assert (child_states(run), len(rig.calls)) == (["COMPLETED"] * 4, 4)
-
-
-def test_a_crash_repeats_that_group_and_counts_against_the_child_in_hand_alone(rig, repeatable):
-    def crash():
-        rig.acts["crash"] = list
-        raise KeyboardInterrupt
-
-    rig.acts = {"crash": crash}
-    run = together(rig, repeatable, [None, "crash", None])
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(executor, "_death", lambda error: None)
-        rig.deliver(message=(message := rig.take_message()))
-    process, hand = (rig.boot, message.entries[0].dispatch_id, None), rig.scratchpad.hand.take()
-    death = deaths.Death(*process, Lost("it died"), message.entries, hand.claimed)
-    rig.commit(partial(deaths.report, death=death))
-    rig.drain()
-    assert [node.attempts for node in run.children("each")] == [1, 2, 1]
-    assert sorted(rig.calls) == ["each:0", "each:0", "each:1", "each:1", "each:2"]

@@ -53,6 +53,17 @@ def test_other_pools_kill_the_task_or_give_it_up(new_cluster, pool):
         assert eventually(lambda: c.kit.effects("task_revoked", run.node("1").task_id))
 
 
+def test_a_spawned_pool_gives_the_task_up(new_cluster):
+    features.require_settings("worker_pool_start_method")
+    c = new_cluster("carrying", tsumugi_lease=3600)
+    c.worker("-c", "1", worker_pool_start_method="spawn")
+    run = c.tsumugi.start("inlined", {"0": "a"})
+    is_in(c, run, "0")
+    run.cancel(terminate=True)
+    assert settle(run).state == "CANCELLED"
+    c.kit.open("a")
+
+
 def asked(rig):
     read = Transaction(reads=[Range(keys.inbox(rig.boot), 9)])
     return [keys.Ref.parse(name).part for name, _ in rig.store.inner.transact(read).values[0]]
@@ -76,6 +87,16 @@ def test_the_node_of_a_lost_worker_is_given_up_at_once(rig):
     rig.claim()
     run.cancel(terminate=True)
     assert (run.status().state, asked(rig)) == ("CANCELLED", [])
+
+
+def test_so_is_one_whose_live_worker_no_longer_holds_it(memory_rig):
+    run = memory_rig.start(memory_rig.echo)
+    memory_rig.claim()
+    memory_rig.dispatch_ids.clear()
+    memory_rig.worker_lease()
+    run.cancel(terminate=True)
+    memory_rig.pass_time(3 * memory_rig.runtime.scheduler.settings.lease)
+    assert run.status().state == "CANCELLED"
 
 
 def test_it_may_follow_a_gentle_cancel_and_spares_finally_nodes(memory_rig):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.nodes import attempts
+from celery_tsumugi.engine.nodes import assignments, attempts
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.node_fields import Holder
@@ -43,10 +43,10 @@ def running_node(draft: Draft, death: Death) -> NodeRecord | None:
 def _claimed_by(draft: Draft, death: Death) -> list[NodeRecord]:
     """There are several only in a batch that is claimed together."""
     own = (Ref("node", entry.run_id, entry.node_id) for entry in death.entries)
-    return _held_by(draft, death[:3], dict.fromkeys((*death.claimed, *own)))
+    return held_by(draft, death[:3], dict.fromkeys((*death.claimed, *own)))
 
 
-def _held_by(draft: Draft, process: Process, refs: Iterable[Ref]) -> list[NodeRecord]:
+def held_by(draft: Draft, process: Process, refs: Iterable[Ref]) -> list[NodeRecord]:
     """No other process's attempt counts."""
     boot, dispatch_id, pid = process
     nodes = each(refs, lambda ref: draft.records.locate(ref.owner, ref.part))
@@ -63,13 +63,22 @@ def free_waiting(draft: Draft, process: Process | None, entries: Sequence[Entry]
     delivery.hand_back(draft, entries)
     if process:
         refs = (Ref("node", entry.run_id, entry.node_id) for entry in entries)
-        attempts.give_back(draft, _held_by(draft, process, refs))
+        _give_back(draft, held_by(draft, process, refs))
+
+
+def _give_back(draft: Draft, nodes: Iterable[NodeRecord]) -> None:
+    """Only what is safe to repeat is claimed ahead of its body.
+
+    Any other node is running on another thread, which has got a copy of the message.
+    """
+    guarantees = ((node, assignments.options_of(draft, node).guarantee) for node in nodes)
+    attempts.give_back(draft, [node for node, given in guarantees if given == "at-least-once"])
 
 
 def report(draft: Draft, death: Death) -> None:
     if claimed := _claimed_by(draft, death):
         attempts.end(draft, claimed[0], death.outcome)
-        attempts.give_back(draft, claimed[1:])
+        _give_back(draft, claimed[1:])
     if death.calling:
         draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
         draft.timers.wake(death.calling)

@@ -256,13 +256,16 @@ def send_again(draft: Draft, entries: Iterable[Entry]) -> None:
         messages.send(draft, node)
 
 
-def hand_back(draft: Draft, entries: Sequence[Entry], *, are_short: bool = False) -> None:
+def hand_back(
+    draft: Draft, entries: Sequence[Entry], *, are_short: bool = False, may_share: bool = True
+) -> None:
     """Sends what a process has held and will not run. It and its main process may both ask."""
     held = {entry.dispatch_id: NodeRecord.unpack(entry.node_record).sent_at for entry in entries}
     nodes = [n for n in queued(draft, entries) if n.sent_at == held[n.dispatch_id or ""]]
     for node in _with_payloads(draft, nodes):
         options = assignments.options_of(draft, node)
-        messages.send(draft, node, batches.size(draft, node, options) if are_short else None)
+        batch = batches.size(draft, node, options) if are_short else None
+        messages.send(draft, node, batch if may_share else 1)
 
 
 def to_hand_back(entry: Entry) -> Entry:

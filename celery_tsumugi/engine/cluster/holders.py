@@ -60,10 +60,10 @@ def next_look(draft: Draft) -> float:
 
 
 def ask_to_terminate(draft: Draft, node: NodeRecord) -> bool:
-    """Asks the node's worker to kill its body and report that. False if that worker is gone."""
+    """Asks the node's worker to kill its body and report that. False if nobody runs it."""
     boot = node.holder.boot if node.holder else ""
     record = workers.lease_of(draft, boot, exact=True)
-    if record is None or record.expires_at <= draft.now:
+    if record is None or record.expires_at <= draft.now or held_until(draft, node) is None:
         return False
     draft.data.insert(keys.inbox(boot), keys.termination(node.ref, node.token or "").name, 0)
     # The body may not have begun when the worker looks, so it is asked again.
