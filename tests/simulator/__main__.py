@@ -7,6 +7,7 @@ import traceback
 from collections import Counter
 from hashlib import blake2b
 
+from tests.simulator.batches import Batches
 from tests.simulator.conversations import Conversation
 from tests.simulator.repairs import Repairs
 from tests.simulator.scenario import Storm, simulate
@@ -31,8 +32,10 @@ def main():
         "--conversations", action="store_true", help="workflows with messages and restarts"
     )
     parser.add_argument("--repairs", action="store_true", help="marks, corrections and deletions")
+    parser.add_argument("--batches", action="store_true", help="children that share messages")
     options = parser.parse_args()
     scenario = Conversation if options.conversations else Repairs if options.repairs else Storm
+    scenario = Batches if options.batches else scenario
     totals, history, failed, began = Counter(), blake2b(digest_size=8), [], time.monotonic()
     for seed in range(options.first, options.first + options.seeds):
         try:

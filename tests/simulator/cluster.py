@@ -31,9 +31,11 @@ from celery_tsumugi.worker.pool_monitor import store_saved_result
 from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.scratchpads import Scratchpad, Scratchpads
 from tests.simulator.plans import LEASE, TASKS
+from tests.simulator.supervision import Supervisor
 from tests.simulator.world import Host
 
 _FIRST_TIMER = Range(keys.TIMERS, 1)
+_LOST = Lost("its process was lost")
 
 
 class FaultyStore:
@@ -193,6 +195,7 @@ class Worker(Host):
         self.is_automatic = self.world.random.random() < 0.6
         self.slots_of = {}
         self.pads = {}
+        self.supervisor = Supervisor(self)
         runtime = cluster.runtime(knows_flows)
         self.renewer = Renewer(runtime, self.boot, self._worker_lease)
         self.keeper = Keeper(
@@ -202,6 +205,7 @@ class Worker(Host):
             lambda: self.renewer.confidence,
             self,
             self.scratchpads,
+            self.supervisor,
         )
         self.keeping = self.world.spawn(self, self._keep, 0.01)
         self.actors = [self.keeping, self.world.spawn(self, self._renew)]
@@ -211,7 +215,8 @@ class Worker(Host):
 
     @property
     def has_mail(self):
-        return bool(self.keeper._reports)
+        inbox = self.cluster.store.memory.sets.get(keys.inbox(self.boot))
+        return bool(self.keeper._reports or self.supervisor.rules or inbox)
 
     def submit(self, topic, job):
         """Stands in for the keeper's background threads."""
@@ -237,8 +242,8 @@ class Worker(Host):
         reboot = partial(Worker, self.cluster, self.knows_flows, self.queues, self.slots)
         self.world.spawn(Host(), reboot, self.world.random.choice([0.1, 3, 1.5 * LEASE]))
 
-    def kill_process(self, actor):
-        self._report_death(actor)
+    def kill_process(self, actor, outcome=_LOST):
+        self._report_death(actor, outcome)
         self._bury(actor)
         self._fork(self.slots_of[actor])
 
@@ -256,13 +261,12 @@ class Worker(Host):
         self.slots_of[self.actors[-1]] = slot
         self.cluster.broker.consumers.append(self.actors[-1])
 
-    def _report_death(self, actor):
+    def _report_death(self, actor, outcome):
         entries = getattr(self.held[actor][1], "entries", ())
         dispatch_id = entries[0].dispatch_id if entries else self.advancing.get(actor)
-        death = deaths.Death(
-            self.boot, dispatch_id, actor.pid, Lost("its process was lost"), entries
-        )
+        death = deaths.Death(self.boot, dispatch_id, actor.pid, outcome, entries)
         pad = self.pads[actor]
+        pad.body_began[0] = 0
         if hand := pad.hand.take():
             death = death._replace(claimed=hand.claimed, held=hand.entries)
         if note := pad.note.take():
@@ -310,6 +314,7 @@ class Worker(Host):
         while True:
             _, message = self.held[actor] = self.cluster.broker.take(self.queues)
             if isinstance(message, Message):
+                self.supervisor.watch(actor, message)
                 self._deliver(runtime, message, scratchpad)
             else:
                 self.advancing[actor] = dispatch_id = self.world.nonce()
@@ -345,6 +350,9 @@ def _tracer_of(world, message, task):
         if task_id != message.task_id:
             batched = attempt.node.id in [entry.node_id for entry in message.entries[1:]]
             world.tally["batched" if batched else "carried alone"] += 1
+            claimed_at, actor = attempt.node.claimed_at, getcurrent()
+            world.tally["claimed together"] += claimed_at == getattr(actor, "claimed_at", None)
+        getcurrent().claimed_at = attempt.node.claimed_at
         result = SimpleNamespace(info=None)
         if task.name in (*TASKS, "work"):
             task.push_request()

@@ -138,6 +138,8 @@ class Storm(Stage):
                 at(self._soon(), partial(self.start, name, f"r{number}", **options))
         for _ in range(rng.choice([0, 0, 1, 2])):
             at(self._soon(), self._cancel)
+        if rng.random() < 0.25:
+            at(self._soon(), self._terminate)
         for _ in range(rng.choice([0, 3, 8])):
             at(rng.uniform(0, self.length), self._resume)
         for _ in range(2):
@@ -186,6 +188,15 @@ class Storm(Stage):
         if live := self.live():
             self._handle(self.random.choice(live)).cancel(self.random.choice([None, None, 0, 1]))
             self.world.tally["cancels"] += 1
+
+    def _terminate(self):
+        """Waits a little for a run with a body to kill."""
+        for _ in range(30):
+            self.world.sleep(0.1)
+            for view in self.live():
+                if any(node.state == "RUNNING" for node in view.nodes.values()):
+                    self._handle(view).cancel(terminate=True)
+                    return
 
     def _resume(self):
         views = [v for v in self.monitor.runs.values() if v.record.finished and not v.record.parent]

@@ -20,7 +20,7 @@ from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.limits import groups, lanes
 from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, transaction
-from celery_tsumugi.scheduler import commits, session, timers
+from celery_tsumugi.scheduler import commits, durations, session, timers
 from celery_tsumugi.store import memory
 from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer, scratchpads
 
@@ -41,6 +41,8 @@ _SMALL = [
     (planning, "_SMALL", [500]),
     (staging, "MAX_BYTES", [1500]),
     (values, "_SENT_ALONG", [0]),
+    # Every task then counts as short, so slow bodies have others waiting for them.
+    (durations, "_LONGEST", [0.001]),
 ]
 _PAGED = [
     module

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.simulator.batches import Batches
 from tests.simulator.conversations import Conversation
 from tests.simulator.repairs import Repairs
 from tests.simulator.scenario import Storm, simulate
@@ -66,6 +67,17 @@ def test_messages_and_restarts_hold_under_faults(seeds):
 def test_repairs_hold_under_faults(seeds):
     totals = tally_of(seeds, Repairs, "--repairs")
     assert [kind for kind in ("marks", "corrections", "deletions") if not totals[kind]] == []
+
+
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
+@pytest.mark.parametrize(
+    "seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+@pytest.mark.timeout(300)
+def test_batches_hold_under_faults(seeds):
+    totals = tally_of(seeds, Batches, "--batches")
+    kinds = "batched", "claimed together", "freed behind a slow body", "terminated"
+    assert [kind for kind in kinds if not totals[kind]] == []
 
 
 @pytest.mark.parametrize("scenario", [Storm, Conversation])
