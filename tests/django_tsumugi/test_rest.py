@@ -1,13 +1,14 @@
 import dataclasses
 import json
 import re
+from urllib.parse import unquote
 
 import pytest
 import schemathesis
 from django.core.handlers.wsgi import WSGIHandler
 from django.core.signals import request_finished, request_started
 from django.db import close_old_connections
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
@@ -232,6 +233,10 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
         for part in case.path_parameters, case.body:
             for name in sorted(known.keys() & part.keys()) if isinstance(part, dict) else ():
                 part[name] = data.draw(st.sampled_from([*known[name], part[name]]))
+        # With its first colon further on, the whole path is the address of a run.
+        names = [unquote(str(name)) for name in (case.path_parameters or {}).values()]
+        run_id = unquote(str((case.path_parameters or {}).get("run_id", ":")))
+        assume(":" in run_id or not any(":" in name for name in names))
         if case.call_and_validate(headers=HEADERS, checks=checks).status_code < 300:
             succeeded.add(operation.label)
 
