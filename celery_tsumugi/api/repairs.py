@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from kombu.exceptions import EncodeError
@@ -56,10 +57,10 @@ MAX_MARKED = 200
 _DESCRIPTIONS: dict[resume.Work, str] = {
     "complete": "is marked as completed, and does not run",
     "retry": "runs again, and keeps any steps that have finished",
-    "retry children": "runs its failed children again, and keeps the others",
-    "retry as is": "runs its failed children again with their old arguments, not the new input",
+    "retry children": "runs {children} again, and keeps the others",
+    "retry as is": "runs {children} again with their old arguments, not the new input",
     "redo": "runs again from nothing",
-    "redo children": "runs its failed children again from nothing, and keeps the others",
+    "redo children": "runs {children} again from nothing, and keeps the others",
     "decide": "runs if its trigger and its condition allow",
     "if needed": "runs again only after a new failure",
 }
@@ -125,7 +126,15 @@ def prepare(
 def warn_of_unreached(run_id: str, plan: Mapping[str, resume.Work]) -> None:
     for node_id, work in plan.items():
         if work == "retry as is":
-            logger.warning("Node %r of run %r %s.", node_id, run_id, _DESCRIPTIONS[work])
+            logger.warning("Node %r of run %r %s.", node_id, run_id, _describe(work, None))
+
+
+def _describe(work: resume.Work, children: int | None) -> str:
+    """``children`` is how many run again, if that is known."""
+    if children == 0:
+        return "runs no child again, and goes on with the results that they have"
+    some = "its failed children" if children is None else f"{children:,} of its children"
+    return _DESCRIPTIONS[work].format(children=some)
 
 
 class _Planned(Exception):
@@ -135,14 +144,20 @@ class _Planned(Exception):
 def preview(
     runtime: Runtime, record: Callable[[Draft], RunRecord], repair: Repair
 ) -> list[PlannedNode]:
-    def rule(draft: Draft) -> dict[str, resume.Work]:
-        raise _Planned(repair.apply(draft, record(draft)))
+    def rule(draft: Draft) -> list[PlannedNode]:
+        run = record(draft)
+        plan = repair.apply(draft, run)
+        marked = each(repair.results, lambda name: _find(draft, run, name))
+        parents = [node_id for node_id, work in plan.items() if "{children}" in _DESCRIPTIONS[work]]
+        counts = each(draft.records.nodes(run, parents), partial(marks.left_to_run, draft, marked))
+        again = dict(zip(parents, counts, strict=True))
+        raise _Planned([PlannedNode(n, w, _describe(w, again.get(n))) for n, w in plan.items()])
 
     try:
-        plan = runtime.read(rule)
+        nodes = runtime.read(rule)
     except _Planned as planned:
-        [plan] = planned.args
-    return [PlannedNode(node_id, work, _DESCRIPTIONS[work]) for node_id, work in plan.items()]
+        [nodes] = planned.args
+    return nodes
 
 
 def _find(draft: Draft, run: RunRecord, path: str) -> NodeRecord:

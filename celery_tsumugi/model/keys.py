@@ -145,6 +145,11 @@ outdated = partial(node, part="outdated")
 failed_below = partial(node, part="below")
 
 
+def moved(run_id: str, node_id: str, digest: str) -> Cell:
+    """The child that had or gets the arguments with this digest, when a fan-out is listed anew."""
+    return node(run_id, node_id, f"moved:{digest}")
+
+
 def attempt_epoch(run_id: str, node_id: str, slot: int) -> Cell:
     return node(run_id, node_id, f"epoch:{slot}")
 

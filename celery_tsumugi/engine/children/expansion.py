@@ -7,7 +7,10 @@ After a resume with a corrected input, the items are listed once more. That make
 only gives the failed ones their new arguments.
 """
 
+import json
 from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
 
 from celery_tsumugi.engine.children import parents, staging
 from celery_tsumugi.engine.cluster import holders
@@ -74,12 +77,34 @@ def is_outdated(draft: Draft, node: NodeRecord) -> bool:
     return node.kind is Kind.FAN_OUT and draft.data.peek(cell) is not None
 
 
-def _find_repeat(draft: Draft, pairs: _Pairs, again: _Pairs) -> tuple[str, str] | None:
-    """Finds, within one chunk, a failed child that would get what a sibling had, and has done."""
-    old = each([keys.payload(child.run.id, child.id) for child, _ in pairs], draft.data.peek)
-    changed = [(c, text) for (c, job), text in zip(pairs, old, strict=True) if text != job.text]
-    done = {text: child.id for child, text in changed if child.work_done}
-    return next(((child.id, done[job.text]) for child, job in again if job.text in done), None)
+def _find_repeat(
+    draft: Draft, node: NodeRecord, pairs: _Pairs, again: _Pairs
+) -> tuple[str, str] | None:
+    """Finds a failed child that would get what a sibling had, and has done.
+
+    The two may be in any chunks, so each is noted under its arguments. A note counts only for the
+    listing whose token it has.
+    """
+    done = [(child, job) for child, job in pairs if child.work_done]
+    old = each([keys.payload(node.run.id, child.id) for child, _ in done], draft.data.peek)
+    sides = [
+        ("had", child.id, text)
+        for (child, job), text in zip(done, old, strict=True)
+        if text and text != job.text
+    ]
+    sides += [("gets", child.id, job.text) for child, job in again]
+    digests = (sha256(text.encode(errors="surrogatepass")).hexdigest() for _, _, text in sides)
+    cells = [keys.moved(node.run.id, node.id, digest[:32]) for digest in digests]
+    draft.data.need(cells)
+    for (side, child_id, _), cell in zip(sides, cells, strict=True):
+        note: dict[str, Any] = json.loads(draft.data.peek(cell) or "{}")
+        note = (note if note.get("token") == node.token else {"token": node.token}) | {
+            side: child_id
+        }
+        if "had" in note and "gets" in note:
+            return note["gets"], note["had"]
+        draft.data.put(cell, json.dumps(note))
+    return None
 
 
 def _reassign(
@@ -97,7 +122,7 @@ def _reassign(
         return False
     pairs = list(zip(children, chunk, strict=True))
     again = [(child, job) for child, job in pairs if child.is_broken and not child.work_done]
-    if again and (repeat := _find_repeat(draft, pairs, again)):
+    if repeat := _find_repeat(draft, node, pairs, again):
         message = (
             f"the corrected input has moved this fan-out's items: {repeat[0]!r} would get the "
             f"arguments that {repeat[1]!r} has completed with. Keep each item in its place."

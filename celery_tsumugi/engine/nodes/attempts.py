@@ -197,7 +197,10 @@ def _after_failure(draft: Draft, node: NodeRecord, outcome: Outcome, failure: Fa
     elif isinstance(outcome, Lost):
         why = f"it has used its {options.max_stalls} reruns (max_stalls)"
         why = why if repeatable else "it is at-most-once"
-        message = f"{outcome.reason}. It is not run again, because {why}; resume the run to do so."
+        message = (
+            f"{outcome.reason}. It is not run again, because {why}; resume the run to do so. "
+            "If its work did happen, give its result with resume(complete=...)."
+        )
         transitions.fail(draft, node, Failure(message), state=NodeState.STALLED)
     elif isinstance(outcome, Stopped):
         transitions.end_work(draft, node, NodeState.CANCELLED, failure)

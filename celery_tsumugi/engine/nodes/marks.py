@@ -4,9 +4,10 @@ A node of a subflow is named by a path, such as ``sub/charge``. Its run goes on 
 reaches the node above it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from celery_tsumugi.engine.children import failed
+from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import transitions
 from celery_tsumugi.errors import InvalidStateError
@@ -56,6 +57,25 @@ def complete(draft: Draft, node: NodeRecord, result: str) -> None:
     if node.parent_id and not node.awaited:
         failed.remove(draft, node, node.parent_id)
     transitions.complete_by_hand(draft, node)
+
+
+def left_to_run(draft: Draft, marked: Sequence[NodeRecord], parent: NodeRecord) -> int | None:
+    """Counts the failed and cancelled children that these marks leave. None if it lists none."""
+    both, _ = failed.sizes(parent.run.id, parent.id)
+    if not (count := draft.data.peek(both)):
+        return None
+    reached = {
+        node.ref: node
+        for mark in marked
+        for node in (mark, *above(draft, mark))
+        if (node.run.id, node.parent_id) == (parent.run.id, parent.id) and not node.awaited
+    }
+    refs = {mark.ref for mark in marked}
+
+    def is_settled(child: NodeRecord) -> bool:
+        return child.ref in refs or (child.work_done and left_to_run(draft, marked, child) == 0)
+
+    return max(0, int(count) - sum(each(reached.values(), is_settled)))
 
 
 def stands(draft: Draft, node: NodeRecord) -> bool:

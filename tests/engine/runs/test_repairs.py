@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import pytest
+from celery import group
 from pydantic import AfterValidator, BaseModel, SecretStr
 
 from celery_tsumugi import (
@@ -292,6 +293,62 @@ def test_a_corrected_list_whose_items_have_moved_runs_none_twice(memory_rig):
     run.resume(input=["ann", "cy", "cy"])
     rig.drain()
     assert (run.status().state, rig.calls[3:]) == ("COMPLETED", ["cy"])
+
+
+@pytest.mark.parametrize(("bad", "done"), [(0, 200), (200, 0)])
+def test_an_item_that_has_moved_to_another_chunk_does_not_run_twice(memory_rig, bad, done):
+    rig = memory_rig
+
+    @rig.task
+    def pay(number):
+        rig.calls.append(number)
+        assert number != bad
+
+    @rig.flow
+    def flow(f: FlowBuilder[list[int]]):
+        f.fan_out("each", pay, over=f.input)
+
+    def resume(changes):
+        rig.calls.clear()
+        run.resume(input=[changes.get(n, n) for n in range(201)])
+        rig.drain()
+
+    run = flow.start(list(range(201)))
+    rig.drain()
+    resume({bad: done, done: -1})
+    assert rig.calls == []
+    assert f"'each:{bad}' would get the arguments that 'each:{done}'" in run.status().error
+    # What the refused listing has noted does not count for the next.
+    resume({bad: done})
+    assert (run.status().state, rig.calls) == ("COMPLETED", [done])
+
+
+def test_a_preview_counts_the_children_that_will_run(memory_rig):
+    rig = memory_rig
+
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", rig.boom, over=[1, 2, 3])
+
+    def said(run, *marked):
+        return run.preview_resume(complete=dict.fromkeys(marked))[-1].description
+
+    run = flow.start()
+    canvas = rig.tsumugi.start(rig.echo.s(1) | group(rig.boom.s(), rig.boom.s()))
+    rig.drain()
+    assert said(run).startswith("runs 3 of its children again")
+    assert said(run, "each:1").startswith("runs 2 of its children again")
+    assert said(run, "each:0", "each:1", "each:2").startswith("runs no child")
+    assert said(canvas, "main:1:0").startswith("runs 1 of its children again")
+    assert said(canvas, "main:1:0", "main:1:1").startswith("runs no child")
+
+
+def test_a_stalled_node_names_both_ways_on(memory_rig):
+    run = memory_rig.start(memory_rig.echo)
+    memory_rig.claim()
+    memory_rig.dispatch_ids.clear()
+    memory_rig.pass_time(120)
+    assert "resume the run" in run.status().error and "complete=" in run.status().error
 
 
 def test_whatever_a_validator_raises_is_a_refusal(memory_rig):
