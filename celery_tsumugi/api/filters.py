@@ -54,6 +54,8 @@ class Filters:
     stalled: bool | None = None
     # `admits` leaves it to `finding`.
     search: str = ""
+    # The states that match while no `state` is given.
+    default_states: frozenset[RunState] = frozenset(RunState)
 
     @classmethod
     def check(cls, given: Mapping[str, Any]) -> "Filters":
@@ -76,7 +78,7 @@ class Filters:
 
     @property
     def states(self) -> list[RunState]:
-        states = set(RunState) if self.state is None else {self.state}
+        states = set(self.default_states) if self.state is None else {self.state}
         if self.error_type is not None:
             states &= {RunState.FAILED}
         if self.waiting is not None:
@@ -88,6 +90,7 @@ class Filters:
         """For the log of actions."""
         times = {"since": self.since, "until": self.until}
         given = {name: value for name, value in vars(self).items() if value not in (None, "")}
+        del given["default_states"]
         given |= {
             n: within_calendar(t).isoformat() if math.isfinite(t) else None
             for n, t in times.items()

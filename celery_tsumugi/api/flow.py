@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta, tzinfo
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from celery.schedules import crontab
@@ -11,7 +10,7 @@ from celery.schedules import crontab
 from celery_tsumugi.api import acting, backfills, input_schema, overview, starting
 from celery_tsumugi.api.run import Run
 from celery_tsumugi.api.starting import FlowStart, NodeStart
-from celery_tsumugi.api.status import ScheduleStatus
+from celery_tsumugi.api.status import Progress, ScheduleStatus
 from celery_tsumugi.body.context import context
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.execution import IncompatibleInputError
@@ -24,14 +23,12 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import cron as cron_times
 from celery_tsumugi.engine.runs import schedules
 from celery_tsumugi.errors import InvalidInputError
-from celery_tsumugi.model.names import Id, check_id, check_text, check_time
+from celery_tsumugi.model.names import Id, check_id, check_text
 from celery_tsumugi.model.options import check_option
 from celery_tsumugi.model.records import ScheduleRecord
 from celery_tsumugi.runtime import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-MAX_BACKFILL = 1000
 
 
 class Startable(Runnable[I, R_co]):
@@ -108,21 +105,14 @@ class Startable(Runnable[I, R_co]):
 
         ``start`` and ``end`` both count.
         """
-        runtime, schedule_id = self.runtime(), _schedule_id(id)
-        schedule = runtime.read(lambda draft: schedules.existing(draft, self.name, schedule_id))
-        with refusing(InvalidInputError, f"cannot backfill {schedule_id!r} of {self.name!r}"):
-            first, last = check_time(start, "start"), check_time(end, "end")
-            if not 0 <= first <= last:
-                raise ValueError("start must be in 1970 or later, and not after end")
-            found = backfills.times(runtime, self.name, schedule_id, schedule, first, last)
-            if len(times := list(islice(found, MAX_BACKFILL + 1))) > MAX_BACKFILL:
-                raise ValueError(
-                    f"that range has more than {MAX_BACKFILL:,} occurrences; take it in parts"
-                )
-        action = acting.action("backfill", "", schedule=schedule_id)
-        fire = partial(schedules.fire_late, flow=self.name, schedule_id=schedule_id)
-        runs = [starting.create(runtime, partial(fire, due=due), action) for due in times]
-        return [run for run in runs if run.created]
+        return backfills.Backfill(self.runtime(), self.name, _schedule_id(id), start, end).whole()
+
+    def backfill_piece(
+        self, id: Id, start: datetime, end: datetime, *, cursor: str | None = None
+    ) -> Progress:
+        """As `backfill`, but short enough for a web request. ``next`` is the next ``cursor``."""
+        backfill = backfills.Backfill(self.runtime(), self.name, _schedule_id(id), start, end)
+        return backfill.piece(cursor)
 
     def run_schedule(self, id: Id, *, suffix: Id | None = None) -> Run[R_co]:
         """Starts a run as the schedule would, now. The next firing stays as it is.

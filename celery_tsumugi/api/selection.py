@@ -7,6 +7,7 @@ does nothing the second time. Only `waiting` and `stalled` can come to match wit
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -39,6 +40,12 @@ from celery_tsumugi.store import OUTAGES
 _COUNTED_PER_PIECE = 10_000
 _PIECE = 100
 _SECONDS_PER_PIECE = 2.0
+# What each action takes unless the filters name a state. Others would refuse, or be redone.
+_STATES_TAKEN = {
+    "cancel": frozenset({RunState.SCHEDULED, RunState.RUNNING}),
+    "resume": frozenset({RunState.FAILED}),
+    "delete": frozenset({RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED}),
+}
 
 
 class Selection:
@@ -56,14 +63,16 @@ class Selection:
             self._time = check_time(as_of, "as_of")
         self.as_of = as_of
 
-    def count(self, *, cursor: str | None = None) -> RunCount:
+    def count(self, action: str | None = None, *, cursor: str | None = None) -> RunCount:
+        """With "cancel", "resume" or "delete", it counts only the runs which that would take."""
         size = _COUNTED_PER_PIECE
-        finder = Finder(self._runtime, self._filters, size, size, also=self._is_as_seen)
+        filters = self._filters if action is None else self._filters_for(action)
+        finder = Finder(self._runtime, filters, size, size, also=partial(self._is_as_seen, filters))
         subflows = sum(run.parent is not None for run, _ in finder.find(cursor).found)
         count = at_most = len(finder.found) - subflows
         if cursor or finder.next:
             sizes = self._runtime.read(
-                lambda draft: each(map(Size, self._filters.indexes(draft)), draft.data.peek)
+                lambda draft: each(map(Size, filters.indexes(draft)), draft.data.peek)
             )
             at_most = sum(sizes)
         return RunCount(count, finder.next, at_most, subflows)
@@ -96,13 +105,14 @@ class Selection:
     ) -> Progress:
         with refusing(InvalidInputError):
             check_count(limit, "limit", most=MAX_PAGE)
+        filters = self._filters_for(name)
         finder = Finder(
             self._runtime,
-            self._filters,
+            filters,
             limit,
             RECORDS_PER_PAGE + limit,
             oldest_first=name == "resume",
-            also=lambda draft, run: not run.parent and self._is_as_seen(draft, run),
+            also=lambda draft, run: not run.parent and self._is_as_seen(filters, draft, run),
         ).find(cursor)
         action = acting.action(name, "runs", **self._filters.described, **options)
         if cursor is None and (finder.found or finder.next):
@@ -122,9 +132,14 @@ class Selection:
                 return Progress(done, refused, after)
         return Progress(done, refused, finder.next)
 
-    def _is_as_seen(self, draft: Draft, run: RunRecord) -> bool:
+    def _filters_for(self, action: str) -> Filters:
+        if not isinstance(action, str) or action not in _STATES_TAKEN:
+            raise InvalidInputError(f"no action {action!r}; there are {', '.join(_STATES_TAKEN)}")
+        return replace(self._filters, default_states=_STATES_TAKEN[action])
+
+    def _is_as_seen(self, filters: Filters, draft: Draft, run: RunRecord) -> bool:
         times = [run.created_at, run.finished_at]
-        if self._filters.states == [RunState.RUNNING]:
+        if filters.states == [RunState.RUNNING]:
             # A restart sets it anew.
             times.append(None if run.restarts else run.started_at)
         if run.epoch:

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,17 +50,21 @@ timeout_option = click.option(
 
 
 def read_time(ctx: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
-    if text is None:
-        return None
+    return None if text is None else parse_time(text, UTC)
+
+
+def parse_time(text: str, zone: tzinfo) -> datetime:
+    """``zone`` is for a time that names no offset."""
     if ago := re.fullmatch(r"([0-9]{1,5})([smhd])", text):
         return datetime.now(UTC) - timedelta(seconds=int(ago[1]) * _UNITS[ago[2]])
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
         raise click.BadParameter(
-            "give a time such as 2027-01-31 or 2027-01-31T09:30+01:00, or an age such as 90m or 2d"
+            f"{text!r} is no time. Give one such as 2027-01-31 or 2027-01-31T09:30+01:00, "
+            "or an age such as 90m or 2d"
         ) from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+    return time if time.tzinfo else time.replace(tzinfo=zone)
 
 
 def read_pairs(ctx: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:

@@ -109,8 +109,6 @@ def resume(
     if (run := many.one_run(run_id, filters)) is None:
         if complete or given is not None or dry_run or wait:
             raise Refusal("--complete, --input, --dry-run and --wait are for one run; give its id")
-        # Or --from-node would also redo every run that has completed.
-        filters |= {"state": "FAILED"} if filters["state"] is None else {}
         many.act("Resume", filters, yes, partial(Selection.resume, from_node=from_node))
         return
     results = {n: read_json(text, f"--complete {n}") for n, text in (complete or {}).items()}

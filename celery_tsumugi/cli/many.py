@@ -33,7 +33,7 @@ def one_run(run_id: str | None, filters: Mapping[str, Any]) -> Run[Any] | None:
 def act(verb: str, filters: Mapping[str, Any], yes: bool, piece: Callable[..., Progress]) -> None:
     tsumugi = load_tsumugi()
     selection = tsumugi.select(**filters)
-    total, subflows = _count(selection)
+    total, subflows = _count(selection, verb.lower())
     if subflows:
         say(f"Leaving out {counted(subflows, 'subflow')}; each goes only with its root run.")
     if not total:
@@ -60,11 +60,11 @@ def act(verb: str, filters: Mapping[str, Any], yes: bool, piece: Callable[..., P
         click.get_current_context().exit(Exit.FAILED.value)
 
 
-def _count(selection: Selection) -> tuple[int, int]:
+def _count(selection: Selection, action: str) -> tuple[int, int]:
     """Root runs, and subflows."""
-    pieces = [selection.count()]
+    pieces = [selection.count(action)]
     while cursor := pieces[-1].next:
-        pieces.append(selection.count(cursor=cursor))
+        pieces.append(selection.count(action, cursor=cursor))
     return sum(piece.count for piece in pieces), sum(piece.subflows for piece in pieces)
 
 

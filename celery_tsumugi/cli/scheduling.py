@@ -1,10 +1,10 @@
 """The commands that pause, unpause or backfill a schedule."""
 
-from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import click
 
-from celery_tsumugi.cli.arguments import find_flow, load_tsumugi, read_time
+from celery_tsumugi.cli.arguments import find_flow, load_tsumugi, parse_time
 from celery_tsumugi.cli.output import counted, safe, say
 
 
@@ -29,11 +29,17 @@ def unpause_schedule(name: str, id: str) -> None:
 @click.command()
 @click.argument("name")
 @click.argument("id")
-@click.argument("start", callback=read_time)
-@click.argument("end", callback=read_time)
-def backfill(name: str, id: str, start: datetime, end: datetime) -> None:
-    """Start the runs that a schedule lacks between two times, and print their ids."""
-    runs = find_flow(load_tsumugi(), name).backfill(id, start, end)
+@click.argument("start")
+@click.argument("end")
+def backfill(name: str, id: str, start: str, end: str) -> None:
+    """Start the runs that a schedule lacks between two times, and print their ids.
+
+    A time with no offset is in the schedule's zone.
+    """
+    flow = find_flow(load_tsumugi(), name)
+    # For an unknown schedule, `backfill` has the error.
+    zone = ZoneInfo(next((each.tz for each in flow.schedules() if each.id == id), "UTC"))
+    runs = flow.backfill(id, parse_time(start, zone), parse_time(end, zone))
     for run in runs:
         click.echo(safe(run.id))
     say(f"Started {counted(len(runs), 'run')}.")

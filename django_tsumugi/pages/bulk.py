@@ -14,7 +14,7 @@ from django.contrib.admin.models import CHANGE, DELETION
 from django.core import signing
 from django.http import HttpRequest, HttpResponseRedirect
 
-from celery_tsumugi import InvalidInputError, InvalidStateError, NotFoundError, Progress, RunState
+from celery_tsumugi import InvalidInputError, InvalidStateError, NotFoundError, Progress
 from celery_tsumugi.plain import shortened
 from django_tsumugi.conf import get_tsumugi
 from django_tsumugi.pages import forms
@@ -29,6 +29,7 @@ _ACTIONS = {
     "cancel": ("Cancelled", CANCELLING),
     "delete": ("Deleted", DELETING),
 }
+_STATES_TAKEN = {"resume": "failed", "cancel": "unfinished", "delete": "finished"}
 _REASONS_SHOWN = 20
 _TALLY_LIFE = 86400
 
@@ -93,14 +94,11 @@ def matching(request: HttpRequest, action: str) -> Page:
         # To pass over a misspelt filter would be to act on more runs than were meant.
         raise InvalidInputError(f"no filter {unknown[0]!r}; there are {', '.join(form.fields)}")
     filters, described = form.filters(), form.described()
-    if action == "resume" and not form.cleaned_data["state"]:
-        filters["state"] = RunState.FAILED
-        described.append(("State", RunState.FAILED))
     # So that a tally serves only for the action and the filters that it was counted for.
     salt = f"{__name__} {action} {described!r}"
     choices = _options_form(action, posted(request))
     if request.method == "POST":
-        tally = _read_tally(request.POST.get("tally", ""), salt)
+        tally = _Tally(**read_signed(request.POST.get("tally", ""), salt))
         selection = get_tsumugi().select(as_of=datetime.fromisoformat(tally.as_of), **filters)
         if tally.options is None and choices.is_valid():
             tally.options = choices.cleaned_data
@@ -108,7 +106,7 @@ def matching(request: HttpRequest, action: str) -> Page:
             tally.add(getattr(selection, action)(cursor=tally.cursor, **tally.options))
     else:
         selection = get_tsumugi().select(**filters)
-        count = selection.count()
+        count = selection.count(action)
         tally = _Tally(selection.as_of.isoformat(), count.count, count.at_most)
     has_begun, (done, note) = tally.options is not None, _ACTIONS[action]
     if tally.options and tally.options["terminate"]:
@@ -118,8 +116,8 @@ def matching(request: HttpRequest, action: str) -> Page:
         "matching",
         f"{action.capitalize()} all runs that match",
         described=described,
+        taken=None if form.cleaned_data["state"] else _STATES_TAKEN[action],
         choices=choices,
-        counts_finished=action == "cancel" and not form.cleaned_data["state"],
         tally=tally,
         handled=tally.done + tally.refused,
         signed=signing.dumps(asdict(tally), salt=salt, compress=True),
@@ -134,9 +132,9 @@ def _options_form(action: str, data: Any) -> forms.ActionForm:
     return (forms.CancelForm if action == "cancel" else forms.ActionForm)(data)
 
 
-def _read_tally(signed: str, salt: str) -> _Tally:
+def read_signed(signed: str, salt: str) -> Any:
     try:
-        return _Tally(**signing.loads(signed, salt=salt, max_age=_TALLY_LIFE))
+        return signing.loads(signed, salt=salt, max_age=_TALLY_LIFE)
     except signing.BadSignature:
         raise InvalidStateError(
             "the page was out of date, so nothing more was done. Open it again from the list."

@@ -1,15 +1,18 @@
 """The actions on a schedule."""
 
+from datetime import datetime
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 from django.contrib.admin.models import ADDITION
+from django.core import signing
 from django.http import HttpRequest
 from django.utils import timezone
 
 from django_tsumugi import models
 from django_tsumugi.pages import forms, once
-from django_tsumugi.pages.base import link
+from django_tsumugi.pages.base import Page, link
+from django_tsumugi.pages.bulk import read_signed
 from django_tsumugi.pages.confirming import (
     OutdatedError,
     Reply,
@@ -55,13 +58,22 @@ def set_paused(request: HttpRequest, flow: str, schedule_id: str, *, paused: boo
 def backfill(request: HttpRequest, flow: str, schedule_id: str) -> Reply:
     target, back = declared(flow), link(request, "schedule_changelist")
     schedule = schedule_of(target, schedule_id)
+    query = urlencode({"flow": flow, "group": schedule.group})
+    runs = link_if_allowed(request, f"{link(request, 'run_changelist')}?{query}")
+    if signed := request.POST.get("tally") or request.GET.get("tally"):
+        return _go_on(request, flow, schedule_id, signed, runs)
 
     def act() -> str:
-        runs = target.backfill(schedule_id, form.cleaned_data["start"], form.cleaned_data["end"])
-        what = f"Backfilled {len(runs):,} run{'s' * (len(runs) != 1)}"
+        start, end = form.cleaned_data["start"], form.cleaned_data["end"]
+        piece = target.backfill_piece(schedule_id, start, end)
+        what = f"Backfilled {len(piece.done):,} run{'s' * (len(piece.done) != 1)}"
+        what = "Began a backfill" if piece.next else what
         record(request, f"{flow}:{schedule_id}", what, models.Schedule, ADDITION)
-        query = urlencode({"flow": flow, "group": schedule.group})
-        return link_if_allowed(request, f"{link(request, 'run_changelist')}?{query}")
+        if piece.next is None:
+            return runs
+        tally = start.isoformat(), end.isoformat(), piece.next, len(piece.done)
+        rest = signing.dumps(tally, salt=_salt(flow, schedule_id))
+        return f"{link(request, 'schedule_backfill', flow, schedule_id)}?tally={rest}"
 
     note = (
         f"This starts a run for each past occurrence of {schedule.cron} in the range that has "
@@ -70,6 +82,23 @@ def backfill(request: HttpRequest, flow: str, schedule_id: str) -> Reply:
     with timezone.override(ZoneInfo(schedule.tz)):
         form = forms.BackfillForm(posted(request))
         return confirm(request, form, act, "Backfill", _name(flow, schedule_id), back, note=note)
+
+
+def _go_on(request: HttpRequest, flow: str, schedule_id: str, signed: str, runs: str) -> Page:
+    """The rest of a long backfill goes a piece for each request, as an action on many runs does."""
+    salt = _salt(flow, schedule_id)
+    start, end, cursor, started = read_signed(signed, salt)
+    if request.method == "POST":
+        span = map(datetime.fromisoformat, (start, end))
+        piece = declared(flow).backfill_piece(schedule_id, *span, cursor=cursor)
+        cursor, started = piece.next, started + len(piece.done)
+    rest = cursor and signing.dumps((start, end, cursor, started), salt=salt)
+    title = f"Backfill {_name(flow, schedule_id)}"
+    return Page("backfilling", title, started=started, signed=rest, back=runs)
+
+
+def _salt(flow: str, schedule_id: str) -> str:
+    return f"{__name__} {flow}:{schedule_id}"
 
 
 def _name(flow: str, schedule_id: str) -> str:

@@ -48,10 +48,11 @@ def list_runs(
 
 
 @route("POST", "bulk/count", "view", {200: schemas.Count})
-def count_runs(request: HttpRequest, body: schemas.Piece) -> JsonResponse:
+def count_runs(request: HttpRequest, body: schemas.CountPiece) -> JsonResponse:
     """Root runs only. Give its `as_of` to an action, which then touches only what was counted."""
     with _selecting(body) as selection:
-        return reply({**vars(selection.count(cursor=body.cursor)), "as_of": selection.as_of})
+        count = selection.count(body.action, cursor=body.cursor)
+        return reply({**vars(count), "as_of": selection.as_of})
 
 
 @route("POST", "bulk/cancel", "change", {200: schemas.Progress})

@@ -73,7 +73,7 @@ def unpause_schedule(request: HttpRequest, flow: str, schedule_id: str) -> JsonR
 def backfill(
     request: HttpRequest, flow: str, schedule_id: PathId, body: schemas.Backfill
 ) -> JsonResponse:
-    """Starts a run for each past occurrence in the range that has none, oldest first."""
+    """Starts the runs that the range lacks, oldest first. Repeat it until `next` is null."""
     with blaming("start", InvalidInputError):
-        runs = declared(flow).backfill(schedule_id, body.start, body.end)
-    return reply({"started": [run.id for run in runs]})
+        piece = declared(flow).backfill_piece(schedule_id, body.start, body.end, cursor=body.cursor)
+    return reply({"started": piece.done, "next": piece.next})

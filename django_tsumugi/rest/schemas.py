@@ -138,6 +138,9 @@ class Resume(Repair, Change):
 class Backfill(Request):
     start: AwareDatetime
     end: AwareDatetime
+    cursor: str | None = Field(
+        None, pattern="^[0-9]{1,12}$", description="The `next` of the piece before."
+    )
 
 
 class Filters(BaseModel):
@@ -158,6 +161,12 @@ class Filters(BaseModel):
 class Piece(Filters, extra="forbid"):
     as_of: AwareDatetime | None = None
     cursor: str | None = Field(None, description="The `next` of the piece before.")
+
+
+class CountPiece(Piece):
+    action: Literal["cancel", "resume", "delete"] | None = Field(
+        None, description="Count only the runs that this action would take."
+    )
 
 
 class ActionPiece(Piece):
@@ -193,6 +202,7 @@ class Deleted(BaseModel):
 
 class Backfilled(BaseModel):
     started: list[str]
+    next: str | None = Field(description="The `cursor` of the next piece, or null at the end.")
 
 
 class Problem(BaseModel):

@@ -43,7 +43,7 @@ _DEEDS = {
     "post": "Posted",
     "pause": "Paused",
     "unpause": "Unpaused",
-    "backfill": "Started by a backfill",
+    "backfill": "Backfilled",
     "run_schedule": "Started",
     "upsert_schedule": "Set the schedule",
     "remove_schedule": "Deleted the schedule",

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from celery_tsumugi import InvalidStateError, ResultExpiredError, acting_as
+from celery_tsumugi import InvalidInputError, InvalidStateError, ResultExpiredError, acting_as
 from celery_tsumugi.api import selection
 from celery_tsumugi.engine.cluster import workers
 from celery_tsumugi.errors import StoreUnavailableError
@@ -51,9 +51,14 @@ def test_a_refusal_stops_nothing_and_subflows_go_with_their_roots(rig):
     rig.drain()
     chosen = rig.tsumugi.select()
     assert (chosen.count().count, chosen.count().subflows) == (3, 2)
+    assert [chosen.count(name).count for name in ("cancel", "resume", "delete")] == [2, 0, 1]
+    with pytest.raises(InvalidInputError, match="no action 'stop'"):
+        chosen.count("stop")
+    assert chosen.resume("main").done == []
+    assert list(rig.tsumugi.select(state="RUNNING").delete().refused) == live[::-1]
     rig.clock.now += 1
     progress = chosen.cancel()
-    assert (progress.done, list(progress.refused)) == (live[::-1], [done])
+    assert (progress.done, list(progress.refused)) == (live[::-1], [])
     assert chosen.cancel().done == []
     rig.drain()
     with acting_as("ann"):

@@ -56,7 +56,9 @@ def test_many_are_counted_and_asked_about_first(shop):
         assert "3 runs match" in shop("delete", "--state", "failed", stdin=answer, code=2)
     assert "Resumed 3 runs." in shop("resume", "--error-type", "ZeroDivisionError", stdin="y\n")
     shop("start", "charge", "--input", "[1]", "--delay", 60)
-    assert "Deleted 3 runs; 1 refused." in shop("delete", "--flow", "charge", "--yes", code=1)
+    assert "1 run matches" in shop("cancel", "--flow", "charge", stdin="n\n", code=2)
+    assert "Deleted 3 runs." in shop("delete", "--flow", "charge", "--yes")
+    assert "Deleted 0 runs; 1 refused." in shop("delete", "--state", "scheduled", "-y", code=1)
     assert "Cancelled 1 run." in shop("cancel", "--waiting", "--yes")
     assert "No runs match" in shop("cancel", "--active")
 
@@ -79,11 +81,13 @@ def test_subflows_that_match_are_said_to_be_left_out(shop, memory_rig):
 
 
 def test_schedules(shop, memory_rig):
-    memory_rig.tsumugi.flows["report"].upsert_schedule("daily", cron="@daily", tz="UTC")
+    memory_rig.tsumugi.flows["report"].upsert_schedule("daily", cron="@daily", tz="Europe/Paris")
     shop("pause-schedule", "report", "daily")
     assert "paused" in shop("schedules")
-    assert "report:daily-20251202T000000Z" in shop(
-        "backfill", "report", "daily", "2025-12-01", "2025-12-02"
-    )
+    started = shop("backfill", "report", "daily", "2025-12-01", "2025-12-02").split()
+    assert started[:2] == ["report:daily-20251130T230000Z", "report:daily-20251201T230000Z"]
+    assert "backfill" in shop("actions")
+    assert "is no time" in shop("backfill", "report", "daily", "May", "June", code=2)
+    assert "no schedule" in shop("backfill", "report", "weekly", "2d", "1d", code=2)
     assert "Unpaused" in shop("unpause-schedule", "report", "daily")
     assert "no schedule" in shop("pause-schedule", "report", "weekly", code=2)

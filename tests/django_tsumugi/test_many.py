@@ -2,6 +2,7 @@
 
 import pytest
 
+from celery_tsumugi.api import backfills
 from tests.django_tsumugi.shop import ADMIN, RUNS, Tab, bulk_tab, hidden_of, links_of, text_of
 
 
@@ -36,12 +37,19 @@ def test_it_counts_first_and_goes_in_pieces_over_only_what_it_counted(shop, oper
     assert 'operator Cancelled (tags: {"batch": "7"})' in text_of(operator.get(f"{ADMIN}action/"))
 
 
-def test_a_refusal_does_not_stop_the_rest(shop, operator):
+def test_each_action_counts_only_what_it_can_take(shop, operator, api):
     shop.failed("a"), shop.waiting(), shop.failed("b")
-    text = text_of(all_that_match(operator, "delete", "").submit())
-    assert "Deleted 2 of 3, and 1 refused" in text
-    assert "Run 'approved:waiting' is RUNNING" in text
+    assert "1 run matches" in text_of(all_that_match(operator, "cancel", "").page)
+    assert api("POST", "bulk/count", {"action": "cancel"})["count"] == 1
+    assert "Deleted 2 of 2." in text_of(all_that_match(operator, "delete", "").submit())
     assert [run.id for run in shop.tsumugi.runs()] == ["approved:waiting"]
+
+
+def test_a_refusal_is_shown(shop, operator):
+    shop.waiting()
+    text = text_of(Tab(operator, f"{RUNS}matching/delete/?state=RUNNING").submit())
+    assert "Deleted 0 of 1, and 1 refused" in text
+    assert "Run 'approved:waiting' is RUNNING" in text
 
 
 def test_a_piece_that_is_posted_again_resumes_nothing_twice(shop, operator):
@@ -81,7 +89,6 @@ def test_rest_finds_counts_and_acts(shop, api, many):
 
 def test_the_choice_to_terminate_holds_for_every_piece(shop, operator, many):
     tab = all_that_match(operator, "cancel", "?tag=batch%3D7")
-    assert "counts finished runs too" in text_of(tab.page)
     tab = tab.refused({"grace": "2", "terminate": "on"})
     assert "clear the grace" in text_of(tab.page)
     assert set(states(many)) == {"RUNNING"}
@@ -103,7 +110,25 @@ def test_the_selected_can_be_terminated(shop, operator):
 
 def test_what_filters_nothing_is_not_taken_for_a_filter(shop, operator, api):
     delete = f"{RUNS}matching/delete/"
-    assert "this is every run" in text_of(operator.get(f"{delete}?q=+"))
+    assert "this is every finished run" in text_of(operator.get(f"{delete}?q=+"))
     assert "o filter 'search'" in text_of(operator.get(f"{delete}?search=1041"), 422)
     assert api("GET", "runs?tags=order%3D1041", status=422)["problems"][0]["field"] == "tags"
     assert api("POST", "bulk/count", {"cursor": "x"}, 404)["problems"][0]["field"] == "cursor"
+
+
+def test_a_long_backfill_goes_in_pieces(shop, operator, api, monkeypatch):
+    monkeypatch.setattr(backfills, "_PIECE", 2)
+    shop.remind.upsert_schedule("daily", cron="@daily", tz="UTC")
+    days = {"start": "2025-12-01 00:00", "end": "2025-12-05 00:00"}
+    first = Tab(operator, f"{ADMIN}schedule/remind/daily/backfill/").submit(days)
+    tab = Tab(operator, first.url)
+    assert len(shop.tsumugi.runs()) == 2
+    while "tally" in hidden_of(tab.page):
+        tab = tab.refused({})
+    assert "Finished. Backfilled 5 runs." in text_of(tab.page)
+    assert text_of(operator.get(f"{ADMIN}action/")).count("operator Backfilled") == 1
+
+    body = {"start": "2025-12-05T00:00:00Z", "end": "2025-12-07T00:00:00Z"}
+    first = api("POST", "schedules/remind/daily/backfill", body)
+    rest = api("POST", "schedules/remind/daily/backfill", body | {"cursor": first["next"]})
+    assert (len(first["started"]), len(rest["started"]), rest["next"]) == (1, 1, None)

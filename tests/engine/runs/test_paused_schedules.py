@@ -4,7 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from celery_tsumugi import InvalidInputError, NotFoundError, context
+from celery_tsumugi import InvalidInputError, NotFoundError, acting_as, context
+from celery_tsumugi.api import backfills
 
 HOUR = 3600
 
@@ -67,6 +68,20 @@ def test_a_paused_interval_with_no_runs_counts_from_the_start_of_the_range(rig, 
     report.pause_schedule("s")
     runs = report.backfill("s", hour(-2.5), hour(0))
     assert [run.status().scheduled_for for run in runs] == [hour(n) for n in (-2.5, -1.5, -0.5)]
+
+
+def test_the_pieces_of_a_backfill_keep_an_intervals_step(rig, report, monkeypatch):
+    monkeypatch.setattr(backfills, "_PIECE", 2)
+    report.upsert_schedule("s", cron=timedelta(hours=1))
+    report.pause_schedule("s")
+    with acting_as("ann"):
+        first = report.backfill_piece("s", hour(-3.5), hour(0))
+        rest = report.backfill_piece("s", hour(-3.5), hour(0), cursor=first.next)
+    assert [run_id[-7:-3] for run_id in first.done + rest.done] == ["2030", "2130", "2230", "2330"]
+    assert (len(first.done), rest.next) == (2, None)
+    assert [(a.name, a.subject) for a in rig.tsumugi.actions()] == [("backfill", "report:s")]
+    with pytest.raises(InvalidInputError, match="cursor"):
+        report.backfill_piece("s", hour(-1), hour(0), cursor="soon")
 
 
 def test_removing_a_schedule_ends_its_pause(rig, report):
