@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from celery_tsumugi.model.shape import Kind, NodeShape
     from celery_tsumugi.model.states import NodeState, RunState
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ActionStatus",
