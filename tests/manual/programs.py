@@ -48,7 +48,7 @@ def worker_of(page, programs, folder):
 
     ``programs`` is the ``bin`` folder of a virtualenv. Gives the page's other examples.
     """
-    module, *rest = (block.code for block in python_blocks(page))
+    module, *rest = (block.code for block in python_blocks(page) if not block.is_fragment)
     name = re.match(r"# (\w+\.py)\n", module)[1]
     shell = "".join(block.code for block in blocks(page, "sh"))
     command = shlex.split(re.search(r"^celery -A \w+ worker", shell, re.MULTILINE)[0])
