@@ -509,6 +509,8 @@ class Request(request.Request):  # type: ignore[misc]
     def set_arguments(self, args: Any, kwargs: Any) -> None:
         """For the hooks that Celery calls in this process. The properties are read-only."""
         self._args, self._kwargs = args, kwargs
+        self.request_dict.update(args=args, kwargs=kwargs)
+        self.__dict__.pop("_context", None)
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
         self._already_cancelled = True

@@ -29,6 +29,7 @@ def received(app: Celery, message: Message, made: Publication) -> Kept:
         # On the way they would have become copies, of JSON's types.
         request |= json.loads(json.dumps(added))
     properties = {k: v for k, v in options.items() if v is not None and k not in _NOT_PROPERTIES}
+    properties.setdefault("priority", 0)
     exchange, routing_key = destinations.address(options)
     request.update(
         embed,
@@ -38,7 +39,7 @@ def received(app: Celery, message: Message, made: Publication) -> Kept:
         delivery_info={
             "exchange": exchange,
             "routing_key": routing_key,
-            "priority": properties.get("priority", 0),
+            "priority": properties["priority"],
             "redelivered": False,
         },
         is_eager=False,

@@ -22,6 +22,8 @@ from celery_tsumugi.model.messages import Entry
 
 ARGUMENT = "self"
 ADVANCE = "tsumugi.advance"
+# Marks the request of a node whose process has ended, once it has the real arguments.
+LOST_NODE = "tsumugi_lost_node"
 # Begins the `origin` that an override is given. That is taken off when the message becomes a
 # node's, so if it reaches a worker, the override has sent the message some other way.
 _STRAY = "tsumugi node "

@@ -3,7 +3,7 @@
 A real message would not do: there may be none yet, and a worker may need the context before it has
 left. The *sample* is a call of our own task's ``apply_async``, so it passes every patch, signal and
 ``amqp`` class. What those add is the caller's, except for what belongs to one message: the time,
-the message's own names, and whatever is different in a second sample.
+the message's own names, and whatever is different in a second sample, which has other arguments.
 """
 
 import json
@@ -31,8 +31,10 @@ logger = logging.getLogger("celery_tsumugi")
 # A header's name, and for one that is a dict, the key of one entry.
 Place = tuple[str, ...]
 Sample = dict[Place, Any]
-Make = Callable[[Celery, str], Mapping[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Make = Callable[[Celery, str, Arguments], Mapping[str, Any]]
 
+_SAMPLE = "sample"
 _MAX_SIZE = 16_384
 _MAX_KNOWN = 1000
 # A trace's header names a new span in each message, beside the id that they share.
@@ -44,14 +46,24 @@ _CELERYS = CELERY_HEADERS - {"headers"}
 _known: set[Place] = set()
 
 
+class _AnyName(dict[str, Any]):
+    """Keyword arguments that have whichever one a handler looks for."""
+
+    def __missing__(self, name: str) -> str:
+        return _SAMPLE
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name]
+
+
 def context_of_caller(app: Celery, *, is_sent: bool, without: Collection[str]) -> dict[str, Any]:
     """Unless the run's messages are sent, no signal fires, as for Celery's eager calls."""
     if not (calls.is_hooked(app) if is_sent else has_own_amqp(app)):
         return {}
     make = _published if is_sent else _created
-    found = _sample(app, make, without)
+    found = _sample(app, make, without, ((), {}))
     if not found.keys() <= _known:
-        second = _sample(app, make, without)
+        second = _sample(app, make, without, ((_SAMPLE,), _AnyName({_SAMPLE: _SAMPLE})))
         found = {
             place: value
             for place, value in found.items()
@@ -68,7 +80,7 @@ def context_of_caller(app: Celery, *, is_sent: bool, without: Collection[str]) -
     return context
 
 
-def _published(app: Celery, task_id: str) -> Mapping[str, Any]:
+def _published(app: Celery, task_id: str, arguments: Arguments) -> Mapping[str, Any]:
     seen: list[Mapping[str, Any]] = []
     # Celery uses no more of a producer and a router than this. A route's headers are not wanted.
     producer = SimpleNamespace(
@@ -77,19 +89,19 @@ def _published(app: Celery, task_id: str) -> Mapping[str, Any]:
     )
     router = SimpleNamespace(route=lambda options, *_: {**options, "queue": Queue(ADVANCE)})
     app.tasks[ADVANCE].apply_async(
-        (), {}, task_id=task_id, producer=producer, router=router, add_to_parent=False
+        *arguments, task_id=task_id, producer=producer, router=router, add_to_parent=False
     )
     return seen[0] if seen else {}
 
 
-def _created(app: Celery, task_id: str) -> Mapping[str, Any]:
-    return dict(app.amqp.create_task_message(task_id, ADVANCE, (), {}).headers)
+def _created(app: Celery, task_id: str, arguments: Arguments) -> Mapping[str, Any]:
+    return dict(app.amqp.create_task_message(task_id, ADVANCE, *arguments).headers)
 
 
-def _sample(app: Celery, make: Make, without: Collection[str]) -> Sample:
+def _sample(app: Celery, make: Make, without: Collection[str], arguments: Arguments) -> Sample:
     """Gives the values that hooks have added, as JSON, less those that are plainly a message's."""
     task_id, began = uuid(), time.time()
-    headers, ended = make(app, task_id), time.time()
+    headers, ended = make(app, task_id, arguments), time.time()
     skipped = {*_CELERYS, *AMQP.as_task_v2(app.amqp, task_id, ADVANCE).headers, *without}
     added: Sample = {}
     for name, value in headers.items():

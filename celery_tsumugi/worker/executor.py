@@ -49,8 +49,8 @@ from celery_tsumugi.worker.tracing import Traced, TracerOf
 from celery_tsumugi.worker.turns import Turn
 from celery_tsumugi.worker.workloads import Workload
 
-# A callback that is slow in an outcome's commit is interrupted well within this time.
-_TIME_FOR_CALLBACKS = 5 * CHECK_INTERVAL
+# A callback that is slow in an outcome's commit is interrupted within this time.
+_TIME_FOR_CALLBACKS = 1.8 * CHECK_INTERVAL
 
 
 class Delivery:
@@ -220,7 +220,9 @@ class Delivery:
     def _leave(self) -> None:
         """Sends what this process holds and will not run."""
         work, are_short = self._work, not self._turn.has_met_slow_body
-        may_share = self._turn.can_carry(self._task.name)
+        # If one body uses a process up, each of the rest needs a process of its own.
+        is_used_up = compat.is_process_used_up() and not work.hand.is_carried
+        may_share = self._turn.can_carry(self._task.name) and not is_used_up
 
         def rule(draft: Draft) -> None:
             for node, outcome in work.succeeded:

@@ -264,10 +264,10 @@ class NodeRequest(compat.Request):
         self._own_ended_well = work.own_ended_well
         if work.running and not work.is_own:
             self._blamed = blamed = losses.stand_in(runtime, self, work.running, work.arguments)
-            blamed._is_node = True
+            blamed._is_node = blamed.request_dict[message_format.LOST_NODE] = True
             return
         self._blamed = self if work.running else None
-        sent = self.request_dict["kwargs"]
+        sent, self.request_dict[message_format.LOST_NODE] = self.request_dict["kwargs"], True
         self.set_arguments(*message_format.with_additions(sent, *work.arguments))
 
     def _announce(self, handle: Handling, loss: Failure | None) -> None:

@@ -70,6 +70,13 @@ class Carried:
     task: Task
     token: str
 
+    # It is among the active requests as long as its carrier is.
+    def __eq__(self, other: object) -> bool:
+        return other is self.carrier
+
+    def __hash__(self) -> int:
+        return hash(self.carrier)
+
     def terminate(self, pool: Any, signal: Any = None) -> None:
         self.carrier.terminate_if(partial(_is_running, self.token), pool, signal)
 

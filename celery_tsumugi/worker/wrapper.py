@@ -93,10 +93,14 @@ def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -
         if calls.is_overridden(task):
             _undo_changes(attempt, signature)
         signature.apply_async = lambda: setattr(attempt, "retry", signature)
-    elif message_format.is_node(signature.kwargs):
+    elif message_format.is_node(signature.kwargs) or _is_of_lost_node(*args, **kwargs):
         # From the main process, for `retry_on_worker_lost`; the death report covers it.
         signature.apply_async = lambda: None
     return signature
+
+
+def _is_of_lost_node(request: Any = None, *_: Any, **__: Any) -> bool:
+    return bool(getattr(request, message_format.LOST_NODE, False))
 
 
 def _undo_changes(attempt: Attempt, signature: Any) -> None:

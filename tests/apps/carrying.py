@@ -47,7 +47,7 @@ def note_failure(sender, task_id, exception, args, **_):
 
 
 def note_revoke(request, terminated, **_):
-    kit.record("task_revoked", request.id, terminated)
+    kit.record("task_revoked", request.id, terminated, list(request.args))
 
 
 def _nothing(number=None):
@@ -88,6 +88,13 @@ def acts(what=None):
         kit.pass_gate(what)
 
 
+@app.task(name="dies_once", retry_on_worker_lost=True, default_retry_delay=0)
+def dies_once(what=None):
+    kit.record("dies_once", what)
+    if what and len(kit.effects("dies_once", what)) == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def declare_chain(name, *tasks, **options):
     @tsumugi.flow(name=name)
     def flow(f):
@@ -119,6 +126,7 @@ def wide(f):
 
 declare_chain("chain", first, acts, acts, acts)
 declare_chain("inlined", acts, acts, acts, inline=True)
+declare_chain("retried", dies_once, dies_once, inline=True)
 declare_chain("long", *[acts] * 12, inline=True)
 declare_chain("seen", routed, routed, inline=True)
 declare_chain("delayed", first, app.task(name="postponed")(_nothing), inline=True)

@@ -116,6 +116,15 @@ def test_a_killed_node_stalls_alone_and_gets_the_blame(c, name, value, node_id):
     assert failures == [("acts", ["die"], run.node(node_id).task_id, "WorkerLostError")]
 
 
+@pytest.mark.parametrize("node_id", "01")
+def test_retry_on_worker_lost_sends_nothing_beside_the_run(c, node_id):
+    what = f"in {node_id}"
+    c.tsumugi.start("retried", {node_id: what}).wait(60)
+    # A task that Celery had sent would come before this one.
+    c.first.delay().get(60)
+    assert len(c.kit.effects("dies_once", what)) == 2
+
+
 def test_monitors_see_each_node_once_and_in_time(c):
     with task_events(c) as events:
         run = c.tsumugi.start("chain", {"0": 7, "2": "watched"})
@@ -130,6 +139,8 @@ def test_monitors_see_each_node_once_and_in_time(c):
         eventually(lambda: seen()[0, "task-succeeded"] and seen()[2, "task-started"])
         [[active]] = c.app.control.inspect(timeout=60, limit=1).active().values()
         assert (active["id"], active["name"]) == (ids[2], "acts")
+        [known] = c.app.control.inspect(timeout=60, limit=1).query_task(ids[2]).values()
+        assert known[ids[2]][0] == "active"
         c.kit.open("watched")
         run.wait(60)
         # It follows whatever the main process has to say of the message.
@@ -173,7 +184,7 @@ def test_terminate_hits_the_node_that_it_names_and_no_other(c):
     revoke(c, task_id := run.node("2").task_id, terminate=True)
     settle(run)
     assert list(states(run).values()) == ["COMPLETED", "COMPLETED", "CANCELLED", "SKIPPED"]
-    assert eventually(lambda: c.kit.effects("task_revoked", task_id)) == [(True,)]
+    assert eventually(lambda: c.kit.effects("task_revoked", task_id)) == [(True, ["never"])]
     assert c.kit.effects("task_revoked", run.node("0").task_id) == []
 
 

@@ -433,3 +433,19 @@ def test_a_body_that_would_start_late_gets_a_message_and_so_its_whole_time(
     assert (len(rig.broker.kept), rig.queued) == (1, ["b"])
     rig.drain()
     assert (run.status().state, run.node("b").attempts) == ("COMPLETED", 1)
+
+
+@pytest.mark.parametrize(("limit", "queued"), [(3, []), (1, ["b"])])
+def test_callbacks_need_a_message_only_under_a_very_short_time_limit(rig, limit, queued):
+    @rig.task(time_limit=limit)
+    def limited(value=None):
+        pass
+
+    @rig.flow
+    def flow(f):
+        f.node("b", limited, after=[f.node("a", limited)], input=lambda i, d: Args(1), inline=True)
+
+    flow.start()
+    rig.deliver(limits=(limit, None))
+    rig.advance()
+    assert rig.queued == queued

@@ -34,7 +34,7 @@ def test_it_kills_the_runs_tasks_and_no_other(new_cluster):
         assert (settle(run).state, run.node(node_id).state) == ("CANCELLED", "CANCELLED")
         eventually(lambda pid=pid: is_gone(pid))
         task_id = run.node(node_id).task_id
-        assert eventually(lambda i=task_id: c.kit.effects("task_revoked", i)) == [(True,)]
+        assert eventually(lambda i=task_id: c.kit.effects("task_revoked", i)) == [(True, ["a"])]
     c.kit.open("b")
     other.wait(60)
     assert ran(c, other) == ["0", "1", "2"]
