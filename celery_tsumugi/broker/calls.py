@@ -361,6 +361,9 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
         origin = options.pop("origin") if isinstance(options.get("origin"), _Origin) else None
         if call := _find(name, origin, kwargs, args):
             options |= zip(("countdown", "eta", "task_id", "producer"), more, strict=False)
+            if not (kwargs or options.get("kwargsrepr")):
+                # Celery would take a tenth of the whole call to find that.
+                options["kwargsrepr"] = "{}"
             plain = args if isinstance(args, tuple) else list(args or ())
             send = partial(original, app, name, plain, dict(kwargs or {}))
             return call.send_task(send, app, options)

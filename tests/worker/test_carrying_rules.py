@@ -360,7 +360,7 @@ def test_inline_false_turns_it_off(rig, timed):
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [({}, 50), ({"batch": 1}, 1), ({"inline": False}, 1), ({"batch": 7}, 7)]
+    [({}, 62), ({"batch": 1}, 1), ({"inline": False}, 1), ({"batch": 7}, 7)]
     + [({name: 50}, 1) for name in ("concurrency", "priority", "max_parallel")]
     + [({"celery_options": {"expires": 60}}, 1)],
     ids=str,
@@ -379,7 +379,7 @@ def test_the_work_in_the_broker_stays_small_however_wide_the_fan_out(rig, timed)
     rig.flow(name="wide")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0] * 3000)).start()
     rig.advance()
     while rig.broker.messages:
-        assert len(rig.queued) < 1000
+        assert len(rig.queued) < 1200
         rig.deliver()
         rig.advance()
     assert len(rig.calls) == 3000

@@ -30,6 +30,7 @@ from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.packing import UNREADABLE
 from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.shape import NodeShape
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import Cell, Range
 
@@ -223,7 +224,21 @@ def _needed_later(draft: Draft, node: NodeRecord) -> Iterator[Cell]:
         if any(declared.reads_values(draft, run, successor) for successor in next_ones):
             yield keys.run(run.id, "input")
         joins = [successor for successor in successors if len(successor.after) > 1]
-        yield from (keys.joined(run.id, join.id) for join in joins[:_JOINS_FETCHED])
+        for join in joins[:_JOINS_FETCHED]:
+            yield from _for_join(draft, node, join)
     else:
         yield keys.run(run.id, "open")
         yield keys.run(run.id, "failed")
+
+
+def _for_join(draft: Draft, node: NodeRecord, join: NodeShape) -> Iterator[Cell]:
+    """If the node is known to be the last of a few, its outcome's commit will decide the join."""
+    run, count = node.run, len(join.after)
+    yield (cell := keys.joined(run.id, join.id))
+    is_known = count <= _JOINS_FETCHED and cell in draft.data.known
+    is_last = is_known and draft.counters.value(cell, count, exact=False) == 1
+    if is_last and declared.reads_values(draft, run, join):
+        yield keys.run(run.id, "input")
+        for other in join.after:
+            if other != node.id:
+                yield from (keys.node(run.id, other), keys.result(run.id, other))
