@@ -78,7 +78,10 @@ class Turn:
         for node, is_wanted, is_next in offers:
             seconds = self._durations.expected(node.task)
             is_alone = not (chosen or others_wait)
-            fits = spent + seconds <= (left if is_alone else min(left, HOLD))
+            # It may end a little after the turn, if most of it lies within.
+            fits = (
+                seconds <= min(2 * left, TURN) if is_alone else spent + seconds <= min(left, HOLD)
+            )
             # A task that asks to be sent again may want another worker.
             is_again = self._last is not None and self._last.ref == node.ref
             is_short = fits and self._worker.is_automatic and not is_again
