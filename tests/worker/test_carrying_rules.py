@@ -1,4 +1,4 @@
-"""Nodes that ride on another's message, because they ask for it or are short."""
+"""Nodes that ride on another's message, by `inline` and `batch`."""
 
 import sys
 from functools import partial
@@ -132,7 +132,8 @@ def test_a_spawned_process_makes_no_batches(rig):
     rig.start(rig.echo)
     rig.drain()
     rig.flow(name="wide")(lambda f: f.fan_out("each", rig.echo, over=lambda i, d: [0] * 9)).start()
-    assert max(map(len, sent(rig))) == 1
+    rig.drain()
+    assert {len(message.entries) for message in rig.broker.sent} == {1}
 
 
 def test_a_thread_whose_body_exits_sends_the_rest_of_its_batch(rig):
@@ -297,110 +298,6 @@ def test_a_batch_is_split_by_its_childrens_queues(rig):
     batch(rig, rig.echo, 4, queue=lambda n, i, d: f"q{n % 2}")
     rig.advance()
     assert [(m.queue, len(m.entries)) for m in rig.broker.messages] == [("q0", 2), ("q1", 2)]
-
-
-@pytest.fixture
-def timed(rig):
-    """A task that takes the seconds that it is given, on a worker that knows it to be short."""
-
-    @rig.task
-    def timed(seconds=0):
-        rig.calls.append(context().node_id)
-        rig.clock.now += seconds
-
-    rig.is_automatic = True
-    rig.start(timed)
-    rig.drain()
-    del rig.calls[:], rig.broker.sent[:]
-    return timed
-
-
-def line(rig, task, seconds, **options):
-    @rig.flow(name=f"line{len(rig.tsumugi.flows)}")
-    def flow(f):
-        last = []
-        for number, each in enumerate(seconds):
-            last = [f.node(number, task, after=last, input=Args(each), **options)]
-
-    return flow.start()
-
-
-def sent(rig):
-    rig.drain()
-    ids = [[entry.node_id for entry in message.entries] for message in rig.broker.sent]
-    del rig.broker.sent[:]
-    return ids
-
-
-def test_a_node_is_carried_once_its_task_is_known_to_be_short(rig, timed):
-    @rig.flow
-    def flow(f):
-        f.node("new", rig.echo, after=[f.node("known", timed)])
-
-    flow.start()
-    assert sent(rig) == [["known"], ["new"]]
-    flow.start()
-    assert sent(rig) == [["known"]]
-
-
-def test_a_process_goes_back_to_the_broker_after_its_turn(rig, timed):
-    line(rig, timed, [0.009] * 25)
-    assert sent(rig) == [["0"], ["11"], ["22"]]
-
-
-def test_a_task_that_has_become_slow_is_sent_until_it_is_short_again(rig, timed):
-    line(rig, timed, [0, 60] + [0] * 20)
-    assert [int(node_id) for (node_id,) in sent(rig)] == [0, *range(2, 15)]
-
-
-def test_inline_false_turns_it_off(rig, timed):
-    line(rig, timed, [0, 0], inline=False)
-    assert sent(rig) == [["0"], ["1"]]
-
-
-@pytest.mark.parametrize(
-    ("options", "most"),
-    [({}, 62), ({"batch": 1}, 1), ({"inline": False}, 1), ({"batch": 7}, 7)]
-    + [({name: 50}, 1) for name in ("concurrency", "priority", "max_parallel")]
-    + [({"celery_options": {"expires": 60}}, 1)],
-    ids=str,
-)
-def test_short_children_share_messages_unless_something_forbids_it(rig, timed, options, most):
-    @rig.flow
-    def flow(f):
-        f.fan_out("each", timed, over=lambda i, d: [0] * 700, **options)
-
-    run = flow.start()
-    assert max(map(len, sent(rig))) == most
-    assert (run.status().state, len(set(rig.calls)), len(rig.calls)) == ("COMPLETED", 700, 700)
-
-
-def test_the_work_in_the_broker_stays_small_however_wide_the_fan_out(rig, timed):
-    rig.flow(name="wide")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0] * 3000)).start()
-    rig.advance()
-    while rig.broker.messages:
-        assert len(rig.queued) < 1200
-        rig.deliver()
-        rig.advance()
-    assert len(rig.calls) == 3000
-
-
-def test_the_rest_of_a_batch_goes_to_other_processes_after_a_slow_child(rig, timed):
-    rig.flow(name="some")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0.05] * 4)).start()
-    rig.deliver()
-    assert (rig.calls, len(rig.broker.messages)) == (["each:0"], 3)
-
-
-@pytest.mark.parametrize(("seconds", "messages"), [(0, [["top"]]), (0.03, [["top"], ["r"]])])
-def test_branches_share_a_process_only_if_they_are_very_short(rig, timed, seconds, messages):
-    @rig.flow
-    def flow(f):
-        top = f.node("top", timed, input=Args(seconds))
-        f.node("end", timed, after=[f.node(side, timed, after=[top]) for side in "lr"])
-
-    flow.start()
-    assert sent(rig) == messages
-    assert sorted(rig.calls) == ["end", "l", "r", "top"]
 
 
 def test_what_the_main_process_has_handed_back_is_not_sent_twice(rig):
