@@ -147,6 +147,13 @@ def test_waiting_tells_a_timeout_from_a_cancel(cli):
     cli("start", "approval", "--id", name, "--wait", code=3)
 
 
+def test_terminate_takes_no_grace(cli):
+    run = cli.start("approval")
+    assert "without a grace" in cli("cancel", run.id, "--terminate", "--grace", 5, code=2).stderr
+    cli("cancel", run.id, "--terminate")
+    assert run.status().actions[-1].details == {"terminate": True}
+
+
 def test_watch_outlasts_an_outage(cli, monkeypatch):
     run, status, outages = cli.start("echo"), Run.status, [StoreUnavailableError("gone")] * 2
 
