@@ -100,7 +100,9 @@ class CanvasChecks:
             view.links_owed[node.id] += header.kind == "group" and header.state in FAILED
         elif node.state in ("FAILED", "STALLED") and "link_error" in callbacks:
             is_sent = any(errback["task"] == "sent" for errback in callbacks["link_error"])
-            has_raised = node.error.type == "PartError"
+            # A body that is late by itself raises too, so the tracer calls its errbacks.
+            is_late = node.error.type == "AttemptTimeoutError" and node.blame.fault == "handled"
+            has_raised = node.error.type == "PartError" or is_late
             view.links_owed[node.id] += is_sent or not has_raised
             if has_raised and any(each["task"] == "called" for each in callbacks["link_error"]):
                 self.check(self._called[node.task_id], "its errback was not called:", name)
@@ -175,7 +177,10 @@ class CanvasChecks:
         if node.work_done:
             wanted = ["SUCCESS"]
         elif node.state == "SKIPPED" and not node.upstream_failed:
-            wanted = ["PENDING", "PROGRESS", "RETRY"] if node.attempts else ["PENDING"]
+            # The last step of a replacement has the id of the replaced task, and as in Celery
+            # keeps what that has stored.
+            has_run = any(n.attempts and n.task_id == node.task_id for n in view.nodes.values())
+            wanted = ["PENDING", "PROGRESS", "RETRY"] if has_run else ["PENDING"]
             # Only a resume has failures forgotten, and the retry of a workflow's step is none.
             wanted += _BAD if _root(view, node).awaited or not node.role else ()
         else:

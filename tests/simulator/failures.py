@@ -75,5 +75,8 @@ def check_end(monitor, view):
         monitor.world.tally["runs that failed fast"] += 1
     cancelled = [n for n in view.nodes.values() if n.state == "CANCELLED"]
     actual = sum(bool(node.fan_out or node.is_detached) for node in cancelled)
+    # Those of its completed subflows count too.
+    below = (monitor.memory.text(keys.failed_below(run.id, node_id)) for node_id in view.nodes)
+    actual += sum(int(counts.split()[1]) for counts in below if counts)
     counted = int(monitor.memory.text(keys.run(run.id, "cancelled children")) or 0)
     check(actual == counted, run.id, "has", actual, "cancelled children and counts", counted)
