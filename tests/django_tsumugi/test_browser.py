@@ -91,6 +91,8 @@ def start(page, flow):
     page.get_by_role("link", name="Start a run").click()
     page.get_by_role("link", name=flow).click()
     page.get_by_label("Customer").fill("Eri")
+    # A field can be there before the page's deferred script has run.
+    page.wait_for_load_state()
 
 
 def test_start_watch_it_fail_read_the_traceback_resume_and_see_it_complete(page):
@@ -231,6 +233,7 @@ def test_from_the_overview_to_a_charge_that_did_go_through(page):
     page.get_by_role("link", name=run_id).click()
     page.get_by_role("link", name="Resume", exact=True).click()
     expect(page.locator("#plan")).not_to_contain_text("reserve")
+    page.wait_for_load_state()
     page.get_by_label("Also redo").select_option("reserve")
     expect(page.locator("#plan")).to_contain_text("reserve")
     page.get_by_role("link", name="Go back").click()
@@ -249,6 +252,7 @@ def test_all_that_match_goes_on_after_a_lost_piece_and_ends_by_itself(page):
     page.goto("run/?tag=batch%3D7")
     page.get_by_role("link", name="Cancel all").click()
     expect(page.locator("#tally")).to_contain_text("105 runs match")
+    page.wait_for_load_state()
     expect(page.locator("#broken")).to_be_hidden()
     page.route(page.url, lambda route: route.fulfill(status=503), times=1)
     page.get_by_role("button", name="Cancel them").click()
