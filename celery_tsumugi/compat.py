@@ -651,8 +651,11 @@ class _TaskAllowance:
 _allowance = _TaskAllowance()
 
 
-def count_extra_tasks() -> None:
-    """Is called in a new pool process. billiard has no other way to have one replaced in time."""
+def take_over_task_limit() -> None:
+    """Makes a new pool process count carried nodes against its ``max_tasks_per_child``.
+
+    billiard counts only messages, and has no hook through which a process can ask to be replaced.
+    """
     worker = getattr(current_process(), "_target", None)
     if isinstance(worker, billiard_pool.Worker) and worker.maxtasks is not _allowance:
         _allowance.tasks, _allowance.kibibytes = worker.maxtasks, worker.max_memory_per_child
@@ -699,7 +702,7 @@ def is_one_process(pool_class: type) -> bool:
 
 
 def is_gevent(pool: Any) -> bool:
-    """And one that can kill a task, as it can from Celery 5.5."""
+    """Whether it is a gevent pool that can kill a task. Those before Celery 5.5 cannot."""
     return "_pool_map" in vars(pool) and type(pool).__module__ == "celery.concurrency.gevent"
 
 

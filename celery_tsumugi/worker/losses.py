@@ -5,7 +5,6 @@ it gets a request that stands in for the message which that node never had. Cele
 it then calls the right hooks, and sends the right signals and events.
 """
 
-import logging
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,8 +24,6 @@ from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.retries import no_retries
 from celery_tsumugi.scheduler.session import Session
 from celery_tsumugi.worker.scratchpads import Hand, Note
-
-logger = logging.getLogger("celery_tsumugi")
 
 # The hooks in this process get no more of a chord's list.
 _ITEMS = 1000
