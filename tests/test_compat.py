@@ -1,4 +1,4 @@
-"""`compat.py` holds all that is private to Celery and its libraries, and checks that it exists."""
+"""`compat` holds all that is private to Celery and its libraries, and checks that it exists."""
 
 import ast
 import importlib
@@ -94,8 +94,9 @@ def test_no_other_module_uses_a_private_name_or_patches_a_library():
         namespace = vars(importlib.import_module(name)) if has_classes else {}
         if names := set(offences(source, namespace)):
             found[name] = names
-    assert {"_orig_run", "_announce_revoked"} <= found.pop("celery_tsumugi.compat")
-    assert found == {}
+    assert "_orig_run" in found["celery_tsumugi.compat.tasks"]
+    assert "_announce_revoked" in found["celery_tsumugi.compat.requests"]
+    assert {m: found[m] for m in found if not m.startswith("celery_tsumugi.compat.")} == {}
 
 
 @pytest.mark.parametrize(

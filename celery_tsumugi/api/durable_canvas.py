@@ -21,7 +21,7 @@ from celery_tsumugi.runtime import Runtime
 
 _RUNTIME = "_tsumugi_runtime"
 # Between a caller and us stand `delay()`, `__call__` and their like.
-_PASSING_ON = "celery.canvas", "celery.local", compat.__name__, __name__
+_PASSING_ON = "celery.canvas", "celery.local", compat.canvases.__name__, __name__
 _CELERY = "celery", "kombu"
 # Set while Celery applies the parts of a canvas that is left to it.
 _is_left: ContextVar[bool] = ContextVar("tsumugi_canvas_is_left", default=False)

@@ -23,6 +23,7 @@ from celery_tsumugi.worker import (
     advance,
     observing,
     receiving,
+    recycling,
     requests,
     revocations,
     scratchpads,
@@ -51,7 +52,7 @@ def join(runtime: ClusterRuntime) -> None:
         running = compat.running_app()
         if running is app or (running.main == app.main and not hasattr(running, _RECEIVER)):
             _patch_tasks(runtime, running)
-            compat.take_over_task_limit()
+            recycling.take_over_task_limit()
             # Such a copy has made its tracers before it had our task.
             compat.tracer_of(running.tasks[message_format.ADVANCE])
 

@@ -33,7 +33,7 @@ from celery_tsumugi.model.outcomes import Backend, Lost, Outcome, Succeeded, Tim
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import observing, tracing, turns
+from celery_tsumugi.worker import observing, recycling, tracing, turns
 from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.observing import AlreadyReported
 from celery_tsumugi.worker.pool import (
@@ -221,7 +221,7 @@ class Delivery:
         """Sends what this process holds and will not run."""
         work, are_short = self._work, not self._turn.has_met_slow_body
         # If one body uses a process up, each of the rest needs a process of its own.
-        is_used_up = compat.is_process_used_up() and not work.hand.is_carried
+        is_used_up = recycling.is_process_used_up() and not work.hand.is_carried
         may_share = self._turn.can_carry(self._task.name) and not is_used_up
 
         def rule(draft: Draft) -> None:

@@ -182,8 +182,7 @@ class NodeRequest(compat.Request):
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> None:
         def handle(request: NodeRequest) -> None:
-            # This `super()` is that of ``request``, which may stand in for a carried node.
-            super().on_failure(exc_info, send_failed_event, return_ok)
+            request._pass_on_failure(exc_info, send_failed_event, return_ok)
 
         error = compat.exception_in(exc_info)
         if self.entries and isinstance(error, NotNeeded):
@@ -206,6 +205,9 @@ class NodeRequest(compat.Request):
         else:
             is_loss = bool(self.entries) and isinstance(error, WorkerLostError | SystemExit)
             self._died(lost, handle, failure if is_loss else None)
+
+    def _pass_on_failure(self, *how: Any) -> None:
+        super().on_failure(*how)
 
     def on_cancelled(self, handle: Handling) -> None:
         if self.dispatch_ids:

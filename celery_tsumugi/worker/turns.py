@@ -19,7 +19,7 @@ from celery_tsumugi.model.messages import Kept
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.scheduler import retries
 from celery_tsumugi.scheduler.core import Scheduler
-from celery_tsumugi.worker import revocations
+from celery_tsumugi.worker import recycling, revocations
 from celery_tsumugi.worker.pool import WorkerInfo, first_limits
 
 # In seconds. After a turn, other messages get theirs.
@@ -48,12 +48,12 @@ class Turn:
 
     def goes_on(self) -> bool:
         is_in_time = self._elapsed() < self._ends_at
-        return is_in_time and not retries.is_stopping() and not compat.is_process_used_up()
+        return is_in_time and not retries.is_stopping() and not recycling.is_process_used_up()
 
     def note(self, node: NodeRecord, seconds: float, *, others_wait: bool) -> None:
         """Is called after each body."""
         if self._last:
-            compat.count_extra_task()
+            recycling.count_extra_task()
         self._last = node
         if self._worker.is_automatic:
             self._durations.note(node.task, seconds)
