@@ -135,6 +135,8 @@ class StateFields(Record):
     is_ending: bool = stored("ed", False, until=_FINISHED)
     # It is a canvas's task that has got its result from an operator, and has yet to end with it.
     is_marked: bool = stored("mk", False, until=_FINISHED)
+    # It was reopened, and Celery's result backend has yet to forget its failure.
+    shows_failure: bool = stored("sf", False)
     # How often it was reopened after Celery had revoked its message.
     revocations: int = stored("rv", 0)
 
@@ -167,6 +169,8 @@ class CanvasFields(Record):
     # It is a link or an errback, which its parent does not wait for; or it is one or lies below.
     is_detached: bool = stored("dt", False)
     is_aside: bool = stored("as", False)
+    # Its canvas is a flow's node, a child or a step, and not what its run was started for.
+    is_embedded: bool = stored("em", False)
 
 
 class BlameFields(Record):

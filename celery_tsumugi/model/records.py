@@ -197,6 +197,11 @@ class NodeRecord(
         return self.role is not None and self.kind is Kind.TASK
 
     @property
+    def is_runs_own_task(self) -> bool:
+        """It is a task of the canvas that its run was started for."""
+        return self.is_canvas_task and not self.is_embedded
+
+    @property
     def holds_canvas(self) -> bool:
         """The children that it waits for are parts of a canvas."""
         return self.kind in CONTAINERS or self.role is not None or self.is_replaced

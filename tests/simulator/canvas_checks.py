@@ -72,6 +72,8 @@ class CanvasChecks:
             view.done.discard(node.id)
         if node.state == "RUNNING" and not (before and before.state == "RUNNING"):
             self._check_claim(view, node, name)
+        if before and before.shows_failure and not (node.shows_failure or node.finished):
+            self._check_forgotten(view, node)
         succeeded = node.work_done and not (before and before.work_done)
         ended = node.finished and not (before and before.finished) and not node.work_done
         if node.role and (succeeded or (ended and node.state == "SKIPPED" and node.halts)):
@@ -108,14 +110,17 @@ class CanvasChecks:
                 self.check(self._called[node.task_id], "its errback was not called:", name)
 
     def run_began(self, view):
-        """What a resume is to run again must no longer show as failed."""
         view.began_at = self.monitor.world.now
         for node in view.nodes.values():
-            entry = node.kind == "task" and self.results.entries.get(node.task_id)
-            is_redone = not (view.nodes[node.declared_id].finished or node.is_aside)
-            if entry and is_redone and entry.status in _BAD:
-                is_late = entry.at > view.ended_at.get(node.id, 0)
-                self.check(is_late, "a stale failure after a resume:", view.record.id, node.id)
+            if node.is_runs_own_task and not (view.nodes["main"].finished or node.is_aside):
+                self._check_forgotten(view, node)
+
+    def _check_forgotten(self, view, node):
+        """What is to run again must no longer show as failed."""
+        entry = self.results.entries.get(node.task_id)
+        if entry and entry.status in _BAD:
+            is_late = entry.at > view.ended_at.get(node.id, 0)
+            self.check(is_late, "a stale failure after a resume:", view.record.id, node.id)
 
     def check_end(self, view, node, name):
         if node.kind == "task":
@@ -181,8 +186,6 @@ class CanvasChecks:
             # keeps what that has stored.
             has_run = any(n.attempts and n.task_id == node.task_id for n in view.nodes.values())
             wanted = ["PENDING", "PROGRESS", "RETRY"] if has_run else ["PENDING"]
-            # Only a resume has failures forgotten, and the retry of a workflow's step is none.
-            wanted += _BAD if _root(view, node).awaited or not node.role else ()
         else:
             wanted = {"CANCELLED": ["REVOKED"], "SKIPPED": _BAD}.get(node.state, ["FAILURE"])
             # Its body has raised while the run was being cancelled.
@@ -191,11 +194,6 @@ class CanvasChecks:
             # It was cancelled before a resume that starts over had had its success forgotten.
             if view.began_at < view.resumed_at and entry and entry.at < view.resumed_at:
                 wanted = [*wanted, "SUCCESS"]
-            top = view.nodes[node.declared_id]
-            # A resume has reopened the flow's node, which then was not wanted or was stopped.
-            if view.record.epoch and view.record.shape.is_flow and top is not node:
-                is_passed_over = view.ended_at.get(node.id, 0) < view.resumed_at
-                wanted = [*wanted, *["PENDING"] * (is_passed_over and top.id in view.reopened)]
         self.check(status in wanted, name, "the backend shows", entry, "and not", wanted)
         if node.work_done and node.task in PARTS and status == "SUCCESS":
             self.check(entry.result == self.monitor.result(node), name, "the backend has", entry)

@@ -54,10 +54,9 @@ class RunView:
     links_owed: Counter = field(default_factory=Counter)
     ended_at: dict = field(default_factory=dict)
     was_aborted: bool = False
-    # When it was last resumed and began, and the declared nodes that any resume has reopened.
+    # When it was last resumed and began.
     resumed_at: float = 0
     began_at: float = 0
-    reopened: set = field(default_factory=set)
 
     def children(self, node):
         found = [other for other in self.nodes.values() if other.parent_id == node.id]
@@ -216,8 +215,6 @@ class Monitor:
         if node.state == "RUNNING" and node.token != (before and before.token):
             self._claimed(view, node, name)
         view.was_aborted |= bool(node.own_abort)
-        if node.declared and before.finished and not node.finished:
-            view.reopened.add(node.id)
         self.canvases.node_changed(view, before, node, name)
         is_ours = node.kind == "task" and node.task in (*TASKS, *PARTS, "work")
         if (

@@ -81,7 +81,7 @@ def errbacks_fire_twice(patch):
 
 
 def a_resume_forgets_nothing(patch):
-    patch.setattr(stale, "note_failure", lambda draft, node, task_id: None)
+    patch.setattr(stale, "note_failure", lambda draft, node: None)
 
 
 def added_members_are_left_out(patch):

@@ -3,6 +3,8 @@
 Celery's tracer stores how a body has ended. Any other end, such as a lost worker, a cancel or a
 step that is never reached, is ours to store. The node waits here until that is done, and then
 fires the errbacks that Celery has not. So they, and `Run.wait`, find the state in the backend.
+
+A task that is reopened while the backend shows its failure also waits here, until that is gone.
 """
 
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import results, transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
-from celery_tsumugi.model.canvas import ERRBACKS, NOT_REGISTERED, FinalState
+from celery_tsumugi.model.canvas import ERRBACKS, NOT_REGISTERED, FinalState, StaleStates
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
@@ -25,6 +27,8 @@ from celery_tsumugi.model.states import NodeState
 
 # Half a lease apart. A backend that stays away must not keep the run from ending.
 _TRIES = 40
+# Names the write that forgets a failure, so that a late answer cannot pass for that of an end.
+_FAILURE = "failure"
 
 
 def note(node: NodeRecord, backend: Backend) -> None:
@@ -51,9 +55,28 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
         draft.effects.log(node.run, f"node {node.id!r}", failure)
     if node.blame and not node.work_done:
         _fire_errbacks(draft, node, node.blame)
-        if not node.is_aside:
-            stale.note_failure(draft, node, results.task_id_of(draft, node))
+        stale.note_failure(draft, node)
     transitions.finish(draft, node, state, node.error)
+
+
+def forget_failure(draft: Draft, node: NodeRecord) -> None:
+    if node.store_tries >= _TRIES:
+        failure = Failure("Celery's result backend could not forget its earlier failure")
+        draft.effects.log(node.run, f"node {node.id!r}", failure)
+        _go_on(draft, node)
+        return
+    ref = node.ref._replace(kind=_FAILURE)
+    draft.effects.backend_writes[ref] = StaleStates(ref, [results.task_id_of(draft, node)], False)
+    draft.timers.set(node.ref, draft.now + draft.settings.lease / 2)
+    node.store_tries += 1
+    node.note = "Celery's result backend to forget its earlier failure"
+
+
+def _go_on(draft: Draft, node: NodeRecord) -> None:
+    node.forget({"shows_failure", "store_tries", "note"})
+    # Its result must end again, even if the next attempt stores no state for itself.
+    node.has_state = not node.role
+    draft.timers.wake(node.ref)
 
 
 def store_again(draft: Draft, node: NodeRecord, left: Backend) -> None:
@@ -70,11 +93,16 @@ def store_again(draft: Draft, node: NodeRecord, left: Backend) -> None:
 
 def stored(draft: Draft, refs: Sequence[Ref]) -> None:
     """The publisher has written to the backend for these nodes and runs."""
-    draft.data.need(keys.node(ref.owner, ref.part) for ref in refs if ref.kind == "node")
+    draft.data.need(keys.node(ref.owner, ref.part) for ref in refs if ref.kind != "run")
     for ref in refs:
         if ref.kind == "run":
             stale.forgotten(draft, ref)
-        elif (node := draft.records.locate(ref.owner, ref.part)) and node.is_ending:
+        elif (node := draft.records.locate(ref.owner, ref.part)) is None:
+            continue
+        elif ref.kind == _FAILURE:
+            if node.shows_failure:
+                _go_on(draft, node)
+        elif node.is_ending:
             node.is_stored = True
             draft.timers.wake(ref)
 

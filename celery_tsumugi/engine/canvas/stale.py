@@ -1,8 +1,11 @@
 """Has Celery's result backend forget the states that a resume makes untrue.
 
-A run keeps a set of task ids, each scored by the position of the declared node that it lies below.
-A resumed run stays SCHEDULED until those below its reopened nodes are forgotten, a page at a time.
-An id leaves the set only once the backend has answered, so a lost write is made again.
+This is for a run that is a canvas, whose `async_result` may be read right after the resume. The run
+keeps a set of task ids, and stays SCHEDULED until they are forgotten, a page at a time. An id
+leaves the set only once the backend has answered, so a lost write is made again.
+
+That is sound because such a resume reopens every failed task, even if it is aborted. Elsewhere a
+failed task may never be reached again, so `endings` has its failure forgotten only once it is.
 """
 
 from collections.abc import Sequence
@@ -21,10 +24,12 @@ from celery_tsumugi.model.transaction import PAGE, Cell, Range
 _PATIENCE = 20
 # The score of a task that starts over under the same id, so that even its success must go.
 _DISCARDED = -1
+_FAILED = 0
 
 
-def note_failure(draft: Draft, node: NodeRecord, task_id: str) -> None:
-    _note(draft, node.run, task_id, list(node.run.shape.by_id).index(node.declared_id))
+def note_failure(draft: Draft, node: NodeRecord) -> None:
+    if node.is_runs_own_task and not node.is_aside:
+        _note(draft, node.run, node.task_id, _FAILED)
 
 
 def note_discarded(draft: Draft, node: NodeRecord) -> None:
@@ -40,7 +45,9 @@ def _note(draft: Draft, run: RunRecord, task_id: str, score: int) -> None:
 
 def forget(draft: Draft, run: RunRecord) -> bool:
     """Tells whether the run must wait. If so, something will wake it."""
-    if run.plan and (main := draft.records.node(run, MAIN)).discarding:
+    if not run.plan:
+        return False
+    if (main := draft.records.node(run, MAIN)).discarding:
         # That finds the ids, and wakes the run when it is done.
         draft.timers.wake(main.ref)
         draft.timers.set(run.ref)
@@ -70,19 +77,9 @@ def forgotten(draft: Draft, ref: Ref) -> None:
 
 
 def _page(draft: Draft, run: RunRecord) -> Sequence[tuple[str, float]]:
-    """Gives ids of one score. The failures below a node that is not reopened stay true."""
-    key = keys.stale_states(run.id)
-    page = draft.data.peek(Range(key, PAGE))
-    while page:
-        score = page[0][1]
-        if score == _DISCARDED or not draft.records.node(run, _declared(run, score)).finished:
-            return [member for member in page if member[1] == score]
-        page = draft.data.peek(Range(key, PAGE, after=score))
-    return ()
-
-
-def _declared(run: RunRecord, score: float) -> str:
-    return run.shape.nodes[int(score)].id
+    """Gives ids of one score."""
+    page = draft.data.peek(Range(keys.stale_states(run.id), PAGE))
+    return [member for member in page if member[1] == page[0][1]]
 
 
 def _ref_of(run: RunRecord, page: Sequence[tuple[str, float]]) -> Ref:

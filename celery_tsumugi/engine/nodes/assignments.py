@@ -42,6 +42,9 @@ def place_below(parent: NodeRecord, child: NodeRecord, *, detached: bool) -> Non
     elif parent.kind in CONTAINERS:
         child.source = parent.source
     child.is_detached, child.is_aside = detached, detached or parent.is_aside
+    child.is_embedded = parent.is_embedded or not (
+        parent.role or (parent.is_main and parent.run.plan) or child.is_aside
+    )
 
 
 def note_replaced(node: NodeRecord, *, has_next: bool) -> None:

@@ -38,6 +38,8 @@ def reconcile(draft: Draft, ref: Ref) -> None:
         draft.timers.set(ref)
     elif node.discarding:
         redo.discard_piece(draft, node)
+    elif node.shows_failure:
+        endings.forget_failure(draft, node)
     elif _waits_for_its_run(node):
         draft.timers.set(ref)
     elif node.state is NodeState.RUNNING:

@@ -41,7 +41,7 @@ def drop(draft: Draft, node: NodeRecord, *, new_keys: bool) -> Sequence[str]:
     if node.children:
         draft.data.put(keys.halted(node.run.id, node.id), None)
     node.forget({"work_done", "has_undo", "child_run", "failed_children", "started_at"})
-    node.forget({"halts", "is_replaced", "skipped_children"})
+    node.forget({"halts", "is_replaced", "skipped_children", "shows_failure"})
     if node.created_at:
         transitions.stamp(draft, node)
     node.discarding = node.id if node.children else None

@@ -192,6 +192,8 @@ def reopen(draft: Draft, node: NodeRecord) -> None:
         node.revocations += 1
     if node.state is not NodeState.PENDING:
         move(draft, node, NodeState.PENDING)
+    if node.blame and node.kind is Kind.TASK and not (node.work_done or node.is_runs_own_task):
+        node.shows_failure = True
     node.forget({"blame"} if node.work_done else {"blame", "halts"})
     history.archive(draft, node, "completed", None, node.finished_at)
     if node.started_at and node.finished_at:
@@ -205,7 +207,7 @@ def complete_by_hand(draft: Draft, node: NodeRecord) -> None:
     """For a failed node of a finished run. It wakes nothing, since the resume counts anew."""
     reopen(draft, node)
     move(draft, node, NodeState.COMPLETED)
-    node.forget({"child_run"})
+    node.forget({"child_run", "shows_failure"})
     node.work_done, node.finished_at = True, draft.now
     draft.effects.signal(
         "node_finished", node.run, node_id=node.id, task=node.task, state=node.state, error=None

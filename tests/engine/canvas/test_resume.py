@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from celery import chain, chord
 
+from celery_tsumugi import context
 from celery_tsumugi.engine.canvas import stale
 from celery_tsumugi.engine.children import parents
 from tests.engine.canvas.results import Results
@@ -108,6 +109,7 @@ def test_a_failure_stays_if_its_node_is_not_reopened(rig):
     run = flow.start()
     rig.drain()
     run.resume()
+    rig.advance()
     assert r.states == {"tolerated": "FAILURE", "later": "PENDING"}
 
 
@@ -120,3 +122,94 @@ def test_a_task_that_is_marked_shows_its_result_and_passes_it_on(rig):
     assert run.wait(0) == run.async_result.get(timeout=1) == value
     assert (rig.calls, set(r.states.values())) == (list("def"), {"SUCCESS"})
     assert rig.app.AsyncResult(r.ids["c"]).result == "paid"
+
+
+def workflow_with_a_failed_step(rig):
+    r, rig.failing, rig.replay = Results(rig), {"a"}, "reaches it"
+    canvas = r.part("a") | r.part("b")
+
+    @rig.workflow
+    def work(_, step):
+        if rig.replay == "fails":
+            raise KeyError
+        return step.do("canvas", canvas) if rig.replay == "reaches it" else None
+
+    return work, r
+
+
+@pytest.mark.parametrize("place", ["run", "subflow", "child of a canvas"])
+@pytest.mark.parametrize("end", ["cancel", "deadline", "fails", "goes another way"])
+def test_a_failure_stays_if_the_replay_does_not_come_to_its_step(memory_rig, place, end):
+    rig = memory_rig
+    work, r = workflow_with_a_failed_step(rig)
+
+    @rig.flow
+    def inner(f):
+        f.node("work", work)
+
+    @rig.flow
+    def outer(f):
+        f.subflow("inner", inner)
+
+    @rig.task
+    def spawner():
+        context().spawn("work", work, None)
+
+    target = {"run": work, "subflow": outer, "child of a canvas": spawner.s()}[place]
+    run = rig.tsumugi.start(target, deadline=60)
+    rig.pass_time(30)
+    assert (run.status().state, r.states) == ("FAILED", dict.fromkeys("ab", "FAILURE"))
+    rig.failing, rig.replay = set(), end
+    run.resume()
+    if end == "cancel":
+        run.cancel()
+    rig.pass_time(61 if end == "deadline" else 1, work=False)
+    rig.pass_time(30)
+    assert run.status().finished_at
+    assert (rig.calls.count("b"), r.states) == (0, dict.fromkeys("ab", "FAILURE"))
+
+
+def test_the_failures_of_a_step_are_forgotten_before_it_runs_again(rig):
+    work, r = workflow_with_a_failed_step(rig)
+    run = work.start(None)
+    rig.pass_time(30)
+    rig.failing, rig.backend_is_down = set(), True
+    run.resume()
+    rig.pass_time(100)
+    assert "forget" in run.node("main:canvas:0").waiting_for
+    rig.backend_is_down = False
+    rig.pass_time(100, work=False)
+    assert (rig.queued, r.states) == (["main:canvas:0"], dict.fromkeys("ab", "PENDING"))
+    rig.drain()
+    assert (run.wait(0), r.states) == (["b", "a"], dict.fromkeys("ab", "SUCCESS"))
+
+
+def test_a_step_goes_on_in_the_end_if_the_backend_cannot_forget(memory_rig, caplog):
+    rig = memory_rig
+    work, _ = workflow_with_a_failed_step(rig)
+    run = work.start(None)
+    rig.pass_time(30)
+    rig.failing, rig.backend_is_down = set(), True
+    run.resume()
+    rig.pass_time(22 * rig.runtime.registry.settings.lease)
+    assert run.wait(0) == ["b", "a"]
+    assert "could not forget" in caplog.text
+
+
+def test_a_nodes_forgotten_result_ends_though_its_next_attempt_stores_no_state(rig):
+    @rig.task(bind=True)
+    def reports(self):
+        if rig.failing:
+            self.update_state(state="PROGRESS")
+            raise KeyError
+        return 1
+
+    rig.failing = True
+    run = rig.start(reports)
+    rig.drain()
+    task_id, rig.failing = run.node("main").task_id, False
+    assert rig.app.backend.get_task_meta(task_id, cache=False)["status"] == "FAILURE"
+    run.resume()
+    assert rig.app.backend.get_task_meta(task_id, cache=False)["status"] == "PENDING"
+    rig.drain()
+    assert rig.app.backend.get_task_meta(task_id, cache=False)["result"] == 1
