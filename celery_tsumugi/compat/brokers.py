@@ -1,11 +1,13 @@
 """Reaches into kombu's connections and transports."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from kombu import Connection
 from kombu.transport import virtual
+
+from celery_tsumugi.compat.functions import Function
 
 
 def connection_settings(connection: Connection) -> dict[str, Any]:
@@ -56,19 +58,27 @@ def poll_sql_broker_every(seconds: float) -> None:
 
 @cache
 def survive_lost_redis_broker() -> None:
-    """Celery collects a lost connection and then closes it, which can end the worker.
+    """Lets a closed Redis channel still acknowledge, reject and restore its messages.
 
-    Errors can cut the collecting short and leave a channel open. kombu then restores that one's
-    messages through the client that it has dropped, and raises ``AttributeError``. Skipping the
-    restore leaves them where one that failed in the outage would.
+    Celery does all three on the channel that it has lost. kombu drops the channel's pool on
+    closing, and makes another from the connection's settings. If those are gone too, it raises
+    ``AttributeError``, which ends the worker. A pool that is kept connects again when it is used,
+    or raises a connection error, which Celery expects.
     """
-    from kombu.transport.redis import QoS
+    from kombu.transport.redis import Channel
 
-    restore = QoS.restore_unacked
+    def keeping(name: str, method: Function) -> Function:
+        @wraps(method)
+        def patched(channel: Any) -> None:
+            kept = getattr(channel, name)
+            try:
+                method(channel)
+            finally:
+                setattr(channel, name, kept)
 
-    def restore_unless_collected(self: Any, client: Any = None) -> None:
-        transport = self.channel.connection
-        if transport is None or transport.client is not None:
-            restore(self, client)
+        return patched
 
-    QoS.restore_unacked = restore_unless_collected
+    # After a fork kombu calls this too, and redis-py's pool then starts afresh by itself.
+    Channel._disconnect_pools = keeping("_pool", Channel._disconnect_pools)
+    # Without them, a message that is put back through a named exchange would be dropped.
+    Channel.close = keeping("exchange_types", Channel.close)

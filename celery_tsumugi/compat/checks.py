@@ -52,9 +52,11 @@ _ATTRIBUTES = (
     "celery.worker.state:reserved_requests",
     "celery.worker.state:task_ready",
     "kombu:Connection._info",
+    "kombu.transport.redis:Channel._disconnect_pools",
+    "kombu.transport.redis:Channel._pool",
     "kombu.transport.redis:Channel.conn_or_acquire",
-    "kombu.transport.redis:QoS.restore_unacked",
     "kombu.transport.virtual:Channel._size",
+    "kombu.transport.virtual:Channel.exchange_types",
     "kombu.transport.virtual.exchange:STANDARD_EXCHANGE_TYPES",
 )
 # Names that only instances or closures have, by a function of Celery's whose code uses them.
@@ -73,7 +75,7 @@ _PYDANTIC_MENTIONS = {"celery.app.base:pydantic_wrapper": ["task_fun", "context"
 
 def check() -> None:
     """Raises `ConfigurationError` unless the installed libraries have all that we use."""
-    missing = [path for path in _ATTRIBUTES if _find(path) is None]
+    missing = [path for path in _ATTRIBUTES if not _exists(path)]
     has_pydantic_tasks = any("pydantic" in names_in(method) for method in vars(Celery).values())
     for path, names in (_MENTIONS | (_PYDANTIC_MENTIONS if has_pydantic_tasks else {})).items():
         if not is_replaced(function := _find(path)):
@@ -86,6 +88,15 @@ def check() -> None:
             f"celery-tsumugi cannot work with the installed Celery, which lacks "
             f"{', '.join(missing)}. Upgrade celery-tsumugi, or install an earlier Celery."
         )
+
+
+def _exists(path: str) -> bool:
+    """An attribute that is None exists too."""
+    try:
+        resolve_name(path)
+    except (ImportError, AttributeError):
+        return False
+    return True
 
 
 def _find(path: str) -> Any:
