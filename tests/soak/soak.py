@@ -1,5 +1,6 @@
 """Real workers under load, with random kills and restarts, for a bounded time."""
 
+import gc
 import random
 import tempfile
 import time
@@ -44,6 +45,7 @@ def soak(store, runs, faults, seed, folder=None):
         stack.enter_context(cluster)
         saboteur = Faults(cluster, servers, random.Random(seed), LEASE)
         load = Load(cluster, random.Random(seed))
+        stack.callback(load.forget)
         cluster.tick.upsert_schedule("soak", cron="* * * * * *", input={"cents": 3})
         with ThreadPoolExecutor(1) as pool:
             for round_ in range(1, faults + 1):
@@ -109,6 +111,11 @@ class Load:
             f"{run.id} hangs: {[(n.id, n.state.value, n.waiting_for) for n in run.nodes()]}"
             for run in live
         ]
+
+    def forget(self):
+        """A run keeps its Celery result, which must unsubscribe while its server is still there."""
+        self.started.clear()
+        gc.collect()
 
     def _has_ended(self, run):
         status = run.status(detail="none")
