@@ -76,6 +76,9 @@ ROUTES = [
     ("change", "runs/approved:waiting/messages/other", {}),
     ("change", "runs/approved:waiting/cancel", {}),
 ]
+OF_NO_RUN = [
+    f"runs/a/{kind}/{name}" for kind in ("events", "messages") for name in ("b:c", "b:c/d")
+]
 
 
 @pytest.fixture
@@ -127,7 +130,13 @@ def test_the_tables_above_cover_every_route(shop):
     pages = {name for name in names(admin) if name.startswith("django_tsumugi")}
     assert {resolve(ADMIN + path).url_name for _, path, _ in PAGES} == pages
     routes = {f"api/{each.pattern}" for each in api.url_patterns if each.name != "api-root"}
-    assert {resolve(f"/api/{path.split()[-1]}").route for _, path, _ in ROUTES} == routes
+    paths = [*(path.split()[-1] for _, path, _ in ROUTES), *OF_NO_RUN]
+    assert {resolve(f"/api/{path}").route for path in paths} == routes
+
+
+@pytest.mark.parametrize("path", OF_NO_RUN)
+def test_a_route_that_finds_no_run_needs_its_permission_too(client_of, path):
+    assert call(client_of("anonymous"), path, {}).status_code == 401
 
 
 @pytest.mark.parametrize(("verb", "path", "form"), PAGES)

@@ -1,14 +1,13 @@
 import dataclasses
 import json
 import re
-from urllib.parse import unquote
 
 import pytest
 import schemathesis
 from django.core.handlers.wsgi import WSGIHandler
 from django.core.signals import request_finished, request_started
 from django.db import close_old_connections
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
@@ -172,6 +171,14 @@ def test_an_id_may_hold_a_slash(shop, operator, api, name):
     assert api("POST", f"runs/{run.id}/cancel")["state"] == "CANCELLED"
 
 
+@pytest.mark.parametrize("kind", ["events", "messages"])
+@pytest.mark.parametrize("name", ["b:c", "b:c/nodes", "b:c/d"])
+def test_a_colon_in_a_name_is_not_taken_for_that_of_an_id(shop, api, client_of, kind, name):
+    assert "'a'" in api("POST", f"runs/a/{kind}/{name}", status=404)["detail"]
+    assert client_of("anonymous").put(f"/api/runs/a/{kind}/{name}").status_code == 405
+    api("POST", f"runs/{shop.waiting().id}/{kind}/{name}")
+
+
 def test_a_schedule_is_created_changed_and_deleted(shop, api):
     path, body = "schedules/checkout/morning", {"cron": "0 9 * * *", "input": {"customer": "A"}}
     assert api("PUT", path, body)["next_run_at"] == "2026-01-01T09:00:00Z"
@@ -233,10 +240,6 @@ def test_schemathesis_finds_no_server_error(shop, wsgi):
         for part in case.path_parameters, case.body:
             for name in sorted(known.keys() & part.keys()) if isinstance(part, dict) else ():
                 part[name] = data.draw(st.sampled_from([*known[name], part[name]]))
-        # With its first colon further on, the whole path is the address of a run.
-        names = [unquote(str(name)) for name in (case.path_parameters or {}).values()]
-        run_id = unquote(str((case.path_parameters or {}).get("run_id", ":")))
-        assume(":" in run_id or not any(":" in name for name in names))
         if case.call_and_validate(headers=HEADERS, checks=checks).status_code < 300:
             succeeded.add(operation.label)
 
