@@ -1,23 +1,27 @@
 """Implements ``tsumugi_durable_canvas``: a call of a chain, a group or a chord starts a run.
 
 Celery makes such calls too, to go on with a canvas that is not a run: for the rest of a chain, a
-chord's body, a link or a replacement. Those stay Celery's, since their other half is.
+chord's body, a link or a replacement. Those stay Celery's, since their other half is. So does a
+canvas that pickles, whose values a run might be unable to pass on.
 """
 
 import inspect
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from celery import Celery, Signature, Task
 
 from celery_tsumugi import compat
 from celery_tsumugi.api import starting
-from celery_tsumugi.definition.canvas import planning, recorder
+from celery_tsumugi.definition.canvas import planning, recorder, serializing
 from celery_tsumugi.definition.canvas.recorder import Recorder, is_recording, sends_in
 from celery_tsumugi.model.settings import has_durable_canvas
 from celery_tsumugi.runtime import Runtime
+
+logger = logging.getLogger("celery_tsumugi")
 
 _RUNTIME = "_tsumugi_runtime"
 # Between a caller and us stand `delay()`, `__call__` and their like.
@@ -49,12 +53,33 @@ def _apply_async(
     runtime = runtime_of(app)
     is_on = runtime and has_durable_canvas(app.conf) and not app.conf.task_always_eager
     if runtime and is_on and not _is_under_way({**sig.options, **options}):
-        return _start(runtime, call)
+        if (name := _pickling_task(runtime, sig, args, options)) is None:
+            return _start(runtime, call)
+        _warn_of_pickle(name)
     token = _is_left.set(True)
     try:
         return call()
     finally:
         _is_left.reset(token)
+
+
+def _pickling_task(runtime: Runtime, sig: Signature, args: Any, options: Any) -> str | None:
+    """Only a task's result would show whether it needs pickle, and by then it is too late."""
+    if serializing.is_pickle(options.get("serializer") or sig.options.get("serializer")):
+        return str(sig.task)
+    # A chord that is called gets its body among the keywords.
+    keywords = (args[1] if args[1:] else options.get("kwargs")) or {}
+    body = keywords.get("body") if sig.subtask_type == "chord" else None
+    return planning.pickling_task(runtime.registry, sig, options, body)
+
+
+@cache
+def _warn_of_pickle(name: str) -> None:
+    logger.warning(
+        "Canvases with %r are not durable: it uses the pickle serializer, and a run never stores "
+        "a pickle. Give it another serializer or, if its values are plain, use tsumugi.start().",
+        name,
+    )
 
 
 def _start(runtime: Runtime, call: Callable[[], Any]) -> Any:

@@ -7,7 +7,7 @@ still holds the node. Once it does not, the attempt is lost and writes nothing m
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -82,13 +82,17 @@ class CeleryUse:
     own_state: tuple[str, Any] = ("", None)
     # What the body has left in its request.
     halts: bool = False
+    own_steps: Sequence[Any] = ()
     callbacks: Any = None
     errbacks: Any = None
     has_called_errbacks: bool = False
     shares_request: bool = False
+    # The pages of the plan with what it has added to its chord before a `retry()`.
+    added_before: Sequence[str] = ()
     # It plans all that the task sends through its run.
     planner: Planner | None = None
     replacement: Job | None = None
+    inserts: bool = False
     linked: list[Steps] = field(default_factory=list)
 
 

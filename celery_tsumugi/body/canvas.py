@@ -17,35 +17,35 @@ from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
 from celery_tsumugi.blocks import contextmanager
+from celery_tsumugi.body import request_chain
 from celery_tsumugi.body.attempt import Attempt
+from celery_tsumugi.codec.values import loads
 from celery_tsumugi.definition.canvas import planning, serializing
 from celery_tsumugi.definition.canvas.planning import Planner
-from celery_tsumugi.definition.canvas.recorder import Recorder, Steps, end_of
+from celery_tsumugi.definition.canvas.recorder import Recorder, Steps, end_of, sends_in
 from celery_tsumugi.definition.canvas.serializing import Payload
 from celery_tsumugi.engine.cluster import messages
+from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.errors import (
     NonRecoverableError,
     UnstorableValueError,
     ValueTooLargeError,
 )
-from celery_tsumugi.model.canvas import UNSTORABLE
+from celery_tsumugi.model import keys
+from celery_tsumugi.model.canvas import REPLACEMENT, UNSTORABLE
+from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.node_fields import Role
 from celery_tsumugi.model.outcomes import Outcome
+from celery_tsumugi.model.records import NodeRecord
 
 OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
 # `retry()` may change these for the later attempts.
 _RETRY_OPTIONS = "priority", "time_limit", "soft_time_limit"
-_ACCUMULATE = dict(Signature("celery.accumulate", immutable=True))
-_CHANGED_CHAIN = (
-    "the task has changed self.request.chain, which in a run it may only empty. "
-    "To run other steps, call self.replace()."
+_ADDED_AND_REPLACED = (
+    "the task has added steps to self.request.chain, and then called self.replace(). "
+    "In a run, make them part of the replacement."
 )
-
-
-def _stand_in() -> dict[str, Any]:
-    """If the task passes it on to a task outside the run, it does nothing there."""
-    return {**_ACCUMULATE, "kwargs": {}, "options": {}}
 
 
 def _payload(attempt: Attempt) -> Payload:
@@ -58,9 +58,9 @@ def _payload(attempt: Attempt) -> Payload:
 @contextmanager
 def lending(attempt: Attempt) -> Iterator[None]:
     payload, request, use = _payload(attempt), attempt.task.request, attempt.celery
-    chain = [_stand_in() for _ in range(payload.following)]
-    request.chain = [_stand_in() for _ in chain] or None
-    request.chord = _stand_in() if payload.in_header else None
+    request.chain = request_chain.lend(payload.following, payload.ends_chain)
+    request.chord = request_chain.stand_in() if payload.in_header else None
+    use.added_before = payload.added or ()
     if payload.callbacks:
         app = attempt.registry.app
         stored = serializing.loads(app, payload.callbacks)
@@ -71,10 +71,9 @@ def lending(attempt: Attempt) -> Iterator[None]:
         )
     try:
         yield
-        if request.chain and request.chain != chain:
-            raise NonRecoverableError(_CHANGED_CHAIN)
+        use.own_steps, use.halts = request_chain.read(request.chain, payload.following)
     finally:
-        use.halts = bool(chain) and not request.chain
+        use.halts = use.halts or (payload.following > 0 and not request.chain)
         use.callbacks, use.errbacks = request.callbacks, request.errbacks
         request.chain = request.chord = request.callbacks = request.errbacks = None
 
@@ -99,8 +98,28 @@ def send_links(attempt: Attempt, value: object) -> None:
     options = {"parent_id": request.id, "root_id": request.root_id or request.id}
     for sig in sigs:
         record_links(attempt, partial(sig.apply_async, (value,), **options))
-    if not use.halts and attempt.node.role:
+    if use.own_steps:
+        *rest, first = use.own_steps
+        _insert(attempt, partial(app.signature(first).apply_async, (value,), chain=rest, **options))
+    if not (use.halts or use.inserts) and attempt.node.role:
         request.children.extend(map(_Child, _payload(attempt).children or ()))
+
+
+def _insert(attempt: Attempt, send: Callable[[], object]) -> None:
+    """Takes the steps that the task has added to its chain. With none after them, they are a link.
+
+    That is as in Celery, where the canvas's result is still that of its last step.
+    """
+    use, payload = attempt.celery, _payload(attempt)
+    calls, _ = _record(attempt, send)
+    if use.halts or not payload.following:
+        use.linked += calls
+    elif any(sends_in(steps := calls[0])):
+        if last := end_of(steps, -1):
+            last.children = payload.children or []
+        with planning.bounded():
+            job = _planner(attempt).chain(steps, payload.following)
+        use.replacement, use.inserts = job._replace(key=REPLACEMENT), True
 
 
 class _Child:
@@ -120,9 +139,11 @@ def record_links(attempt: Attempt, send: Callable[[], object]) -> None:
 def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signature) -> Any:
     """Celery gives the replacement the task's id and links. The run gives it the task's place."""
     request, use, payload = attempt.task.request, attempt.celery, _payload(attempt)
+    if request_chain.read(request.chain, payload.following)[0]:
+        raise NonRecoverableError(_ADDED_AND_REPLACED)
     sig = _ending_in_a_task(attempt, sig)
     chain, request.chain, group_id = request.chain, None, request.group
-    if chain and sig.get("subtask_type"):
+    if is_joined := bool(chain and sig.get("subtask_type")):
         # Celery would join this canvas to the rest of the chain, and so drop the group.
         request.group = None
     ignored: list[Ignore] = []
@@ -144,12 +165,15 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         takes_over = options.get("task_id") == request.id or "replaced_task_nesting" in options
         if last and takes_over and use.replacement is None:
             last.children = payload.children or []
+            if is_joined and last is steps[-1]:
+                # A body that is a chain gives its header's group to its last step, and this is not.
+                options.pop("group_id", None)
             if links := maybe_list(options.get("link")):
                 # Before 5.7, Celery gives a chain's links to its last task twice.
                 options["link"] = [each for n, each in enumerate(links) if each not in links[:n]]
             with planning.bounded():
                 job = _planner(attempt).chain(steps, payload.following if chain else 0)
-            use.replacement = job._replace(key="replacement.0")
+            use.replacement = job._replace(key=REPLACEMENT)
         else:
             # The task's `on_replace` has sent it besides.
             use.linked.append(steps)
@@ -192,7 +216,7 @@ def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:
 
 
 def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
-    """What is added is stored with the task's success, so that a retry adds nothing twice."""
+    """What is added is sent with the task's success, so that a resume adds nothing twice."""
     request = attempt.task.request
     if not request.chord:
         raise ValueError("Current task is not member of any chord")
@@ -212,16 +236,36 @@ def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
     return sig if lazy else sig.delay()
 
 
+def spawned(attempt: Attempt) -> list[Job]:
+    """Gives the attempt's children, with what was added to the chord before each ``retry()``."""
+    jobs = list(attempt.spawned.values())
+    if not (pages := attempt.celery.added_before):
+        return jobs
+
+    def read(name: str, draft: Draft, node: NodeRecord) -> Any:
+        return draft.data.peek(keys.plan(node.run.plan_id, name))
+
+    texts = (attempt.commit(partial(read, name)) or "[]" for name in pages)
+    jobs[:0] = (Job.parse(data) for text in texts for data in loads(text))
+    return [job._replace(key=f"added.{n}") if _is_added(job) else job for n, job in enumerate(jobs)]
+
+
+def _is_added(job: Job) -> bool:
+    return job.role is not None and job.role.is_added
+
+
 def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[str, Any]]:
     """Gives the payload for the next attempt, and the options that it has changed."""
     request, payload = attempt.task.request, _payload(attempt)
     options = changed_options(attempt, signature.options)
+    if added := list(filter(_is_added, attempt.spawned.values())):
+        payload.added = [*(payload.added or ()), *_planner(attempt).set_aside(added)]
     arguments = [list(signature.args), signature.kwargs]
     try:
         payload.arguments = _dumps(attempt, arguments, "the arguments of the retry")
     except ValueTooLargeError:
         # A chord's list has no limit, as long as it stays where it is.
-        if arguments != [list(request.args), request.kwargs]:
+        if added or arguments != [list(request.args), request.kwargs]:
             raise
         return None, options
     return payload.dump(), options

@@ -208,7 +208,7 @@ def _success(attempt: Attempt, value: object) -> Outcome:
         # The body has caught the `Ignore` of `replace()`. The replacement has its id by now.
         raise Ignore
     result = _result_of(attempt, value)
-    if attempt.node.role or attempt.celery.callbacks:
+    if attempt.node.role or attempt.celery.callbacks or attempt.celery.own_steps:
         canvas.send_links(attempt, value)
     return _succeeded(attempt, result)
 
@@ -216,9 +216,14 @@ def _success(attempt: Attempt, value: object) -> Outcome:
 def _succeeded(attempt: Attempt, result: str) -> Outcome:
     if attempt.spawned and attempt.node.children:
         _refuse_clash(attempt)
-    use, spawned = attempt.celery, list(attempt.spawned.values())
+    use = attempt.celery
     outcome = Succeeded(
-        result, spawned, bool(attempt.clean_ups), halts=use.halts, replacement=use.replacement
+        result,
+        canvas.spawned(attempt),
+        bool(attempt.clean_ups),
+        halts=use.halts,
+        replacement=use.replacement,
+        inserts=use.inserts,
     )
     return canvas.complete(attempt, outcome)
 
@@ -267,7 +272,7 @@ def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
         return Raised(Failure.of(error), recoverable=False)
     queue = getattr(options.get("queue"), "name", options.get("queue"))
     failure = Failure.of(cause) if cause else Failure("the task asked for a retry")
-    return Retried(failure, due, payload, queue, changed)
+    return canvas.complete(attempt, Retried(failure, due, payload, queue, changed))
 
 
 def _retry_of(attempt: Attempt, signature: Any) -> tuple[str | None, dict[str, Any]]:

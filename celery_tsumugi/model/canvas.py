@@ -15,6 +15,8 @@ from celery_tsumugi.model.node_fields import Blame
 
 # The task that calls a failed task's errbacks.
 ERRBACKS = "tsumugi.errbacks"
+# The key of the child that gives a task's value in its place.
+REPLACEMENT = "replacement.0"
 # The type of a node's failure when no worker has its task. It is the name of Celery's exception.
 NOT_REGISTERED = "NotRegistered"
 

@@ -42,6 +42,8 @@ class Succeeded(_Ending):
     # It has emptied `request.chain`.
     halts: bool = False
     replacement: Job | None = None
+    # That replacement is steps which it has added to its chain, so it has a result of its own too.
+    inserts: bool = False
     # The fresh run that `step.restart` has asked for.
     restart: Launch | None = None
 

@@ -30,7 +30,7 @@ register(
     lambda text: json.loads(text, object_hook=lambda d: Point(d["point"]) if "point" in d else d),
     "application/x-points",
 )
-app.conf.accept_content = ["json", "points"]
+app.conf.accept_content = ["json", "points", "pickle"]
 
 
 class RefusedError(Exception):
@@ -110,6 +110,11 @@ def request_of(self, *_):
         "tenant": request.get("tenant"),
         "stamps": request.stamps,
     }
+
+
+@app.task(bind=True)
+def route_of(self):
+    return [self.request.delivery_info["routing_key"], self.request.expires]
 
 
 @app.task(bind=True)
@@ -230,6 +235,29 @@ def report(self, gate, then="return"):
     if then == "raise":
         raise KeyError("lost")
     return {2}
+
+
+@app.task(bind=True)
+def extend_chain(self, value, key):
+    """Tells what it has found there."""
+    kit.record(key, self.request.chain and len(self.request.chain))
+    self.request.chain.append(note.s(key=key))
+    self.request.chain.append(add.s(10))
+    return value
+
+
+@app.task(bind=True)
+def add_pages(self, page):
+    self.add_to_chord(echo.s(page * 10))
+    if page < 3:
+        raise self.retry(args=[page + 1], countdown=0)
+    return 0
+
+
+@app.task(serializer="pickle", ignore_result=True)
+def move_pickled(point, key):
+    kit.record(key, type(point).__name__)
+    return range(3)
 
 
 @app.task

@@ -1,5 +1,7 @@
 """Signatures, and tasks that use Celery's canvas and backend, as nodes on a real worker."""
 
+from datetime import UTC, datetime
+
 import pytest
 from celery.exceptions import WorkerLostError
 
@@ -76,6 +78,14 @@ def test_celery_options_apply_to_their_node_alone(c):
     assert first.result["id"] == first.task_id
     seen = [(r["limits"][0], r["tenant"]) for r in (first.result, following)]
     assert (seen, first.result["priority"]) == ([(30, "a"), (None, None)], 3)
+
+
+def test_a_node_goes_by_its_routing_key_and_expires(c):
+    c.app.control.add_consumer(key := unique(), reply=True, limit=1, timeout=60)
+    began, options = datetime.now(UTC), {"exchange": key, "routing_key": key, "expires": 600}
+    routing_key, expires = c.tsumugi.start(c.route_of, Args(), celery_options=options).wait(60)
+    assert routing_key == key
+    assert 599 < (datetime.fromisoformat(expires) - began).total_seconds() < 700
 
 
 def test_a_nodes_retry_may_change_its_headers_and_its_expiry(c):

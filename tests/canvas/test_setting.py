@@ -1,5 +1,7 @@
 """`tsumugi_durable_canvas`, on a real worker."""
 
+from uuid import uuid4
+
 import pytest
 from celery import Celery, chord, group
 
@@ -100,3 +102,63 @@ def test_the_setting_is_a_flag(c):
             group(c.add.s(1, 2)).delay()
     finally:
         c.app.conf.tsumugi_durable_canvas = True
+
+
+@pytest.fixture(params=["celery", "run"])
+def either(c, request):
+    """For what must be the same with the setting and without it."""
+    c.app.conf.tsumugi_durable_canvas = is_on = request.param == "run"
+    before = count_runs(c)
+    yield c
+    c.app.conf.tsumugi_durable_canvas = True
+    assert count_runs(c) == before + is_on
+
+
+def test_steps_that_a_task_appends_to_its_chain_run_next(either):
+    c, key = either, unique()
+    result = (c.extend_chain.s(1, key) | c.echo.s() | c.echo.s()).delay()
+    assert result.get(60) == [11]
+    first = result.parent.parent
+    assert (first.get(60), first.children[0].get(60), c.kit.effects(key)) == (1, 11, [(2,), (11,)])
+
+
+def test_steps_that_the_last_task_appends_run_but_do_not_give_the_result(either):
+    c, key = either, unique()
+    assert (c.echo.s(1) | c.extend_chain.s(key)).delay().get(60) == 1
+    eventually(lambda: c.kit.effects(key) == [([],), (11,)])
+
+
+def test_what_a_task_adds_to_its_chord_before_a_retry_counts(either):
+    c = either
+    assert chord([c.add_pages.s(1)], c.total.s()).delay().get(60) == 60
+
+
+def test_a_task_that_is_revoked_before_its_countdown_ends_does_not_run(either):
+    c, key = either, unique()
+    delayed = c.note.s(key=key).set(countdown=0.2, task_id=(task_id := unique()))
+    result = (c.hold.s(gate := unique()) | delayed).delay()
+    c.app.control.revoke(task_id, reply=True, limit=1, timeout=60)
+    c.kit.open(gate)
+    eventually(lambda: f"Discarding revoked task: {c.note.name}[{task_id}]" in c.workers[0].log)
+    eventually(lambda: result.state == "REVOKED")
+    assert not c.kit.effects(key)
+
+
+@pytest.mark.parametrize("form", ["chain", "chord"])
+def test_the_result_arrives_though_its_id_was_given_as_a_uuid(c, form):
+    task_id, first = uuid4(), c.hold.s(gate := unique())
+    canvas = first | c.echo.s() if form == "chain" else chord([first], c.total.s())
+    result = canvas.apply_async(task_id=task_id)
+    assert (result.get(60, on_interval=lambda *_: c.kit.open(gate)), result.id) == (1, str(task_id))
+
+
+def test_a_canvas_that_pickles_stays_celerys(c, caplog):
+    key, before = unique(), count_runs(c)
+    move = c.move_pickled.s
+    (move(1, key) | move(key)).delay()
+    chord(c.echo.s(n) for n in range(2))(move(key))
+    group(c.echo.s(1), c.echo.s(2).set(link=move(key))).delay()
+    assert group(c.echo.s(3)).apply_async(serializer="pickle").get(60) == [3]
+    eventually(lambda: sorted(c.kit.effects(key)) == [("int",), ("int",), ("list",), ("range",)])
+    assert count_runs(c) == before
+    assert caplog.text.count(f"Canvases with {c.move_pickled.name!r} are not durable") == 1

@@ -6,6 +6,7 @@ no node has to hold it whole.
 
 import json
 import secrets
+from collections import UserList
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -14,6 +15,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from celery import Signature
+from celery.result import GroupResult
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_make_aware
 from kombu.exceptions import EncodeError
@@ -44,6 +46,8 @@ MAX_OPTIONS = 2**16
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or one of its links leads back to itself"
 # A chain or group of up to this many bytes is stored in its own node.
 _SMALL = 2**16
+# The most later steps that `request.chain` shows. A task that pops one must not seem to end it.
+_STAND_INS = 10
 _TASK_IDS_PER_PIECE = 5 * PAGE
 # The run takes care of these, or they mean something only in the caller's process.
 _NOT_SENT = (
@@ -126,6 +130,9 @@ def launch(
         case [Group([[*_, Group()] as only])]:
             # Celery gives the result of that one member in place of the group's.
             steps = only
+        case [*_, Send()] if isinstance(result, GroupResult):
+            # A group that had one member left is sent as that member, but its result is a group's.
+            steps = [Group([steps])]
     planner = Planner(registry, options, paged=True)
     job = planner.root([steps])
     pages, group_ids = result_trees.dump(result)
@@ -169,6 +176,16 @@ class Planner:
         ]
         return self._container(Kind.CHAIN, jobs)
 
+    def set_aside(self, jobs: Sequence[Job]) -> list[str]:
+        """Writes jobs on pages, and gives the names of those."""
+        self._containers += 1
+        pages = {
+            f"{self._prefix}.{self._containers}:{number}": dumps([job.data() for job in chunk])
+            for number, chunk in enumerate(staging.chunks(jobs))
+        }
+        self.pages |= pages
+        return list(pages)
+
     def pieces(self) -> list[Piece]:
         """There is at least one."""
         pieces: list[Piece] = []
@@ -202,12 +219,10 @@ class Planner:
         parts: dict[str, Any] = {"count": len(jobs)}
         sizes = [job.size for job in jobs]
         if self._paged and (len(jobs) > PAGE or sum(sizes) > _SMALL):
-            self._containers += 1
-            name, chunks = f"{self._prefix}.{self._containers}", list(staging.chunks(jobs))
-            for number, chunk in enumerate(chunks):
-                self.pages[f"{name}:{number}"] = dumps([job.data() for job in chunk])
+            names = self.set_aside(jobs)
             queues = sorted({job.queue for job in jobs})[:2]
-            parts |= {"pages": [name, len(chunks)], "largest": max(sizes), "queues": queues}
+            pages = [names[0].partition(":")[0], len(names)]
+            parts |= {"pages": pages, "largest": max(sizes), "queues": queues}
         else:
             parts["jobs"] = [job.data() for job in jobs]
         return Job("", jobs[0].queue if jobs else "", kind=kind, role=Role(), parts=parts)
@@ -225,7 +240,8 @@ class Planner:
         payload = Payload(
             serializing.dumps(arguments, serializer, self._limit, what),
             children=send.children,
-            following=min(following, 2),
+            following=min(following, _STAND_INS),
+            ends_chain=send.is_step and not following,
             in_header=given.get("chord") is not None,
         )
         if callbacks := self._callbacks(send):
@@ -270,6 +286,28 @@ class Planner:
 def serializer_of(registry: Registry, name: str, options: Mapping[str, Any]) -> str:
     own = options.get("serializer") or getattr(registry.task(name), "serializer", None)
     return str(own or registry.app.conf.task_serializer)
+
+
+def pickling_task(registry: Registry, *parts: Any) -> str | None:
+    """Finds a task that pickles its arguments, in signatures, their options or lists of them."""
+    unseen, seen = list(parts), set()
+    while unseen:
+        part = unseen.pop()
+        # A bare iterator would be used up. Celery wraps a generator in a list that remembers.
+        if id(part) in seen or not isinstance(part, dict | list | tuple | UserList):
+            continue
+        seen.add(id(part))
+        if not isinstance(part, dict):
+            unseen.extend(part)
+        elif part.get("subtask_type") in ("chain", "group", "chord"):
+            unseen += part["kwargs"], part["options"]
+        elif name := part.get("task"):
+            if serializing.is_pickle(serializer_of(registry, name, part.get("options") or {})):
+                return str(name)
+            unseen.append(part.get("options"))
+        else:
+            unseen += map(part.get, ("tasks", "header", "body", "link", "link_error"))
+    return None
 
 
 def _delay(registry: Registry, name: str, options: Mapping[str, Any]) -> dict[str, float]:

@@ -39,6 +39,8 @@ class Send:
     kwargs: dict[str, Any]
     options: dict[str, Any]
     takes_previous: bool
+    # Celery would give it a `request.chain`, even if that is empty.
+    is_step: bool = False
     # The result ids of the next step, as tuples.
     children: list[Any] = field(default_factory=list)
     # For the first task of a body: the body's id and errbacks, for when its header fails.
@@ -103,6 +105,8 @@ class Recorder:
         while unseen:
             if (each := unseen.pop()) is not None and id(each) not in wanted:
                 wanted.add(id(each))
+                # The backend delivers by the id that is stored, which is text.
+                each.id = each.id and str(each.id)
                 unseen += [each.parent, *(each.results if isinstance(each, GroupResult) else ())]
         watched, self._watched = self._watched, []
         for each, _ in watched:
@@ -121,8 +125,9 @@ class Recorder:
         if sig.task == "celery.chunks" and (kind == "task" or _REPLACES in sig.options):
             steps, result = self._copied_chunks(sig, *given, **options)
         elif kind in ("task", "map"):
-            tail = tail or sig.options.get("chain")
+            tail = tail or sig.options.get("chain", tail)
             steps, result = self._task(sig, kind == "map", *given, **options)
+            _note_step(steps, tail is not None)
         else:
             steps, result = _CONTAINERS[kind](self, original, sig, given, options)
         for step in reversed(tail or ()):
@@ -222,6 +227,7 @@ class Recorder:
         if self.app.conf.task_inherit_parent_priority:
             lineage["priority"] = sender.options.get("priority")
         more, trail = self._send_after(sender, sig, lineage)
+        _note_step(more)
         if sender is steps[-1]:
             sender.children = trail
         return more
@@ -271,6 +277,11 @@ _CONTAINERS = {
     "chord": Recorder._chord,
     "chunks": Recorder._chain,
 }
+
+
+def _note_step(steps: Steps, is_step: bool = True) -> None:
+    if steps and isinstance(steps[-1], Send):
+        steps[-1].is_step = is_step
 
 
 def _spliced(sig: group, app: Celery) -> Iterator[Signature]:

@@ -26,9 +26,13 @@ _JSON_TYPE, _PICKLE_TYPE = "application/json", "application/x-python-serialize"
 _MAX_EXCEPTION = 2**20
 
 
+def is_pickle(serializer: str | None) -> bool:
+    return bool(serialization.registry.name_to_type.get(serializer) == _PICKLE_TYPE)
+
+
 def dumps(value: object, serializer: str, limit: int, what: str) -> str:
     """Raises kombu's `EncodeError` where Celery would."""
-    if serialization.registry.name_to_type.get(serializer) == _PICKLE_TYPE:
+    if is_pickle(serializer):
         return _without_pickle(value, limit, what)
     content_type, encoding, data = serialization.dumps(value, serializer)
     if content_type == _JSON_TYPE and isinstance(data, str):
@@ -97,9 +101,12 @@ class Payload:
     callbacks: str | None = None
     # The result ids of the next step, which Celery lists as this task's children.
     children: list[Any] | None = None
-    # Whether its chain has no further step, one, or more.
+    # How many further steps its chain has, up to a bound; and whether it is a chain's last.
     following: int = 0
+    ends_chain: bool = False
     in_header: bool = False
+    # The pages of the plan that hold what it has added to its chord, before each `retry()`.
+    added: list[str] | None = None
 
     def dump(self) -> str:
         fields = (getattr(self, name) for name in self.__slots__)

@@ -2,7 +2,8 @@
 
 From there on, `parents` releases them and waits for them, as for a fan-out. A replacement is a
 chain too. It becomes the child of the task that it replaces, or, if that task is the last step of a
-chain, more steps of that chain. So a task that keeps replacing itself nests no deeper.
+chain, more steps of that chain. So a task that keeps replacing itself nests no deeper. Steps that
+a task adds to ``request.chain`` go the same way.
 """
 
 import json
@@ -14,7 +15,7 @@ from celery_tsumugi.engine.limits import places
 from celery_tsumugi.engine.nodes import assignments, deadlines, transitions
 from celery_tsumugi.engine.runs import lifecycle
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.canvas import POINTER
+from celery_tsumugi.model.canvas import POINTER, REPLACEMENT
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import Kind
@@ -52,21 +53,28 @@ def is_last_step(draft: Draft, node: NodeRecord) -> bool:
     return parent is not None and parent.kind is Kind.CHAIN
 
 
-def replace(draft: Draft, node: NodeRecord, replacement: Job) -> list[Job]:
+def replace(draft: Draft, node: NodeRecord, replacement: Job, inserts: bool) -> list[Job]:
     """Gives the job that must become the node's child, if the chain above does not take it."""
     # If the task has emptied its chain, further steps would be skipped.
     is_last = is_last_step(draft, node) and not node.halts
     assignments.note_replaced(node, has_next=is_last)
+    if not inserts or node.is_stored:
+        # The replacement's last task has its id, and stores its state.
+        node.forget({"has_state"})
     if not is_last:
-        draft.data.put(
-            keys.result(node.run.id, node.id), POINTER + node.child_id(replacement.key or "")
-        )
+        # Until `endings` has stored the task's own result, that stays where it is.
+        if not node.has_state:
+            point_to_replacement(draft, node)
         return [replacement]
     chain = draft.records.node(node.run, node.parent_id or "")
     _stage(draft, chain, replacement.parts)
     deadlines.stop_growth(draft, chain)
     draft.timers.wake(chain.ref)
     return []
+
+
+def point_to_replacement(draft: Draft, node: NodeRecord) -> None:
+    draft.data.put(keys.result(node.run.id, node.id), POINTER + node.child_id(REPLACEMENT))
 
 
 def _stage(draft: Draft, node: NodeRecord, parts: Any) -> None:

@@ -10,13 +10,19 @@ A task that is reopened while the backend shows its failure also waits here, unt
 from collections.abc import Sequence
 
 from celery_tsumugi.codec.values import dumps
-from celery_tsumugi.engine.canvas import failures, links, stale, values
+from celery_tsumugi.engine.canvas import containers, failures, links, stale, values
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import results, transitions
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import Args, encode_payload
-from celery_tsumugi.model.canvas import ERRBACKS, NOT_REGISTERED, FinalState, StaleStates
+from celery_tsumugi.model.canvas import (
+    ERRBACKS,
+    NOT_REGISTERED,
+    REPLACEMENT,
+    FinalState,
+    StaleStates,
+)
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
 from celery_tsumugi.model.keys import Ref
@@ -56,6 +62,9 @@ def reconcile(draft: Draft, node: NodeRecord) -> None:
     if node.blame and not node.work_done:
         _fire_errbacks(draft, node, node.blame)
         stale.note_failure(draft, node)
+    has_inserted = node.is_replaced and node.has_state
+    if has_inserted and draft.records.peek(node.run, node.child_id(REPLACEMENT)):
+        containers.point_to_replacement(draft, node)
     transitions.finish(draft, node, state, node.error)
 
 

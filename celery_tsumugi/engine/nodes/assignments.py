@@ -48,9 +48,7 @@ def place_below(parent: NodeRecord, child: NodeRecord, *, detached: bool) -> Non
 
 
 def note_replaced(node: NodeRecord, *, has_next: bool) -> None:
-    """The replacement's last task has its id, and stores its state."""
     node.is_replaced = True
-    node.forget({"has_state"})
     if node.role and has_next:
         node.role = node.role._replace(has_next=True)
 

@@ -165,7 +165,7 @@ def _succeed(draft: Draft, node: NodeRecord, outcome: Succeeded) -> None:
         restarts.request(draft, node, outcome.restart)
     children = list(outcome.spawned)
     if outcome.replacement:
-        children += containers.replace(draft, node, outcome.replacement)
+        children += containers.replace(draft, node, outcome.replacement, outcome.inserts)
     if children:
         for number, chunk in enumerate(staging.chunks(children)):
             staging.stage(draft, node, chunk, is_written=number < outcome.staged)

@@ -100,3 +100,31 @@ def test_a_state_that_the_backend_refuses_from_a_flows_tracer_is_stored_later(me
     assert "A hook" not in caplog.text
     rig.pass_time(60)
     assert isinstance(rig.app.AsyncResult(run.node("main").task_id).result, KeyError)
+
+
+def test_a_canvas_is_listed_under_its_first_task_unless_it_is_named(memory_rig):
+    rig = memory_rig
+    canvas = chord([rig.part("a"), rig.echo.s()], rig.boom.s())
+    runs = [rig.tsumugi.start(canvas), rig.tsumugi.start(canvas, name="album")]
+    runs.append(rig.tsumugi.start(rig.echo.starmap([(1,)])))
+    for name, run in zip(("part", "album", "echo"), runs, strict=True):
+        assert [each.id for each in rig.tsumugi.runs(flow=name)] == [run.id]
+
+
+def test_node_options_apply_to_each_task(memory_rig):
+    rig = memory_rig
+    rig.failing = {"b", "c"}
+    canvas = rig.part("a") | group(rig.part("b"), rig.part("c"))
+    rig.tsumugi.start(canvas, max_attempts=3, queue="slow")
+    rig.queues.append("slow")
+    rig.pass_time(600)
+    assert sorted(rig.calls) == list("abbbccc")
+    assert {message.queue for message in rig.broker.sent} == {"slow"}
+
+
+def test_a_later_step_fails_for_arguments_that_it_does_not_take(memory_rig):
+    rig = memory_rig
+    run = rig.tsumugi.start(rig.echo.s(1) | rig.echo.s(2))
+    rig.drain()
+    assert (run.status().error_node, run.async_result.parent.result) == ("main:1", 1)
+    assert isinstance(run.async_result.result, TypeError)

@@ -1,0 +1,42 @@
+"""Lends a task a ``request.chain``, and reads what the task has made of it.
+
+The later steps are in the store and not in the message, so the list holds stand-ins for them. As in
+Celery, its last item is the next step. A task may drop them all, and may add steps of its own.
+"""
+
+from typing import Any
+
+from celery import Signature
+
+from celery_tsumugi.errors import NonRecoverableError
+
+_ACCUMULATE = dict(Signature("celery.accumulate", immutable=True))
+_CHANGED = (
+    "the task has changed or moved a later step in self.request.chain. In a run it may only empty "
+    "that list, or append() steps to run next. To choose what runs, call self.replace()."
+)
+
+
+def stand_in() -> dict[str, Any]:
+    """If the task passes it on to a task outside the run, it does nothing there."""
+    return {**_ACCUMULATE, "kwargs": {}, "options": {}}
+
+
+def lend(following: int, is_step: bool) -> list[Any] | None:
+    return [stand_in() for _ in range(following)] if following or is_step else None
+
+
+def read(chain: Any, following: int) -> tuple[list[Any], bool]:
+    """Gives the task's own steps, and tells whether it has dropped the later ones."""
+    if not chain:
+        return [], following > 0
+    chain = list(chain)
+    is_kept = chain[:following] == [stand_in()] * following
+    own = chain[following:] if is_kept else chain
+    if any(map(_is_stand_in, own)):
+        raise NonRecoverableError(_CHANGED)
+    return own, not is_kept
+
+
+def _is_stand_in(step: Any) -> bool:
+    return bool(step.get("task") == _ACCUMULATE["task"] and step.get("immutable"))
