@@ -4,11 +4,11 @@ import json
 import re
 from dataclasses import dataclass, field, replace
 
-from tests.differential import faults
-from tests.differential.forms import within
+from tests.differential import faults, old_faults  # noqa: F401
+from tests.differential.forms import group_bodies, within
 from tests.differential.model import is_empty, kind
 from tests.differential.observing import text
-from tests.differential.symptoms import OPEN, departures, is_due_failure, states
+from tests.differential.symptoms import OPEN, departures, is_due_failure, labels, states, unordered
 from tests.differential.trials import DurableTrial, PlainTrial
 
 
@@ -100,6 +100,10 @@ def despite_hidden_faults(call, reference, seen, expected):
     if found and (ousting := having("no-link")) and has_more_links(seen, reference):
         # The ousted link changes its task's children, and the group of its other links.
         return [f"unlike the model, {s}" for s in departures(seen, expected).values()], ousting
+    if found and (adopting := having("parent")):
+        known += adopting
+        reference = with_parents_of(seen, reference)
+        found = list(differences(reference, seen, expected))
     if not (found and expected.failed):
         return found, known
 
@@ -113,6 +117,15 @@ def despite_hidden_faults(call, reference, seen, expected):
     if joins := having("join-error"):
         known += joins
         reference = with_causes(reference, seen)
+    if reference.tree != seen.tree and (reversing := having("unreached-order")):
+        known += reversing
+        reference = with_order_of(seen, reference)
+    if naming := having("first-failure"):
+        known += naming
+        reference = with_first_failure_of(seen, reference, expected)
+    if moving := having("members-errbacks"):
+        losing += moving
+        reference = without_members_errbacks(reference, seen, expected, group_bodies(call.canvas))
     if losing:
         known += [fault for fault in losing if fault not in known]
         seen = without_more_errbacks(seen, reference)
@@ -162,6 +175,76 @@ def with_causes(reference, seen):
     }
     calls = [unwrapped(call) if unwrapped(call) in seen.calls else call for call in reference.calls]
     outcome = seen.outcome if unwrapped(reference.outcome) == seen.outcome else reference.outcome
+    return replace(reference, outcome=outcome, stored=stored, calls=calls)
+
+
+def with_parents_of(seen, reference):
+    """Where Celery gives a body a member as its parent, and the run the step before the header."""
+    parents = {call["label"]: call.get("parent") for call in seen.calls}
+    calls = [
+        call | {"parent": parents.get(call["label"])}
+        if str(call.get("parent")).startswith("one of")
+        else call
+        for call in reference.calls
+    ]
+    return replace(reference, calls=calls)
+
+
+def without_members_errbacks(reference, seen, expected, body):
+    """The errbacks that a run calls for a replaced task, Celery calls for its body's members."""
+    moved = {
+        call["label"]
+        for call in seen.calls
+        if call["label"][0] == "e"
+        and any(labels(str(name)) & expected.became for name in (call.get("parent"), *call["args"]))
+    }
+    names = {f"<{label}>" for label in moved}
+    stored = {
+        name: [
+            e | {"children": [c for c in e["children"] if c["id"] not in names]} for e in entries
+        ]
+        for name, entries in reference.stored.items()
+        if name not in names
+    }
+    # The members have the group of the header before them, where a run gives them their own.
+    groups = {call["label"]: call["group"] for call in seen.calls if call.get("group")}
+    calls = [
+        call | {"group": groups[call["label"]]} if call["label"] in groups.keys() & body else call
+        for call in reference.calls
+        if call["label"] not in moved
+    ]
+    return replace(reference, calls=calls, stored=stored)
+
+
+def with_order_of(seen, reference):
+    """Where the results differ only in their places, takes the run's. No call shows those."""
+
+    def placeless(name):
+        return re.sub(r"\[\d+\]", "[]", name)
+
+    def form(value):
+        return unordered(json.loads(placeless(text(value))))
+
+    if form(reference.tree) != form(seen.tree):
+        return reference
+    stored = {name: found for name, found in reference.stored.items() if name == placeless(name)}
+    stored |= {name: found for name, found in seen.stored.items() if name != placeless(name)}
+    return replace(reference, tree=seen.tree, stored=stored)
+
+
+def with_first_failure_of(seen, reference, expected):
+    """Where both show a `ChordError`, each for a task that has failed, takes the run's."""
+    failed = "|".join(expected.failures)
+
+    def unnamed(value):
+        return re.sub(rf'"ChordError", "\w+ ({failed})"', "", text(value))
+
+    def choose(own, others):
+        return next((other for other in others if unnamed(other) == unnamed(own)), own)
+
+    stored = {name: choose(own, [seen.stored.get(name)]) for name, own in reference.stored.items()}
+    calls = [own if own in seen.calls else choose(own, seen.calls) for own in reference.calls]
+    outcome = choose(reference.outcome, [seen.outcome])
     return replace(reference, outcome=outcome, stored=stored, calls=calls)
 
 

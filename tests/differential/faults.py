@@ -8,11 +8,16 @@ from typing import NamedTuple
 
 import celery
 
-from tests.differential.forms import cut_off, failed_headers, headers, is_parallel, stages, within
+from tests.differential.forms import (
+    cut_off,
+    failed_headers,
+    headers,
+    is_parallel,
+    stages,
+    within,
+)
 from tests.differential.model import (
     body,
-    is_chain_to_group,
-    is_empty,
     kind,
     last,
     members,
@@ -194,101 +199,6 @@ def a_chord_in_a_group_that_ends_a_member_is_not_counted(sig, _):
 
 
 @fault(
-    "crashes hangs",
-    "chord([s('a', fails='Boom')], s('b') | s('c'))",
-    before=(5, 6),
-    says="task_id must not be empty",
-    loses_errbacks=True,
-)
-def a_failed_header_cannot_fail_a_body_that_is_a_chain(sig, case):
-    return failed_headers(sig, case.failures)
-
-
-@fault(
-    "hangs",
-    "s('a', becomes=chord([s('b', fails='Boom')], s('c'))) | s('d')",
-    before=(5, 7),
-    loses_errbacks=True,
-)
-def a_failed_header_leaves_the_rest_of_its_chain_pending(sig, case):
-    return failed_headers(sig, case.failures)
-
-
-@fault(
-    "order",
-    "group([s('a'), s('b', becomes=group([s(label) for label in 'cdfghijkmn']))])",
-    before=(5, 6),
-)
-def a_replacement_scrambles_its_members(sig, _):
-    return "becomes" in plan(sig) and any(map(is_parallel, stages(sig)))
-
-
-@fault(
-    "crashes hangs missing",
-    "linked(s('a') | chord([s('b')], s('c')), s('l'))",
-    before=(5, 7),
-    says="Cannot add link to group",
-)
-def a_chain_that_ends_in_a_chord_cannot_take_a_link(sig, case):
-    return case.has_links and kind(sig) == "chain" and any(map(is_parallel, steps(sig)[-2:]))
-
-
-@fault("no-link", "linked(s('a') | chord([], linked(s('b'), s('l1'))), s('l2'))", before=(5, 7))
-def the_link_of_a_chain_ousts_those_of_a_body_with_no_header(sig, case):
-    line = stages(sig) if case.has_links and kind(sig) == "chain" else []
-    return len(line) > 1 and is_parallel(line[-2]) and not members(line[-2])
-
-
-@fault("value", "chain(s('a'), s('b'), group([]))", before=(5, 7), may_be_kept=True)
-def an_empty_group_in_a_chain_gives_its_value(sig, _):
-    return kind(sig) == "chain" and any(kind(p) == "group" and is_empty(p) for p in parts(sig))
-
-
-@fault(
-    "order",
-    "chord([s('a', adds=chord([s(label) for label in 'cdfghijkmn'], s('p')))], s('b'))",
-    before=(5, 6),
-)
-def an_added_chord_scrambles_its_header(sig, _):
-    return "adds" in plan(sig) and kind(plan(sig)["adds"]) == "chord"
-
-
-@fault(
-    "hangs missing value",
-    "chord([s('a'), chord([s('b')], group([s('c')]))], s('d'))",
-    before=(5, 7),
-    is_race=True,
-)
-def a_member_that_ends_in_a_group_is_miscounted(sig, _):
-    inner = (member for header in headers(sig) for member in members(header))
-    return any(kind(last(member)) == "group" for member in inner)
-
-
-@fault(
-    "crashes hangs missing",
-    "s('a', becomes=group([s('b'), chain()]))",
-    before=(5, 7),
-    says="list index out of range",
-)
-def a_replacement_cannot_hold_an_empty_chain(sig, _):
-    inner = within(plan(sig)["becomes"]) if "becomes" in plan(sig) else ()
-    return any(kind(part) == "chain" and is_empty(part) for part in inner)
-
-
-@fault(
-    "crashes revoked",
-    "chord([s('a', fails='Boom')], group([s('b'), s('c')]))",
-    since=(5, 6),
-    before=(5, 7),
-    says="TaskRevokedError",
-    is_race=True,
-)
-def a_failed_header_revokes_a_group_body(sig, case):
-    line = failed_headers(sig, case.failures)
-    return line and kind(line[1]) == "group"
-
-
-@fault(
     "hangs missing",
     "chord([s('a', becomes=chord([s('b')], s('c') | s('d')))], s('f'))",
     since=(5, 6),
@@ -299,37 +209,18 @@ def a_replacement_whose_body_is_a_chain_does_not_report(sig, _):
 
 
 @fault(
-    "crashes hangs missing",
-    "guarded(chord([s('a')], s('b') | group([s('c'), s('d')])), called('e'))",
-    before=(5, 4),
-    # The body's errback fails the body, which as a chain has no id.
-    says="task_id must not be empty",
+    "hangs missing value order unended members-errbacks",
+    "s('a', becomes=chord([s('b')], group([s('c'), s('d')])))",
 )
-def a_body_that_ends_in_a_group_cannot_take_an_errback(sig, _):
-    is_guarded = kind(sig) == "chord" and body(sig)["options"].get("link_error")
-    return is_guarded and kind(body(sig)) == "chain" and kind(last(sig)) == "group"
-
-
-@fault("relinks", "linked(s('a', becomes=s('b') | s('c')), s('l'))", before=(5, 7))
-def a_replacing_chain_calls_its_links_twice(sig, case):
+def a_replacing_chord_whose_body_is_a_group_gives_no_result(sig, _):
     new = plan(sig).get("becomes")
-    return case.has_links and new and kind(new) == "chain"
+    return new and kind(new) == "chord" and kind(last(new)) == "group"
 
 
 @fault(
-    "hangs missing value unended",
-    "s('a', becomes=s('b') | group([s('c'), s('d')]))",
-    before=(5, 7),
+    "unreached-order",
+    "chain(s('a', fails='Boom'), group([s('b'), group([s('c') | s('d'), s('f')])]))",
 )
-def a_replacing_chain_that_ends_in_a_group_gives_no_result(sig, _):
-    return "becomes" in plan(sig) and is_chain_to_group(plan(sig)["becomes"])
-
-
-@fault(
-    "crashes hangs missing",
-    "guarded(s('a', becomes=s('b') | group([s('c'), s('d')])), sent('e'))",
-    before=(5, 4),
-    says="no attribute 'clone'",
-)
-def a_replacing_chain_that_ends_in_a_group_cannot_take_an_errback(sig, _):
-    return "becomes" in plan(sig) and is_chain_to_group(plan(sig)["becomes"])
+def a_nested_group_is_reversed_though_it_is_not_reached(sig, case):
+    unreached = (inner for stage in cut_off(sig, case.failures)[1:] for inner in within(stage))
+    return any(a_nested_group_is_reversed(inner, case) for inner in unreached)

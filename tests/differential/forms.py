@@ -88,3 +88,11 @@ def bodies_after_a_replacing_chord(canvas):
                         ]
                         found.update(*(own_labels(s) for each in bodies for s in stages(each)))
     return found
+
+
+def group_bodies(canvas):
+    """The labels of the tasks in a group that is the body of a replacing chord."""
+    chords = (plan(sig).get("becomes") for sig in within(canvas))
+    ends = (last(new) for new in chords if new and kind(new) == "chord")
+    inner = (each for end in ends if kind(end) == "group" for each in within(end))
+    return set().union(*map(own_labels, inner))

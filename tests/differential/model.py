@@ -8,6 +8,8 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import celery
+
 
 class Flow(NamedTuple):
     """What one step hands to the next."""
@@ -28,6 +30,8 @@ class Expected:
     # Each is [label, args, kwargs].
     calls: list = field(default_factory=list)
     failures: set = field(default_factory=set)
+    # The labels of the tasks that call `replace()`.
+    became: set = field(default_factory=set)
     # By label: the value of each task that was replaced.
     replaced: dict = field(default_factory=dict)
     # The labels of those among them whose replacement is a chain that ends in a group.
@@ -91,6 +95,10 @@ def is_chain_to_group(sig):
     return kind(sig) == "chain" and [kind(step) for step in steps(sig)[-1:]] == ["group"]
 
 
+def ends_in_empty_group(sig):
+    return kind(sig) == "chain" and any(kind(p) == "group" and is_empty(p) for p in parts(sig)[-1:])
+
+
 def serialized(value):
     return json.loads(json.dumps(value))
 
@@ -139,7 +147,11 @@ class Model:
         outer, outs = self.additions, []
         for member in members(sig):
             self.additions = []
-            outs.append(self.run(member, flow))
+            out = self.run(member, flow)
+            if celery.VERSION < (5, 7) and ends_in_empty_group(member) and not out.failed:
+                # There an empty group is a step like any other.
+                out = out._replace(args=([],))
+            outs.append(out)
             outs += self.additions
         self.additions = outer
         return self.join(outs, flow)
@@ -173,6 +185,7 @@ class Model:
             self.expected.failures.add(label)
             return out._replace(failed=True)
         if "becomes" in todo:
+            self.expected.became.add(label)
             out = self.run(todo["becomes"], out)
             if out.args:
                 self.expected.replaced[label] = out.args[0]

@@ -40,7 +40,9 @@ def simpler_lists(items):
 
 def is_sound(source):
     """A cut may leave a chord without a body, or an adder without a chord."""
-    nodes = list(ast.walk(ast.parse(source)))
+    nodes = list(ast.walk(tree := ast.parse(source, mode="eval")))
+    if not is_canvas(tree.body):
+        return False
     wrappers = (node for node in nodes if is_call(node, *WRAPPERS))
     if not all(node.args and is_canvas(node.args[0]) for node in wrappers):
         return False

@@ -45,6 +45,10 @@ ODDITIES = [
     "linked(s('a', becomes=chain(chord([s('b')], s('c')))), si('l'))",
     "chain(group([s('a'), s('b')]), s('c', becomes=chord([s('d')], s('f'))), s('g'))",
     "call(chord([s('a', fails='Boom')], chord([s('b')], s('c'))), link_error=called('e'))",
+    "chain(s('a', becomes=chain(group([s('b'), s('c')]), s('d'), s('f'))), s('g'))",
+    "chord([s('a')], s('b') | group([s('c'), group([])]))",
+    "guarded(s('a', becomes=chord([s('b', fails='Boom')], group([s('c'), s('d')]))), called('e'))",
+    "guarded(s('a', becomes=chord([s('b')], group([s('c', fails='Boom'), s('d')]))), sent('e'))",
     "frozen(stamped(linked(xmap(['m1']), si('l')), red='x'))",
 ]
 
