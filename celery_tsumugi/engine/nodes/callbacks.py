@@ -109,17 +109,18 @@ def review(draft: Draft, subject: Claimable) -> bool | Failure:
             subject.forget({"lost_calls"})
         holders.release(subject)
         return False
+    if (check_at := holders.held_until(draft, subject)) is None:
+        return lose(subject, _PROCESS_LOST) or False
     limit = draft.settings.callback_seconds
     give_up_at = (subject.claimed_at or 0) + limit + draft.world.skipped_since(subject.claimed_at)
-    if draft.now >= give_up_at and draft.world.confidence >= Confidence.STEADY:
+    # With less confidence, a lost process cannot be told from a slow one.
+    if draft.now >= give_up_at and draft.world.confidence is Confidence.SURE:
         too_slow = f"they did not return within {limit:g} s (tsumugi_callback_timeout)"
         if _siblings(subject):
             # It may only have waited for a sibling's.
             return lose(subject, too_slow) or False
         holders.release(subject)
         return Failure(f"its callbacks were given up, since {too_slow}. Do slow work in a node.")
-    if (check_at := holders.held_until(draft, subject)) is None:
-        return lose(subject, _PROCESS_LOST) or False
     draft.timers.set(subject.ref, check_at, max(give_up_at, holders.next_look(draft)))
     return True
 

@@ -10,6 +10,7 @@ import pytest
 from celery_tsumugi import Args, RunNotFoundError, context, signals
 from celery_tsumugi.engine.data import BYTES_PER_COMMIT
 from celery_tsumugi.engine.nodes.callbacks import MAX_LOST
+from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Transaction
 from tests.support.cluster import states
@@ -144,6 +145,21 @@ def test_a_callback_that_hangs_is_not_called_again_and_times_out(rig, caplog):
     rig.pass_time(2)
     assert "300 s (tsumugi_callback_timeout)" in run.status().error
     assert len(errors(caplog)) == 1
+
+
+def test_a_callback_whose_loss_is_noticed_late_is_called_again_and_not_timed_out(rig):
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", rig.echo, over=lambda i, d: [1])
+
+    run = flow.start()
+    claim_callbacks(rig)
+    # The only worker is killed, and another starts after the callback's time is up.
+    rig.dispatch_ids.clear()
+    rig.clock.now += 400
+    rig.pass_time(1, confidence=Confidence.STEADY)
+    rig.pass_time(60)
+    assert (run.status().error, run.status().state) == (None, "COMPLETED")
 
 
 def test_a_cancel_does_not_wait_for_a_callback(rig):
