@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
-from celery import Signature, group
+from celery import Signature, group, uuid
 from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
@@ -22,7 +22,7 @@ from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.codec.values import loads
 from celery_tsumugi.definition.canvas import planning, serializing
 from celery_tsumugi.definition.canvas.planning import Planner
-from celery_tsumugi.definition.canvas.recorder import Recorder, Steps, end_of, sends_in
+from celery_tsumugi.definition.canvas.recorder import Group, Recorder, Send, Steps, end_of, sends_in
 from celery_tsumugi.definition.canvas.serializing import Payload
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
@@ -115,7 +115,7 @@ def _insert(attempt: Attempt, send: Callable[[], object]) -> None:
     if use.halts or not payload.following:
         use.linked += calls
     elif any(sends_in(steps := calls[0])):
-        if last := end_of(steps, -1):
+        if isinstance(last := steps[-1], Send):
             last.children = payload.children or []
         with planning.bounded():
             job = _planner(attempt).chain(steps, payload.following)
@@ -164,10 +164,10 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         # In a chord whose body is a group, no task gets the id.
         takes_over = options.get("task_id") == request.id or "replaced_task_nesting" in options
         if last and takes_over and use.replacement is None:
-            last.children = payload.children or []
-            if is_joined and last is steps[-1]:
-                # A body that is a chain gives its header's group to its last step, and this is not.
-                options.pop("group_id", None)
+            if last is steps[-1]:
+                last.children = payload.children or []
+            if is_joined:
+                _regroup(steps[-1])
             if links := maybe_list(options.get("link")):
                 # Before 5.7, Celery gives a chain's links to its last task twice.
                 options["link"] = [each for n, each in enumerate(links) if each not in links[:n]]
@@ -180,6 +180,17 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if ignored:
         raise ignored[0]
     return value
+
+
+def _regroup(end: Send | Group) -> None:
+    """Celery gives a header's group to the end of its body. With steps after it, this is no end."""
+    if isinstance(end, Send):
+        end.options.pop("group_id", None)
+        return
+    group_id = uuid()
+    for member in end.members:
+        if last := end_of(member, -1):
+            last.options["group_id"] = group_id
 
 
 def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:

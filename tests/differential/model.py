@@ -95,6 +95,12 @@ def is_chain_to_group(sig):
     return kind(sig) == "chain" and [kind(step) for step in steps(sig)[-1:]] == ["group"]
 
 
+def becomes_group_body(sig):
+    if (new := plan(sig).get("becomes")) is None:
+        return False
+    return (kind(new) == "chord" and kind(last(new)) == "group") or becomes_group_body(new)
+
+
 def ends_in_empty_group(sig):
     return kind(sig) == "chain" and any(kind(p) == "group" and is_empty(p) for p in parts(sig)[-1:])
 
@@ -192,7 +198,9 @@ class Model:
                 if is_chain_to_group(todo["becomes"]):
                     self.expected.end_in_groups.add(label)
             # The replacement ends under this task's id.
-            return out._replace(senders=frozenset({label}))
+            # But after a body that is a group, Celery names a member as the next step's parent.
+            others = out.senders if becomes_group_body(sig) else ()
+            return out._replace(senders=frozenset({label, *others}))
         return out._replace(args=(serialized(self.value_of(label, args, todo.get("odd"))),))
 
     def items(self, items, flow):

@@ -49,6 +49,7 @@ ODDITIES = [
     "chord([s('a')], s('b') | group([s('c'), group([])]))",
     "guarded(s('a', becomes=chord([s('b', fails='Boom')], group([s('c'), s('d')]))), called('e'))",
     "guarded(s('a', becomes=chord([s('b')], group([s('c', fails='Boom'), s('d')]))), sent('e'))",
+    "chain(s('a', becomes=chord([s('b')], group([s('c'), s('d')]))), s('f'), s('g'))",
     "frozen(stamped(linked(xmap(['m1']), si('l')), red='x'))",
 ]
 
