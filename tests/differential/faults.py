@@ -11,6 +11,7 @@ import celery
 from tests.differential.forms import (
     cut_off,
     failed_headers,
+    fails,
     headers,
     is_parallel,
     stages,
@@ -224,3 +225,28 @@ def a_replacing_chord_whose_body_is_a_group_gives_no_result(sig, _):
 def a_nested_group_is_reversed_though_it_is_not_reached(sig, case):
     unreached = (inner for stage in cut_off(sig, case.failures)[1:] for inner in within(stage))
     return any(a_nested_group_is_reversed(inner, case) for inner in unreached)
+
+
+@fault(
+    "first-failure",
+    "chord([group([s('a', fails='Boom'), s('b', fails='Bang')])], s('c'))",
+    is_race=True,
+)
+def a_header_with_a_group_in_it_names_a_later_failure(sig, case):
+    return any(
+        any(kind(last(part)) == "group" for part in parts(header))
+        and sum(fails([member], case.failures) for member in members(header)) > 1
+        for header in headers(sig)
+    )
+
+
+@fault(
+    "stray-id",
+    "guarded(chord([s('a', fails='Boom')], "
+    "group([chord([s('b')], group([s('c'), s('d')])), s('f')])), called('e'))",
+    since=(5, 7),
+)
+def a_failed_header_fails_a_member_of_its_body_under_a_groups_id(sig, case):
+    line = failed_headers(sig, case.failures)
+    inner = members(line[1]) if line and kind(line[1]) == "group" else ()
+    return any(kind(last(member)) == "group" for member in inner)
