@@ -100,6 +100,27 @@ current_scope: ContextVar[Scope | None] = ContextVar("tsumugi_scope", default=No
 
 
 class Attempt:
+    outcome: Outcome | None = None
+    # Its `Replay`, once it has asked for a step.
+    replay: Any = None
+    # A value of a step that could not be stored or rebuilt. The attempt ends with it.
+    fatal: Exception | None = None
+    # Set once Celery's tracer has called the task, which may then call itself.
+    entered = False
+    # The signature that `Task.retry` would have sent.
+    retry: Any = None
+    # With `pydantic=True`: what the function returned, and what Celery made of that.
+    undumped: Any = None
+    dumped: Any = None
+    # Its arguments as they are stored.
+    payload = ""
+    # Its request's `ignore_result`.
+    is_ignored = True
+    # As of the last contact with the store.
+    lost = aborted = False
+    in_store = False
+    _try_again_at: float | None = None
+
     def __init__(
         self, registry: Registry, session: Session, node: NodeRecord, task: Task, task_id: str
     ) -> None:
@@ -109,40 +130,19 @@ class Attempt:
         self.token = node.token or ""
         self.task = task
         self.task_id = task_id
-        self.outcome: Outcome | None = None
         self.scope = Scope()
-        # Its `Replay`, once it has asked for a step.
-        self.replay: Any = None
-        # A value of a step that could not be stored or rebuilt. The attempt ends with it.
-        self.fatal: Exception | None = None
-        # Set once Celery's tracer has called the task, which may then call itself.
-        self.entered = False
-        # The signature that `Task.retry` would have sent.
-        self.retry: Any = None
-        # With `pydantic=True`: what the function returned, and what Celery made of that.
-        self.undumped: Any = None
-        self.dumped: Any = None
         self.spawned: dict[str, Job] = {}
-        # Its arguments as they are stored.
-        self.payload = ""
-        # Its request's `ignore_result`.
-        self.is_ignored = True
         self.celery = CeleryUse()
         # By name. Each returns the text of its error, or None.
         self.clean_ups: dict[str, Callable[[], str | None]] = {}
-        # As of the last contact with the store.
-        self.lost = False
-        self.aborted = False
         self.contact_at = time.monotonic()
         # Steps run on threads, and an interruption must not cut an exchange with the store.
         self.lock = threading.RLock()
-        self.in_store = False
         # The timeout runs on our own clock, so that heartbeats count during an outage, and a jump
         # of the store's clock does not.
         self._elapsed = session.scheduler.elapsed
         self._timeout = (node.due or 0) - (node.claimed_at or 0)
         self._late_at = None if node.due is None else self._elapsed() + self._timeout
-        self._try_again_at: float | None = None
 
     def heartbeat(self, progress: str | None = None) -> None:
         if self._late_at is not None and not self.is_late:

@@ -9,7 +9,6 @@ it stores a state for itself, which also becomes its node's progress.
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -52,9 +51,10 @@ def complete(attempt: Attempt, outcome: Outcome, error: BaseException | None) ->
         # The tracer stores no result that is ignored, and none at all without a worker.
         backend = backend if attempt.is_ignored else Backend.BEHIND
     if isinstance(outcome, Raised | TimedOut) and error and not outcome.exception:
-        outcome = replace(outcome, exception=encode_exception(error))
-    has_called = outcome.has_called_errbacks or use.has_called_errbacks
-    return replace(outcome, backend=backend, has_called_errbacks=has_called)
+        outcome.exception = encode_exception(error)
+    outcome.backend = backend
+    outcome.has_called_errbacks |= use.has_called_errbacks
+    return outcome
 
 
 def _store(

@@ -5,7 +5,7 @@ off afterwards, or the tracer would send them. What Celery would send for the ta
 instead, and is stored with the attempt's outcome.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace as with_fields
 from datetime import UTC, datetime
 from functools import partial
@@ -16,7 +16,6 @@ from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
-from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body import request_chain
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.codec.values import loads
@@ -38,6 +37,7 @@ from celery_tsumugi.model.node_fields import Role
 from celery_tsumugi.model.outcomes import Outcome
 from celery_tsumugi.model.records import NodeRecord
 
+T = TypeVar("T")
 OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
 # `retry()` may change these for the later attempts.
@@ -55,8 +55,8 @@ def _payload(attempt: Attempt) -> Payload:
     return Payload("", following=bool(node.declared and node.run.shape.successors[node.id]))
 
 
-@contextmanager
-def lending(attempt: Attempt) -> Iterator[None]:
+def with_canvas(attempt: Attempt, body: Callable[[], T]) -> T:
+    """Calls the body while its request has its links and stand-ins."""
     payload, request, use = _payload(attempt), attempt.task.request, attempt.celery
     request.chain = request_chain.lend(payload.following, payload.ends_chain)
     request.chord = request_chain.stand_in() if payload.in_header else None
@@ -70,8 +70,9 @@ def lending(attempt: Attempt) -> Iterator[None]:
             for name in ("link", "link_error")
         )
     try:
-        yield
+        value = body()
         use.own_steps, use.halts = request_chain.read(request.chain, payload.following)
+        return value
     finally:
         use.halts = use.halts or (payload.following > 0 and not request.chain)
         use.callbacks, use.errbacks = request.callbacks, request.errbacks

@@ -7,8 +7,9 @@ The run and Celery must agree. So `call` also returns or raises what Celery's tr
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 from celery import states
@@ -20,7 +21,7 @@ from celery_tsumugi.body import backend_states, canvas
 from celery_tsumugi.body.attempt import Attempt, Halt
 from celery_tsumugi.body.coroutines import run_to_end
 from celery_tsumugi.body.steps.replay import Replay
-from celery_tsumugi.body.timeouts import Interrupted, interrupting
+from celery_tsumugi.body.timeouts import Interrupted, within_timeout
 from celery_tsumugi.definition.canvas.serializing import encode_exception
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes.attempts import TIMED_OUT
@@ -62,12 +63,11 @@ class IncompatibleInputError(NonRecoverableError):
 
 
 def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
-    tracing = telemetry.tracing()
     try:
-        with tracing.node(attempt.node) if tracing else nullcontext():
-            with canvas.lending(attempt):
-                value = _run_with_timeout(attempt, body)
-            attempt.outcome = _success(attempt, value)
+        if (tracing := telemetry.tracing()) is None:
+            return _to_success(attempt, body)
+        with tracing.node(attempt.node):
+            return _to_success(attempt, body)
     except Halt as halt:
         attempt.outcome = halt.outcome
         if attempt.replay and isinstance(halt.outcome, Suspended):
@@ -82,6 +82,11 @@ def call(attempt: Attempt, body: Callable[[], Any]) -> Any:
         if (effective := _effective_error(attempt, error)) is not error:
             raise effective from None
         raise
+
+
+def _to_success(attempt: Attempt, body: Callable[[], Any]) -> Any:
+    value = canvas.with_canvas(attempt, partial(_run_with_timeout, attempt, body))
+    attempt.outcome = _success(attempt, value)
     return value
 
 
@@ -99,8 +104,8 @@ def conclude(attempt: Attempt, error: BaseException | None) -> Outcome:
 
 def _run_with_timeout(attempt: Attempt, body: Callable[[], Any]) -> Any:
     try:
-        with interrupting(attempt):
-            value = _clean_up(attempt, body) if attempt.node.undoing else _run(attempt, body)
+        run = _clean_up if attempt.node.undoing else _run
+        value = within_timeout(attempt, partial(run, attempt, body))
     except (Halt, Interrupted, Exception) as error:
         if not attempt.is_late:
             raise

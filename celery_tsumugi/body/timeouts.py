@@ -4,42 +4,41 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from celery_tsumugi import compat
-from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.attempt import Attempt
+
+T = TypeVar("T")
 
 
 class Interrupted(BaseException):
     """Not an ``Exception``, so that neither the body nor ``autoretry_for`` swallows it."""
 
 
-def interrupting(attempt: Attempt) -> AbstractContextManager[None]:
+def within_timeout(attempt: Attempt, function: Callable[[], T]) -> T:
     if attempt.timeout_at is None:
-        return nullcontext()
+        return function()
 
     def remaining() -> float:
         """Heartbeats move the timeout, and an exchange with the store must not be cut off."""
         return 0.02 if attempt.in_store else (attempt.timeout_at or 0) - attempt.now
 
-    return interrupting_at(remaining)
+    return interrupted_at(remaining, function)
 
 
-def interrupting_at(remaining: Callable[[], float]) -> AbstractContextManager[None]:
-    """Raises `Interrupted` in the block once no seconds remain."""
+def interrupted_at(remaining: Callable[[], float], function: Callable[[], T]) -> T:
+    """Calls the function, and raises `Interrupted` in it once no seconds remain."""
     monkey = sys.modules.get("gevent.monkey")
     if monkey and monkey.is_module_patched("threading"):
-        return _by_greenlet(remaining)
+        return _by_greenlet(remaining, function)
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
-        return _by_signal(remaining)
-    return nullcontext()
+        return _by_signal(remaining, function)
+    return function()
 
 
-@contextmanager
-def _by_signal(remaining: Callable[[], float]) -> Iterator[None]:
+def _by_signal(remaining: Callable[[], float], function: Callable[[], T]) -> T:
     def on_alarm(*_: Any) -> None:
         if (seconds := remaining()) <= 0:
             raise Interrupted
@@ -49,7 +48,7 @@ def _by_signal(remaining: Callable[[], float]) -> Iterator[None]:
     other_handler = compat.set_signal_handler(signal.SIGALRM, on_alarm)
     other_delay, other_interval = signal.setitimer(signal.ITIMER_REAL, max(remaining(), 0.001))
     try:
-        yield
+        return function()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         compat.set_signal_handler(signal.SIGALRM, other_handler)
@@ -58,8 +57,7 @@ def _by_signal(remaining: Callable[[], float]) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, left, other_interval)
 
 
-@contextmanager
-def _by_greenlet(remaining: Callable[[], float]) -> Iterator[None]:
+def _by_greenlet(remaining: Callable[[], float], function: Callable[[], T]) -> T:
     gevent = sys.modules["gevent"]
     body = gevent.getcurrent()
     running = True
@@ -79,7 +77,7 @@ def _by_greenlet(remaining: Callable[[], float]) -> Iterator[None]:
 
     timer = start(remaining())
     try:
-        yield
+        return function()
     finally:
         running = False
         timer.close()

@@ -9,11 +9,11 @@ replaces the body with the node's envelope. Calls outside runs pass straight thr
 import logging
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
-from functools import cache, partial
-from types import SimpleNamespace
+from functools import cache, lru_cache, partial
+from types import MappingProxyType
 from typing import Any
 
 from celery import Celery, Task, signals
@@ -23,11 +23,11 @@ from kombu.exceptions import OperationalError
 from kombu.utils import json
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import context_headers, destinations, message_format
+from celery_tsumugi.broker import context_headers, destinations, message_format, shortcuts
 from celery_tsumugi.broker.connections import Publication
 from celery_tsumugi.broker.isolation import Isolation, has_own_amqp
 from celery_tsumugi.broker.message_format import Arguments
-from celery_tsumugi.broker.transactions import Transactions
+from celery_tsumugi.broker.transactions import NO_TRANSACTIONS, Transactions
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model.args import decode_payload
@@ -63,25 +63,35 @@ class _Args(_Marked, list[Any]): ...
 class _Kwargs(_Marked, dict[str, Any]): ...
 
 
+class _Unseen:
+    """In place of a result that nobody gets. A real one is slow to make."""
+
+    def __init__(self, task_id: str) -> None: ...
+
+
 def is_overridden(task: Task) -> bool:
     return type(task).apply_async is not Task.apply_async or "apply_async" in vars(task)
 
 
 def is_hooked(app: Celery) -> bool:
     """Whether any code but Celery's and ours has a hand in each message of this app."""
-    send_task = type(app).send_task
-    return (
-        bool(signals.before_task_publish.receivers)
-        or has_own_amqp(app)
-        or send_task is not install()
-        or "send_task" in vars(app)
-        or _is_patch(send_task.__wrapped__)
-        or _is_patch(Task.apply_async)
+    return bool(signals.before_task_publish.receivers) or _is_patched(app)
+
+
+def _is_patched(app: Celery) -> bool:
+    """Whether such code stands in the call itself, where it may defer it or take its result."""
+    if has_own_amqp(app) or "send_task" in vars(app):
+        return True
+    return _has_patch(Task.apply_async, type(app).send_task)
+
+
+# `typed`, since a wrapper that wrapt has made equals the function inside it.
+@lru_cache(maxsize=8, typed=True)
+def _has_patch(apply_async: Any, send_task: Any) -> bool:
+    return send_task is not install() or any(
+        hasattr(function, "__wrapped__") or not function.__module__.startswith("celery.")
+        for function in (apply_async, send_task.__wrapped__)
     )
-
-
-def _is_patch(function: Callable[..., Any]) -> bool:
-    return hasattr(function, "__wrapped__") or not function.__module__.startswith("celery.")
 
 
 def arguments_of(registry: Registry, name: str, payload: str) -> Arguments:
@@ -100,7 +110,22 @@ def refusal(name: str, fault: str) -> Failure:
 
 
 class Call:
-    """One call of a plain ``apply_async``. To Celery it is the producer."""
+    """One call of a plain ``apply_async``. To Celery it is the router and the producer."""
+
+    # Headers that take the place of the override's.
+    headers: Mapping[str, Any] = MappingProxyType({})
+    # If set, it publishes at once, before Celery's `after_task_publish`.
+    publish_now: Callable[[Publication], None] | None = None
+    # What has reached `send_task`.
+    sends = 0
+    options: Mapping[str, Any] = MappingProxyType({})
+    own_connection: Connection | None = None
+    has_called_body = False
+    _error: BaseException | None = None
+    _shortcuts: Sequence[str] = ()
+    # The result of `run`.
+    has_message = _has_returned = False
+    reason: Reason = None
 
     def __init__(
         self,
@@ -113,34 +138,25 @@ class Call:
         self.message, self.connection, self._on_late = message, connection, on_late
         self.app, self.task = registry.app, registry.task(message.task)
         self.task_id, self.celery_options = message.task_id, _options_of(message)
-        self.arguments = arguments_of(registry, message.task, message.payload)
-        self.transactions = Transactions()
+        self.sent = self.arguments = arguments_of(registry, message.task, message.payload)
         self.run_headers, self.context = context_headers.split(message.headers)
-        own = self.celery_options.get("headers") or {}
-        self.context |= {name: own[name] for name in self.context if name in own}
-        self.isolation = Isolation(self.app, message, is_hooked(self.app))
-        # Headers that take the place of the override's.
-        self.headers: Mapping[str, Any] = {}
-        # If set, it publishes at once, before Celery's `after_task_publish`.
-        self.publish_now: Callable[[Publication], None] | None = None
-        # What has reached `send_task`, and what came of it.
-        self.sends = 0
-        self.options: dict[str, Any] = {}
-        self.own_connection: Connection | None = None
-        self.sent = self.arguments
+        if self.context and (own := self.celery_options.get("headers")):
+            self.context |= {name: own[name] for name in self.context if name in own}
+        self._is_overridden, is_patched = (
+            bool(self.task and is_overridden(self.task)),
+            _is_patched(self.app),
+        )
+        # With Celery alone in between, the message comes at once, and nobody sees the result.
+        self._is_direct = not (self._is_overridden or is_patched)
+        has_hooks = is_patched or bool(signals.before_task_publish.receivers)
+        self.isolation = Isolation(self.app, message, has_hooks)
+        self.transactions = NO_TRANSACTIONS if self._is_direct else Transactions.of_this_thread()
         self.publications: list[Publication] = []
         self.other_task_ids: list[str] = []
-        self.has_called_body = False
-        self._error: BaseException | None = None
-        # The result of `run`.
-        self.has_message = False
-        self.reason: Reason = None
-        self._has_returned = False
         self._lock = threading.RLock()
 
     def make(self) -> None:
-        is_asked = self.task is not None and is_overridden(self.task)
-        self.isolation.call(self._apply_async, is_overridden=is_asked)
+        self.isolation.call(self._apply_async, is_overridden=self._is_overridden)
 
     def _apply_async(self) -> None:
         self._given = message_format.as_sent(self.task, self.arguments)
@@ -152,12 +168,14 @@ class Call:
         if self.run_headers:
             # A patch on `apply_async` may copy them to where the task will look.
             options["headers"] = {**self.run_headers, **(options.get("headers") or {})}
-        self.run(partial(send, *arguments, origin=self.origin(), **options))
+        if not self._is_direct:
+            options["origin"] = self.origin()
+        self.run(partial(send, *arguments, **options))
         error = self.reason.error if isinstance(self.reason, Declined) else None
         if self.task and error and error.type == "TypeError":
             # During a deploy, the arguments may be meant for another version of the task.
             send = _without_argument_check(self.task).apply_async
-            self.run(partial(send, *arguments, origin=self.origin(), **options))
+            self.run(partial(send, *arguments, **options))
 
     def envelope(self) -> dict[str, Any]:
         """Without an override, only a signal's handler may have changed the arguments."""
@@ -248,6 +266,8 @@ class Call:
                     _current.reset(token)
         if is_late and self.sends == 1:
             self._on_late(self)
+        if self._is_direct:
+            return None
         result = result or app.AsyncResult(self.task_id)
         result.__class__ = _harmless(result.__class__)
         return result
@@ -255,23 +275,25 @@ class Call:
     def _complete(self, app: Celery, options: dict[str, Any]) -> dict[str, Any]:
         """Puts back the options that an override has dropped, and makes this the producer."""
         message = self.message
-        options |= {k: v for k, v in self.celery_options.items() if options.get(k) is None}
+        for name, value in self.celery_options.items():
+            if options.get(name) is None:
+                options[name] = value
         producer = options.pop("producer", None) or options.pop("publisher", None)
         self.own_connection = options.pop("connection", None) or (producer and producer.connection)
         if self.own_connection is None and app is not self.app:
             self.own_connection = app.connection_for_write()
         self.task_id = options["task_id"] = options.get("task_id") or self.task_id
-        own = options.pop("headers", None) or {}
-        own = {k: v for k, v in own.items() if k not in self.context or v != self.context[k]}
+        if own := options.pop("headers", None) or {}:
+            own = {k: v for k, v in own.items() if k not in self.context or v != self.context[k]}
         # Even empty ones would take the place of the route's.
         if headers := {**self.run_headers, **own, **self.headers}:
             options["headers"] = headers
         self.options = options
-        ours = {"producer": self, "ignore_result": True, "add_to_parent": False}
-        if self.context:
-            router = options.get("router") or app.amqp.router
-            ours["router"] = SimpleNamespace(route=partial(self._route, router))
-        if self.isolation.backend and app is self.app:
+        ours = {"producer": self, "router": self, "ignore_result": True, "add_to_parent": False}
+        self._router = options.get("router") or app.amqp.router
+        if self._is_direct:
+            ours["result_cls"] = _Unseen
+        elif self.isolation.backend and app is self.app:
             ours["result_cls"] = partial(app.AsyncResult, backend=self.isolation.backend)
         if message.queue and not options.get("queue"):
             ours["queue"] = message.queue
@@ -282,11 +304,14 @@ class Call:
             ours |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         return options | ours
 
-    def _route(self, router: Any, *arguments: Any) -> dict[str, Any]:
-        """Adds the context for handlers to see. As an option, it would oust the route's headers."""
-        options = dict(router.route(*arguments))
-        options["headers"] = dict(options.get("headers") or {})
-        context_headers.restore(options["headers"], self.context)
+    def route(self, given: Any, name: str, args: Any, kwargs: Any, *more: Any) -> dict[str, Any]:
+        """Adds what must not oust the route's own options: the context, for handlers to see."""
+        options = dict(self._router.route(given, name, args, kwargs, *more))
+        if self.context:
+            options["headers"] = dict(options.get("headers") or {})
+            context_headers.restore(options["headers"], self.context)
+        if self._is_direct and len(self.message.payload) <= shortcuts.LONGEST_PAYLOAD:
+            self._shortcuts = shortcuts.add(self.app, args, kwargs, options)
         return options
 
     def publish(self, body: Any, **options: Any) -> None:
@@ -294,7 +319,11 @@ class Call:
         if isinstance(body, tuple):
             self.sent = list(body[0]), dict(body[1])
             body = (), self.envelope(), body[2]
-            context_headers.restore(options["headers"], self.context)
+            if self.context:
+                context_headers.restore(options["headers"], self.context)
+            # Celery has made properties of them too, which no handler would think to mask.
+            for name in self._shortcuts:
+                options.pop(name, None)
             options["declare"] = destinations.to_declare(self.app, options)
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:
@@ -361,9 +390,6 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
         origin = options.pop("origin") if isinstance(options.get("origin"), _Origin) else None
         if call := _find(name, origin, kwargs, args):
             options |= zip(("countdown", "eta", "task_id", "producer"), more, strict=False)
-            if not (kwargs or options.get("kwargsrepr")):
-                # Celery would take a tenth of the whole call to find that.
-                options["kwargsrepr"] = "{}"
             plain = args if isinstance(args, tuple) else list(args or ())
             send = partial(original, app, name, plain, dict(kwargs or {}))
             return call.send_task(send, app, options)

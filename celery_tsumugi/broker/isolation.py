@@ -9,7 +9,7 @@ variables. It is also made on a new thread, unless this one has just run a node 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -29,18 +29,23 @@ _continuing: ContextVar[str | None] = ContextVar("tsumugi_continuing", default=N
 _is_apart: ContextVar[bool] = ContextVar("tsumugi_is_apart", default=False)
 
 
-def starting(run_id: str) -> AbstractContextManager[None]:
-    return _marking(_starting, run_id)
+@contextmanager
+def starting(run_id: str) -> Iterator[None]:
+    token = _starting.set(run_id)
+    try:
+        yield
+    finally:
+        _starting.reset(token)
 
 
-def continuing(run_id: str | None) -> AbstractContextManager[None]:
-    """Surrounds what follows a body of this run, whose hooks have set up the thread."""
-    return _marking(_continuing, run_id)
+def continue_with(run_id: str | None) -> None:
+    """Says that a body of this run has just set up the thread with its hooks. None ends that."""
+    _continuing.set(run_id)
 
 
 def is_callers(message: Message) -> bool:
     """Whether this thread is starting the message's run, or a run above that."""
-    return _is_within(message, _starting.get())
+    return _starting.get() in (message.entries[0].run_id, *message.under)
 
 
 def has_own_amqp(app: Celery) -> bool:
@@ -52,8 +57,9 @@ class Isolation:
 
     def __init__(self, app: Celery, message: Message, is_hooked: bool) -> None:
         self._app, self._headers = app, message.headers
-        self._is_callers = is_callers(message)
-        self._is_foreign = not (self._is_callers or _is_within(message, _continuing.get()))
+        runs = message.entries[0].run_id, *message.under
+        self._is_callers = _starting.get() in runs
+        self._is_foreign = not (self._is_callers or _continuing.get() in runs)
         self._hooks_need_thread = is_hooked and (
             self._is_foreign or (has_own_amqp(app) and not self._is_callers)
         )
@@ -62,7 +68,8 @@ class Isolation:
 
     def call(self, function: Callable[[], T], *, is_overridden: bool) -> T:
         """Calls an ``apply_async``, or what that has left for the commit of a transaction."""
-        function = partial(self._in_its_trace, function)
+        if tracing := telemetry.tracing():
+            function = partial(_within, partial(tracing.within, self._headers), function)
         if self._is_callers:
             return function()
         needs_thread = self._is_foreign and (is_overridden or self._hooks_need_thread)
@@ -79,10 +86,10 @@ class Isolation:
             return _on_new_thread(self._app, send)
         return send()
 
-    def _in_its_trace(self, function: Callable[[], T]) -> T:
-        tracing = telemetry.tracing()
-        with tracing.within(self._headers) if tracing else nullcontext():
-            return function()
+
+def _within(trace: Callable[[], AbstractContextManager[object]], function: Callable[[], T]) -> T:
+    with trace():
+        return function()
 
 
 def _on_new_thread(app: Celery, function: Callable[[], T]) -> T:
@@ -103,16 +110,3 @@ def _on_new_thread(app: Celery, function: Callable[[], T]) -> T:
     run = copy_context().run
     threading.Thread(target=run, args=(work,), name="tsumugi-send", daemon=True).start()
     return future.result()
-
-
-@contextmanager
-def _marking(variable: ContextVar[str | None], run_id: str | None) -> Iterator[None]:
-    token = variable.set(run_id)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def _is_within(message: Message, run_id: str | None) -> bool:
-    return run_id == message.entries[0].run_id or run_id in message.under

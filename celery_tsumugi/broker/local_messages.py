@@ -24,11 +24,11 @@ _NOT_PROPERTIES = frozenset(
 def received(app: Celery, message: Message, made: Publication) -> Kept:
     (_, kwargs, embed), options = made
     request = dict(options["headers"])
-    added = {name: request[name] for name in request.keys() - CELERY_HEADERS}
-    if not all(type(value) is str for value in added.values()):
-        # On the way they would have become copies, of JSON's types.
-        request |= json.loads(json.dumps(added))
-    properties = {k: v for k, v in options.items() if v is not None and k not in _NOT_PROPERTIES}
+    for name in request.keys() - CELERY_HEADERS:
+        if type(request[name]) is not str:
+            # On the way it would have become a copy, of JSON's types.
+            request[name] = json.loads(json.dumps(request[name]))
+    properties = {k: options[k] for k in options.keys() - _NOT_PROPERTIES if options[k] is not None}
     properties.setdefault("priority", 0)
     exchange, routing_key = destinations.address(options)
     request.update(
@@ -44,7 +44,10 @@ def received(app: Celery, message: Message, made: Publication) -> Kept:
         },
         is_eager=False,
     )
-    return Kept(kwargs, request, destinations.of(app, message.queue, options).destination.queue)
+    queue = (
+        destinations.of(app, message.queue, options).destination.queue if exchange else routing_key
+    )
+    return Kept(kwargs, request, queue)
 
 
 def without_broker(message: Message) -> Kept:

@@ -64,7 +64,9 @@ def has_additions(message: Mapping[str, Any]) -> bool:
 def with_additions(
     message: Mapping[str, Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Arguments:
-    return apply_changes(message[ARGUMENT], args, kwargs)
+    changes = message[ARGUMENT]
+    is_changed = ADDED in changes or CHANGED in changes
+    return apply_changes(changes, args, kwargs) if is_changed else (args, kwargs)
 
 
 def is_node(kwargs: Any) -> bool:

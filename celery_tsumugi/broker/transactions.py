@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,12 @@ Callback = Callable[[], object]
 class Transactions:
     """The transactions that are open in this thread, before ``apply_async`` is called."""
 
-    def __init__(self) -> None:
-        self._open = [(c, len(c.run_on_commit)) for c in _connections() if c.in_atomic_block]
+    def __init__(self, connections: Iterable[Any]) -> None:
+        self._open = [(c, len(c.run_on_commit)) for c in connections if c.in_atomic_block]
+
+    @classmethod
+    def of_this_thread(cls) -> "Transactions":
+        return cls(_connections())
 
     def has_callbacks(self) -> bool:
         return any(connection.run_on_commit[count:] for connection, count in self._open)
@@ -30,6 +34,9 @@ class Transactions:
                 connection.run_on_commit[count:] = [(savepoints, pending.commit, True)]
                 return True
         return False
+
+
+NO_TRANSACTIONS = Transactions(())
 
 
 class _Pending:

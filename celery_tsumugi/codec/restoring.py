@@ -48,17 +48,21 @@ def load(text: str | None, classes: Callable[[str], Iterable[type]]) -> Any:
 
 def restore(value: Any, hint: Any) -> Any:
     """Restores the objects whose classes match, and leaves the rest as plain data."""
-    if not isinstance(value, Stored):
-        return plain(value)
-    if hint is Any and _FOREIGN not in (value.text or ""):
-        return decode(value.text)
-    return load(value.text, lambda _: hints.classes_in(hint))
+    return restore_text(value.text, hint) if isinstance(value, Stored) else plain(value)
+
+
+def restore_text(text: str | None, hint: Any) -> Any:
+    if text is None or (hint is Any and _FOREIGN not in text):
+        return decode(text)
+    return load(text, lambda _: hints.classes_in(hint))
 
 
 def rebuild(value: Any, hint: Any, what: str, *, was_accepted: bool = False) -> Any:
     """Restores, and validates the rest. As in Celery, a hint such as ``int`` is not enforced."""
+    if hint is Any:
+        return restore(value, hint)
     value = recast(restore(value, hint), hint)
-    if value is None or hint is Any or not hints.has_class(hint) or has_type(value, hint):
+    if value is None or not hints.has_class(hint) or has_type(value, hint):
         return value
     try:
         return conform(value, hint, what, was_accepted=was_accepted)

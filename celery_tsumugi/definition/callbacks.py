@@ -11,14 +11,12 @@ from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition import binding
 from celery_tsumugi.definition.declarations import Declaration
 from celery_tsumugi.definition.deps import Deps
 from celery_tsumugi.definition.flows import FlowDefinition
 from celery_tsumugi.definition.registry import Registry, is_signature
-from celery_tsumugi.definition.templates import Template
 from celery_tsumugi.engine.world import CallbackError
 from celery_tsumugi.errors import FlowDefinitionError
 from celery_tsumugi.model.args import Args
@@ -30,15 +28,16 @@ from celery_tsumugi.model.records import Capabilities, NodeRecord
 from celery_tsumugi.model.shape import Kind, NodeShape, Shape
 
 
-@contextmanager
-def _user_code() -> Iterator[None]:
-    try:
-        yield
-    except SoftTimeLimitExceeded:
-        # It belongs to the task that happened to finish before, not to this node.
-        raise
-    except Exception as error:
-        raise CallbackError(Failure.of(error)) from error
+class _UserCode:
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        # A time limit belongs to the task that happened to finish before, not to this node.
+        if isinstance(error, Exception) and not isinstance(error, SoftTimeLimitExceeded):
+            raise CallbackError(Failure.of(error)) from error
+
+
+_user_code = _UserCode()
 
 
 class RegistryDefinitions:
@@ -70,13 +69,12 @@ class RegistryDefinitions:
 
     def takes_values(self, flow: str, node: NodeShape) -> bool:
         declaration = self._flows[flow].declarations[node.id]
-        is_constant = isinstance(declaration.input, Template) and not declaration.input.sources
-        if (declaration.input and not is_constant) or declaration.when or declaration.over:
+        if declaration.takes_values:
             return True
         options = declaration.options
         if node.kind is Kind.TASK:
             options = options.over(self.registry.options(node.task or ""))
-        return bool(options.functions.keys() - {"backoff"})
+        return bool(options.functions and options.functions.keys() - {"backoff"})
 
     def collects(self, flow: str, node: NodeShape) -> Collection[str]:
         return self._flows[flow].declarations[node.id].collects
@@ -101,12 +99,12 @@ class RegistryDefinitions:
 
     def admits(self, flow: str, node: NodeShape, inputs: Inputs) -> bool:
         when = self._flows[flow].declarations[node.id].when
-        with _user_code():
+        with _user_code:
             return when is None or bool(when(*self._arguments(flow, node, inputs)))
 
     def job(self, flow: str, node: NodeShape, inputs: Inputs) -> Job:
         declaration = self._flows[flow].declarations[node.id]
-        with _user_code():
+        with _user_code:
             arguments = self._arguments(flow, node, inputs) if self.takes_values(flow, node) else ()
             value = declaration.input(*arguments) if declaration.input else None
             return self._bind(declaration, node.task or "", node.kind, value, arguments)
@@ -116,7 +114,7 @@ class RegistryDefinitions:
         name, kind = node.task or "", node.child_kind
         takes_input = kind is Kind.SUBFLOW or self.registry.workflow(name)
         seen: set[str] = set()
-        with _user_code():
+        with _user_code:
             arguments = self._arguments(flow, node, inputs)
             items = declaration.over(*arguments) if declaration.over else None
             if isinstance(items, str | bytes | bytearray) or not isinstance(items, Iterable):
@@ -147,7 +145,7 @@ class RegistryDefinitions:
 
     def launch(self, flow: str, value: Stored) -> Launch:
         runnable = self.registry.runnables[flow]
-        with _user_code():
+        with _user_code:
             return binding.launch_runnable(self.registry, runnable, runnable.restore_input(value))
 
     def deadline(self, task: str) -> float | None:
@@ -176,7 +174,7 @@ class RegistryDefinitions:
 
     def compute_options(self, task: str, names: Sequence[str], payload: str) -> Mapping[str, Any]:
         functions = self.registry.options(task).functions
-        with _user_code():
+        with _user_code:
             wanted = {name: functions[name] for name in names}
             return binding.options_from_payload(self.registry, task, wanted, payload)
 
@@ -211,7 +209,7 @@ class RegistryDefinitions:
 
 
 def _backoff(function: Callable[[int], object], attempt: int) -> float:
-    with _user_code():
+    with _user_code:
         return check_seconds(function(attempt), "a backoff", zero=True)
 
 

@@ -41,6 +41,12 @@ class Declaration:
         """The fan-outs whose values it refers to."""
         return frozenset(each.node_id or "" for each in self.sources if each.root == "values")
 
+    @cached_property
+    def takes_values(self) -> bool:
+        """Whether a callback of its own gets the run's input and the dependencies' results."""
+        is_constant = isinstance(self.input, Template) and not self.input.sources
+        return bool((self.input and not is_constant) or self.when or self.over)
+
     def hint(self, *, of_values: bool = False) -> Any:
         """The annotation of its result, or of a fan-out's values."""
         if self.shape.kind is Kind.FAN_OUT and not of_values:

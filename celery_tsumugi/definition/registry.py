@@ -15,6 +15,7 @@ from kombu.utils.json import JSONEncoder, object_hook
 from celery_tsumugi import compat
 from celery_tsumugi.codec import foreign, restoring
 from celery_tsumugi.codec.fan_outs import FanOut, map_results
+from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.definition.canvas import serializing
 from celery_tsumugi.definition.runnable import Runnable
 from celery_tsumugi.definition.signatures import TaskSignature
@@ -179,7 +180,8 @@ class Registry:
 
     def rebuild_result(self, name: str | None, kind: Kind, value: Any) -> Any:
         """Restores the types in what a task, a workflow or a subflow of that name gave."""
-        value = self._deserialize(value, strict=True)
+        if type(value) is not Stored:
+            value = self._deserialize(value, strict=True)
         if not name or value is None:
             return restoring.plain(value)
         if runnable := self.runnables.get(name) if kind is Kind.SUBFLOW else self.workflow(name):

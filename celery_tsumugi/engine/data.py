@@ -8,7 +8,6 @@ changed. What it has only `peek`ed at does not.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from celery_tsumugi.model.transaction import (
@@ -58,18 +57,24 @@ def each(items: Iterable[T], read: Callable[[T], U]) -> list[U]:
     return found
 
 
-@dataclass(slots=True)
 class Data:
-    known: Snapshot
-    transaction: Transaction = field(default_factory=Transaction)
-    # The keys and cells that this commit creates. They hold nothing else, so they need no read.
-    new: set[str | Cell] = field(default_factory=set)
-    _inserted: dict[str, int] = field(default_factory=dict)
-    _bytes: int = 0
+    __slots__ = ("_bytes", "_inserted", "known", "new", "transaction")
+
+    def __init__(self, known: Snapshot) -> None:
+        self.known = known
+        self.transaction = Transaction()
+        # The keys and cells that this commit creates. They hold nothing else, so they need no read.
+        self.new: set[str | Cell] = set()
+        self._inserted: dict[str, int] = {}
+        self._bytes = 0
 
     def need(self, questions: Iterable[Question]) -> None:
         """Asks for several things in one round trip."""
-        if missing := [q for q in questions if q not in self.known and not self.is_own(q)]:
+        missing = []
+        for question in questions:
+            if question not in self.known and not self.is_own(question):
+                missing.append(question)
+        if missing:
             raise Missing(missing)
 
     def assume(self, guard: Guard, value: Any) -> None:
@@ -92,9 +97,15 @@ class Data:
         """Reads with a guard, unless this commit has written the cell itself."""
         if type(guard) is Cell and (guard in self.transaction.cells or guard.key in self.new):
             return self.transaction.cells.get(guard)
-        if guard not in self.known:
-            raise Missing([guard])
-        value = self.transaction.guards[guard] = self.known[guard]
+        try:
+            value = self.transaction.guards[guard] = self.known[guard]
+        except KeyError:
+            raise Missing([guard]) from None
+        return value
+
+    def expect(self, guard: Member | Size, value: Any) -> Any:
+        """Reads with a guard, and guesses ``value`` if the snapshot has none."""
+        value = self.transaction.guards[guard] = self.known.setdefault(guard, value)
         return value
 
     def is_own(self, question: Question) -> bool:
@@ -113,9 +124,7 @@ class Data:
         room = limit - self._inserted.get(key, 0)
         if room <= 0:
             return False
-        question = Size(key, room - 1, room)
-        self.known.setdefault(question, room - 1)
-        return bool(self.read(question) < room)
+        return bool(self.expect(Size(key, room - 1, room), room - 1) < room)
 
     def touched(self, key: str) -> bool:
         """Tells whether this commit changes the set. A `Range` does not show such changes."""

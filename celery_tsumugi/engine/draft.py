@@ -5,7 +5,6 @@ rule has no other effects. Once the rule has returned, `seal` turns the draft in
 """
 
 from collections.abc import Container
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -31,12 +30,12 @@ class Soon(Enum):
     HERE = "here"
 
 
-@dataclass(slots=True)
 class Timers:
     """Says when each node, run, lane and so on is next reconciled."""
 
-    due: dict[Ref, float | Soon | None] = field(default_factory=dict)
-    woken: dict[Ref, None] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.due: dict[Ref, float | Soon | None] = {}
+        self.woken: dict[Ref, None] = {}
 
     def wake(self, ref: Ref) -> None:
         """Has it reconciled in this commit if there is room, and otherwise `soon`."""
@@ -48,11 +47,13 @@ class Timers:
 
     def set(self, ref: Ref, *times: float | None) -> None:
         """Sets its timer to the earliest of the times. With none, the timer is deleted."""
-        given = [time for time in times if time is not None]
-        self.due[ref] = min(given) if given else None
+        earliest = None
+        for time in times:
+            if earliest is None or (time is not None and time < earliest):
+                earliest = time
+        self.due[ref] = earliest
 
 
-@dataclass(slots=True)
 class Counters:
     """Adding to a counter needs no guard, so siblings never retry against each other.
 
@@ -60,11 +61,11 @@ class Counters:
     run in the same transaction. That is how exactly one commit notices that it was the last.
     """
 
-    _data: Data
-    _timers: Timers
-    alarms: dict[Cell, Ref] = field(default_factory=dict)
-    _added: dict[Cell, int] = field(default_factory=dict)
-    _starts: dict[Cell, int] = field(default_factory=dict)
+    def __init__(self, data: Data, timers: Timers) -> None:
+        self._data, self._timers = data, timers
+        self.alarms: dict[Cell, Ref] = {}
+        self._added: dict[Cell, int] = {}
+        self._starts: dict[Cell, int] = {}
 
     def reset(self, cell: Cell, value: int | None) -> None:
         self._data.put(cell, None if value is None else str(value))
@@ -76,6 +77,12 @@ class Counters:
             self._starts[cell] = start
         if alarm:
             self.alarms[cell] = alarm
+
+    def shift(self, source: Cell, target: Cell) -> None:
+        """Moves one from a counter to another."""
+        added = self._added
+        added[source] = added.get(source, 0) - 1
+        added[target] = added.get(target, 0) + 1
 
     def value(self, cell: Cell, start: int = 0, *, exact: bool = True) -> int:
         text = self._data.read(cell) if exact else self._data.peek(cell)
@@ -125,17 +132,17 @@ class Outgoing(NamedTuple):
     batch: int
 
 
-@dataclass(slots=True)
 class Effects:
     """What the scheduler does once the commit has landed."""
 
-    outbox: dict[Ref, Outgoing] = field(default_factory=dict)
-    expansions: list[Expansion] = field(default_factory=list)
-    # What a pool process is to reconcile, and the queue that leads to one.
-    advances: dict[Ref, str] = field(default_factory=dict)
-    backend_writes: dict[Ref, BackendWrite] = field(default_factory=dict)
-    probes: list[str] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.outbox: dict[Ref, Outgoing] = {}
+        self.expansions: list[Expansion] = []
+        # What a pool process is to reconcile, and the queue that leads to one.
+        self.advances: dict[Ref, str] = {}
+        self.backend_writes: dict[Ref, BackendWrite] = {}
+        self.probes: list[str] = []
+        self.notices: list[Notice] = []
 
     def signal(self, name: str, run: RunRecord, **details: Any) -> None:
         self.notices.append(Notice(name, run.flow, {"run_id": run.id, **details}))
@@ -147,19 +154,19 @@ class Effects:
         self.signal(LOG, run, place=place, failure=failure, cause=cause)
 
 
-@dataclass(slots=True)
 class Calls:
     """What `nodes.callbacks` keeps track of."""
 
-    # The callbacks that this commit claims, with the tokens, and the fan-out that shares them.
-    claims: dict[Ref, str] = field(default_factory=dict)
-    shared_by: object = None
-    # The callbacks that an earlier commit has claimed for this one to call.
-    permitted: set[Ref] = field(default_factory=set)
-    # The run that the caller of `start()` asked for.
-    started_run: str | None = None
-    # What they gave. The drafts that one rule needs until it has all its reads share this.
-    answers: dict[object, tuple[object, Any]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        # The callbacks that this commit claims, with the tokens, and the fan-out that shares them.
+        self.claims: dict[Ref, str] = {}
+        self.shared_by: object = None
+        # The callbacks that an earlier commit has claimed for this one to call.
+        self.permitted: set[Ref] = set()
+        # The run that the caller of `start()` asked for.
+        self.started_run: str | None = None
+        # What they gave. The drafts that one rule needs until it has all its reads share this.
+        self.answers: dict[object, tuple[object, Any]] = {}
 
 
 class Draft:

@@ -4,34 +4,35 @@ Each is read under a guard and parsed once. Rules change it in place, and `seal`
 differs in the end.
 """
 
-from collections.abc import Iterable, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
-from celery_tsumugi.engine.data import Data, Missing
+from celery_tsumugi.engine.data import Data, Missing, each
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Shape
 from celery_tsumugi.model.transaction import Cell, Transaction
 
 
-@dataclass(slots=True)
 class Records:
-    _data: Data
-    _shapes: MutableMapping[str, Shape]
-    # Each record, with its text and its fields as they were read. Most need no packing.
-    _loaded: dict[Cell, tuple[Any, str | None, dict[str, Any] | None]] = field(default_factory=dict)
+    __slots__ = ("_data", "_loaded", "_shapes")
+
+    def __init__(self, data: Data, shapes: MutableMapping[str, Shape]) -> None:
+        self._data, self._shapes = data, shapes
+        # Each record, with its text and its fields as they were read. Most need no packing.
+        self._loaded: dict[Cell, tuple[Any, str | None, Mapping[str, Any] | None]] = {}
 
     def run(self, run_id: str) -> RunRecord | None:
         cell = keys.run(run_id)
-        if cell not in self._loaded:
-            text = self._data.read(cell)
-            run = self.parse_run(run_id, text) if text else None
-            self._loaded[cell] = run, text, vars(run).copy() if run else None
-        return self._loaded[cell][0]  # type: ignore[no-any-return]
+        if (loaded := self._loaded.get(cell)) is None:
+            if text := self._data.read(cell):
+                loaded = self.parse_run(run_id, text), text, RunRecord.parse(text)
+            loaded = self._loaded[cell] = loaded or (None, text, None)
+        return loaded[0]
 
     def parse_run(self, run_id: str, text: str) -> RunRecord:
-        run = RunRecord.unpack(text)
+        run = RunRecord(**RunRecord.parse(text))
         if (shape := self._shapes.get(run.version)) is None:
             shape = Shape.parse(self._data.peek(keys.shape(run.version)))
             self._shapes[run.version] = shape
@@ -40,11 +41,9 @@ class Records:
 
     def find(self, run: RunRecord, node_id: str) -> NodeRecord | None:
         cell = keys.node(run.id, node_id)
-        if cell not in self._loaded:
-            text = self._data.read(cell)
-            node = _parse_node(run, node_id, text)
-            self._loaded[cell] = node, text, vars(node).copy() if node else None
-        return self._loaded[cell][0]  # type: ignore[no-any-return]
+        if (loaded := self._loaded.get(cell)) is None:
+            loaded = self._loaded[cell] = _parse_node(run, node_id, self._data.read(cell))
+        return loaded[0]
 
     def node(self, run: RunRecord, node_id: str) -> NodeRecord:
         if (node := self.find(run, node_id)) is None:
@@ -52,16 +51,14 @@ class Records:
         return node
 
     def nodes(self, run: RunRecord, node_ids: Iterable[str]) -> list[NodeRecord]:
-        node_ids = list(node_ids)
-        self._data.need(keys.node(run.id, node_id) for node_id in node_ids)
-        return [self.node(run, node_id) for node_id in node_ids]
+        return each(node_ids, partial(self.node, run))
 
     def peek(self, run: RunRecord, node_id: str) -> NodeRecord | None:
         """Reads a node with no guard. It must not be changed."""
         cell = keys.node(run.id, node_id)
         if cell in self._loaded:
             return self.find(run, node_id)
-        return _parse_node(run, node_id, self._data.peek(cell))
+        return _parse_node(run, node_id, self._data.peek(cell))[0]
 
     def locate(self, run_id: str, node_id: str) -> NodeRecord | None:
         """Finds a node by its ids. Gives None if it or its run is gone."""
@@ -95,14 +92,17 @@ class Records:
         for cell, (record, before, fields) in self._loaded.items():
             if type(record) is RunRecord and (record.abort or record.deleting):
                 transaction.frees_space = True
-            if record and vars(record) == fields:
+            if record and record.__dict__ == fields:
                 continue
             text = record.pack() if record else None
             if text != before and (before or text != "{}"):
                 transaction.cells[cell] = text
 
 
-def _parse_node(run: RunRecord, node_id: str, text: str | None) -> NodeRecord | None:
+def _parse_node(
+    run: RunRecord, node_id: str, text: str | None
+) -> tuple[NodeRecord | None, str | None, Mapping[str, Any] | None]:
     if text is None and node_id not in run.shape.by_id:
-        return None
-    return (NodeRecord.unpack(text) if text else NodeRecord()).place(run, node_id)
+        return None, None, None
+    fields = NodeRecord.parse(text) if text else {}
+    return NodeRecord(**fields).place(run, node_id), text, fields

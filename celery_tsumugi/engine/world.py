@@ -5,7 +5,6 @@ process may have only some of the flows and tasks, or another version of them.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Protocol
@@ -97,6 +96,10 @@ class Confidence(IntEnum):
     SURE = 2
 
 
+def _call(subject: Ref, callback: Callable[[], Any]) -> Any:
+    return callback()
+
+
 @dataclass(slots=True)
 class World:
     settings: Settings
@@ -116,8 +119,8 @@ class World:
     claims: set[str] = field(default_factory=set)
     # Where a pool process sends callbacks that it has no time for.
     home_queue: str | None = None
-    # Is put around each call of the user's code.
-    supervise: Callable[[Ref], AbstractContextManager[object]] = nullcontext
+    # Makes each call of the user's code, for a node or a schedule.
+    supervise: Callable[[Ref, Callable[[], Any]], Any] = _call
 
     def skipped_since(self, time: float | None) -> float:
         """Seconds that the store's clock has skipped do not count against a time limit."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec
 
-from celery_tsumugi.codec.restoring import restore
+from celery_tsumugi.codec.restoring import restore_text
 from celery_tsumugi.codec.values import Stored, dumps, encode
 
 P = ParamSpec("P")
@@ -37,7 +37,7 @@ def encode_payload(
 
 def decode_payload(text: str, hint: Any = Any) -> tuple[list[Any], dict[str, Any]]:
     """Objects of the classes that ``hint`` leads to are restored."""
-    args, kwargs, _ = restore(Stored(text), hint)
+    args, kwargs, _ = restore_text(text, hint)
     return args, kwargs
 
 

@@ -3,6 +3,7 @@
 Some names have words that the code no longer uses. They stay, so that stored runs open.
 """
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 from urllib.parse import quote
@@ -50,7 +51,6 @@ def escaped(text: str) -> str:
     return _short(quote(text, safe="", errors="surrogatepass"))
 
 
-@lru_cache(maxsize=1024)
 def _short(text: str) -> str:
     # SQL indexes bound the length of keys, and spawned nodes' ids have no bound.
     return text if len(text) <= 200 else f"{text[:100]}#{digest(text)}"
@@ -104,72 +104,77 @@ def nodes(run_id: str) -> str:
     return f"nodes:{run_id}"
 
 
-@lru_cache(maxsize=1024)
-def node(run_id: str, node_id: str, part: str = "") -> Cell:
+def _of_node(part: str, run_id: str, node_id: str) -> Cell:
     return Cell(f"nodes:{run_id}", f"{part}|{_short(node_id)}")
 
 
-payload = partial(node, part="p")
-result = partial(node, part="r")
-history = partial(node, part="history")
-progress = partial(node, part="progress")
-send_state = partial(node, part="posting")
-approval = partial(node, part="permit")
+def _part(part: str) -> Callable[[str, str], Cell]:
+    """Gives a function of a run's id and a node's. One commit asks for a cell many times."""
+    return lru_cache(maxsize=512)(partial(_of_node, part))
+
+
+node = _part("")
+payload = _part("p")
+result = _part("r")
+history = _part("history")
+progress = _part("progress")
+send_state = _part("posting")
+approval = _part("permit")
 # Counts down the unfinished dependencies of a node that has several.
-joined = partial(node, part="join")
-open_children = partial(node, part="open")
-window_slots = partial(node, part="seats")
+joined = _part("join")
+open_children = _part("open")
+window_slots = _part("seats")
 # The epoch in which something at or below this node ended that no retry may repeat.
-unrepeatable = partial(node, part="unrepeatable")
+unrepeatable = _part("unrepeatable")
 # Up to two of the queues that the node's children go to.
-child_queues = partial(node, part="queues")
+child_queues = _part("queues")
 # Present if a clean-up has run at or below this declared node.
-undone = partial(node, part="undone")
+undone = _part("undone")
 
 
 # The child that a suspended body names in its record, if it really waits for all its children.
-awaits_all = partial(node, part="all")
+awaits_all = _part("all")
 # Why a task of a canvas has failed, as a `Cause`.
-cause = partial(node, part="cause")
+cause = _part("cause")
 # Counts the children that were ignored, or that have ended their chain.
-halted = partial(node, part="halted")
+halted = _part("halted")
 # The id under which its task ran, if that is not the one that we gave its message.
-task_id = partial(node, part="task id")
+task_id = _part("task id")
 # The milliseconds between its ends and its reopenings.
-idle = partial(node, part="idle")
+idle = _part("idle")
 # The epoch at whose end an operator has marked it as completed.
-marked = partial(node, part="marked")
+marked = _part("marked")
 # Present while a fan-out's failed children have arguments from an input that was replaced.
-outdated = partial(node, part="outdated")
+outdated = _part("outdated")
 # What its completed subflow has added to the run's counts of failed and cancelled children.
-failed_below = partial(node, part="below")
+failed_below = _part("below")
 
 
 def moved(run_id: str, node_id: str, digest: str) -> Cell:
     """The child that had or gets the arguments with this digest, when a fan-out is listed anew."""
-    return node(run_id, node_id, f"moved:{digest}")
+    return _of_node(f"moved:{digest}", run_id, node_id)
 
 
 def attempt_epoch(run_id: str, node_id: str, slot: int) -> Cell:
-    return node(run_id, node_id, f"epoch:{slot}")
+    return _of_node(f"epoch:{slot}", run_id, node_id)
 
 
 def step(run_id: str, node_id: str, step_generation: str, number: int) -> Cell:
-    return node(run_id, node_id, f"step:{step_generation}:{number}")
+    return _of_node(f"step:{step_generation}:{number}", run_id, node_id)
 
 
 def log(run_id: str, node_id: str, slot: int | None = None) -> Cell:
     """A line in the ring of logs, or without ``slot`` the number of lines ever written."""
-    return node(run_id, node_id, "log" if slot is None else f"log:{slot}")
+    return _of_node("log" if slot is None else f"log:{slot}", run_id, node_id)
 
 
 def chunk(run_id: str, node_id: str, number: int) -> Cell:
     """Children that are staged and have no records yet."""
-    return node(run_id, node_id, f"chunk:{number}")
+    return _of_node(f"chunk:{number}", run_id, node_id)
 
 
 def event(run_id: str, name: str) -> Cell:
-    return node(run_id, escaped(name), "event")
+    return _of_node("event", run_id, escaped(name))
 
 
 def event_waiters(run_id: str, escaped_name: str) -> str:
@@ -191,7 +196,7 @@ def cancelled_children(run_id: str, node_id: str) -> str:
 
 def tolerance(run_id: str, node_id: str) -> Cell:
     """How many more children must fail for a `fail_fast` fan-out to give up."""
-    return node(run_id, node_id, "tolerance")
+    return _of_node("tolerance", run_id, node_id)
 
 
 def message(run_id: str, name: str) -> Cell:

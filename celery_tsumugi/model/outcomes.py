@@ -19,7 +19,7 @@ class Backend(Enum):
     FINAL = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Ending:
     backend: Backend = Backend.UNTOUCHED
     # What it has raised, as that backend encodes it. Only for a task that shows there.
@@ -31,7 +31,7 @@ class _Ending:
     pieces: Sequence[Piece] = ()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Succeeded(_Ending):
     result: str
     spawned: Sequence[Job] = ()
@@ -48,7 +48,7 @@ class Succeeded(_Ending):
     restart: Launch | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Raised(_Ending):
     failure: Failure
     recoverable: bool = True
@@ -56,24 +56,24 @@ class Raised(_Ending):
     input_refused: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ignored(_Ending):
     """The task raised Celery's ``Ignore``."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Requeued(_Ending):
     """The task raised Celery's ``Reject`` with ``requeue``."""
 
     failure: Failure
 
 
-@dataclass(frozen=True)
+@dataclass
 class TimedOut(_Ending):
     failure: Failure
 
 
-@dataclass(frozen=True)
+@dataclass
 class Retried(_Ending):
     """The task called Celery's ``retry()``, perhaps with other arguments or another queue."""
 
@@ -85,7 +85,7 @@ class Retried(_Ending):
     celery_options: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Suspended(_Ending):
     """The body goes on when the first of these happens."""
 
@@ -99,12 +99,12 @@ class Suspended(_Ending):
     awaits_all: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lost(_Ending):
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stopped(_Ending):
     """The attempt was revoked, or it saw that its run is aborted."""
 

@@ -1,9 +1,10 @@
 """Packs records as compact JSON, with short keys and without fields that have their default."""
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, EnumType
+from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from celery_tsumugi.codec.values import dumps, loads
@@ -54,6 +55,8 @@ class Record:
     fields: ClassVar[dict[str, _Field]] = {}
     # By key: the field's name, and what parses its value.
     _readers: ClassVar[dict[str, tuple[str, Callable[[Any], Any] | None]]]
+    # By name: the field's key, its default, and what makes its value plain.
+    _writers: ClassVar[dict[str, tuple[str, Any, Callable[[Any], Any] | None]]]
 
     def __init_subclass__(cls) -> None:
         own = {name: each for name, each in vars(cls).items() if isinstance(each, _Field)}
@@ -62,11 +65,12 @@ class Record:
         bases = (base.fields for base in cls.__bases__ if issubclass(base, Record))
         cls.fields = dict(ChainMap(own, *bases))
         cls._readers = {each.key: (name, each.parse) for name, each in cls.fields.items()}
+        cls._writers = {name: (f.key, f.default, f.simplify) for name, f in cls.fields.items()}
         if len(cls._readers) < len(cls.fields):
             raise TypeError(f"two fields of {cls.__name__} share a key")
 
     def __init__(self, **values: Any) -> None:
-        self.__dict__.update(values)
+        self.__dict__ = values
 
     @classmethod
     def lasting(cls, until: Until) -> frozenset[str]:
@@ -83,22 +87,32 @@ class Record:
             del values[name]
 
     def pack(self) -> str:
-        fields = self.fields
+        writers = self._writers
         data: dict[str, Any] = {"v": self.format} if self.versioned else {}
         for name, value in self.__dict__.items():
-            if (each := fields.get(name)) and value != each.default:
-                data[each.key] = value if each.simplify is None else each.simplify(value)
+            key, default, simplify = writers[name]
+            if value != default:
+                data[key] = value if simplify is None else simplify(value)
         return dumps(data)
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        record, data = cls.__new__(cls), loads(text)
+        return cls(**cls.parse(text))
+
+    @classmethod
+    @lru_cache(maxsize=16)
+    def parse(cls, text: str) -> Mapping[str, Any]:
+        """Gives the fields that are set. Rules replace values and never change one in place.
+
+        So they can be shared, as by the many commits that read one run's record.
+        """
+        data = loads(text)
         if cls.versioned and (version := data.pop("v")) > FORMAT and not cls.informs_only:
             raise StoreFormatError(
                 f"this was stored in format {version} by a newer celery-tsumugi, and this one "
                 f"reads formats up to {FORMAT}. Upgrade celery-tsumugi here."
             )
-        values, readers = record.__dict__, cls._readers
+        values, readers = {}, cls._readers
         for key, value in data.items():
             try:
                 name, parse = readers[key]
@@ -106,7 +120,7 @@ class Record:
             except (KeyError, TypeError, ValueError):
                 if not cls.informs_only:
                     raise unknown(f"a field, or a value of the field {key!r},") from None
-        return record
+        return values
 
 
 def unknown(what: str) -> StoreFormatError:

@@ -42,6 +42,8 @@ class RunRecord(Record):
 
     versioned = True
 
+    # These two are not stored.
+    __slots__ = ("id", "shape")
     id: str
     shape: Shape
 
@@ -152,13 +154,12 @@ class NodeRecord(
     def place(self, run: RunRecord, node_id: str) -> Self:
         self.run, self.id, self.ref = run, node_id, Ref("node", run.id, node_id)
         self.parent_id = self.deep_below or node_id.rpartition(":")[0] or None
-        self.declared = run.shape.by_id.get(node_id)
-        parent = run.shape.by_id.get(self.parent_id or "")
-        self.fan_out = parent if parent and parent.kind is Kind.FAN_OUT else None
-        if self.declared:
-            self.kind, self.task = self.declared.kind, self.declared.task or ""
-        elif self.fan_out:
-            self.kind, self.task = self.fan_out.child_kind, self.fan_out.task or ""
+        self.declared = declared = run.shape.by_id.get(node_id)
+        self.fan_out = fan_out = None if declared else run.shape.fan_outs.get(self.parent_id)
+        if declared:
+            self.kind, self.task = declared.kind, declared.task or ""
+        elif fan_out:
+            self.kind, self.task = fan_out.child_kind, fan_out.task or ""
         else:
             self.kind, self.task = self.own_kind or Kind.TASK, self.own_task or ""
         return self
@@ -231,8 +232,9 @@ class NodeRecord(
 
     def _derived_id(self) -> str:
         run = self.run
-        seed = f"{run.nonce} {run.id} {self.id} {self.step_generation} {self.revocations}"
-        return task_ids.derive(task_ids.origin(run.id, run.created_at), seed)
+        return task_ids.derive(
+            run.id, run.created_at, run.nonce, self.id, self.step_generation, self.revocations
+        )
 
     @property
     def is_on_first_pass(self) -> bool:

@@ -72,6 +72,10 @@ class Shape:
         return {node.id: node for node in self.nodes}
 
     @cached_property
+    def fan_outs(self) -> dict[str | None, NodeShape]:
+        return {node.id: node for node in self.nodes if node.kind is Kind.FAN_OUT}
+
+    @cached_property
     def successors(self) -> dict[str, list[NodeShape]]:
         """Without the `on_failure` nodes, which the run wakes."""
         found: dict[str, list[NodeShape]] = {node.id: [] for node in self.nodes}
@@ -79,6 +83,11 @@ class Shape:
             for dependency in () if node.trigger == ON_FAILURE else node.after:
                 found[dependency].append(node)
         return found
+
+    @cached_property
+    def joins(self) -> dict[str, list[NodeShape]]:
+        """The successors that wait for other nodes too."""
+        return {k: [s for s in found if len(s.after) > 1] for k, found in self.successors.items()}
 
     @cached_property
     def finalizers(self) -> tuple[str, ...]:

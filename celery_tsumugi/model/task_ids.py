@@ -28,9 +28,12 @@ def run_digest(run_id: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def derive(of_run: Origin, seed: str) -> str:
-    h, run = digest(seed), of_run.run_digest
-    return f"{h[:8]}-{h[8:12]}-4{h[12:15]}-a{h[15]}{run[:2]}-{run[2:]}{of_run.second:08x}"
+def derive(
+    run_id: str, created_at: float, nonce: str, node_id: str, generation: str, revocations: int
+) -> str:
+    h = digest(f"{nonce} {run_id} {node_id} {generation} {revocations}")
+    run, second = origin(run_id, created_at)
+    return f"{h[:8]}-{h[8:12]}-4{h[12:15]}-a{h[15]}{run[:2]}-{run[2:]}{second:08x}"
 
 
 def origin_of(text: str) -> Origin | None:

@@ -84,7 +84,9 @@ class _Reading(NamedTuple):
     def jump_since(self, earlier: "_Reading") -> float:
         """Returns how far the store's clock must have jumped, negative if backward."""
         least, most = self.asked_at - earlier.answered_at, self.answered_at - earlier.asked_at
-        drift, passed = abs(most) * _DRIFT, self.time - earlier.time
+        if least <= (passed := self.time - earlier.time) <= most:
+            return 0
+        drift = abs(most) * _DRIFT
         return passed - min(max(passed, least - drift), most + drift)
 
 
@@ -125,7 +127,7 @@ class Scheduler:
             raise
         reading = _Reading(reply.now, asked_at, self.elapsed())
         jump = reading.jump_since(self._reading or reading)
-        if abs(jump) > min(self.settings.lease / 4, 1):
+        if jump and abs(jump) > min(self.settings.lease / 4, 1):
             # Noted before the new time can be seen, by which every lease may have run out.
             self._last_jump = reading.answered_at
             if jump > 0:

@@ -55,9 +55,7 @@ class Expander:
     def next_rule(self) -> Callable[[Draft], bool | None]:
         """Calls the callbacks for one chunk. The rule stores it, and tells whether more follow."""
         try:
-            with self._world.supervise(self.work.ref):
-                chunk = next(self._chunks, []) if self._ahead is None else self._ahead
-                self._ahead = next(self._chunks, [])
+            chunk = self._world.supervise(self.work.ref, self._next_chunk)
         except CallbackError as error:
             return partial(expansion.fail, work=self.work, error=error)
         self._count += len(chunk)
@@ -70,6 +68,11 @@ class Expander:
             count=self._count,
             last=not self._ahead,
         )
+
+    def _next_chunk(self) -> list[Job]:
+        chunk = next(self._chunks, []) if self._ahead is None else self._ahead
+        self._ahead = next(self._chunks, [])
+        return chunk
 
 
 class ClaimedCallbacks(NamedTuple):
@@ -191,17 +194,19 @@ class Session:
 
     def _after_commit(self, draft: Draft) -> None:
         publisher, effects = self._publisher, draft.effects
-        if late := late_starts.of_commit(draft, self.scheduler.estimated_now()):
+        if draft.data.new and (
+            late := late_starts.of_commit(draft, self.scheduler.estimated_now())
+        ):
             with suppress(*OUTAGES):
                 self._committer.commit(partial(late_starts.note, run_ids=late), no_retries)
         receipts = publisher.send(list(messages.of(draft))) if effects.outbox else []
-        for queue in dict.fromkeys(effects.advances.values()):
+        for queue in dict.fromkeys(effects.advances.values()) if effects.advances else ():
             publisher.advance([ref for ref, to in effects.advances.items() if to == queue], queue)
         for queue in effects.probes:
             publisher.send_probe(queue, draft.now)
 
-        writes = list(effects.backend_writes.values())
-        if writes and (refs := publisher.write_to_backend(writes)):
+        writes = effects.backend_writes
+        if writes and (refs := publisher.write_to_backend(list(writes.values()))):
             self.follow_ups.append(Stored(refs))
         for ref, time in draft.timers.due.items():
             if time is Soon.HERE and ref not in self.follow_ups:

@@ -8,16 +8,15 @@ the next of the message's batch. `turns` says which, and for how long.
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from celery import Task, states
 
 from celery_tsumugi import compat, telemetry
-from celery_tsumugi.blocks import contextmanager
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.body.execution import NotNeeded
 from celery_tsumugi.broker import isolation, message_format
@@ -48,6 +47,9 @@ from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note
 from celery_tsumugi.worker.tracing import Traced, TracerOf
 from celery_tsumugi.worker.turns import Turn
 from celery_tsumugi.worker.workloads import Workload
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 # A callback that is slow in an outcome's commit is interrupted within this time.
 _TIME_FOR_CALLBACKS = 1.8 * CHECK_INTERVAL
@@ -84,9 +86,10 @@ class Delivery:
         self._scratchpad = scratchpad
         self._session = PoolSession(runtime, worker, scratchpad)
         self._time_limit_at = time.monotonic() + (worker.time_limit or math.inf)
-        # How the message's own node has ended, and the run whose body this thread has run last.
+        # Commits may claim callbacks, unless the message's time limit would cut those short.
+        self._callback_holder = None if worker.time_limit else holder
+        # How the message's own node has ended.
         self._own: tuple[Attempt, Traced] | None = None
-        self._last_run: str | None = None
 
     def run(self) -> Any:
         """Returns what Celery's tracer would."""
@@ -104,6 +107,8 @@ class Delivery:
         except StoreFormatError as error:
             # A keeper that can read it will find it unclaimed, and send it again.
             log_failure(f"run {self._work.entries[0].run_id!r}", error)
+        finally:
+            isolation.continue_with(None)
         if self._scratchpad:
             self._scratchpad.note.wipe()
             self._scratchpad.hand.wipe()
@@ -119,8 +124,7 @@ class Delivery:
         claimant = self._claimant
         if task_id is not None:
             claimant = claimant._replace(task_id=task_id, accepts=turns.is_unrevoked)
-        with self._claiming_callbacks():
-            claim = self._session.commit(partial(self._claim_entry, claimant))
+        claim = self._with_callbacks(self._session.commit, partial(self._claim_entry, claimant))
         if not (claim.node or claim.settled):
             self._turn.end()
         return self._follow_up(claim, carry=False)
@@ -148,6 +152,7 @@ class Delivery:
         sends_events = self._worker.events and is_carried
         elapsed, hostname = self._session.scheduler.elapsed, self._claimant.hostname
         body_began = self._scratchpad.body_began if self._scratchpad else [0.0]
+        isolation.continue_with(None)
         try:
             # From here on it can be terminated.
             began = body_began[0] = elapsed()
@@ -163,7 +168,7 @@ class Delivery:
             raise
         body_began[0] = 0
         self._turn.note(attempt.node, elapsed() - began, others_wait=bool(self._work.unclaimed))
-        self._last_run = attempt.node.run.id if attempt.entered else None
+        isolation.continue_with(attempt.node.run.id if attempt.entered else None)
         if not is_carried:
             self._own = attempt, traced
         if sends_events:
@@ -183,12 +188,8 @@ class Delivery:
             return work.take_in(None)
         claim_next = partial(self._claim_next, carry and not work.claimed, None)
         report, work.succeeded = Report(attempt, outcome, claim_next, work.succeeded), []
-        with isolation.continuing(self._last_run):
-            with self._claiming_callbacks():
-                self._store(report)
-            return (
-                None if work.claimed and not carry else self._follow_up(report.answer, carry=carry)
-            )
+        self._with_callbacks(self._store, report)
+        return None if work.claimed and not carry else self._follow_up(report.answer, carry=carry)
 
     def _store(self, report: Report) -> None:
         session, node = self._session, report.attempt.node
@@ -212,8 +213,7 @@ class Delivery:
             # A join, or the successor of a fan-out, is decided only now.
             last = claim.settled[0] if claim and claim.settled else None
             claim_inline = partial(self._claim_next, carry and not self._work.unclaimed, last)
-            with self._claiming_callbacks():
-                node = self._work.take_in(self._session.follow_up(claim_inline))
+            node = self._work.take_in(self._with_callbacks(self._session.follow_up, claim_inline))
         self._session.follow_up()
         return node
 
@@ -246,14 +246,19 @@ class Delivery:
         # A claimed node's timeout is running, so it must not wait for callbacks.
         if draft.calls.claims or not (carry or last):
             return None
-        claimant = self._claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
+        claimant = self._claimant
+        if draft.calls.answers:
+            claimant = claimant._replace(lag=self._session.scheduler.estimated_now() - draft.now)
         if last and (node := claims.claim_after_options(draft, last, claimant)):
             return work.announce(Claim(node))
-        if not carry or self._turn.may_hang(draft.effects.outbox.values()):
+        if not carry:
             return None
-        choose = partial(self._turn.choose, others_wait=bool(work.unclaimed))
-        if claim := claims.claim_inline(draft, claimant, choose):
-            return work.announce(claim)
+        if outbox := draft.effects.outbox:
+            if self._turn.may_hang(outbox.values()):
+                return None
+            choose = partial(self._turn.choose, others_wait=bool(work.unclaimed))
+            if claim := claims.claim_inline(draft, claimant, choose):
+                return work.announce(claim)
         return self._claim_entry(claimant, draft) if work.unclaimed else None
 
     def _claim_entry(self, claimant: Claimant, draft: Draft) -> Claim:
@@ -268,22 +273,18 @@ class Delivery:
         """Has the task's ``apply_async`` make the message that the node would have had."""
         scheduler, work, turn = self._session.scheduler, self._work, self._turn
         message = messages.for_node(scheduler.definitions, node, payload)
-        with isolation.continuing(self._last_run):
-            kept = scheduler.publisher.keep(message)
-        if kept is None:
+        if (kept := scheduler.publisher.keep(message)) is None:
             return None
         kept.request["hostname"] = self._claimant.hostname
         # A more urgent node uses the message of its like, which has passed Celery's limits.
         fits = work.has_given_way or turn.admits(node, kept, has_travelled=work.is_of_message(node))
         return kept if fits and turn.may_start(node, message.task_id) else None
 
-    @contextmanager
-    def _claiming_callbacks(self) -> Iterator[None]:
-        """Lets commits claim callbacks, unless the message's time limit would cut those short."""
+    def _with_callbacks(self, commit: Callable[[A], T], argument: A) -> T:
         world = self._session.world
-        world.holder = None if self._worker.time_limit else self._claimant.holder
+        world.holder = self._callback_holder
         try:
-            yield
+            return commit(argument)
         finally:
             world.holder = world.trusted_run = None
 
@@ -297,7 +298,7 @@ class Delivery:
             return False
         now, ref, token = time.monotonic(), attempt.node.ref, attempt.token
         saved = token, outcome.result, outcome.undoable, now, definition
-        note = Note(ref.name, [(ref, token)], *saved)
+        note = Note(ref.name, [(tuple(ref), token)], *saved)
         is_safe = len(outcome.result) < SCRATCHPAD_SIZE and scratchpad.note.write(note)
         has_time = attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._time_limit_at
         return is_safe and has_time and definition not in before_slow_callbacks

@@ -10,14 +10,12 @@ It interrupts a callback once nobody waits for its answer: after a cancel, or pa
 import _thread
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from celery_tsumugi import compat
-from celery_tsumugi.blocks import contextmanager
-from celery_tsumugi.body.timeouts import Interrupted, interrupting_at
+from celery_tsumugi.body.timeouts import Interrupted, interrupted_at
 from celery_tsumugi.engine.world import Abandoned, CallbackError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure, is_plumbing
@@ -96,8 +94,7 @@ class PoolSession(Session):
                 self._subject = None
                 close_old_connections()
 
-    @contextmanager
-    def _supervise(self, subject: Ref) -> Iterator[None]:
+    def _supervise(self, subject: Ref, callback: Callable[[], T]) -> T:
         # Django's connections are checked around the callbacks of one node, as around a task. Not
         # between the chunks of a fan-out: `QuerySet.iterator()` needs its cursor until the end.
         if self._has_workers and subject != self._subject:
@@ -110,11 +107,11 @@ class PoolSession(Session):
             scratchpad.note.write(Note(subject.name, list(self.active_claims.items())))
         if scratchpad and self._has_workers:
             scratchpad.callback_began[0] = time.monotonic()
-        check = partial(is_awaited, self.scheduler, self.active_claims)
         timed_from = self.scheduler.elapsed()
         try:
-            with supervised(check) if self._has_workers else nullcontext():
-                yield
+            if not self._has_workers:
+                return callback()
+            return _Watch(self.scheduler, self.active_claims).call(callback)
         except (SystemExit, KeyboardInterrupt):
             # The main process needs the note, to tell whose callback was cut short.
             is_exiting = True
@@ -140,25 +137,25 @@ def close_old_connections() -> None:
         sys.modules["django.db"].close_old_connections()
 
 
-@contextmanager
-def supervised(is_still_awaited: Callable[[], bool]) -> Iterator[None]:
-    try:
-        with interrupting_at(_Watch(is_still_awaited).remaining):
-            yield
-    except Interrupted:
-        raise Abandoned from None
-    except SystemExit as error:
-        if is_plumbing(compat.raising_module(error)):
-            # One of the worker's signal handlers has raised it.
-            raise
-        raise CallbackError(Failure.of(error)) from error
-
-
 class _Watch:
-    def __init__(self, is_still_awaited: Callable[[], bool]) -> None:
-        self._is_still_awaited = is_still_awaited
+    """Interrupts a callback once the store has none of the tokens that it is called under."""
+
+    _is_checking = _is_abandoned = False
+
+    def __init__(self, scheduler: Scheduler, claims: Mapping[Ref, str]) -> None:
+        self._scheduler, self._claims = scheduler, claims
         self._check_at = time.monotonic() + CHECK_INTERVAL
-        self._is_checking = self._is_abandoned = False
+
+    def call(self, callback: Callable[[], T]) -> T:
+        try:
+            return interrupted_at(self.remaining, callback)
+        except Interrupted:
+            raise Abandoned from None
+        except SystemExit as error:
+            if is_plumbing(compat.raising_module(error)):
+                # One of the worker's signal handlers has raised it.
+                raise
+            raise CallbackError(Failure.of(error)) from error
 
     def remaining(self) -> float:
         """It runs in a signal handler or in gevent's hub, so it must not wait or take a lock."""
@@ -171,5 +168,5 @@ class _Watch:
     def _check(self) -> None:
         # If the store cannot tell, the callback goes on.
         with suppress(Exception):
-            self._is_abandoned = not self._is_still_awaited()
+            self._is_abandoned = not is_awaited(self._scheduler, self._claims)
         self._is_checking = False

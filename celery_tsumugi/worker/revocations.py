@@ -12,6 +12,8 @@ from zlib import crc32
 from celery_tsumugi import compat
 
 _SIZE = 2**20
+# The byte after those, which the first id marks. Most workers never revoke.
+_ANY = _SIZE
 # Celery forgets old ids, so after this many the marks are made anew.
 _MOST_MARKS = 100_000
 
@@ -23,26 +25,30 @@ _count = 0
 def share() -> None:
     """Is called before the pool starts."""
     global _marks
-    _marks = mmap.mmap(-1, _SIZE)
+    _marks = mmap.mmap(-1, _SIZE + 1)
     _mark(compat.revoked_ids())
     compat.after_revoking(_mark)
 
 
+def are_any() -> bool:
+    return _marks is not None and _marks[_ANY] == 1
+
+
 def may_be_revoked(task_id: str) -> bool:
-    return _marks is not None and _marks[_place(task_id)] == 1
+    return _marks is not None and _marks[_ANY] == 1 and _marks[_place(task_id)] == 1
 
 
 def _mark(task_ids: Iterable[object]) -> None:
     global _count
     assert _marks is not None
     for task_id in task_ids:
-        _marks[_place(task_id)] = 1
+        _marks[_place(task_id)] = _marks[_ANY] = 1
         _count += 1
     if _count > _MOST_MARKS:
         fresh = bytearray(_SIZE)
         for task_id in compat.revoked_ids():
             fresh[_place(task_id)] = 1
-        _marks[:], _count = fresh, 0
+        _marks[:_SIZE], _count = fresh, 0
 
 
 def _place(task_id: object) -> int:

@@ -63,8 +63,10 @@ class Turn:
 
     def may_hang(self, sent: Iterable[Outgoing]) -> bool:
         """A claimed node must not wait for another task's override of ``apply_async``."""
-        tasks = (self._tasks.get(name) for name in {each.node.task for each in sent})
-        return any(task and is_overridden(task) for task in tasks)
+        for each in sent:
+            if (task := self._tasks.get(each.node.task)) and is_overridden(task):
+                return True
+        return False
 
     def room_for(self, task: str) -> int:
         """How many more nodes of the task may be claimed along with one."""
@@ -137,7 +139,7 @@ class Turn:
 
 
 def is_unrevoked(node: NodeRecord) -> bool:
-    return not revocations.may_be_revoked(node.message_id)
+    return not (revocations.are_any() and revocations.may_be_revoked(node.message_id))
 
 
 def needs_message(task: Task) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from itertools import count
@@ -19,6 +19,15 @@ from celery_tsumugi.engine.cluster import messages
 from tests.support.cluster import unique
 
 user = ContextVar("user", default=None)
+
+
+@contextmanager
+def continuing(run_id):
+    isolation.continue_with(run_id)
+    try:
+        yield
+    finally:
+        isolation.continue_with(None)
 
 
 def nothing():
@@ -181,7 +190,7 @@ def test_only_the_same_runs_thread_is_shown_to_a_handler(shop, monkeypatch, send
     run = shop.start()
     shop.hook(lambda **_: seen.append((threading.current_thread(), user.get())))
     monkeypatch.setattr(transactions, "is_any_open", lambda: sender == "in a transaction")
-    with isolation.continuing(run.id if sender == "same run" else "waiting:another"):
+    with continuing(run.id if sender == "same run" else "waiting:another"):
         as_user("eve", run.send, "go")
     ((thread, name),) = seen
     assert (thread is not threading.current_thread(), name) == (is_moved, None)
@@ -193,6 +202,6 @@ def test_a_carried_node_of_another_run_has_nothing_of_the_last_ones_caller(shop)
     runtime = shop.tsumugi._cluster
     node = runtime.read(lambda draft: draft.records.locate(bob.id, "main"))
     message = messages.for_node(runtime.definitions, node, "[[],{},[]]")
-    with isolation.continuing(ann.id):
+    with continuing(ann.id):
         kept = as_user("ann", runtime.scheduler.publisher.keep, message)
     assert (kept.request["user"], "tsumugi_context" in kept.request) == ("bob", False)

@@ -4,7 +4,7 @@ import logging
 import sys
 import traceback
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -92,7 +92,7 @@ def stubbed(world):
         for module in attempt, executor, keeper, pool, pool_monitor, renewer:
             patch.setattr(module, "time", SimpleNamespace(monotonic=world.clock), raising=False)
         patch.setattr(executor, "os", SimpleNamespace(getpid=lambda: getcurrent().pid))
-        patch.setattr(execution, "interrupting", lambda attempt: nullcontext())
+        patch.setattr(execution, "within_timeout", lambda attempt, function: function())
         patch.setattr(uuid, "__defaults__", (world.nonce,))
         patch.setattr(planning, "secrets", SimpleNamespace(token_hex=lambda _: world.nonce()))
         patch.setattr(step, "Threads", _InTurn)

@@ -39,7 +39,7 @@ def has_given_up(draft: Draft, run_id: str, fan_out: NodeShape | None) -> bool:
 
 def abort_for(draft: Draft, node: NodeRecord) -> Abort | None:
     """Gives the abort of a child that has not started, if its fan-out has given up."""
-    may_stop = node.fan_out and node.fan_out.fail_fast and not (node.abort or _has_started(node))
+    may_stop = not (node.abort or _has_started(node))
     return _GIVEN_UP if may_stop and has_given_up(draft, node.run.id, node.fan_out) else None
 
 

@@ -48,8 +48,7 @@ def pause(task: str) -> Lane:
 
 
 def is_paused(draft: Draft, task: str) -> bool:
-    draft.data.assume(keys.paused(task), None)
-    return draft.data.read(keys.paused(task)) is not None
+    return draft.data.expect(keys.paused(task), None) is not None
 
 
 def enter(draft: Draft, ref: Ref, lanes: Sequence[Lane], priority: int = 0) -> Lane | None:

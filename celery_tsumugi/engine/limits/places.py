@@ -35,16 +35,17 @@ def enter(draft: Draft, node: NodeRecord, options: Options) -> Lane | None:
 def take(draft: Draft, node: NodeRecord, options: Options) -> Lane | None:
     """At the claim: turns its promises into places. Gives the lane that is full, or the pause."""
     wanted = _lanes_of(draft, node, options)
+    is_paused = lanes.is_paused(draft, node.task)
+    if not (wanted or node.lanes or is_paused):
+        return None
     for_life = tuple(lane for lane in wanted if lane.hold is Hold.LIFE)
     for_attempt = wanted[len(for_life) :]
-    if lanes.is_paused(draft, node.task):
+    if is_paused:
         leave_after_attempt(draft, node)
         pause = lanes.pause(node.task)
         node.lanes, node.placed, node.parked = (*for_life, pause, *for_attempt), True, pause.name
         lanes.park(draft, node.ref, pause, options.priority)
         return pause
-    if not (wanted or node.lanes):
-        return None
     names = {lane.name for lane in wanted}
     lanes.leave(draft, node.ref, (lane for lane in node.lanes if lane.name not in names))
     full = lanes.take(draft, node.ref, for_attempt, options.priority)
@@ -91,7 +92,7 @@ def _lanes_of(
         found.append(node.group_lane)
     if node.kind is not Kind.TASK or node.work_done:
         return tuple(found)
-    if to_send:
+    if to_send and node.lanes:
         # Its promise is the child's place in the window, so the claim leaves it.
         found += (lane for lane in node.lanes if lane.name.startswith(lanes.WINDOW))
     if (key := options.concurrency_key) is not None:

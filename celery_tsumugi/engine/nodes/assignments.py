@@ -15,6 +15,8 @@ from celery_tsumugi.model.packing import unknown
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.shape import CONTAINERS, Kind
 
+_DEFAULTS = Options()
+
 
 def assign(draft: Draft, node: NodeRecord, job: Job) -> None:
     draft.data.put(keys.payload(node.run.id, node.id), job.text)
@@ -80,6 +82,6 @@ def options_of(draft: Draft, node: NodeRecord) -> Options:
     if node.options:
         merged.update(node.options)
     try:
-        return Options(**merged)
+        return Options(**merged) if merged else _DEFAULTS
     except TypeError:
         raise unknown("a node option") from None

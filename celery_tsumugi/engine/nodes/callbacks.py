@@ -11,6 +11,7 @@ that body's run.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from celery_tsumugi.engine.cluster import holders, messages, routing
@@ -48,14 +49,14 @@ def call(draft: Draft, subject: Ref, callback: Callable[..., T], *given: object)
     earlier = draft.calls.answers.get((subject, callback))
     if earlier is None or earlier[0] != given:
         try:
-            with draft.world.supervise(subject):
-                earlier = given, callback(*given)
+            earlier = given, draft.world.supervise(subject, partial(callback, *given))
         except CallbackError as error:
             earlier = given, error
         draft.calls.answers[subject, callback] = earlier
-    if isinstance(earlier[1], CallbackError):
-        raise earlier[1]
-    return earlier[1]
+    answer: T | CallbackError = earlier[1]
+    if isinstance(answer, CallbackError):
+        raise answer
+    return answer
 
 
 def _is_permitted(draft: Draft, node: NodeRecord) -> bool:

@@ -99,11 +99,14 @@ def claim_inline(
     draft: Draft, claimant: Claimant, choose: Callable[[Iterator[Offer]], Sequence[NodeRecord]]
 ) -> Claim | None:
     """Offers the nodes that this draft was about to send. Claims the first that is chosen."""
-    if not (draft.effects.outbox and (chosen := choose(_offers(draft)))):
+    if not (chosen := choose(_offers(draft))):
         return None
     first = take(draft, chosen[0], claimant)
-    kept = [node for node in chosen[1:] if draft.effects.outbox.pop(node.ref, None)]
-    return Claim(first, kept=[_entry_of(node) for node in kept])
+    kept = []
+    for node in chosen[1:]:
+        if draft.effects.outbox.pop(node.ref, None):
+            kept.append(_entry_of(node))
+    return Claim(first, (), (), kept)
 
 
 def _offers(draft: Draft) -> Iterator[Offer]:
@@ -206,29 +209,28 @@ def take(draft: Draft, node: NodeRecord, claimant: Claimant) -> NodeRecord | Non
     return node
 
 
-def _needed_later(draft: Draft, node: NodeRecord) -> Iterator[Cell]:
+def _needed_later(draft: Draft, node: NodeRecord) -> list[Cell]:
     """Names what the body and its outcome's commit will read, so that the claim fetches it."""
-    run = node.run
-    yield keys.payload(run.id, node.id)
+    run, cells = node.run, [keys.payload(node.run.id, node.id)]
     if not node.is_on_first_pass:
-        yield keys.step(run.id, node.id, node.step_generation, 0)
+        cells.append(keys.step(run.id, node.id, node.step_generation, 0))
     if (role := node.role) and role.takes_previous and node.source:
-        yield keys.result(run.id, node.source)
+        cells.append(keys.result(run.id, node.source))
     if role and role.has_next:
-        yield from (keys.node(run.id, node.next_id), keys.payload(run.id, node.next_id))
+        cells += keys.node(run.id, next_id := node.next_id), keys.payload(run.id, next_id)
     if node.parent_id:
-        return
-    if successors := run.shape.successors[node.id]:
-        # A join fetches the input along with its dependencies, and failures are the exception.
-        next_ones = (s for s in successors if len(s.after) == 1 and s.trigger != "failure")
-        if any(declared.reads_values(draft, run, successor) for successor in next_ones):
-            yield keys.run(run.id, "input")
-        joins = [successor for successor in successors if len(successor.after) > 1]
-        for join in joins[:_JOINS_FETCHED]:
-            yield from _for_join(draft, node, join)
-    else:
-        yield keys.run(run.id, "open")
-        yield keys.run(run.id, "failed")
+        return cells
+    if not (successors := run.shape.successors[node.id]):
+        return [*cells, keys.run(run.id, "open"), keys.run(run.id, "failed")]
+    # A join fetches the input along with its dependencies, and failures are the exception.
+    for each in successors:
+        is_next = len(each.after) == 1 and each.trigger != "failure"
+        if is_next and declared.reads_values(draft, run, each):
+            cells.append(keys.run(run.id, "input"))
+            break
+    for join in run.shape.joins[node.id][:_JOINS_FETCHED]:
+        cells += _for_join(draft, node, join)
+    return cells
 
 
 def _for_join(draft: Draft, node: NodeRecord, join: NodeShape) -> Iterator[Cell]:

@@ -38,7 +38,7 @@ def check(draft: Draft, node: NodeRecord) -> None:
 
 
 def check_siblings(draft: Draft, node: NodeRecord) -> None:
-    if abort := tolerance.abort_for(draft, node):
+    if node.fan_out and node.fan_out.fail_fast and (abort := tolerance.abort_for(draft, node)):
         node.own_abort = abort
 
 

@@ -5,23 +5,25 @@ node starts in the way of its kind. The reconciler calls this for a PENDING node
 """
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from celery_tsumugi.codec.values import Stored
 from celery_tsumugi.engine.children import expansion, parents
 from celery_tsumugi.engine.cluster import routing
-from celery_tsumugi.engine.data import Missing
+from celery_tsumugi.engine.data import Missing, each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import assignments, callbacks, dispatch, redo, sleeps, transitions
-from celery_tsumugi.engine.nodes.results import collected, results_of
+from celery_tsumugi.engine.nodes.results import collected, result_of
 from celery_tsumugi.engine.nodes.transitions import Skip
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import RunFailure
 from celery_tsumugi.model.jobs import Inputs, Settled
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import AnyTrigger, Kind, NodeShape
-from celery_tsumugi.model.states import FAILED, NodeState, RunState
+from celery_tsumugi.model.states import FAILED, FINISHED, NodeState, RunState
 
 _NO_INPUTS = Inputs(Stored(None), {}, None)
+_state = attrgetter("state")
 
 
 def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
@@ -35,27 +37,33 @@ def decide(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
     after = draft.records.nodes(run, _readable(node, shape))
     is_finalizer = shape.trigger == "finally" and node.state is NodeState.PENDING
     held_back = is_finalizer and run.abort and not run.finalizing
-    if held_back or not all(dependency.finished for dependency in after):
+    if held_back or not FINISHED.issuperset(map(_state, after)):
         draft.timers.set(node.ref)
     elif skip := _TRIGGERS[shape.trigger](after):
         transitions.skip(draft, node, skip)
     elif need := routing.lacking(draft, node, shape):
         routing.defer(draft, node, need)
-    elif any(draft.data.touched(keys.children(run.id, n.id)) for n in after if n.children):
+    elif _has_unseen_children(draft, after):
         draft.timers.soon(node.ref)
     elif not draft.definitions.calls_back(run.flow, shape):
         _start(draft, node, shape, _NO_INPUTS)
     elif callbacks.may_call(draft, node):
-        inputs = (
-            _inputs(draft, node, shape, after) if reads_values(draft, run, shape) else _NO_INPUTS
-        )
-        _start(draft, node, shape, inputs)
+        reads = draft.definitions.takes_values(run.flow, shape)
+        _start(draft, node, shape, _inputs(draft, node, shape, after) if reads else _NO_INPUTS)
 
 
 def _readable(node: NodeRecord, shape: NodeShape) -> Sequence[str]:
     """The nodes that its callbacks may read."""
     whole = node.run.shape
     return [n for n in whole.by_id if n not in whole.handlers] if node.is_handler else shape.after
+
+
+def _has_unseen_children(draft: Draft, after: Sequence[NodeRecord]) -> bool:
+    """A commit cannot list the children that it has added itself."""
+    for node in after:
+        if node.children and draft.data.touched(keys.children(node.run.id, node.id)):
+            return True
+    return False
 
 
 def reads_values(draft: Draft, run: RunRecord, shape: NodeShape) -> bool:
@@ -82,18 +90,23 @@ def _read_ahead(draft: Draft, node: NodeRecord, shape: NodeShape) -> None:
 def _inputs(
     draft: Draft, node: NodeRecord, shape: NodeShape, after: Sequence[NodeRecord]
 ) -> Inputs:
-    run = node.run
-    plain = (n for n in after if n.state is NodeState.COMPLETED and n.kind is Kind.TASK)
-    draft.data.need((keys.run(run.id, "input"), *(keys.result(run.id, n.id) for n in plain)))
-    settled = {
-        n.id: Settled(n.state, n.error.text if n.error else None, result)
-        for n, result in zip(after, results_of(draft, after), strict=True)
-    }
+    run, cell = node.run, keys.run(node.run.id, "input")
     wanted = draft.definitions.collects(run.flow, shape)
-    for n in after:
-        if n.id in wanted and n.state is NodeState.COMPLETED and n.kind is Kind.FAN_OUT:
-            settled[n.id] = settled[n.id]._replace(collected=collected(draft, n))
-    value, failure = Stored(draft.data.peek(keys.run(run.id, "input"))), None
+
+    def settle(n: NodeRecord) -> tuple[str, Settled]:
+        error = n.error.text if n.error else None
+        if n.state is not NodeState.COMPLETED:
+            return n.id, Settled(n.state, error, None)
+        is_collected = n.id in wanted and n.kind is Kind.FAN_OUT
+        result = result_of(draft, n)
+        return n.id, Settled(n.state, error, result, collected(draft, n) if is_collected else None)
+
+    try:
+        settled = dict(each(after, settle))
+    except Missing as missing:
+        missing.questions += [] if cell in draft.data.known else [cell]
+        raise
+    value, failure = Stored(draft.data.peek(cell)), None
     if node.is_handler and (error := run.error):
         failure = RunFailure(run.error_node, error.type, error.message, error.traceback)
     return Inputs(value, settled, run.scheduled_for, failure)
@@ -134,9 +147,14 @@ def _upstream_failure(after: Sequence[NodeRecord]) -> Skip | None:
 
 
 def _success(after: Sequence[NodeRecord]) -> Skip | None:
-    skipped = (Skip(f"{n.id!r} was skipped") for n in after if n.state is NodeState.SKIPPED)
-    halted = (Skip(f"{n.id!r} has emptied its request's chain") for n in after if n.halts)
-    return _upstream_failure(after) or next(skipped, None) or next(halted, None)
+    if skip := _upstream_failure(after):
+        return skip
+    for node in after:
+        if node.state is NodeState.SKIPPED:
+            return Skip(f"{node.id!r} was skipped")
+        if node.halts:
+            skip = skip or Skip(f"{node.id!r} has emptied its request's chain")
+    return skip
 
 
 def _failure(after: Sequence[NodeRecord]) -> Skip | None:

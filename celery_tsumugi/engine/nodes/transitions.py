@@ -37,9 +37,7 @@ class Skip(NamedTuple):
 def move(draft: Draft, node: NodeRecord, state: NodeState, due: float | None = None) -> None:
     if state not in NODE_TRANSITIONS[node.state]:
         raise ValueError(f"node {node.id!r} cannot go from {node.state} to {state}")
-    run_id = node.run.id
-    draft.counters.add(keys.count(run_id, node.state), -1)
-    draft.counters.add(keys.count(run_id, state), 1)
+    draft.counters.shift(keys.count(node.run.id, node.state), keys.count(node.run.id, state))
     if node.state is NodeState.QUEUED:
         draft.effects.outbox.pop(node.ref, None)
         if node.urgent:

@@ -69,8 +69,6 @@ def create(
 ) -> RunRecord:
     shape = launch.shape
     run = RunRecord(
-        id=run_id,
-        shape=shape,
         flow=shape.name,
         version=shape.version,
         nonce=draft.nonce,
@@ -85,6 +83,7 @@ def create(
         scheduled_for=launch.scheduled_for,
         plan=launch.plan,
     )
+    run.id, run.shape = run_id, shape
     if parent:
         run.parent, run.depth = (parent.run.id, parent.id), parent.run.depth + 1
         run.under = () if parent.is_exempt else (*parent.run.under, parent.run.id)
