@@ -60,11 +60,8 @@ class _Queue(Publisher):
         self.states: dict[str, FinalState] = {}
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
-        self.messages += [
-            alone()._replace(entries=[entry])
-            for message in messages
-            for entry, alone in zip(message.entries, message.parts, strict=True)
-        ]
+        for message in messages:
+            self.messages += message.split() if message.split else [message]
         return []
 
     def keep(self, message: Message) -> Kept:

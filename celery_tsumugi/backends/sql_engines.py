@@ -17,7 +17,7 @@ from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.store import TIMEOUT, Store, UnsupportedStoreError
 from celery_tsumugi.store.postgres.connections import CONNECT_DEFAULTS, Connections
 from celery_tsumugi.store.postgres.store import PostgresStore
-from celery_tsumugi.store.postgres.watchdog import watching
+from celery_tsumugi.store.postgres.watchdog import Watch
 from celery_tsumugi.store.sqlite import SQLiteStore
 
 # Holds the watchdog's timeout until the connection that is being made is ready.
@@ -74,7 +74,7 @@ def _create_engine(url: str, given: dict[str, Any] | None) -> Engine:
 def _watch(connection: Any, _: object) -> None:
     """SQLAlchemy, and the user's listeners, send queries of their own on a new connection."""
     if stack := _connecting.get(None):
-        stack.enter_context(watching(connection.fileno(), TIMEOUT))
+        stack.enter_context(Watch(connection.fileno(), TIMEOUT))
 
 
 def _connect(engine: Engine) -> Any:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -83,7 +84,7 @@ class CeleryPublisher:
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         """Tasks with an override come last and by themselves, since an override may hang."""
         groups: dict[Task | None, list[Message]] = {None: []}
-        for message in self._split(messages):
+        for message in chain.from_iterable(map(self._split, messages)):
             groups.setdefault(self._overridden(message.task), []).append(message)
         return [each for task, group in groups.items() for each in self._send_together(group, task)]
 
@@ -171,18 +172,10 @@ class CeleryPublisher:
         task = self._registry.task(name)
         return task if task and is_overridden(task) else None
 
-    def _split(self, messages: Sequence[Message]) -> list[Message]:
-        parts = []
-        for message in messages:
-            task = self._registry.task(message.task) if message.entries[1:] else None
-            if task and is_limited(task):
-                parts += [
-                    alone()._replace(entries=[entry], expires_in=message.expires_in)
-                    for entry, alone in zip(message.entries, message.parts, strict=True)
-                ]
-            else:
-                parts.append(message)
-        return parts
+    def _split(self, message: Message) -> Sequence[Message]:
+        if message.split and (task := self._registry.task(message.task)) and is_limited(task):
+            return message.split()
+        return [message]
 
     def _call(self, message: Message, overridden: Task | None, *, is_alone: bool) -> Call | None:
         """Calls ``apply_async``. Gives None if the node no longer needs the message."""

@@ -52,6 +52,9 @@ class _AnyName(dict[str, Any]):
     def __missing__(self, name: str) -> str:
         return _SAMPLE
 
+    def __contains__(self, name: object) -> bool:
+        return True
+
     def get(self, name: str, default: Any = None) -> Any:
         return self[name]
 

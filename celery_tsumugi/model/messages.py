@@ -32,8 +32,8 @@ class Message(NamedTuple):
     options: Mapping[str, Any] | None = None
     # The runs above the entries' own, whose context it shares.
     under: Sequence[str] = ()
-    # For each entry, what makes its message in case it must go alone.
-    parts: Sequence[Callable[[], "Message"]] = ()
+    # If it has several entries: what makes a message for each, in case they must go alone.
+    split: Callable[[], Sequence["Message"]] | None = None
 
 
 class Kept(NamedTuple):

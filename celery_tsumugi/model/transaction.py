@@ -62,6 +62,8 @@ class Exists(NamedTuple):
 
 Read = Cell | Member | Size | Range | Exists
 Guard = Cell | Member | Size
+# For the quick test `ONLY_CELLS.issuperset(map(type, reads))`.
+ONLY_CELLS = frozenset({Cell})
 
 
 class Next(NamedTuple):

@@ -5,7 +5,7 @@ reply may have been stored all the same, so the next one first looks for the com
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.world import Confidence, World
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.transaction import PAGE, Cell, Range, Read, Reply, Transaction
+from celery_tsumugi.model.transaction import ONLY_CELLS, PAGE, Cell, Range, Read, Reply, Transaction
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.scheduler.retries import Retries
 from celery_tsumugi.store import OUTAGES
@@ -82,7 +82,7 @@ class ReadCache:
         self.known = {}
         if len(transaction.cells) < _CELLS_KEPT:
             if not transaction.clears:
-                self.known = {cell: text for cell, text in known.items() if type(cell) is Cell}
+                self.known = _cells_in(known)
             self.known.update(transaction.cells.items())
         if transaction.counters:
             self.known.update(zip(transaction.counters, map(str, reply.totals), strict=True))
@@ -189,6 +189,12 @@ class Committer:
         self.cache.known = found
         self.cache.fetched = {read: found[read] for read in tries[best].reads} or self.cache.fetched
         return unanswered[best]
+
+
+def _cells_in(known: Mapping[Any, Any]) -> Snapshot:
+    if ONLY_CELLS.issuperset(map(type, known)):
+        return dict(known)
+    return {cell: text for cell, text in known.items() if type(cell) is Cell}
 
 
 def _split_reads(reads: Iterable[Read]) -> Iterator[list[Read]]:

@@ -205,15 +205,16 @@ def test_whoever_leaves_the_gate_queues_behind_those_who_wait(monkeypatch):
     gate, order = _Gate(1), []
 
     def enter(name):
-        with gate.entered():
-            order.append(name)
+        gate.call(lambda: order.append(name))
 
-    with gate.entered():
+    def stay_until_another_waits():
         threading.Thread(target=enter, args=["waiter"]).start()
         eventually(lambda: len(gate._queue) == 2)
+
+    gate.call(stay_until_another_waits)
     enter("leaver")
     assert order == ["waiter", "leaver"]
     monkeypatch.setattr("celery_tsumugi.store.postgres.connections.TIMEOUT", 0.01)
-    with gate.entered(), pytest.raises(StoreUnavailableError, match="came free"):
-        enter("late")
+    with pytest.raises(StoreUnavailableError, match="came free"):
+        gate.call(lambda: enter("late"))
     enter("next")

@@ -5,9 +5,8 @@ timer that was set with it.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -60,13 +59,17 @@ def of(draft: Draft) -> Iterator[Message]:
     for queued in alike.values():
         remaining = iter(queued)
         while batch := list(islice(remaining, queued[0].batch)):
-            node, payload, _ = batch[0]
-            message = for_node(draft.definitions, node, payload)
-            yield message._replace(
-                entries=[_entry(draft, each.node) for each in batch],
-                expires_in=_expires_in(draft, node, (message.options or {}).get("expires")),
-                parts=[partial(for_node, draft.definitions, *each[:2]) for each in batch],
-            )
+            yield _shared_by(draft, batch)
+
+
+def _shared_by(draft: Draft, batch: Sequence[Outgoing]) -> Message:
+    node, payload, _ = batch[0]
+    message = for_node(draft.definitions, node, payload)
+    return message._replace(
+        entries=[_entry(draft, each.node) for each in batch],
+        expires_in=_expires_in(draft, node, (message.options or {}).get("expires")),
+        split=(lambda: [_shared_by(draft, [each]) for each in batch]) if batch[1:] else None,
+    )
 
 
 def for_node(definitions: Definitions, node: NodeRecord, payload: str) -> Message:

@@ -9,15 +9,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.store import LONGEST_TIMEOUT, TIMEOUT
 from celery_tsumugi.store.forks import is_worker_thread
-from celery_tsumugi.store.postgres.watchdog import has_input, watching
+from celery_tsumugi.store.postgres.watchdog import Watch, has_input
 from celery_tsumugi.store.waiting import in_time, poller, time_left
+
+T = TypeVar("T")
 
 # What we ask of libpq, unless the URL or Django's options say otherwise.
 CONNECT_DEFAULTS = {
@@ -43,24 +46,24 @@ class _Gate:
         self._places = places
         self._lock = threading.Lock()
         # The first ``places`` entries hold the semaphore, and the others wait.
-        self._queue: deque[threading.Event] = deque()
+        self._queue: deque[object] = deque()
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        admitted = threading.Event()
+    def call(self, function: Callable[[], T]) -> T:
+        entry, queue = object(), self._queue
         try:
             with self._lock:
-                self._queue.append(admitted)
-                must_wait = len(self._queue) > self._places
-            if must_wait and not admitted.wait(TIMEOUT):
+                # An event is slow to make, and most callers need none.
+                queue.append(entry := entry if len(queue) < self._places else threading.Event())
+            if isinstance(entry, threading.Event) and not entry.wait(TIMEOUT):
                 raise StoreUnavailableError(f"PostgreSQL: no connection came free in {TIMEOUT} s")
-            yield
+            return function()
         finally:
             with self._lock:
-                with suppress(ValueError):
-                    self._queue.remove(admitted)
-                if len(self._queue) >= self._places:
-                    self._queue[self._places - 1].set()
+                if entry in queue:
+                    queue.remove(entry)
+                last = queue[self._places - 1] if len(queue) >= self._places else None
+                if isinstance(last, threading.Event):
+                    last.set()
 
 
 class Connections:
@@ -82,12 +85,13 @@ class Connections:
         return in_time(self._execute, statement, parameters)
 
     def ask(self, connection: Any, statement: str, parameters: tuple[object, ...] = ()) -> Any:
+        """Only the first parameter may be large."""
         # Only a simple query can hold several statements, and it takes no parameters.
         is_simple = self._is_psycopg3 and ";" in statement
         cursor = self._driver.ClientCursor(connection) if is_simple else connection.cursor()
-        size = sum(len(parameter) for parameter in parameters if isinstance(parameter, str))
+        size = len(parameters[0]) if parameters and isinstance(parameters[0], str) else 0
         seconds = min(TIMEOUT + size // _BYTES_PER_SECOND, LONGEST_TIMEOUT, time_left())
-        with watching(connection.fileno(), seconds) as watch:
+        with Watch(connection.fileno(), seconds) as watch:
             try:
                 cursor.execute(statement, parameters or None)
             except self._driver.Error as error:
@@ -97,7 +101,7 @@ class Connections:
                 raise
         while is_simple and cursor.nextset():
             pass
-        row = cursor.fetchone() if cursor.description else None
+        row = cursor.fetchone() if cursor.rowcount > 0 else None
         if watch.expired:
             # The answer had come, but other greenlets kept us from it.
             connection.close()
@@ -130,8 +134,8 @@ class Connections:
             if has_place:
                 listeners.release()
             if listener is not None:
-                with suppress(self._driver.Error, StoreUnavailableError), self._using(listener):
-                    self.ask(listener, "UNLISTEN *")
+                with suppress(self._driver.Error, StoreUnavailableError):
+                    self._ask_once("UNLISTEN *", (), listener)
 
     def release(self) -> None:
         """Closes the idle connections."""
@@ -143,9 +147,8 @@ class Connections:
     def _execute(self, statement: str, parameters: tuple[object, ...]) -> Any:
         self._reset_after_fork()
         # The renewer and the keeper never queue behind bodies, or their worker would seem lost.
-        place = nullcontext() if is_worker_thread() else self._gate.entered()
-        with place, self._using(self._take()) as connection:
-            return self.ask(connection, statement, parameters)
+        ask = partial(self._ask_once, statement, parameters)
+        return ask() if is_worker_thread() else self._gate.call(ask)
 
     def _subscribe(self, channel: str) -> Any:
         connection = self._take()
@@ -163,14 +166,16 @@ class Connections:
         self._give_back(connection)
         return None
 
-    @contextmanager
-    def _using(self, connection: Any) -> Iterator[Any]:
+    def _ask_once(self, statement: str, parameters: tuple[object, ...], taken: Any = None) -> Any:
+        """The connection goes back to the pool afterwards."""
+        connection = self._take() if taken is None else taken
         try:
-            yield connection
+            row = self.ask(connection, statement, parameters)
         except BaseException:
             connection.close()
             raise
         self._give_back(connection)
+        return row
 
     def _take(self) -> Any:
         while True:
@@ -194,9 +199,10 @@ class Connections:
             connection.close()
             return
         self._idle.append((connection, now := time.monotonic()))
-        with suppress(IndexError):
-            if len(self._idle) > _KEPT and now - self._idle[0][1] > _COLD:
-                self._idle.popleft()[0].close()
+        if len(self._idle) > _KEPT:
+            with suppress(IndexError):
+                if now - self._idle[0][1] > _COLD:
+                    self._idle.popleft()[0].close()
 
     def _reset_after_fork(self) -> None:
         """Forgets the parent's connections. The drivers do not close those in a child."""

@@ -105,10 +105,11 @@ BEGIN
     -- The caller sorted them, so no two transactions wait for each other.
     ops := plan -> 'locks';
     FOR i IN 0 .. jsonb_array_length(ops) - 1 LOOP
+        -- PERFORM would start the executor for each. An assignment does not.
         IF (ops -> i -> 1)::bool THEN
-            PERFORM pg_advisory_xact_lock(1953721703, (ops -> i -> 0)::int);
+            part := pg_advisory_xact_lock(1953721703, (ops -> i -> 0)::int)::text;
         ELSE
-            PERFORM pg_advisory_xact_lock_shared(1953721703, (ops -> i -> 0)::int);
+            part := pg_advisory_xact_lock_shared(1953721703, (ops -> i -> 0)::int)::text;
         END IF;
     END LOOP;
 
@@ -189,19 +190,25 @@ BEGIN
     END LOOP;
 
     -- A set's writers share its lock. They lock tallies last and in order, so none deadlock.
-    FOR k IN
-        SELECT key FROM tsumugi_cells WHERE key = ANY (grown || shrunk) AND field = '#members'
-        ORDER BY key
-    LOOP
-        total := cardinality(array_positions(grown, k)) - cardinality(array_positions(shrunk, k));
-        UPDATE tsumugi_cells SET value = value::bigint + total
-        WHERE key = k AND field = '#members' RETURNING value INTO total;
-        IF total = 0 THEN
-            DELETE FROM tsumugi_cells WHERE key = k AND field = '#members';
-        END IF;
-    END LOOP;
+    IF cardinality(grown) + cardinality(shrunk) > 0 THEN
+        FOR k IN
+            SELECT key FROM tsumugi_cells WHERE key = ANY (grown || shrunk) AND field = '#members'
+            ORDER BY key
+        LOOP
+            total := cardinality(array_positions(grown, k))
+                - cardinality(array_positions(shrunk, k));
+            UPDATE tsumugi_cells SET value = value::bigint + total
+            WHERE key = k AND field = '#members' RETURNING value INTO total;
+            IF total = 0 THEN
+                DELETE FROM tsumugi_cells WHERE key = k AND field = '#members';
+            END IF;
+        END LOOP;
+    END IF;
 
-    SELECT to_jsonb(tsumugi_read_1(jsonb_build_object('list', plan -> 'reads'))) INTO found_now;
+    found_now := plan -> 'reads';
+    IF found_now <> '[]' THEN
+        SELECT to_jsonb(tsumugi_read_1(jsonb_build_object('list', found_now))) INTO found_now;
+    END IF;
     RETURN jsonb_build_array(true, extract(epoch FROM clock_timestamp()), found_now, totals);
 END $$;
 

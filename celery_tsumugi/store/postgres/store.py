@@ -3,16 +3,15 @@
 We keep no state in a session, since a pooler may run each statement on another connection.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 from zlib import crc32
 
 from celery_tsumugi.codec.digests import digest
-from celery_tsumugi.codec.values import dumps
+from celery_tsumugi.codec.values import dumps, loads
 from celery_tsumugi.errors import (
     ConfigurationError,
     StoreRefusedError,
@@ -37,6 +36,8 @@ from celery_tsumugi.model.transaction import (
 )
 from celery_tsumugi.store import LONGEST_TIMEOUT, OUTAGES
 from celery_tsumugi.store.postgres.connections import Connections
+
+T = TypeVar("T")
 
 _SCHEMA = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
 _FUNCTIONS = files(__package__).joinpath("functions.sql").read_text(encoding="utf-8")
@@ -115,12 +116,12 @@ class PostgresStore:
         self._share = 1.0
 
     def transact(self, transaction: Transaction) -> Reply:
-        with self._translating_errors():
-            if transaction.may_cut and len(transaction.reads) > 1:
-                answer = self._read_some(transaction)
-            else:
-                answer = self._call_whole(self._plan(transaction, transaction.reads))
-        committed, now, values, totals = json.loads(answer)
+        if transaction.may_cut and len(transaction.reads) > 1:
+            answer = self._translating_errors(self._read_some, transaction)
+        else:
+            plan = self._plan(transaction, transaction.reads)
+            answer = self._translating_errors(self._call_whole, plan)
+        committed, now, values, totals = loads(answer)
         asked: Iterable[Read] = transaction.reads if committed else transaction.guards
         return Reply(committed, now, list(map(_decode_read, asked, values)), totals)
 
@@ -128,10 +129,8 @@ class PostgresStore:
         return self._connections.listen(self._channel(channel))
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
-        with self._translating_errors():
-            return "PostgreSQL", {
-                name: self._setting(name) for name in ("fsync", "synchronous_commit")
-            }
+        names = "fsync", "synchronous_commit"
+        return "PostgreSQL", {name: self._translating_errors(self._setting, name) for name in names}
 
     def close(self) -> None:
         self._connections.release()
@@ -217,11 +216,10 @@ class PostgresStore:
     def _setting(self, name: str) -> str:
         return str(self._execute("", "SELECT current_setting(%s)", name)[0])
 
-    @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _translating_errors(self, call: Callable[[T], str], argument: T) -> str:
         try:
             try:
-                yield
+                return call(argument)
             except self._driver.Error as error:
                 if state_of(error) == READ_ONLY:
                     self._refuse_read_only()
@@ -263,7 +261,7 @@ class PostgresStore:
         for member, score in (*transaction.members.items(), *alarms.items()):
             wanted += [(member.key, isinstance(score, Next)), (member.key + member.name, True)]
         locks: dict[int, bool] = {}
-        for name, exclusive in wanted:
+        for name, exclusive in set(wanted):
             lock = crc32((self._prefix + name).encode()) % _LOCKS
             locks[lock] = exclusive or locks.get(lock, False)
         return sorted(locks.items())

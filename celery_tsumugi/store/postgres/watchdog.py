@@ -9,19 +9,26 @@ import _thread
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
 from typing import Any
 
 _TICK = 0.2
 
 
-@dataclass(eq=False)
 class Watch:
-    seconds: float
-    since: float
-    expired: bool = False
+    """Surrounds one exchange on a socket."""
+
+    expired = False
+
+    def __init__(self, descriptor: int, seconds: float) -> None:
+        self.descriptor, self.seconds, self.since = descriptor, seconds, time.monotonic()
+
+    def __enter__(self) -> "Watch":
+        _watchdog.add(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _watchdog.remove(self)
 
 
 def has_input(descriptor: int) -> bool:
@@ -51,17 +58,18 @@ class _Watchdog:
         self._watches: dict[Watch, int] = {}
         self._running = _unpatched(_thread, "allocate_lock")()
 
-    @contextmanager
-    def watching(self, descriptor: int, seconds: float) -> Iterator[Watch]:
-        watch = Watch(seconds, time.monotonic())
+    def add(self, watch: Watch) -> None:
         try:
-            self._watches[watch] = _socket.dup(descriptor)
+            self._watches[watch] = _socket.dup(watch.descriptor)
             if self._running.acquire(blocking=False):
                 _unpatched(_thread, "start_new_thread")(self._run, ())
-            yield watch
-        finally:
-            if (copy := self._watches.pop(watch, None)) is not None:
-                _socket.close(copy)
+        except BaseException:
+            self.remove(watch)
+            raise
+
+    def remove(self, watch: Watch) -> None:
+        if (copy := self._watches.pop(watch, None)) is not None:
+            _socket.close(copy)
 
     def _run(self) -> None:
         """Ends when there is nothing to watch."""
@@ -87,7 +95,6 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
-watching = _watchdog.watching
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_watchdog.reset)

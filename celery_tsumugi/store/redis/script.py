@@ -10,6 +10,7 @@ from typing import Any
 from celery_tsumugi.errors import StoreRefusedError
 from celery_tsumugi.model.transaction import (
     BAND,
+    ONLY_CELLS,
     READ_BYTES,
     Add,
     Cell,
@@ -33,7 +34,6 @@ _MAX_ARGUMENTS = 2000
 
 # Never holds anything. As the first key of every call, it is what a proxy routes by.
 SCRATCH = "scratch"
-_CELLS = frozenset({Cell})
 
 # The arguments that can go to Redis as one command, by command and key.
 Merged = dict[tuple[str, str], list[str]]
@@ -197,7 +197,7 @@ def parse_reply(transaction: Transaction, answer: list[Any]) -> Reply:
     counted = len(transaction.counters) if committed else 0
     asked: Iterable[Read] = transaction.reads if committed else transaction.guards
     values = found[counted:]
-    if not _CELLS.issuperset(map(type, asked)):
+    if not ONLY_CELLS.issuperset(map(type, asked)):
         values = list(map(_value, asked, values))
     return Reply(bool(committed), int(seconds) + int(micros) / 1e6, values, found[:counted])
 

@@ -2,7 +2,6 @@
 
 import tracemalloc
 from collections import deque
-from functools import partial
 
 import pytest
 from celery import chain, chord, group
@@ -136,9 +135,8 @@ def test_a_tasks_memory_does_not_grow_with_its_canvas(
     memory_rig, shapes, monkeypatch, what, node_id, per_task
 ):
     monkeypatch.setattr(values, "_MEMBERS_PER_READ", 50)
-    # Their caches are bounded, but these sizes do not fill them.
-    monkeypatch.setattr(keys, "_short", keys._short.__wrapped__)
-    monkeypatch.setattr(keys, "result", partial(keys.node.__wrapped__, **keys.result.keywords))
+    # Its cache is bounded, but these sizes do not fill it.
+    monkeypatch.setattr(keys, "result", keys.result.__wrapped__)
     memory_rig.store.calls = deque(maxlen=0)
     # The first fills caches.
     _, small, large = (peak_of(memory_rig, shapes[what](n), node_id) for n in (30, 250, 750))
