@@ -290,7 +290,8 @@ class Call:
             options["headers"] = headers
         self.options = options
         ours = {"producer": self, "router": self, "ignore_result": True, "add_to_parent": False}
-        self._router = options.get("router") or app.amqp.router
+        self._amqp = app.amqp
+        self._router = options.get("router") or self._amqp.router
         if self._is_direct:
             ours["result_cls"] = _Unseen
         elif self.isolation.backend and app is self.app:
@@ -311,7 +312,7 @@ class Call:
             options["headers"] = dict(options.get("headers") or {})
             context_headers.restore(options["headers"], self.context)
         if self._is_direct and len(self.message.payload) <= shortcuts.LONGEST_PAYLOAD:
-            self._shortcuts = shortcuts.add(self.app, args, kwargs, options)
+            self._shortcuts = shortcuts.add(self._amqp, args, kwargs, options)
         return options
 
     def publish(self, body: Any, **options: Any) -> None:

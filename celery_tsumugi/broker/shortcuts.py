@@ -7,7 +7,7 @@ import os
 from functools import lru_cache
 from typing import Any
 
-from celery import Celery
+from celery.app.amqp import AMQP
 from celery.utils.nodenames import anon_nodename
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -15,9 +15,9 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 LONGEST_PAYLOAD = 500
 
 
-def add(app: Celery, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> list[str]:
+def add(amqp: AMQP, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> list[str]:
     """Gives the names of the options that it has added."""
-    amqp, found = app.amqp, {"origin": _name_of(os.getpid())}
+    found = {"origin": _name_of(os.getpid())}
     if _SCALARS.issuperset(map(type, args)) and _is_plain(
         text := repr(args), amqp.argsrepr_maxsize
     ):

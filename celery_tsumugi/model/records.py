@@ -140,7 +140,7 @@ class NodeRecord(
     """A declared node has no stored record until something happens to it."""
 
     # These follow from the run's shape, and are not stored.
-    __slots__ = ("declared", "fan_out", "id", "kind", "parent_id", "run", "task")
+    __slots__ = ("declared", "fan_out", "id", "is_handler", "kind", "parent_id", "run", "task")
     id: str
     run: RunRecord
     parent_id: str | None
@@ -148,6 +148,8 @@ class NodeRecord(
     # The fan-out that it is a child of.
     fan_out: NodeShape | None
     kind: Kind
+    # It is an `on_failure` node.
+    is_handler: bool
     # Empty for an event.
     task: str
 
@@ -156,6 +158,7 @@ class NodeRecord(
         self.parent_id = self.deep_below or node_id.rpartition(":")[0] or None
         self.declared = declared = run.shape.by_id.get(node_id)
         self.fan_out = fan_out = None if declared else run.shape.fan_outs.get(self.parent_id)
+        self.is_handler = declared is not None and declared.trigger == ON_FAILURE
         if declared:
             self.kind, self.task = declared.kind, declared.task or ""
         elif fan_out:
@@ -274,10 +277,6 @@ class NodeRecord(
     @property
     def is_stopping_children(self) -> bool:
         return not self.finished and (self.scan or "").startswith(STOP_SCAN)
-
-    @property
-    def is_handler(self) -> bool:
-        return self.declared is not None and self.declared.trigger == ON_FAILURE
 
     @property
     def is_main(self) -> bool:

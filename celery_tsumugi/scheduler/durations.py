@@ -7,6 +7,7 @@ pool learns, the others and their successors know too.
 
 import math
 import mmap
+from functools import lru_cache
 from zlib import crc32
 
 # Two names may share a slot. Then one task is misjudged, which costs only time.
@@ -43,5 +44,6 @@ class Durations:
         return self._seconds[_slot(task)] == math.inf
 
 
+@lru_cache(maxsize=1024)
 def _slot(task: str) -> int:
     return crc32(task.encode(errors="replace")) % _SLOTS

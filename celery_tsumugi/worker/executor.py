@@ -83,7 +83,7 @@ class Delivery:
         may_swap = not message_format.has_additions(kwargs)
         hostname = request.get("hostname") or ""
         self._claimant = Claimant(holder, hostname, may_swap, accepts=self._turn.accepts)
-        self._scratchpad = scratchpad
+        self._scratchpad, self._metrics = scratchpad, telemetry.metrics()
         self._session = PoolSession(runtime, worker, scratchpad)
         self._time_limit_at = time.monotonic() + (worker.time_limit or math.inf)
         # Commits may claim callbacks, unless the message's time limit would cut those short.
@@ -173,7 +173,7 @@ class Delivery:
             self._own = attempt, traced
         if sends_events:
             observing.send_end_event(hostname, attempt, traced)
-        if metrics := telemetry.metrics():
+        if metrics := self._metrics:
             waited, ran = observing.durations(attempt, self._work.entries)
             metrics.time(attempt.node.run.flow, attempt.node.task, waited, ran)
         return traced.outcome

@@ -118,10 +118,11 @@ def test_what_belongs_to_one_message_is_not_kept(shop):
 def test_what_a_handler_takes_from_the_arguments_is_each_messages_own(shop):
     def handler(body, headers, **_):
         headers.update(seen=repr(body[0]), tenant=body[1].get("tenant", "public"))
+        headers["plan"] = "paid" if "tenant" in body[1] else "free"
 
     shop.hook(handler)
     shop.tsumugi.start("remote", Args(7, tenant="acme"))
-    assert shop.received().items() >= {"seen": "(7,)", "tenant": "acme"}.items()
+    assert shop.received().items() >= {"seen": "(7,)", "tenant": "acme", "plan": "paid"}.items()
 
 
 def test_a_handler_sees_a_second_sample_only_for_a_new_name(shop):

@@ -33,7 +33,7 @@ def test_celery_would_have_found_the_same(longest):
         args = tuple(rng.choices(VALUES, k=rng.randrange(4)))
         kwargs = {rng.choice(["a", "b", "it's"]): each for each in rng.sample(VALUES, len(args))}
         options = {}
-        used.update(shortcuts.add(amqp.app, args, kwargs, options))
+        used.update(shortcuts.add(amqp, args, kwargs, options))
         expected = amqp.as_task_v2("id", "task", args, kwargs).headers
         assert options == {name: expected[name] for name in options}
     assert used == ({"origin", "argsrepr", "kwargsrepr"} if longest else {"origin"})
@@ -41,6 +41,6 @@ def test_celery_would_have_found_the_same(longest):
 
 def test_what_the_caller_or_a_route_has_given_stays():
     options = {"argsrepr": "(hidden)"}
-    added = shortcuts.add(Celery(set_as_current=False), ("secret",), {}, options)
+    added = shortcuts.add(Celery(set_as_current=False).amqp, ("secret",), {}, options)
     assert options["argsrepr"] == "(hidden)"
     assert sorted(added) == ["kwargsrepr", "origin"]
