@@ -8,13 +8,14 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import canvas, hop, overhead, scale, steps
+from benchmarks import canvas, floor, hop, overhead, scale, steps
 
 PARTS = {
     "canvas": canvas.run,
     "hooks": canvas.run_with_hooks,
     "working": canvas.run_working,
     "servers": canvas.run_on_other_servers,
+    "floor": floor.run,
     "hop": hop.run,
     "steps": steps.run,
     "scale": scale.run,

@@ -59,12 +59,12 @@ def flow(c, name, value=None, count=1):
 
 def run(report):
     with Bench() as bench:
-        _compare(report, bench, _cases(bench.c))
+        compare(report, bench, _cases(bench.c))
 
 
 def run_with_hooks(report):
     with Bench(**hooks.SETTINGS) as bench:
-        _compare(report, bench, _cases(bench.c))
+        compare(report, bench, _cases(bench.c))
 
 
 def run_working(report):
@@ -83,7 +83,7 @@ def run_working(report):
                     "flow": partial(flow, c, f"{name}-working", seconds[:count]),
                 }
                 cases.append((f"{name}, {share:.0%} of 50 ms", count, 3, works, {"flow": 1}))
-        _compare(report, bench, cases)
+        compare(report, bench, cases)
 
 
 def run_on_other_servers(report):
@@ -93,7 +93,7 @@ def run_on_other_servers(report):
         Bench(store=f"db+{postgres.new_database()}", broker=rabbit.url) as bench,
     ):
         c = bench.c
-        _compare(report, bench, [
+        compare(report, bench, [
             ("chain of 100", 100, 9, {
                 "canvas": partial(canvas, c, noop_chain, 100),
                 "flow": partial(flow, c, "chain100"),
@@ -105,7 +105,7 @@ def run_on_other_servers(report):
         ])  # fmt: skip
 
 
-def _compare(report, bench, cases):
+def compare(report, bench, cases):
     for title, nodes, rounds, works, targets in cases:
         medians = interleaved(rounds, {n: partial(bench.measure, w) for n, w in works.items()})
         for name, sample in medians.items():
