@@ -14,12 +14,13 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 from celery import Celery, uuid
 from celery.app.amqp import AMQP
-from kombu import Queue
+from kombu import Connection, Queue
 
 from celery_tsumugi.broker import calls
 from celery_tsumugi.broker.isolation import has_own_amqp
@@ -35,6 +36,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Make = Callable[[Celery, str, Arguments], Mapping[str, Any]]
 
 _SAMPLE = "sample"
+# It is never opened. The app's own takes as long to make as the sample.
+_UNUSED = Connection("memory://")
 _MAX_SIZE = 16_384
 _MAX_KNOWN = 1000
 # A trace's header names a new span in each message, beside the id that they share.
@@ -87,7 +90,7 @@ def _published(app: Celery, task_id: str, arguments: Arguments) -> Mapping[str, 
     seen: list[Mapping[str, Any]] = []
     # Celery uses no more of a producer and a router than this. A route's headers are not wanted.
     producer = SimpleNamespace(
-        connection=app.connection_for_write(),
+        connection=_UNUSED,
         publish=lambda body, headers, **_: seen.append(headers),
     )
     router = SimpleNamespace(route=lambda options, *_: {**options, "queue": Queue(ADVANCE)})
@@ -105,7 +108,7 @@ def _sample(app: Celery, make: Make, without: Collection[str], arguments: Argume
     """Gives the values that hooks have added, as JSON, less those that are plainly a message's."""
     task_id, began = uuid(), time.time()
     headers, ended = make(app, task_id, arguments), time.time()
-    skipped = {*_CELERYS, *AMQP.as_task_v2(app.amqp, task_id, ADVANCE).headers, *without}
+    skipped = _celerys_names(app.amqp).union(without)
     added: Sample = {}
     for name, value in headers.items():
         if name not in skipped:
@@ -118,6 +121,12 @@ def _sample(app: Celery, make: Make, without: Collection[str], arguments: Argume
             if task_id not in text and ADVANCE not in text and not _is_between(value, began, ended):
                 sample[place] = json.loads(text)
     return sample
+
+
+@lru_cache(maxsize=1)
+def _celerys_names(amqp: AMQP) -> frozenset[str]:
+    """With those that a later Celery may add."""
+    return frozenset({*_CELERYS, *AMQP.as_task_v2(amqp, _SAMPLE, ADVANCE).headers})
 
 
 def _is_between(value: Any, began: float, ended: float) -> bool:
