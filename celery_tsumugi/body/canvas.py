@@ -58,11 +58,13 @@ def _payload(attempt: Attempt) -> Payload:
 def with_canvas(attempt: Attempt, body: Callable[[], T]) -> T:
     """Calls the body while its request has its links and stand-ins."""
     payload, request, use = _payload(attempt), attempt.task.request, attempt.celery
-    request.chain = request_chain.lend(payload.following, payload.ends_chain)
+    app = attempt.registry.app
+    own = serializing.loads(app, payload.own_steps) if payload.own_steps else []
+    following = 0 if payload.halts else payload.following
+    request.chain = request_chain.lend(following, own, payload.ends_chain or payload.halts)
     request.chord = request_chain.stand_in() if payload.in_header else None
     use.added_before = payload.added or ()
     if payload.callbacks:
-        app = attempt.registry.app
         stored = serializing.loads(app, payload.callbacks)
         # As signatures, since `replace()` cannot link plain dicts to every canvas.
         request.callbacks, request.errbacks = (
@@ -272,12 +274,15 @@ def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[s
     options = changed_options(attempt, signature.options)
     if added := list(filter(_is_added, attempt.spawned.values())):
         payload.added = [*(payload.added or ()), *_planner(attempt).set_aside(added)]
+    own, payload.halts = request_chain.read(signature.options.get("chain"), payload.following)
+    payload.own_steps = _dumps(attempt, own, "the steps added to request.chain") if own else None
+    has_changes = payload != _payload(attempt)
     arguments = [list(signature.args), signature.kwargs]
     try:
         payload.arguments = _dumps(attempt, arguments, "the arguments of the retry")
     except ValueTooLargeError:
         # A chord's list has no limit, as long as it stays where it is.
-        if added or arguments != [list(request.args), request.kwargs]:
+        if has_changes or arguments != [list(request.args), request.kwargs]:
             raise
         return None, options
     return payload.dump(), options

@@ -22,8 +22,8 @@ def stand_in() -> dict[str, Any]:
     return {**_ACCUMULATE, "kwargs": {}, "options": {}}
 
 
-def lend(following: int, is_step: bool) -> list[Any] | None:
-    return [stand_in() for _ in range(following)] if following or is_step else None
+def lend(following: int, own: list[Any], is_step: bool) -> list[Any] | None:
+    return [stand_in() for _ in range(following)] + own if following or own or is_step else None
 
 
 def read(chain: Any, following: int) -> tuple[list[Any], bool]:
@@ -33,6 +33,11 @@ def read(chain: Any, following: int) -> tuple[list[Any], bool]:
     chain = list(chain)
     is_kept = chain[:following] == [stand_in()] * following
     own = chain[following:] if is_kept else chain
+    if strays := [step for step in own if not isinstance(step, dict)]:
+        raise NonRecoverableError(
+            f"self.request.chain takes only signatures, such as task.s(), but the task has put in "
+            f"an object of the type {type(strays[0]).__name__}."
+        )
     if any(map(_is_stand_in, own)):
         raise NonRecoverableError(_CHANGED)
     return own, not is_kept

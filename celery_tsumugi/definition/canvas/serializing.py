@@ -107,6 +107,10 @@ class Payload:
     in_header: bool = False
     # The pages of the plan that hold what it has added to its chord, before each `retry()`.
     added: list[str] | None = None
+    # What it had made of `request.chain` by its last `retry()`: its own steps, serialized, and
+    # whether it had dropped the later ones.
+    own_steps: str | None = None
+    halts: bool = False
 
     def dump(self) -> str:
         fields = (getattr(self, name) for name in self.__slots__)

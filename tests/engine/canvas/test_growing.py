@@ -2,6 +2,7 @@
 
 import pytest
 from celery import chain, chord, group
+from celery.exceptions import Ignore
 
 from celery_tsumugi import Args
 from celery_tsumugi.engine.children import staging
@@ -77,10 +78,56 @@ def test_in_a_flow_an_appended_step_gives_the_node_its_result(memory_rig):
     assert run.wait(0) == ["b", "own"]
 
 
+@pytest.mark.parametrize(
+    ("edit", "calls"),
+    [("appends", ["new", "old"]), ("empties", []), ("sets its own", ["new"])],
+)
+def test_what_a_task_has_made_of_its_chain_lasts_through_retries(memory_rig, edit, calls):
+    rig = memory_rig
+
+    @rig.task(bind=True)
+    def editor(self):
+        request = self.request
+        if not request.retries:
+            kept = request.chain if edit == "appends" else []
+            request.chain = None if edit == "empties" else [*kept, rig.part("new")]
+        if request.retries < 2:
+            raise self.retry(countdown=0)
+
+    run = rig.tsumugi.start(editor.s() | rig.part("old"))
+    rig.pass_time(1)
+    assert (run.status().state, rig.calls) == ("COMPLETED", calls)
+
+
+@pytest.mark.parametrize("error", [None, Ignore, KeyError])
+def test_a_nodes_progress_ends_in_its_own_result_whatever_its_appended_step_does(memory_rig, error):
+    rig = memory_rig
+
+    @rig.task
+    def appended(_):
+        if error:
+            raise error
+
+    @rig.task(bind=True)
+    def reports(self):
+        self.update_state(state="PROGRESS")
+        self.request.chain.append(appended.s())
+        return "own"
+
+    @rig.flow
+    def flow(f):
+        f.node("next", rig.echo, after=[f.node("first", reports)])
+
+    run = flow.start()
+    rig.drain()
+    assert rig.app.AsyncResult(run.node("first").task_id).result == "own"
+
+
 EDITS = {
     "skips two": lambda rig, steps: (steps.pop(), steps.pop()),
     "adds a last step": lambda rig, steps: steps.insert(0, rig.part("new")),
     "changes an argument": lambda rig, steps: steps[-1]["kwargs"].update(name="new"),
+    "appends no signature": lambda rig, steps: steps.append(rig.echo),
     "appends and is replaced": lambda rig, steps: (
         steps.append(rig.part("new")),
         rig.app.tasks["editor"].replace(rig.part("new")),
