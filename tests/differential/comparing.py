@@ -184,6 +184,7 @@ def with_parents_of(seen, reference):
     calls = [
         call | {"parent": parents.get(call["label"])}
         if str(call.get("parent")).startswith("one of")
+        and parents.get(call["label"]) in seen.stored
         else call
         for call in reference.calls
     ]
@@ -225,10 +226,21 @@ def with_order_of(seen, reference):
     def form(value):
         return unordered(json.loads(placeless(text(value))))
 
+    def is_alike(before, after):
+        return form(before) == form(after)
+
     if form(reference.tree) != form(seen.tree):
         return reference
     stored = {name: found for name, found in reference.stored.items() if name == placeless(name)}
-    stored |= {name: found for name, found in seen.stored.items() if name != placeless(name)}
+    left = {name: found for name, found in reference.stored.items() if name not in stored}
+    # Each state of the run's needs one of Celery's that matches it, in whichever place.
+    for matches in is_alike, is_failed_for_pending:
+        for name, after in seen.stored.items():
+            alike = (n for n in left if placeless(n) == placeless(name) and matches(left[n], after))
+            if name not in stored and (match := next(alike, None)):
+                before = left.pop(match)
+                stored[name] = after if is_alike(before, after) else before
+    stored |= {f"{name} in Celery": found for name, found in left.items()}
     return replace(reference, tree=seen.tree, stored=stored)
 
 

@@ -243,6 +243,22 @@ def test_arguments_that_the_backend_cannot_show_do_not_hold_up_the_end(rig):
     assert r.states == dict.fromkeys(r.ids, "FAILURE")
 
 
+@pytest.mark.parametrize("place", ["a header's group", "a replacement"])
+def test_a_chord_error_names_the_first_member_though_it_has_failed_last(memory_rig, place):
+    rig, r = memory_rig, Results(memory_rig)
+    rig.failing, members = {"a", "b"}, group(r.part("a", countdown=5), r.part("b"))
+
+    @rig.task(bind=True)
+    def replaced(self):
+        return self.replace(chord(members, rig.echo.s()))
+
+    is_nested = place == "a header's group"
+    run = rig.tsumugi.start(chord([members], rig.echo.s()) if is_nested else replaced.s())
+    rig.pass_time(10)
+    assert rig.calls == ["b", "a"]
+    assert f"Dependency {r.ids['a']} raised" in str(run.async_result.result)
+
+
 def test_a_chord_error_does_not_grow_with_the_headers_around_it(memory_rig):
     r = Results(memory_rig)
     canvas = r.part("a")
