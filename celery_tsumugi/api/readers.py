@@ -44,6 +44,7 @@ Detail = Literal["all", "own", "none"]
 
 # Only the message of a stalled node says this.
 _NOT_RUN_AGAIN = "It is not run again, because"
+_HIDDEN = "(hidden, since the app sets argsrepr or kwargsrepr)"
 _NODE_KEYS = (
     keys.node,
     keys.task_id,
@@ -143,7 +144,7 @@ def _input(draft: Draft, registry: Registry, run: RunRecord, text: str | None) -
     if main := None if run.shape.is_flow else draft.records.peek(run, MAIN):
         # A workflow's input is the argument of its task.
         hidden = messages.celery_options(draft.definitions, main).get("argsrepr")
-        if not text or hidden is not None:
+        if not text or hidden is not None or _is_hidden_by_app(draft, main):
             return _payload(draft, registry, main)
     value, runnable = Stored(text), registry.runnables.get(run.flow)
     if runnable is None:
@@ -158,6 +159,8 @@ def _payload(
     text = None if node.kind in CONTAINERS else draft.data.peek(keys.payload(node.run.id, node.id))
     if not (text := earlier or text):
         return None
+    if _is_hidden_by_app(draft, node):
+        return {"args": _HIDDEN}
     if not node.role:
         args, kwargs, names = decode(text)
     else:
@@ -176,6 +179,13 @@ def _payload(
     return shown | (kwargs if hidden is None else {"kwargs": hidden})
 
 
+def _is_hidden_by_app(draft: Draft, node: NodeRecord) -> bool:
+    """An app that hides some task's arguments may hide those of a node that it has yet to send."""
+    if not draft.data.peek(keys.hides_arguments()):
+        return False
+    return not node.attempts or bool(draft.data.peek(keys.hides_arguments(node.task)))
+
+
 def _or_plain(registry: Registry, rebuild: Callable[[], Any], stored: Any) -> Any:
     """A status must open even if today's types no longer fit what was stored."""
     try:
@@ -189,7 +199,8 @@ def node_statuses(
 ) -> list[NodeStatus]:
     """Unknown ids are left out."""
     parts = (keys.node,) if detail == "none" else _NODE_KEYS
-    draft.data.need(part(run.id, node_id) for node_id in node_ids for part in parts)
+    cells = [part(run.id, node_id) for node_id in node_ids for part in parts]
+    draft.data.need(cells if detail == "none" else [*cells, keys.hides_arguments()])
     nodes = filter(None, (draft.records.peek(run, node_id) for node_id in node_ids))
     return each(nodes, partial(node_status, draft, registry, detail))
 

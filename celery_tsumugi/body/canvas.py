@@ -61,8 +61,9 @@ def with_canvas(attempt: Attempt, body: Callable[[], T]) -> T:
     app = attempt.registry.app
     own = serializing.loads(app, payload.own_steps) if payload.own_steps else []
     following = 0 if payload.halts else payload.following
-    request.chain = request_chain.lend(following, own, payload.ends_chain or payload.halts)
-    request.chord = request_chain.stand_in() if payload.in_header else None
+    chain = request_chain.lend(following, own, in_canvas=attempt.node.role is not None)
+    request.chain = chain if chain or payload.ends_chain or payload.halts else None
+    request.chord = request_chain.stand_in(in_canvas=True) if payload.in_header else None
     use.added_before = payload.added or ()
     if payload.callbacks:
         stored = serializing.loads(app, payload.callbacks)
@@ -268,24 +269,22 @@ def _is_added(job: Job) -> bool:
     return job.role is not None and job.role.is_added
 
 
-def retry_of(attempt: Attempt, signature: Signature) -> tuple[str | None, dict[str, Any]]:
-    """Gives the payload for the next attempt, and the options that it has changed."""
+def retry_of(attempt: Attempt, signature: Signature) -> tuple[str, bool]:
+    """Gives the payload for the next attempt, and tells whether that has all its arguments."""
     request, payload = attempt.task.request, _payload(attempt)
-    options = changed_options(attempt, signature.options)
     if added := list(filter(_is_added, attempt.spawned.values())):
         payload.added = [*(payload.added or ()), *_planner(attempt).set_aside(added)]
     own, payload.halts = request_chain.read(signature.options.get("chain"), payload.following)
     payload.own_steps = _dumps(attempt, own, "the steps added to request.chain") if own else None
-    has_changes = payload != _payload(attempt)
     arguments = [list(signature.args), signature.kwargs]
     try:
         payload.arguments = _dumps(attempt, arguments, "the arguments of the retry")
     except ValueTooLargeError:
         # A chord's list has no limit, as long as it stays where it is.
-        if has_changes or arguments != [list(request.args), request.kwargs]:
+        if arguments != [list(request.args), request.kwargs]:
             raise
-        return None, options
-    return payload.dump(), options
+        return payload.dump(), False
+    return payload.dump(), True
 
 
 def changed_options(attempt: Attempt, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -272,21 +272,23 @@ def _retry(attempt: Attempt, cause: BaseException | None) -> Outcome:
         eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
         due = maybe_make_aware(eta, registry.app.timezone).timestamp()
     try:
-        payload, changed = (canvas.retry_of if attempt.node.role else _retry_of)(attempt, signature)
+        changed = canvas.changed_options(attempt, options)
+        payload, is_whole = (canvas.retry_of if attempt.node.role else _retry_of)(
+            attempt, signature
+        )
     except Exception as error:
         return Raised(Failure.of(error), recoverable=False)
     queue = getattr(options.get("queue"), "name", options.get("queue"))
     failure = Failure.of(cause) if cause else Failure("the task asked for a retry")
-    return canvas.complete(attempt, Retried(failure, due, payload, queue, changed))
+    return canvas.complete(attempt, Retried(failure, due, payload, queue, changed, is_whole))
 
 
-def _retry_of(attempt: Attempt, signature: Any) -> tuple[str | None, dict[str, Any]]:
+def _retry_of(attempt: Attempt, signature: Any) -> tuple[str, bool]:
     known = attempt.registry.signature(attempt.task.name)
     names = known.positional if known else ["input"]
     arguments: Args[...] = Args(*signature.args, **signature.kwargs)
     limit = attempt.registry.settings.max_value_size
-    payload = encode_payload(arguments, names, limit, "the payload of the retry")
-    return payload, canvas.changed_options(attempt, signature.options)
+    return encode_payload(arguments, names, limit, "the payload of the retry"), True
 
 
 def _clean_up(attempt: Attempt, body: Callable[[], Any]) -> NoReturn:

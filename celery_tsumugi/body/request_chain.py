@@ -9,6 +9,7 @@ from typing import Any
 from celery import Signature
 
 from celery_tsumugi.errors import NonRecoverableError
+from celery_tsumugi.model.canvas import STAND_IN
 
 _ACCUMULATE = dict(Signature("celery.accumulate", immutable=True))
 _CHANGED = (
@@ -17,13 +18,13 @@ _CHANGED = (
 )
 
 
-def stand_in() -> dict[str, Any]:
-    """If the task passes it on to a task outside the run, it does nothing there."""
-    return {**_ACCUMULATE, "kwargs": {}, "options": {}}
+def stand_in(in_canvas: bool) -> dict[str, Any]:
+    """A canvas's cannot be sent. A flow's does nothing, since its node never had a real chain."""
+    return {**_ACCUMULATE, "kwargs": {}, "options": {STAND_IN: True} if in_canvas else {}}
 
 
-def lend(following: int, own: list[Any], is_step: bool) -> list[Any] | None:
-    return [stand_in() for _ in range(following)] + own if following or own or is_step else None
+def lend(following: int, own: list[Any], in_canvas: bool) -> list[Any]:
+    return [stand_in(in_canvas) for _ in range(following)] + own
 
 
 def read(chain: Any, following: int) -> tuple[list[Any], bool]:
@@ -31,7 +32,7 @@ def read(chain: Any, following: int) -> tuple[list[Any], bool]:
     if not chain:
         return [], following > 0
     chain = list(chain)
-    is_kept = chain[:following] == [stand_in()] * following
+    is_kept = chain[:following] in ([stand_in(True)] * following, [stand_in(False)] * following)
     own = chain[following:] if is_kept else chain
     if strays := [step for step in own if not isinstance(step, dict)]:
         raise NonRecoverableError(

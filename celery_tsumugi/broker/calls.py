@@ -1,31 +1,38 @@
 """Calls a task's ``apply_async`` for a node, and catches the message that comes out.
 
 The publisher makes one `Call` for each message. Overrides, routers, signals and monitors all see
-the node's real arguments. Whatever an override does with its options, it ends in
-``Celery.send_task``. A patch there recognises the node's call and gives Celery a producer that
-replaces the body with the node's envelope. Calls outside runs pass straight through.
+the node's real arguments. `interception` brings the call back here from ``Celery.send_task``, and
+Celery then gets a producer that replaces the body with the node's envelope.
 """
 
 import logging
+import os
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
 from celery import Celery, Task, signals
 from celery.exceptions import SoftTimeLimitExceeded
+from celery.utils.nodenames import anon_nodename
 from kombu import Connection
 from kombu.exceptions import OperationalError
 from kombu.utils import json
 
-from celery_tsumugi import compat
-from celery_tsumugi.broker import context_headers, destinations, message_format, shortcuts
+from celery_tsumugi.broker import context_headers, destinations, message_format, reprs
 from celery_tsumugi.broker.connections import Publication
-from celery_tsumugi.broker.isolation import Isolation, has_own_amqp
+from celery_tsumugi.broker.interception import (
+    MarkedArgs,
+    MarkedKwargs,
+    Origin,
+    current_call,
+    is_overridden,
+    is_patched,
+)
+from celery_tsumugi.broker.isolation import Isolation
 from celery_tsumugi.broker.message_format import Arguments
 from celery_tsumugi.broker.transactions import NO_TRANSACTIONS, Transactions
 from celery_tsumugi.definition.registry import Registry
@@ -40,58 +47,14 @@ logger = logging.getLogger("celery_tsumugi")
 Reason = Failure | Declined | Deferred | None
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_HUGE_INT = '{"$":["int",'
 _DECLINING = re.compile("Already|Duplicate|Lock")
-_current: ContextVar["Call | None"] = ContextVar("tsumugi_call", default=None)
-
-
-class _Marked:
-    """A value that leads back to its call, also when an override keeps it and sends it later."""
-
-    call: "Call"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        plain = type(self).__bases__[1]
-        return plain, (plain(self),)
-
-
-class _Origin(_Marked, str): ...
-
-
-class _Args(_Marked, list[Any]): ...
-
-
-class _Kwargs(_Marked, dict[str, Any]): ...
 
 
 class _Unseen:
     """In place of a result that nobody gets. A real one is slow to make."""
 
     def __init__(self, task_id: str) -> None: ...
-
-
-def is_overridden(task: Task) -> bool:
-    return type(task).apply_async is not Task.apply_async or "apply_async" in vars(task)
-
-
-def is_hooked(app: Celery) -> bool:
-    """Whether any code but Celery's and ours has a hand in each message of this app."""
-    return bool(signals.before_task_publish.receivers) or _is_patched(app)
-
-
-def _is_patched(app: Celery) -> bool:
-    """Whether such code stands in the call itself, where it may defer it or take its result."""
-    if has_own_amqp(app) or "send_task" in vars(app):
-        return True
-    return _has_patch(Task.apply_async, type(app).send_task)
-
-
-# `typed`, since a wrapper that wrapt has made equals the function inside it.
-@lru_cache(maxsize=8, typed=True)
-def _has_patch(apply_async: Any, send_task: Any) -> bool:
-    return send_task is not install() or any(
-        hasattr(function, "__wrapped__") or not function.__module__.startswith("celery.")
-        for function in (apply_async, send_task.__wrapped__)
-    )
 
 
 def arguments_of(registry: Registry, name: str, payload: str) -> Arguments:
@@ -120,9 +83,8 @@ class Call:
     sends = 0
     options: Mapping[str, Any] = MappingProxyType({})
     own_connection: Connection | None = None
-    has_called_body = False
+    has_called_body = hides_arguments = False
     _error: BaseException | None = None
-    _shortcuts: Sequence[str] = ()
     # The result of `run`.
     has_message = _has_returned = False
     reason: Reason = None
@@ -142,13 +104,13 @@ class Call:
         self.run_headers, self.context = context_headers.split(message.headers)
         if self.context and (own := self.celery_options.get("headers")):
             self.context |= {name: own[name] for name in self.context if name in own}
-        self._is_overridden, is_patched = (
+        self._is_overridden, has_patch = (
             bool(self.task and is_overridden(self.task)),
-            _is_patched(self.app),
+            is_patched(self.app),
         )
         # With Celery alone in between, the message comes at once, and nobody sees the result.
-        self._is_direct = not (self._is_overridden or is_patched)
-        has_hooks = is_patched or bool(signals.before_task_publish.receivers)
+        self._is_direct = not (self._is_overridden or has_patch)
+        has_hooks = has_patch or bool(signals.before_task_publish.receivers)
         self.isolation = Isolation(self.app, message, has_hooks)
         self.transactions = NO_TRANSACTIONS if self._is_direct else Transactions.of_this_thread()
         self.publications: list[Publication] = []
@@ -194,26 +156,26 @@ class Call:
         return self.has_message
 
     def marked_arguments(self) -> Arguments:
-        args, kwargs = _Args(self.arguments[0]), _Kwargs(self.arguments[1])
+        args, kwargs = MarkedArgs(self.arguments[0]), MarkedKwargs(self.arguments[1])
         args.call = kwargs.call = self
         return args, kwargs
 
     def origin(self) -> str:
         """The option that marks the call. Unlike a task id or headers, no override sets its own."""
-        origin = _Origin(message_format.origin(self.message.task, self.message.entries[0]))
+        origin = Origin(message_format.origin(self.message.task, self.message.entries[0]))
         origin.call = self
         return origin
 
     def run(self, function: Callable[[], object]) -> None:
         """Calls a function that should send the message, and sets `has_message` and `reason`."""
         result, raised, self._has_returned = None, None, False
-        token = _current.set(self)
+        token = current_call.set(self)
         try:
             result = function()
         except Exception as error:
             raised = error
         finally:
-            _current.reset(token)
+            current_call.reset(token)
         # Another thread of the override's may be sending.
         with self._lock:
             self._has_returned = True
@@ -254,7 +216,7 @@ class Call:
             is_late, result = self._has_returned, None
             self.sends += 1
             if self.sends == 1:
-                token = _current.set(None)
+                token = current_call.set(None)
                 try:
                     send = partial(send, **self._complete(app, options))
                     result = self.isolation.send_task(send)
@@ -263,7 +225,7 @@ class Call:
                     cause = error.__cause__ if isinstance(error, OperationalError) else None
                     self._error = cause or error
                 finally:
-                    _current.reset(token)
+                    current_call.reset(token)
         if is_late and self.sends == 1:
             self._on_late(self)
         if self._is_direct:
@@ -290,8 +252,7 @@ class Call:
             options["headers"] = headers
         self.options = options
         ours = {"producer": self, "router": self, "ignore_result": True, "add_to_parent": False}
-        self._amqp = app.amqp
-        self._router = options.get("router") or self._amqp.router
+        self._router = options.get("router") or app.amqp.router
         if self._is_direct:
             ours["result_cls"] = _Unseen
         elif self.isolation.backend and app is self.app:
@@ -300,7 +261,7 @@ class Call:
             ours["queue"] = message.queue
         if message.expires_in is not None:
             ours["expires"] = message.expires_in
-        if '{"$":["int",' in message.payload:
+        if _HUGE_INT in message.payload:
             # Celery's repr of the arguments raises for an integer that is too long to print.
             ours |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         return options | ours
@@ -311,8 +272,13 @@ class Call:
         if self.context:
             options["headers"] = dict(options.get("headers") or {})
             context_headers.restore(options["headers"], self.context)
-        if self._is_direct and len(self.message.payload) <= shortcuts.LONGEST_PAYLOAD:
-            self._shortcuts = shortcuts.add(self._amqp, args, kwargs, options)
+        # Copies, since a handler may change them once Celery has made their reprs.
+        self._routed = args[:], dict(kwargs)
+        if self._is_direct:
+            # Celery would take a fifth of the whole call to find these.
+            options.setdefault("origin", _name_of(os.getpid()))
+            if not kwargs:
+                options.setdefault("kwargsrepr", "{}")
         return options
 
     def publish(self, body: Any, **options: Any) -> None:
@@ -322,9 +288,9 @@ class Call:
             body = (), self.envelope(), body[2]
             if self.context:
                 context_headers.restore(options["headers"], self.context)
-            # Celery has made properties of them too, which no handler would think to mask.
-            for name in self._shortcuts:
-                options.pop(name, None)
+            if _HUGE_INT not in self.message.payload:
+                made = options["headers"], *self._routed, self.celery_options
+                self.hides_arguments = reprs.are_hidden(self.app, *made)
             options["declare"] = destinations.to_declare(self.app, options)
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:
@@ -346,6 +312,12 @@ def _options_of(message: Message) -> dict[str, Any]:
 
 
 @cache
+def _name_of(pid: int) -> str:
+    name: str = anon_nodename()
+    return name
+
+
+@cache
 def _harmless(result_class: type) -> type:
     """A result that is collected ends the subscription to its id, which the user's may need.
 
@@ -359,47 +331,6 @@ def _without_argument_check(task: Task) -> Task:
     twin = object.__new__(type(task))
     vars(twin).update(vars(task), typing=False)
     return twin
-
-
-def refuse_body(task: Task) -> None:
-    """Stops an override that runs the task itself, which would be outside the run."""
-    if (call := _current.get()) and call.message.task == task.name:
-        call.has_called_body = True
-        raise RuntimeError(f"the apply_async of {task.name!r} may not run the task of a node")
-
-
-def _find(name: str, *values: object) -> Call | None:
-    if (call := _current.get()) and call.message.task == name:
-        return call
-    for value in values:
-        if isinstance(value, _Marked) and value.call.message.task == name:
-            return value.call
-    return None
-
-
-@cache
-def install() -> Any:
-    """Gives the patch."""
-    compat.wrap_send_task(_intercepting)
-    return Celery.send_task
-
-
-def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
-    def send_task(
-        app: Celery, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
-    ) -> Any:
-        origin = options.pop("origin") if isinstance(options.get("origin"), _Origin) else None
-        if call := _find(name, origin, kwargs, args):
-            options |= zip(("countdown", "eta", "task_id", "producer"), more, strict=False)
-            plain = args if isinstance(args, tuple) else list(args or ())
-            send = partial(original, app, name, plain, dict(kwargs or {}))
-            return call.send_task(send, app, options)
-        result = original(app, name, args, kwargs, *more, **options)
-        if call := _current.get():
-            call.other_task_ids.append(result.id)
-        return result
-
-    return send_task
 
 
 def _is_decline(error: Exception) -> bool:

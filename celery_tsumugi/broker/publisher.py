@@ -19,15 +19,17 @@ from kombu.exceptions import EncodeError
 
 from celery_tsumugi.broker import (
     backend_states,
-    calls,
     destinations,
+    interception,
     isolation,
     local_messages,
     message_format,
     overrides,
+    reprs,
 )
-from celery_tsumugi.broker.calls import Call, is_overridden
+from celery_tsumugi.broker.calls import Call
 from celery_tsumugi.broker.connections import Connections, Publication
+from celery_tsumugi.broker.interception import is_overridden
 from celery_tsumugi.broker.overrides import Commit, OverriddenCall
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.canvas import values
@@ -47,6 +49,7 @@ from celery_tsumugi.model.messages import (
     Sent,
 )
 from celery_tsumugi.model.states import NodeState
+from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -79,7 +82,8 @@ class CeleryPublisher:
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
-        calls.install()
+        self._hiding: set[str] = set()
+        interception.install()
 
     def send(self, messages: Sequence[Message]) -> list[Receipt]:
         """Tasks with an override come last and by themselves, since an override may hang."""
@@ -111,6 +115,8 @@ class CeleryPublisher:
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
             return None
+        if call.hides_arguments:
+            self._note_hidden(message.task)
         if not call.settle() or call.own_connection:
             return None
         made, *events = call.publications
@@ -206,6 +212,13 @@ class CeleryPublisher:
         rule = partial(values.complete, run_id=run_id, payload=payload, most=_ITEMS_PUBLISHED)
         return message._replace(payload=self._commit(rule))
 
+    def _note_hidden(self, task: str) -> None:
+        if task not in self._hiding:
+            # After an outage, the task's next message tries again.
+            with suppress(*OUTAGES):
+                self._commit(partial(reprs.note_hidden, task))
+                self._hiding.add(task)
+
     def _publish_now(self, publication: Publication) -> None:
         try:
             refused = self._connections.publish([[publication]])
@@ -231,6 +244,8 @@ class CeleryPublisher:
         receipts, together = [], []
         results: dict[Call, Sent | Failure | None] = {}
         for call in made:
+            if call.hides_arguments:
+                self._note_hidden(call.message.task)
             if not call.settle():
                 if not call.has_message:
                     receipts.append(Receipt(call.message, call.reason))

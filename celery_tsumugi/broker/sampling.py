@@ -22,7 +22,7 @@ from celery import Celery, uuid
 from celery.app.amqp import AMQP
 from kombu import Connection, Queue
 
-from celery_tsumugi.broker import calls
+from celery_tsumugi.broker.interception import is_hooked
 from celery_tsumugi.broker.isolation import has_own_amqp
 from celery_tsumugi.broker.message_format import ADVANCE
 from celery_tsumugi.model.celery_options import CELERY_HEADERS
@@ -64,7 +64,7 @@ class _AnyName(dict[str, Any]):
 
 def context_of_caller(app: Celery, *, is_sent: bool, without: Collection[str]) -> dict[str, Any]:
     """Unless the run's messages are sent, no signal fires, as for Celery's eager calls."""
-    if not (calls.is_hooked(app) if is_sent else has_own_amqp(app)):
+    if not (is_hooked(app) if is_sent else has_own_amqp(app)):
         return {}
     make = _published if is_sent else _created
     found = _sample(app, make, without, ((), {}))

@@ -17,6 +17,12 @@ from celery_tsumugi.model.node_fields import Blame
 ERRBACKS = "tsumugi.errbacks"
 # The key of the child that gives a task's value in its place.
 REPLACEMENT = "replacement.0"
+# The option that marks what a task is shown in place of a later step or of its chord's body.
+STAND_IN = "tsumugi_stand_in"
+PASSED_ON = (
+    "a task of a durable canvas has passed its request.chain or request.chord on to another call, "
+    "but they only stand for steps that the run holds. Call self.replace() instead."
+)
 # The type of a node's failure when no worker has its task. It is the name of Celery's exception.
 NOT_REGISTERED = "NotRegistered"
 

@@ -314,6 +314,11 @@ def termination(node: Ref, token: str) -> Ref:
     return Ref(TERMINATION, node.name, token)
 
 
+def hides_arguments(task: str = "") -> Cell:
+    """Present once the app has hidden the arguments of this task, or without one, of any task."""
+    return Cell("reprs", escaped(task))
+
+
 def served(flow: str) -> Cell:
     """The latest versions of a flow that any worker has had."""
     return Cell("served", flow)

@@ -83,6 +83,8 @@ class Retried(_Ending):
     queue: str | None = None
     # For a task of a canvas: the options that it has changed.
     celery_options: Mapping[str, Any] | None = None
+    # False if it still takes the previous step's value, which is too large for the payload.
+    has_all_arguments: bool = True
 
 
 @dataclass

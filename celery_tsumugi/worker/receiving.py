@@ -13,7 +13,7 @@ from celery_tsumugi import compat
 from celery_tsumugi.body.attempt import current_attempt
 from celery_tsumugi.body.execution import NotNeeded
 from celery_tsumugi.broker import calls, message_format, overrides
-from celery_tsumugi.broker.calls import is_overridden
+from celery_tsumugi.broker.interception import is_overridden
 from celery_tsumugi.engine.cluster import approvals, delivery
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime

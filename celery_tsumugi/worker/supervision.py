@@ -24,7 +24,7 @@ from celery_tsumugi.worker import turns
 from celery_tsumugi.worker.requests import NodeRequest
 from celery_tsumugi.worker.scratchpads import Hand
 
-_GIVEN_UP = Stopped("it was given up, since its worker's pool cannot terminate a task")
+_GIVEN_UP = "it was given up, since its worker's pool cannot terminate a task"
 # A process that has noted no node after this many seconds has no scratchpad, as a spawned one.
 _SILENCE = 0.5
 
@@ -106,4 +106,4 @@ def _is_running(token: str, hand: Hand, seconds: float) -> bool:
 
 def _give_up(node: Ref, token: str, draft: Draft, process: deaths.Process | None = None) -> None:
     if process is None or deaths.held_by(draft, process, [node]):
-        attempts.report(draft, node.owner, node.part, token, _GIVEN_UP)
+        attempts.report(draft, node.owner, node.part, token, Stopped(_GIVEN_UP))

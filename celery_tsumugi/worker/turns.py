@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from celery import Task
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker.calls import is_overridden
+from celery_tsumugi.broker.interception import is_overridden
 from celery_tsumugi.broker.publisher import is_limited
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Outgoing

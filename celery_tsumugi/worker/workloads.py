@@ -44,11 +44,10 @@ class Workload:
         """Is called before the claim's commit, which this process may not outlive."""
         if claim.kept or (claim.node and not (claim.settled and self.is_of_message(claim.node))):
             # The message's own entry is among them if it has given way.
-            kept = []
-            for entry in (*claim.kept, *self.unclaimed):
-                if entry in claim.kept or entry[:2] not in self._later:
-                    kept.append(tuple(delivery.to_hand_back(entry)))
-            self._write(Hand(*self.hand[:-2], claim.node.ref.name if claim.node else "", kept))
+            waiting = [entry for entry in self.unclaimed if entry[:2] not in self._later]
+            kept = [tuple(delivery.to_hand_back(entry)) for entry in (*claim.kept, *waiting)]
+            name = claim.node.ref.name if claim.node else ""
+            self._write(self.hand._replace(next_node=name, kept=kept))
         return claim
 
     def take_in(self, claim: Claim | None) -> NodeRecord | None:

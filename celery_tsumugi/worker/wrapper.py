@@ -16,7 +16,7 @@ from celery_tsumugi import compat
 from celery_tsumugi.body import backend_states, canvas, execution
 from celery_tsumugi.body.attempt import Attempt, current_attempt
 from celery_tsumugi.body.coroutines import run_to_end, running_loop
-from celery_tsumugi.broker import calls, message_format
+from celery_tsumugi.broker import interception, message_format
 
 Deliver = Callable[[Task, str, dict[str, Any], dict[str, Any]], Any]
 
@@ -78,7 +78,7 @@ def _attempt_of(task: Task) -> Attempt | None:
 
 
 def _call(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
-    calls.refuse_body(task)
+    interception.refuse_body(task)
     attempt = _attempt_of(task)
     if attempt is None or attempt.entered:
         return original(*args, **kwargs)
@@ -90,7 +90,7 @@ def _signature_from_request(task: Task, original: Any, args: Any, kwargs: Any) -
     """``retry()`` sends this signature before it raises. In a run, a timer does the sending."""
     signature = original(*args, **kwargs)
     if attempt := _attempt_of(task):
-        if calls.is_overridden(task):
+        if interception.is_overridden(task):
             _undo_changes(attempt, signature)
         signature.apply_async = lambda: setattr(attempt, "retry", signature)
     elif message_format.is_node(signature.kwargs) or _is_of_lost_node(*args, **kwargs):

@@ -32,7 +32,7 @@ from celery_tsumugi.definition.runnable import refusing
 from celery_tsumugi.engine.children import staging
 from celery_tsumugi.errors import InvalidInputError, UnstorableValueError
 from celery_tsumugi.model.args import Args
-from celery_tsumugi.model.canvas import Piece
+from celery_tsumugi.model.canvas import PASSED_ON, STAND_IN, Piece
 from celery_tsumugi.model.jobs import Job, Launch
 from celery_tsumugi.model.names import check_seconds
 from celery_tsumugi.model.node_fields import Role
@@ -230,6 +230,8 @@ class Planner:
     def _task(self, send: Send, following: int, has_next: bool) -> Job:
         self._count_node()
         _check_name(send.name, send.kwargs)
+        if STAND_IN in send.options:
+            raise InvalidInputError(PASSED_ON)
         registry, given, what = self._registry, send.options, f"the arguments of {send.name!r}"
         serializer = serializer_of(registry, send.name, given)
         # The stand-in keeps the other arguments in their positions.

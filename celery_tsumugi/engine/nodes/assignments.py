@@ -29,8 +29,7 @@ def reassign(draft: Draft, node: NodeRecord, retry: Retried) -> None:
     node.queue = retry.queue or node.queue
     if retry.payload:
         draft.data.put(keys.payload(node.run.id, node.id), retry.payload)
-        if node.role:
-            # The new arguments are whole.
+        if node.role and retry.has_all_arguments:
             node.role = node.role._replace(takes_previous=False)
     if retry.celery_options:
         options = node.options or {}

@@ -76,9 +76,12 @@ def check(run: RunRecord, from_node: str | None, *, has_marks: bool) -> None:
             "or with from_node a COMPLETED one"
         )
     if from_node is not None and from_node not in run.shape.by_id:
+        top, is_child, _ = from_node.partition(":")
+        hint = suggestion(from_node, run.shape.by_id)
+        if is_child and top in run.shape.by_id:
+            hint = f". Leave it out to go on from the failed nodes; {top!r} would redo all below it"
         raise NodeNotFoundError(
-            f"from_node must be a declared node of {run.id!r}, and {from_node!r} is none"
-            + suggestion(from_node, run.shape.by_id)
+            f"from_node must be a declared node of {run.id!r}, and {from_node!r} is none{hint}"
         )
 
 

@@ -5,6 +5,7 @@ from celery import chain, chord, group
 from celery.exceptions import Ignore
 
 from celery_tsumugi import Args
+from celery_tsumugi.broker import interception
 from celery_tsumugi.engine.children import staging
 from tests.engine.canvas.results import Results
 
@@ -167,3 +168,43 @@ def test_what_is_added_before_each_retry_is_sent_once_though_the_task_then_fails
     rig.drain()
     items = [f"{page}.{item}" for page in range(3) for item in range(3)]
     assert (run.wait(0), rig.calls) == (["body", ["pager", *items]], [*items, "body"])
+
+
+def test_a_retry_keeps_a_list_that_is_too_large_to_store_and_its_changed_chain(memory_rig):
+    rig = memory_rig
+    rig.configure(max_value_size=2000)
+
+    @rig.task(bind=True)
+    def body(self, texts):
+        if not self.request.retries:
+            self.request.chain.append(rig.part("new"))
+            raise self.retry(countdown=0)
+        return sum(map(len, texts))
+
+    run = rig.tsumugi.start(
+        chord([rig.echo.s("x" * 900) for _ in range(3)], body.s()) | rig.part("old")
+    )
+    rig.pass_time(1)
+    assert run.wait(0) == ["old", ["new", 2700]]
+
+
+HANDOVERS = {
+    "as an option": lambda rig, rest: rig.echo.apply_async((1,), chain=rest),
+    "one step": lambda rig, rest: rig.app.signature(rest[-1]).delay(1),
+    "as a run": lambda rig, rest: rig.tsumugi.start(chain(*map(rig.app.signature, rest))),
+}
+
+
+@pytest.mark.parametrize("how", HANDOVERS)
+def test_a_task_that_hands_its_chain_over_fails_and_loses_no_step(memory_rig, how):
+    rig = memory_rig
+    interception.install()
+
+    def hand_over(request):
+        rest, request.chain = request.chain, None
+        HANDOVERS[how](rig, rest)
+
+    run = rig.tsumugi.start(editing(rig, hand_over).s() | rig.part("later"))
+    rig.drain()
+    assert run.status().state == "FAILED"
+    assert "Call self.replace() instead" in run.status().error

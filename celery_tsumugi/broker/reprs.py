@@ -1,0 +1,38 @@
+"""Finds out whether the app hides a task's arguments through ``argsrepr`` or ``kwargsrepr``.
+
+A route, an override, a handler or a patch may set those, so only a finished message tells. Pages
+make no message, so the publisher notes such a task in the store for them.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from celery import Celery
+from celery.utils.saferepr import saferepr
+
+from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+# Celery's default, which is no setting before 5.7.
+_LEVELS = 3
+
+
+def are_hidden(
+    app: Celery, headers: Mapping[str, Any], args: Any, kwargs: Any, known: Collection[str]
+) -> bool:
+    """``known`` are the options that the store has, and that pages heed anyway."""
+    for name, value, items in ("argsrepr", args, args), ("kwargsrepr", kwargs, kwargs.values()):
+        text = headers.get(name)
+        # The first test is much the quicker.
+        if name in known or (_SCALARS.issuperset(map(type, items)) and text == repr(value)):
+            continue
+        levels = app.conf.get("task_repr_maxlevels", _LEVELS)
+        if text != saferepr(value, getattr(app.amqp, f"{name}_maxsize"), maxlevels=levels):
+            return True
+    return False
+
+
+def note_hidden(task: str, draft: Draft) -> None:
+    draft.data.put(keys.hides_arguments(), "1")
+    draft.data.put(keys.hides_arguments(task), "1")

@@ -1,0 +1,76 @@
+"""Statuses hide the arguments that an app hides in its messages. No worker runs."""
+
+from contextlib import ExitStack
+
+import pytest
+from celery import Celery, Task, signals
+from celery.app import amqp
+
+from celery_tsumugi import Args, Tsumugi
+from tests.support.cluster import unique
+
+
+def log_in(*args, **kwargs):
+    pass
+
+
+class Masking(Task):
+    def apply_async(self, *args, **options):
+        return super().apply_async(*args, **options, kwargsrepr="{...}")
+
+
+def mask(headers, **_):
+    headers["argsrepr"] = "(...)"
+
+
+def add_tenant(body, **_):
+    body[1]["tenant"] = "acme"
+
+
+@pytest.fixture
+def site(redis_server):
+    with ExitStack() as stack:
+        url, queue = redis_server.url, unique()
+        app = stack.enter_context(Celery(broker=url, backend=url, set_as_current=False))
+        app.conf.update(tsumugi_namespace=queue, task_default_queue=queue)
+        tsumugi = Tsumugi(app)
+        stack.callback(tsumugi.close)
+
+        def hook(handler):
+            signals.before_task_publish.connect(handler)
+            stack.callback(signals.before_task_publish.disconnect, handler)
+
+        yield app, tsumugi, hook
+
+
+@pytest.mark.parametrize("way", ["route", "router", "handler", "override", "patch"])
+def test_what_the_app_hides_is_in_no_status(site, way, monkeypatch):
+    app, tsumugi, hook = site
+    task = app.task(name="log_in", shared=False, base=Masking if way == "override" else Task)(
+        log_in
+    )
+    later = app.task(name="later", shared=False)(log_in)
+    if way in ("route", "router"):
+        route = {"argsrepr": "(...)"}
+        app.conf.task_routes = {"*": route} if way == "route" else [lambda *_, **__: dict(route)]
+    elif way == "handler":
+        hook(mask)
+    elif way == "patch":
+        monkeypatch.setattr(amqp, "saferepr", lambda *_, **__: "...")
+    runs = [
+        tsumugi.start(task.s("hunter2", again="hunter2") | later.s("hunter2")),
+        tsumugi.start(task, Args("hunter2", again="hunter2")),
+    ]
+    shown = repr([(run.status(), list(run.nodes())) for run in runs])
+    assert "hunter2" not in shown
+    assert "hidden, since the app sets" in shown
+
+
+@pytest.mark.parametrize(
+    "value", ["it's", "x" * 5000, [[[[["deep"]]]]], {1, 2}, 10**5000], ids=type
+)
+def test_celerys_own_shortening_and_a_handlers_argument_hide_nothing(site, value):
+    app, tsumugi, hook = site
+    hook(add_tenant)
+    run = tsumugi.start(app.task(name="log_in", shared=False)(log_in), Args(value, named=value))
+    assert run.node("main").payload == {"args": [value], "named": value}
