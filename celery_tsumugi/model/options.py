@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from celery_tsumugi.model.celery_options import check_celery_options
 from celery_tsumugi.model.names import Duration, check_count, check_seconds, check_text, suggestion
@@ -77,8 +77,7 @@ class NodeOptions(TypedDict, total=False):
     celery_options: Mapping[str, Any]
 
 
-@dataclass(slots=True)
-class Options:
+class Options(NamedTuple):
     """The options in force for one node, merged from their stored forms."""
 
     max_attempts: int = 1

@@ -55,11 +55,11 @@ def last_in_first_out(patch):
 
 
 def everything_may_be_repeated(patch):
-    after(
-        patch,
+    options_of = assignments.options_of
+    patch.setattr(
         assignments,
         "options_of",
-        lambda found, *_: setattr(found, "guarantee", "at-least-once"),
+        lambda *given: options_of(*given)._replace(guarantee="at-least-once"),
     )
 
 
