@@ -27,8 +27,9 @@ def are_hidden(
         # The first test is much the quicker.
         if name in known or (_SCALARS.issuperset(map(type, items)) and text == repr(value)):
             continue
+        longest = app.amqp.argsrepr_maxsize if value is args else app.amqp.kwargsrepr_maxsize
         levels = app.conf.get("task_repr_maxlevels", _LEVELS)
-        if text != saferepr(value, getattr(app.amqp, f"{name}_maxsize"), maxlevels=levels):
+        if text != saferepr(value, longest, maxlevels=levels):
             return True
     return False
 
