@@ -77,6 +77,8 @@ class Connections:
         self._may_listen = (
             self._is_psycopg3 and "timeout" in signature(driver.Connection.notifies).parameters
         )
+        # By its connection. It is quicker than a new one, since it knows the types.
+        self._last_cursor: dict[Any, Any] = {}
         self._pid = 0
         self._reset_after_fork()
 
@@ -88,7 +90,10 @@ class Connections:
         """Only the first parameter may be large."""
         # Only a simple query can hold several statements, and it takes no parameters.
         is_simple = self._is_psycopg3 and ";" in statement
-        cursor = self._driver.ClientCursor(connection) if is_simple else connection.cursor()
+        if is_simple:
+            cursor = self._driver.ClientCursor(connection)
+        else:
+            cursor = self._last_cursor.pop(connection, None) or connection.cursor()
         size = len(parameters[0]) if parameters and isinstance(parameters[0], str) else 0
         seconds = min(TIMEOUT + size // _BYTES_PER_SECOND, LONGEST_TIMEOUT, time_left())
         with Watch(connection.fileno(), seconds) as watch:
@@ -102,6 +107,8 @@ class Connections:
         while is_simple and cursor.nextset():
             pass
         row = cursor.fetchone() if cursor.rowcount > 0 else None
+        if not is_simple:
+            self._last_cursor = {connection: cursor}
         if watch.expired:
             # The answer had come, but other greenlets kept us from it.
             connection.close()

@@ -127,7 +127,7 @@ BEGIN
         END IF;
     END LOOP;
 
-    SELECT to_jsonb(tsumugi_read_1(jsonb_build_object('list', plan -> 'guards'))) INTO found_now;
+    found_now := to_jsonb(tsumugi_read_1(jsonb_build_object('list', plan -> 'guards')));
     IF found_now <> plan -> 'expected' THEN
         RETURN jsonb_build_array(false, extract(epoch FROM clock_timestamp()), found_now, totals);
     END IF;
@@ -207,7 +207,7 @@ BEGIN
 
     found_now := plan -> 'reads';
     IF found_now <> '[]' THEN
-        SELECT to_jsonb(tsumugi_read_1(jsonb_build_object('list', found_now))) INTO found_now;
+        found_now := to_jsonb(tsumugi_read_1(jsonb_build_object('list', found_now)));
     END IF;
     RETURN jsonb_build_array(true, extract(epoch FROM clock_timestamp()), found_now, totals);
 END $$;
