@@ -104,10 +104,8 @@ class Call:
         self.run_headers, self.context = context_headers.split(message.headers)
         if self.context and (own := self.celery_options.get("headers")):
             self.context |= {name: own[name] for name in self.context if name in own}
-        self._is_overridden, has_patch = (
-            bool(self.task and is_overridden(self.task)),
-            is_patched(self.app),
-        )
+        self._is_overridden = self.task is not None and is_overridden(self.task)
+        has_patch = is_patched(self.app)
         # With Celery alone in between, the message comes at once, and nobody sees the result.
         self._is_direct = not (self._is_overridden or has_patch)
         has_hooks = has_patch or bool(signals.before_task_publish.receivers)
