@@ -278,6 +278,10 @@ def test_a_chords_list_is_not_bound_by_the_size_of_a_value(new_cluster):
 def test_large_canvases(new_cluster, shape):
     c = new_cluster("durable")
     worker = c.worker()
+    if shape == "replacing":
+        # Celery's record of each `Ignore` waits for a full collection, also outside runs. That
+        # takes about 80 MiB after a few hundred, and then no more.
+        c.tsumugi.start(c.count_down.s(1000)).wait(120)
     before = worker.peak_memory()
     canvas, expected = {
         "chord": lambda: (chord((c.add.s(1, 0) for _ in range(100_000)), c.total.s()), 100_000),

@@ -75,6 +75,8 @@ def test_only_a_failed_run_resumes_plainly(s, backup):
         run.resume()
     with pytest.raises(NodeNotFoundError, match="did you mean 'copy'"):
         run.resume(from_node="cpy")
+    with pytest.raises(NodeNotFoundError, match="'copy' would redo all below it"):
+        run.resume(from_node="copy:1")
 
 
 def test_from_node_redoes_all_downstream_from_scratch(s, backup):
