@@ -33,7 +33,7 @@ from celery_tsumugi.broker.interception import (
     is_patched,
 )
 from celery_tsumugi.broker.isolation import Isolation
-from celery_tsumugi.broker.message_format import Arguments
+from celery_tsumugi.broker.message_format import SCALARS, Arguments
 from celery_tsumugi.broker.transactions import NO_TRANSACTIONS, Transactions
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.errors import InvalidInputError
@@ -46,7 +46,6 @@ logger = logging.getLogger("celery_tsumugi")
 # Why a call has no message to send. None stands for an outage, as in a `Receipt`.
 Reason = Failure | Declined | Deferred | None
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 _HUGE_INT = '{"$":["int",'
 _DECLINING = re.compile("Already|Duplicate|Lock")
 
@@ -300,7 +299,7 @@ def _options_of(message: Message) -> dict[str, Any]:
     if not message.options:
         return {}
     options = dict(message.options)
-    if not _SCALARS.issuperset(map(type, options.values())):
+    if not SCALARS.issuperset(map(type, options.values())):
         options = json.loads(json.dumps(options))
     if isinstance(expires := options.get("expires"), str):
         options["expires"] = datetime.fromisoformat(expires)

@@ -1,4 +1,4 @@
-"""Patches ``Celery.send_task`` to recognise a node's call, and tells who else has patched its way.
+"""Patches ``Celery.send_task`` to recognise a node's call, and detects other libraries' patches.
 
 Whatever an override does with its options, it ends in ``send_task``. Calls outside runs pass
 straight through.
@@ -117,7 +117,7 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refuse_stand_ins(options: Mapping[str, Any]) -> None:
-    """The steps that they stand for would silently never run."""
+    """Refuses a call that carries a run's stand-ins. Otherwise the real steps would be lost."""
     steps = *(options.get("chain") or ()), options.get("chord"), {"options": options}
     if any(isinstance(step, dict) and STAND_IN in (step.get("options") or ()) for step in steps):
         raise InvalidInputError(PASSED_ON)

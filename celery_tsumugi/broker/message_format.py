@@ -33,6 +33,8 @@ _KEY = "needs Tsumugi(app) on this worker"
 _UNASKED = "unasked"
 # A worker of version 0.1.0 would miss a change of arguments, so it is shown a stale dispatch id.
 _CHANGED_PREFIX = "changed:"
+# The types that JSON and ``repr`` leave as they are.
+SCALARS = frozenset({str, int, float, bool, type(None)})
 Arguments = tuple[list[Any], dict[str, Any]]
 
 # Arguments before the stored ones, arguments after them, and more named ones.

@@ -10,10 +10,10 @@ from typing import Any
 from celery import Celery
 from celery.utils.saferepr import saferepr
 
+from celery_tsumugi.broker.message_format import SCALARS
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 # Celery's default, which is no setting before 5.7.
 _LEVELS = 3
 
@@ -25,7 +25,7 @@ def are_hidden(
     for name, value, items in ("argsrepr", args, args), ("kwargsrepr", kwargs, kwargs.values()):
         text = headers.get(name)
         # The first test is much the quicker.
-        if name in known or (_SCALARS.issuperset(map(type, items)) and text == repr(value)):
+        if name in known or (SCALARS.issuperset(map(type, items)) and text == repr(value)):
             continue
         longest = app.amqp.argsrepr_maxsize if value is args else app.amqp.kwargsrepr_maxsize
         levels = app.conf.get("task_repr_maxlevels", _LEVELS)

@@ -132,12 +132,11 @@ class Committer:
         if not reply.committed:
             return None
         self.cache.remember(transaction, reply)
-        for cell, waiter in draft.counters.alarms.items():
-            if cell in transaction.counters and (total := int(self.cache.known[cell] or 0)) <= 0:
-                # Whoever took it to zero answers the alarm. Later ones would only race with that.
-                amount = transaction.counters[cell].amount
-                if amount >= 0 or total - amount > 0:
-                    draft.timers.soon(waiter)
+        for (cell, add), total in zip(transaction.counters.items(), reply.totals, strict=True):
+            # Whoever took it to zero answers the alarm. Later ones would only race with that.
+            is_late = add.amount < 0 and total - add.amount <= 0
+            if add.alarm and total <= 0 and not is_late:
+                draft.timers.soon(draft.counters.alarms[cell])
         return decision
 
     def _decide(self, rule: Rule[T], nonce: str, *, in_doubt: bool) -> Decision[T] | None:

@@ -127,7 +127,7 @@ class Scheduler:
             raise
         reading = _Reading(reply.now, asked_at, self.elapsed())
         jump = reading.jump_since(self._reading or reading)
-        if jump and abs(jump) > min(self.settings.lease / 4, 1):
+        if abs(jump) > min(self.settings.lease / 4, 1):
             # Noted before the new time can be seen, by which every lease may have run out.
             self._last_jump = reading.answered_at
             if jump > 0:

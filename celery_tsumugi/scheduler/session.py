@@ -200,7 +200,7 @@ class Session:
             with suppress(*OUTAGES):
                 self._committer.commit(partial(late_starts.note, run_ids=late), no_retries)
         receipts = publisher.send(list(messages.of(draft))) if effects.outbox else []
-        for queue in dict.fromkeys(effects.advances.values()) if effects.advances else ():
+        for queue in dict.fromkeys(effects.advances.values()):
             publisher.advance([ref for ref, to in effects.advances.items() if to == queue], queue)
         for queue in effects.probes:
             publisher.send_probe(queue, draft.now)

@@ -281,6 +281,7 @@ class Delivery:
         return kept if fits and turn.may_start(node, message.task_id) else None
 
     def _with_callbacks(self, commit: Callable[[A], T], argument: A) -> T:
+        """Makes a commit that may claim callbacks."""
         world = self._session.world
         world.holder = self._callback_holder
         try:

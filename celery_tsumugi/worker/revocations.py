@@ -35,7 +35,7 @@ def are_any() -> bool:
 
 
 def may_be_revoked(task_id: str) -> bool:
-    return _marks is not None and _marks[_ANY] == 1 and _marks[_place(task_id)] == 1
+    return _marks is not None and _marks[_place(task_id)] == 1
 
 
 def _mark(task_ids: Iterable[object]) -> None:

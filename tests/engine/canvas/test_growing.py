@@ -208,3 +208,13 @@ def test_a_task_that_hands_its_chain_over_fails_and_loses_no_step(memory_rig, ho
     rig.drain()
     assert run.status().state == "FAILED"
     assert "Call self.replace() instead" in run.status().error
+
+
+def test_a_member_that_hands_its_chord_over_fails_too(memory_rig):
+    rig = memory_rig
+    interception.install()
+    member = editing(rig, lambda request: rig.echo.apply_async((1,), chord=request.chord))
+    run = rig.tsumugi.start(chord([member.s()], rig.part("body")))
+    rig.drain()
+    assert "Call self.replace() instead" in run.status().error
+    assert rig.calls == ["editor"]
