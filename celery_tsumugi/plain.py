@@ -25,6 +25,7 @@ from celery_tsumugi.model.failure import mask_passwords
 from celery_tsumugi.model.shape import Kind
 
 __all__ = [
+    "COUNTS_NOTE",
     "MASK",
     "counts_of_children",
     "largest_units",
@@ -40,6 +41,9 @@ __all__ = [
 ]
 
 MASK = "**********"
+# Goes beside the counts of a run with canvases. The store counts nodes by state and not by kind,
+# so only a scan of the run could count its tasks alone.
+COUNTS_NOTE = "chains and groups count too"
 # Python refuses to print very long decimal numbers.
 _MAX_BITS = 2000
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypedDict
 
-from celery_tsumugi.api import readers, waits
+from celery_tsumugi.api import error_types, waits
 from celery_tsumugi.definition.runnable import Runnable, refusing
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.runs import tags
@@ -117,7 +117,7 @@ class Filters:
             and run.state in self.states
             # A datetime has no finer digits.
             and self.since <= round(run.created_at, 6) < self.until
-            and self.error_type in (None, readers.error_type(run))
+            and (self.error_type is None or error_types.matches(draft, run, self.error_type))
             and (not self.tags or self.tags.items() <= tags.peek(draft, run).items())
             and (self.waiting is None or self.waiting == waits.is_waiting(draft, run))
             and (

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
-from celery_tsumugi.api import counting, waits
+from celery_tsumugi.api import counting, error_types, waits
 from celery_tsumugi.api.status import (
     ActionStatus,
     AttemptStatus,
@@ -28,7 +28,7 @@ from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import history, journal, results
-from celery_tsumugi.engine.runs import actions, corrections, lifecycle, revisions, tags
+from celery_tsumugi.engine.runs import actions, corrections, revisions, tags
 from celery_tsumugi.errors import InvalidInputError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.args import by_name
@@ -42,8 +42,6 @@ from celery_tsumugi.model.transaction import Cell, Range
 # "none": no inputs, payloads, results, history, logs or steps.
 Detail = Literal["all", "own", "none"]
 
-# Only the message of a stalled node says this.
-_NOT_RUN_AGAIN = "It is not run again, because"
 _HIDDEN = "(hidden, since the app sets argsrepr or kwargsrepr)"
 _NODE_KEYS = (
     keys.node,
@@ -103,22 +101,13 @@ def run_status(
         finished_at=as_datetime(run.finished_at),
         scheduled_for=as_datetime(run.scheduled_for),
         tags=tags.peek(draft, run),
-        error_type=error_type(run),
+        error_type=error_types.of_run(run),
+        has_canvas=run.shape.has_canvas,
         is_waiting=waits.is_waiting(draft, run),
         idle_seconds=_idle(draft, *idle) if idle else 0,
         actions=list(map(action_status, actions.of_run(draft, run.id))) if inputs else [],
         earlier_inputs=_earlier_inputs(draft, registry, run) if inputs and run.epoch else [],
     )
-
-
-def error_type(run: RunRecord) -> str | None:
-    if run.state is not RunState.FAILED or run.error is None:
-        return None
-    if run.error.type:
-        return run.error.type
-    if run.error.message.startswith(lifecycle.DEADLINE):
-        return "deadline"
-    return "worker lost" if _NOT_RUN_AGAIN in run.error.message else "other"
 
 
 def action_status(action: actions.Action) -> ActionStatus:

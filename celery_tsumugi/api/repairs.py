@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from typing import Any
 
 from kombu.exceptions import EncodeError
 
-from celery_tsumugi.api import long_ids
+from celery_tsumugi.api import long_ids, previews
 from celery_tsumugi.api.status import PlannedNode
 from celery_tsumugi.codec import sizes, validation
 from celery_tsumugi.codec.numbers import unrounded
@@ -53,17 +52,6 @@ class _Default(Enum):
 
 UNCHANGED = _Default.UNCHANGED
 MAX_MARKED = 200
-
-_DESCRIPTIONS: dict[resume.Work, str] = {
-    "complete": "is marked as completed, and does not run",
-    "retry": "runs again, and keeps any steps that have finished",
-    "retry children": "runs {children} again, and keeps the others",
-    "retry as is": "runs {children} again with their old arguments, not the new input",
-    "redo": "runs again from nothing",
-    "redo children": "runs {children} again from nothing, and keeps the others",
-    "decide": "runs if its trigger and its condition allow",
-    "if needed": "runs again only after a new failure",
-}
 
 
 @dataclass(frozen=True)
@@ -126,15 +114,7 @@ def prepare(
 def warn_of_unreached(run_id: str, plan: Mapping[str, resume.Work]) -> None:
     for node_id, work in plan.items():
         if work == "retry as is":
-            logger.warning("Node %r of run %r %s.", node_id, run_id, _describe(work, None))
-
-
-def _describe(work: resume.Work, children: int | None) -> str:
-    """``children`` is how many run again, if that is known."""
-    if children == 0:
-        return "runs no child again, and goes on with the results that they have"
-    some = "its failed children" if children is None else f"{children:,} of its children"
-    return _DESCRIPTIONS[work].format(children=some)
+            logger.warning("Node %r of run %r %s.", node_id, run_id, previews.describe(work, None))
 
 
 class _Planned(Exception):
@@ -147,11 +127,8 @@ def preview(
     def rule(draft: Draft) -> list[PlannedNode]:
         run = record(draft)
         plan = repair.apply(draft, run)
-        marked = each(repair.results, lambda name: _find(draft, run, name))
-        parents = [node_id for node_id, work in plan.items() if "{children}" in _DESCRIPTIONS[work]]
-        counts = each(draft.records.nodes(run, parents), partial(marks.left_to_run, draft, marked))
-        again = dict(zip(parents, counts, strict=True))
-        raise _Planned([PlannedNode(n, w, _describe(w, again.get(n))) for n, w in plan.items()])
+        marked = dict(each(repair.results, lambda name: (name, _find(draft, run, name))))
+        raise _Planned(previews.planned_nodes(draft, run, plan, marked))
 
     try:
         nodes = runtime.read(rule)

@@ -46,7 +46,7 @@ class RunStatus:
     error: str | None
     # The node that `error` comes from.
     error_node: str | None
-    # Of all its nodes, children included. A state that none is in counts 0.
+    # Of all its nodes: children too, and a canvas's chains and groups. An absent state counts 0.
     counts: Mapping[NodeState, int]
     # Children of fan-outs, links and errbacks that failed, which need not have failed the run.
     failed_children: int
@@ -66,7 +66,8 @@ class RunStatus:
     finished_at: datetime | None
     scheduled_for: datetime | None
     tags: Mapping[str, str] = field(default_factory=dict)
-    # Of a FAILED run: the exception's class, or "deadline", "worker lost" or "other".
+    # Of a FAILED run: the exception's class, or "worker lost", "expired", "revoked", "cancelled",
+    # "deadline" or "other".
     error_type: str | None = None
     # It is unfinished, and none of its nodes is queued or running.
     is_waiting: bool = False
@@ -75,6 +76,8 @@ class RunStatus:
     # Both oldest first.
     actions: list[ActionStatus] = field(default_factory=list)
     earlier_inputs: list[EarlierInput] = field(default_factory=list)
+    # It is a canvas, or its flow declares one. Those that its tasks start are not known here.
+    has_canvas: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,8 @@ class PlannedNode:
     work: str
     # The same as a phrase, such as "runs again from nothing".
     description: str
+    # What it runs: a task, a workflow or a flow. A chain, a group and an event have none.
+    task: str | None = None
 
 
 @dataclass(frozen=True)

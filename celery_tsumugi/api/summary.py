@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from celery_tsumugi.api import readers, run_index, waits
+from celery_tsumugi.api import error_types, run_index, waits
 from celery_tsumugi.api.status import ErrorCount, FlowSummary
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
@@ -79,9 +79,9 @@ def _waiting(shares: dict[str, int], draft: Draft) -> Counter[tuple[str, bool]]:
 
 
 def _errors(runs: Sequence[RunRecord]) -> list[ErrorCount]:
-    newest = {readers.error_type(run): run for run in reversed(runs)}
+    newest = {error_types.of_run(run): run for run in reversed(runs)}
     return [
         ErrorCount(kind, count, error.message.partition("\n")[0], newest[kind].id)
-        for kind, count in Counter(map(readers.error_type, runs)).most_common(_ERRORS_LISTED)
+        for kind, count in Counter(map(error_types.of_run, runs)).most_common(_ERRORS_LISTED)
         if kind and (error := newest[kind].error)
     ]

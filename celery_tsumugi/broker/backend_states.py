@@ -92,7 +92,7 @@ def ending_of(registry: Registry, final: FinalState) -> tuple[str, Any, str | No
     if not (final.cause and final.blame):
         return states.SUCCESS, registry.plain(final.value), None
     blame = final.blame
-    encoded = json.loads(final.cause.exception or _exception_for(final.cause, blame))
+    encoded = json.loads(final.cause.exception or exception_for(final.cause, blame))
     for member in blame.members:
         error = registry.app.backend.exception_to_python(encoded)
         encoded = json.loads(encode_exception(ChordError(f"Dependency {member} raised {error!r}")))
@@ -101,7 +101,7 @@ def ending_of(registry: Registry, final: FinalState) -> tuple[str, Any, str | No
     return states.REVOKED if is_revoked else states.FAILURE, encoded, traceback
 
 
-def _exception_for(cause: Cause, blame: Blame) -> str:
+def exception_for(cause: Cause, blame: Blame) -> str:
     """For a failure that no task has raised."""
     message = cause.failure.message
     if blame.fault is Fault.LOST:

@@ -92,7 +92,9 @@ _FILTERS = (
     tag_option("Only those with this tag. It may be repeated."),
     click.option("--since", metavar="TIME", callback=read_time, help="Created then or later."),
     click.option("--until", metavar="TIME", callback=read_time, help="Created before then."),
-    click.option("--error-type", metavar="NAME", help="Failed with this class of exception."),
+    click.option(
+        "--error-type", metavar="NAME", help="Failed with this exception, or a type from `summary`."
+    ),
     click.option(
         "--waiting/--active", default=None, help="Unfinished, with no node at work or some."
     ),

@@ -115,7 +115,8 @@ def resume(
     options: dict[str, Any] = {} if given is None else {"input": read_json(given, "--input")}
     if dry_run:
         plan = run.preview_resume(from_node, complete=results, **options)
-        print_table(("NODE", "ON A RESUME, IT"), ((node.id, node.description) for node in plan))
+        rows = ((node.id, node.task or "", node.description) for node in plan)
+        print_table(("NODE", "TASK", "ON A RESUME, IT"), rows)
         return
     run.resume(from_node, complete=results, **options)
     say(f"Resumed {run.id}.")

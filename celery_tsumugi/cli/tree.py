@@ -23,7 +23,7 @@ from celery_tsumugi import (
 )
 from celery_tsumugi.cli import output
 from celery_tsumugi.cli.output import STYLES, brief, counted, elapsed, first_line, safe
-from celery_tsumugi.plain import counts_of_children, title_of, worded_counts
+from celery_tsumugi.plain import COUNTS_NOTE, counts_of_children, title_of, worded_counts
 
 _BAR = 20
 _STEPS = 8
@@ -50,6 +50,10 @@ class Branch:
     nodes: list[tuple[NodeStatus | Box, "Branch"]] = field(default_factory=list)
     # Siblings that were not read.
     omitted: int = 0
+
+    @property
+    def has_canvas(self) -> bool:
+        return any(isinstance(shown, Box) or below.has_canvas for shown, below in self.nodes)
 
 
 def outline(tsumugi: Tsumugi, run: Run[Any]) -> Branch:
@@ -148,7 +152,7 @@ def draw(
     """``frame`` numbers the redraws, for the spinners. ``height`` limits the lines."""
     running = STYLES["RUNNING"][0] if frame is None else _SPINNER[frame % len(_SPINNER)]
     rows = list(_rows(branch, [], "", running))
-    head, foot = [*_heading(status)], [Text(), state_counts(status)]
+    head, foot = [*_heading(status)], [Text(), state_counts(status, branch)]
     if height and (excess := len(head) + len(rows) + len(foot) - height) > 0:
         by_interest = sorted(range(len(rows)), key=lambda index: not rows[index].routine)
         hidden = set(by_interest[:excess])
@@ -157,12 +161,15 @@ def draw(
     return [*head, *output.aligned(row.cells for row in rows), *foot]
 
 
-def state_counts(status: RunStatus) -> Text:
-    return Text(" · ").join(
+def state_counts(status: RunStatus, branch: Branch | None = None) -> Text:
+    line = Text(" · ").join(
         Text(f"{count:,} {state.lower()}", STYLES[state][1])
         for state in NodeState
         if (count := status.counts.get(state))
     )
+    if status.has_canvas or (branch and branch.has_canvas):
+        line.append(f"  ({COUNTS_NOTE})", "dim")
+    return line
 
 
 def _heading(status: RunStatus) -> Iterator[Text]:

@@ -96,6 +96,7 @@ class Receipt(NamedTuple):
 
 
 EXPIRED = "its message expired"
+REVOKED = "its Celery task was revoked"
 
 # The backlog of a queue whose transport cannot tell its length.
 UNKNOWN = -1

@@ -25,7 +25,7 @@ from celery_tsumugi.engine.cluster import deaths, delivery
 from celery_tsumugi.engine.cluster.deaths import Death
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.messages import EXPIRED, Entry
+from celery_tsumugi.model.messages import EXPIRED, REVOKED, Entry
 from celery_tsumugi.model.outcomes import Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
@@ -217,14 +217,14 @@ class NodeRequest(compat.Request):
 
     def on_revoked(self, handle: Handling, terminated: bool, expired: bool) -> None:
         if self.dispatch_ids and terminated:
-            self._died(Stopped("its Celery task was revoked and terminated"), handle)
+            self._died(Stopped(f"{REVOKED} and terminated"), handle)
             return
         if self.entries:
             report = hosts[self.hostname].report
             # A batch expires together, but each node has an id of its own.
             refused, rest = (self.entries, ()) if expired else (self.entries[:1], self.entries[1:])
             state = NodeState.FAILED if expired else NodeState.CANCELLED
-            failure = Failure(EXPIRED if expired else "its Celery task was revoked")
+            failure = Failure(EXPIRED if expired else REVOKED)
             report(partial(delivery.refused, entries=refused, state=state, failure=failure))
             if rest:
                 report(partial(delivery.hand_back, entries=rest, are_short=True))

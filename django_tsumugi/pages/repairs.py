@@ -62,7 +62,7 @@ def complete(request: HttpRequest, run_id: str, node_id: str) -> Reply:
         return f"Marked {', '.join(results)} as done, and resumed"
 
     try:
-        context = _shown(_plan_with_mark(root, path))
+        context = _shown(_plan_with_mark(root, path, node.task))
     except InvalidStateError as error:
         context = {"obstacle": sentence(error)}
     note = "Do this only if its work did happen. It does not run again, and the run is resumed."
@@ -104,12 +104,12 @@ def _shown(plan: list[PlannedNode]) -> dict[str, Any]:
     return {"plan": plan[:_PLAN_SHOWN], "more_planned": len(plan[_PLAN_SHOWN:])}
 
 
-def _plan_with_mark(root: Run[Any], path: str) -> list[PlannedNode]:
+def _plan_with_mark(root: Run[Any], path: str, task: str | None) -> list[PlannedNode]:
     try:
         return root.preview_resume(complete={path: None})
     except InvalidInputError:
         # It can be marked, but not with None. The rest goes as in a plain resume.
-        marked = PlannedNode(path, "complete", "is marked as completed, and does not run")
+        marked = PlannedNode(path, "complete", "is marked as completed, and does not run", task)
         with suppress(InvalidStateError):
             return [marked, *(node for node in root.preview_resume() if node.id != path)]
         return [marked]

@@ -66,6 +66,7 @@ def run(request: HttpRequest, run_id: str) -> Page | HttpResponse:
         **_run_context(status),
         graph=_graph(request, run, boxes),
         is_canvas=(is_canvas := _is_canvas(run)),
+        has_canvas=status.has_canvas or any(box.node.parent for box in boxes),
         declared=len(run.graph),
         flow_is_known=run.flow in get_tsumugi().flows,
         rows=_timeline(_with_canvases(nodes, boxes, is_canvas), boxes),

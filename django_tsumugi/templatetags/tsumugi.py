@@ -15,6 +15,7 @@ from django.utils.html import format_html, format_html_join, strip_tags
 
 from celery_tsumugi import ActionStatus, AttemptStatus, Kind, NodeState, NodeStatus, RunStatus
 from celery_tsumugi.plain import (
+    COUNTS_NOTE,
     largest_units,
     plain,
     plain_text,
@@ -193,6 +194,11 @@ def _inline(value: object) -> str:
 @register.filter
 def badge(status: RunStatus | NodeStatus) -> str:
     return format_html('<span class="badge tone-{}">{}</span>', tone_of(status), status.state.value)
+
+
+@register.simple_tag
+def counts_note() -> str:
+    return format_html('<div class="why">{}</div>', COUNTS_NOTE)
 
 
 @register.filter

@@ -4,6 +4,8 @@ import getpass
 
 import pytest
 
+from celery_tsumugi import context
+from celery_tsumugi.model.outcomes import Lost
 from tests.cli.conftest import invoke
 
 
@@ -91,3 +93,28 @@ def test_schedules(shop, memory_rig):
     assert "no schedule" in shop("backfill", "report", "weekly", "2d", "1d", code=2)
     assert "Unpaused" in shop("unpause-schedule", "report", "daily")
     assert "no schedule" in shop("pause-schedule", "report", "weekly", code=2)
+
+
+def test_a_canvas_whose_worker_was_lost_is_found_counted_and_previewed(shop, memory_rig):
+    rig = memory_rig
+    run = rig.tsumugi.start(rig.boom.si() | rig.echo.s())
+    rig.claim().report(Lost("its worker was lost"))
+    rig.drain()
+    assert run.id in shop("runs", "--error-type", "WorkerLostError")
+    assert "1 skipped  (chains and groups count too)" in shop("show", run.id)
+    assert "chains and groups" in shop("watch", run.id, code=1)
+    assert "chains and groups" not in shop("show", "charge:0")
+    lines = [line.split()[:4] for line in shop("resume", run.id, "--dry-run").splitlines()]
+    assert lines[2:] == [["main:0", "boom", "runs", "again,"], ["main:1", "echo", "runs", "if"]]
+
+
+def test_the_counts_of_a_run_that_has_spawned_a_canvas_say_what_they_hold(shop, memory_rig):
+    rig = memory_rig
+
+    @rig.task
+    def parent():
+        context().spawn("pair", rig.echo.si(1) | rig.echo.s())
+
+    run = rig.start(parent)
+    rig.drain()
+    assert "4 completed  (chains and groups count too)" in shop("show", run.id)

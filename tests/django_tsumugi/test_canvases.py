@@ -189,3 +189,19 @@ def test_argsrepr_hides_arguments_from_pages_and_replies(shop, operator, api):
             assert "(hidden)" in str(shown)
             assert "s3cret" not in str(shown)
         shop.settle()
+
+
+def test_the_counts_say_that_they_hold_chains_and_groups(album, shop, operator, api):
+    for url in RUNS, f"{RUNS}{album.id}/":
+        assert "chains and groups count too" in text_of(operator.get(url))
+    assert api("GET", f"runs/{album.id}")["has_canvas"]
+    assert "chains and groups" not in text_of(operator.get(f"{RUNS}{shop.failed().id}/"))
+
+
+def test_a_chord_is_found_by_its_exception_and_its_preview_names_the_tasks(album, operator, api):
+    assert album.id in text_of(operator.get(f"{RUNS}?error=ChordError"))
+    assert album.id in json.dumps(api("GET", "runs?error_type=ChordError"))
+    page = text_of(operator.get(f"{RUNS}{album.id}/resume/"))
+    assert "main:1:70 resize runs again" in page
+    planned = api("POST", f"runs/{album.id}/preview-resume", {})
+    assert [node["task"] for node in planned] == [None, "resize", "echo"]

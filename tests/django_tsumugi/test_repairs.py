@@ -10,7 +10,7 @@ from tests.django_tsumugi.shop import RUNS, Tab, errors_of, links_of, submit, te
 
 
 def plan_of(page):
-    return dict(re.findall(r'<th scope="row" class="long">(.*?)</th><td>(.*?)</td>', page.text))
+    return dict(re.findall(r'<th scope="row" class="long">(.*?)</th>.*?<td>(.*?)</td>', page.text))
 
 
 def offer(client, url, action):

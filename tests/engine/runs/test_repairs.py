@@ -239,7 +239,8 @@ def test_what_a_corrected_input_cannot_reach_is_named_or_refused(memory_rig, cap
     run, task = flow.start("old"), rig.start(spawner, "old")
     rig.drain()
     unreached = dict.fromkeys(("spawner", "canvas", "canvases"), "retry as is")
-    assert plan(run, input="new") == {**unreached, "each": "retry children"}
+    below = dict.fromkeys(("spawner:kid", "canvas:1", "canvases:0:1"), "retry")
+    assert plan(run, input="new") == {**unreached, **below, "each": "retry children"}
     run.resume(input="new")
     assert caplog.text.count("with their old arguments") == 3
     with pytest.raises(InvalidStateError, match="would reach nothing"):
@@ -331,7 +332,7 @@ def test_a_preview_counts_the_children_that_will_run(memory_rig):
         f.fan_out("each", rig.boom, over=[1, 2, 3])
 
     def said(run, *marked):
-        return run.preview_resume(complete=dict.fromkeys(marked))[-1].description
+        return run.preview_resume(complete=dict.fromkeys(marked))[len(marked)].description
 
     run = flow.start()
     canvas = rig.tsumugi.start(rig.echo.s(1) | group(rig.boom.s(), rig.boom.s()))
