@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from celery import Task
@@ -178,16 +179,12 @@ class Attempt:
     ) -> T | None:
         """Does nothing, and sets `lost`, if the token has gone stale."""
 
-        def rule(draft: Draft) -> tuple[NodeRecord | None, T | None]:
-            node = holders.held(draft, self.node.run.id, self.node.id, self.token)
-            return node, change(draft, node) if node else None
-
         with self.lock:
             if self.lost:
                 return None
             self.in_store, began = True, self._elapsed()
             try:
-                node, value = self.session.commit(rule, retries)
+                node, value = self.session.commit(partial(self._if_held, change), retries)
             except OUTAGES:
                 # The wait for a silent store is not the body's time.
                 if self._late_at is not None:
@@ -199,6 +196,12 @@ class Attempt:
             self.node = node or self.node
             self.lost, self.aborted = node is None, self.node.abort is not None
             return value
+
+    def _if_held(
+        self, change: Callable[[Draft, NodeRecord], T], draft: Draft
+    ) -> tuple[NodeRecord | None, T | None]:
+        node = holders.held(draft, self.node.run.id, self.node.id, self.token)
+        return node, change(draft, node) if node else None
 
     def try_commit(self, change: Callable[[Draft, NodeRecord], object]) -> None:
         """Commits what the body can do without. If the store fails, the change is dropped."""

@@ -22,6 +22,7 @@ from kombu import Connection
 from kombu.exceptions import OperationalError
 from kombu.utils import json
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import context_headers, destinations, message_format, reprs
 from celery_tsumugi.broker.connections import Publication
 from celery_tsumugi.broker.interception import (
@@ -166,13 +167,14 @@ class Call:
     def run(self, function: Callable[[], object]) -> None:
         """Calls a function that should send the message, and sets `has_message` and `reason`."""
         result, raised, self._has_returned = None, None, False
-        token = current_call.set(self)
+        token, conf = current_call.set(self), compat.sending_conf.set(self.app.conf)
         try:
             result = function()
         except Exception as error:
             raised = error
         finally:
             current_call.reset(token)
+            compat.sending_conf.reset(conf)
         # Another thread of the override's may be sending.
         with self._lock:
             self._has_returned = True

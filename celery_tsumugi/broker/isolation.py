@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context, ContextVar, copy_context
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from celery import Celery
@@ -48,6 +48,8 @@ def is_callers(message: Message) -> bool:
     return _starting.get() in (message.entries[0].run_id, *message.under)
 
 
+# `app.amqp` takes a lock each time.
+@lru_cache(maxsize=8)
 def has_own_amqp(app: Celery) -> bool:
     return type(app.amqp) is not AMQP
 

@@ -36,6 +36,7 @@ from celery_tsumugi.compat.brokers import (
 from celery_tsumugi.compat.canvases import (
     CanvasRecorder,
     merged_call,
+    sending_conf,
     wrap_backends,
     wrap_canvas,
     wrap_canvas_calls,
@@ -159,6 +160,7 @@ __all__ = [
     "replace_task_limit",
     "revoked_ids",
     "running_app",
+    "sending_conf",
     "set_signal_handler",
     "state_in",
     "success_in",

@@ -4,6 +4,7 @@ Nothing public says what a canvas would send, or lets another send it.
 """
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any, Protocol
 
@@ -22,6 +23,10 @@ class CanvasRecorder(Protocol):
     def then(self, result: Any, weak: bool) -> None: ...
     def splice(self, sig: Any) -> None: ...
 
+
+# Set to the `conf` of an app that is sending a node's message, and so is not eager. Celery would
+# look that setting up twice, which is a sixth of the time of `apply_async`.
+sending_conf: ContextVar[object] = ContextVar("tsumugi_sending_conf", default=None)
 
 _CONTAINER_CLASSES = {"chain": canvas._chain, "group": canvas.group, "chord": canvas.chord}
 
@@ -66,7 +71,9 @@ def wrap_canvas(current: Callable[[], CanvasRecorder | None]) -> None:
     _patch(AsyncResult, "then", current, then)
     # In eager mode a canvas would run its tasks, where it should give them to `apply_async`.
     utils.Settings.task_always_eager = property(
-        lambda conf: current() is None and conf["task_always_eager"]
+        lambda conf: (
+            sending_conf.get() is not conf and current() is None and conf["task_always_eager"]
+        )
     )
 
 

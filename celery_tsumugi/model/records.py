@@ -188,6 +188,11 @@ class NodeRecord(
         return self.state in FINISHED
 
     @property
+    def is_batched(self) -> bool:
+        """It is the child of a fan-out that has a `batch`."""
+        return self.fan_out is not None and self.fan_out.batch > 1
+
+    @property
     def is_broken(self) -> bool:
         """It has failed, or was not reached because of a failure."""
         return self.state in FAILED or self.upstream_failed

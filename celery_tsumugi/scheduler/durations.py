@@ -15,7 +15,7 @@ _SLOTS = 2**15
 # One very long body must not keep its task from counting as short for long.
 _LONGEST = 1.0
 # What a node costs beside its body, and about how long the nodes of one message should take.
-_OVERHEAD = 0.0008
+_OVERHEAD = 0.0005
 _MESSAGE_SECONDS = 0.05
 
 

@@ -264,7 +264,7 @@ class Delivery:
     def _claim_entry(self, claimant: Claimant, draft: Draft) -> Claim:
         unclaimed = self._work.unclaimed
         claim = claims.claim(draft, unclaimed[0], claimant)
-        if claim.node and len(unclaimed) > 1 and claim.node.fan_out:
+        if claim.node and claim.node.is_batched and len(unclaimed) > 1:
             following = islice(unclaimed, 1, 1 + self._turn.room_for(claim.node.task))
             claim = claims.claim_along(draft, claim, following, claimant)
         return self._work.announce(claim)

@@ -77,10 +77,10 @@ def payload_of(session: Session, node: NodeRecord) -> str:
     """The claim has brought it along, except for a long list that a canvas's task takes."""
     if not node.role:
         return str(session.peek(keys.payload(node.run.id, node.id)))
-
-    def read(rule: Rule[Any]) -> Any:
-        # A session keeps all that it has read, so each page gets its own.
-        return Session(session.scheduler, endless_retries).commit(rule)
-
     payload = session.view(partial(values.payload_of, node=node))
-    return values.whole(read, node.run.id, payload, session.view)
+    return values.whole(partial(_read, session), node.run.id, payload, session.view)
+
+
+def _read(session: Session, rule: Rule[Any]) -> Any:
+    """A session keeps all that it has read, so each page gets its own."""
+    return Session(session.scheduler, endless_retries).commit(rule)

@@ -57,7 +57,7 @@ class Turn:
         self._last = node
         if self._worker.is_automatic:
             self._durations.note(node.task, seconds)
-        if others_wait and seconds > SLOW and not (node.fan_out and node.fan_out.batch > 1):
+        if others_wait and seconds > SLOW and not node.is_batched:
             self.has_met_slow_body = True
             self.end()
 

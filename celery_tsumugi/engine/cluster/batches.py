@@ -10,7 +10,7 @@ from celery_tsumugi.model.options import Options
 from celery_tsumugi.model.records import NodeRecord
 
 # The broker or a worker's main process acts on these. Celery revokes by stamps there.
-_NEED_A_MESSAGE = "expires", "routing_key", "exchange", "stamped_headers"
+_NEED_A_MESSAGE = frozenset({"expires", "routing_key", "exchange", "stamped_headers"})
 
 
 def size(draft: Draft, node: NodeRecord, options: Options) -> int:
@@ -28,4 +28,6 @@ def may_skip_broker(draft: Draft, node: NodeRecord, options: Options) -> bool:
     if options.inline is False or node.lanes:
         return False
     given = options.celery_options and messages.celery_options(draft.definitions, node)
-    return not given or all(given.get(name) in (None, []) for name in _NEED_A_MESSAGE)
+    return not given or all(
+        given[name] in (None, []) for name in _NEED_A_MESSAGE.intersection(given)
+    )

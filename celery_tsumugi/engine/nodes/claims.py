@@ -112,8 +112,8 @@ def claim_inline(
 def _offers(draft: Draft) -> Iterator[Offer]:
     for node, _, _ in islice(draft.effects.outbox.values(), _OFFERED):
         options = assignments.options_of(draft, node)
-        is_batched = node.fan_out and node.fan_out.batch > 1
-        if (options.inline or not is_batched) and batches.may_skip_broker(draft, node, options):
+        may_be_alone = options.inline or not node.is_batched
+        if may_be_alone and batches.may_skip_broker(draft, node, options):
             yield Offer(node, bool(options.inline), partial(_is_next, draft, node))
 
 
@@ -143,7 +143,7 @@ def claim_along(draft: Draft, first: Claim, entries: Iterable[Entry], claimant: 
 
 def _may_go_together(draft: Draft, node: NodeRecord) -> bool:
     """Its claim comes early and its outcome late, so no clock and no limit may count that time."""
-    if not (node.fan_out and node.fan_out.batch > 1) or node.lanes:
+    if not node.is_batched or node.lanes:
         return False
     options = assignments.options_of(draft, node)
     is_timed = options.timeout or draft.definitions.deadline(node.task)

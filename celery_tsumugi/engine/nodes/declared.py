@@ -4,7 +4,8 @@ The trigger and the `when` condition may skip it. Otherwise its `input` callback
 node starts in the way of its kind. The reconciler calls this for a PENDING node.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from operator import attrgetter
 
 from celery_tsumugi.codec.values import Stored
@@ -91,16 +92,7 @@ def _inputs(
     draft: Draft, node: NodeRecord, shape: NodeShape, after: Sequence[NodeRecord]
 ) -> Inputs:
     run, cell = node.run, keys.run(node.run.id, "input")
-    wanted = draft.definitions.collects(run.flow, shape)
-
-    def settle(n: NodeRecord) -> tuple[str, Settled]:
-        error = n.error.text if n.error else None
-        if n.state is not NodeState.COMPLETED:
-            return n.id, Settled(n.state, error, None)
-        is_collected = n.id in wanted and n.kind is Kind.FAN_OUT
-        result = result_of(draft, n)
-        return n.id, Settled(n.state, error, result, collected(draft, n) if is_collected else None)
-
+    settle = partial(_settled, draft, draft.definitions.collects(run.flow, shape))
     try:
         settled = dict(each(after, settle))
     except Missing as missing:
@@ -110,6 +102,17 @@ def _inputs(
     if node.is_handler and (error := run.error):
         failure = RunFailure(run.error_node, error.type, error.message, error.traceback)
     return Inputs(value, settled, run.scheduled_for, failure)
+
+
+def _settled(draft: Draft, to_collect: Collection[str], node: NodeRecord) -> tuple[str, Settled]:
+    error = node.error.text if node.error else None
+    if node.state is not NodeState.COMPLETED:
+        return node.id, Settled(node.state, error, None)
+    result = result_of(draft, node)
+    results = (
+        collected(draft, node) if node.id in to_collect and node.kind is Kind.FAN_OUT else None
+    )
+    return node.id, Settled(node.state, error, result, results)
 
 
 def _start(draft: Draft, node: NodeRecord, shape: NodeShape, inputs: Inputs) -> None:
