@@ -90,6 +90,8 @@ class CeleryUse:
     shares_request: bool = False
     # The pages of the plan with what it has added to its chord before a `retry()`.
     added_before: Sequence[str] = ()
+    # The result ids of the next step.
+    children: Sequence[Any] = ()
     # It plans all that the task sends through its run.
     planner: Planner | None = None
     replacement: Job | None = None

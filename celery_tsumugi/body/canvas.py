@@ -64,7 +64,7 @@ def with_canvas(attempt: Attempt, body: Callable[[], T]) -> T:
     chain = request_chain.lend(following, own, in_canvas=attempt.node.role is not None)
     request.chain = chain if chain or payload.ends_chain or payload.halts else None
     request.chord = request_chain.stand_in(in_canvas=True) if payload.in_header else None
-    use.added_before = payload.added or ()
+    use.added_before, use.children = payload.added or (), payload.children or ()
     if payload.callbacks:
         stored = serializing.loads(app, payload.callbacks)
         # As signatures, since `replace()` cannot link plain dicts to every canvas.
@@ -105,8 +105,8 @@ def send_links(attempt: Attempt, value: object) -> None:
     if use.own_steps:
         *rest, first = use.own_steps
         _insert(attempt, partial(app.signature(first).apply_async, (value,), chain=rest, **options))
-    if not (use.halts or use.inserts) and attempt.node.role:
-        request.children.extend(map(_Child, _payload(attempt).children or ()))
+    if use.children and not (use.halts or use.inserts):
+        request.children.extend(map(_Child, use.children))
 
 
 def _insert(attempt: Attempt, send: Callable[[], object]) -> None:

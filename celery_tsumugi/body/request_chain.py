@@ -23,6 +23,10 @@ def stand_in(in_canvas: bool) -> dict[str, Any]:
     return {**_ACCUMULATE, "kwargs": {}, "options": {STAND_IN: True} if in_canvas else {}}
 
 
+# To compare with. A task gets copies, since it may change them.
+_OF_CANVAS, _OF_FLOW = stand_in(in_canvas=True), stand_in(in_canvas=False)
+
+
 def lend(following: int, own: list[Any], in_canvas: bool) -> list[Any]:
     return [stand_in(in_canvas) for _ in range(following)] + own
 
@@ -32,7 +36,9 @@ def read(chain: Any, following: int) -> tuple[list[Any], bool]:
     if not chain:
         return [], following > 0
     chain = list(chain)
-    is_kept = chain[:following] in ([stand_in(True)] * following, [stand_in(False)] * following)
+    is_kept = chain[:following] in ([_OF_CANVAS] * following, [_OF_FLOW] * following)
+    if is_kept and len(chain) == following:
+        return [], False
     own = chain[following:] if is_kept else chain
     if strays := [step for step in own if not isinstance(step, dict)]:
         raise NonRecoverableError(

@@ -139,7 +139,7 @@ class Delivery:
             # Celery would tell of its end only when the turn is over.
             observing.send_end_event(self._claimant.hostname, *self._own)
         task_id = self._task_id if is_own and not node.role else node.task_id
-        if not work.begin(node, task_id):
+        if not work.begin(node, task_id, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
             self._turn.end()
         attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
+
+from celery.app.task import Context
 
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.engine.cluster import messages
@@ -23,7 +26,15 @@ def make(attempt: Attempt, sent: Mapping[str, Any], args: Any, kwargs: Any) -> d
         if node.retries and not request.get("parent_id"):
             # Celery's retry is a call from inside the task.
             request["parent_id"] = attempt.task_id
+    if request.get("headers") is None and (names := _custom_headers(tuple(request))):
+        request["headers"] = {name: request[name] for name in names}
     return request
+
+
+@lru_cache(maxsize=64)
+def _custom_headers(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Celery would sort these out anew for each request, which is a fifth of its tracer's time."""
+    return tuple(Context(dict.fromkeys(names)).headers or ())
 
 
 def _eta(node: NodeRecord) -> str | None:

@@ -43,12 +43,15 @@ class Workload:
     def announce(self, claim: Claim) -> Claim:
         """Is called before the claim's commit, which this process may not outlive."""
         if claim.kept or (claim.node and not (claim.settled and self.is_of_message(claim.node))):
-            # The message's own entry is among them if it has given way.
-            waiting = [entry for entry in self.unclaimed if entry[:2] not in self._later]
-            kept = [tuple(delivery.to_hand_back(entry)) for entry in (*claim.kept, *waiting)]
             name = claim.node.ref.name if claim.node else ""
+            kept = self._beside_message(claim.kept) if claim.kept or self.unclaimed else ()
             self._write(self.hand._replace(next_node=name, kept=kept))
         return claim
+
+    def _beside_message(self, kept: Sequence[Entry]) -> list[Sequence[str]]:
+        """The message's own entry is among them if it has given way."""
+        waiting = (entry for entry in self.unclaimed if entry[:2] not in self._later)
+        return [tuple(delivery.to_hand_back(entry)) for entry in (*kept, *waiting)]
 
     def take_in(self, claim: Claim | None) -> NodeRecord | None:
         """Is called after that commit. Gives the node to run next."""
@@ -59,11 +62,11 @@ class Workload:
             self.claimed += filter(None, (claim.node, *claim.along))
         return self.claimed.popleft() if self.claimed else None
 
-    def begin(self, node: NodeRecord, task_id: str) -> bool:
+    def begin(self, node: NodeRecord, task_id: str, *, is_own: bool) -> bool:
         """Returns False if the main process cannot be told."""
         names = node.ref.name, node.token or "", node.task, task_id
         hand = self.hand
-        return self._write(Hand(hand.dispatch_id, *names, not self.is_own(node), "", hand.kept))
+        return self._write(Hand(hand.dispatch_id, *names, not is_own, "", hand.kept))
 
     def hold_back(self, node: NodeRecord, outcome: Outcome) -> bool:
         """Keeps a plain success for a later commit, if more claimed nodes are waiting."""

@@ -270,8 +270,8 @@ def hand_back(
 
 def to_hand_back(entry: Entry) -> Entry:
     """Cuts an entry down to what `hand_back` needs."""
-    sent = NodeRecord(sent_at=NodeRecord.unpack(entry.node_record).sent_at)
-    return entry._replace(run_record="", node_record=sent.pack())
+    sent = NodeRecord(sent_at=NodeRecord.parse(entry.node_record).get("sent_at"))
+    return Entry(*entry[:3], run_record="", node_record=sent.pack())
 
 
 def _with_payloads(draft: Draft, nodes: Sequence[NodeRecord]) -> Sequence[NodeRecord]:

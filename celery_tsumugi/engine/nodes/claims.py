@@ -81,7 +81,7 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     if better := better if better and claimant.accepts(better) else None:
         dispatch.note_yield(draft, node)
     taken = take(draft, better or node, claimant)
-    if taken is node and not node.role and claimant.task_id not in (None, node.message_id):
+    if taken is node and not node.role and claimant.task_id and claimant.task_id != node.message_id:
         # An override of `apply_async` has chosen it.
         draft.data.put(keys.task_id(node.run.id, node.id), claimant.task_id)
     return Claim(taken, [] if better else [entry])
