@@ -88,7 +88,8 @@ def interleaved(rounds, contenders):
     for _ in range(rounds):
         for name, contender in contenders.items():
             samples[name].append(contender())
-    return {
-        name: Sample(*map(statistics.median, zip(*taken, strict=True)))
-        for name, taken in samples.items()
-    }
+    return {name: median_of(taken) for name, taken in samples.items()}
+
+
+def median_of(samples):
+    return Sample(*map(statistics.median, zip(*samples, strict=True)))

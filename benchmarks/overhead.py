@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from benchmarks.canvas import bare_tasks, flow
-from benchmarks.measuring import Bench, interleaved
+from benchmarks.measuring import Bench, interleaved, median_of
 from tests.support.servers import eventually
 
 SLEEPERS = 100_000
@@ -12,20 +12,20 @@ LEASE = 2
 
 
 def run(report):
-    with Bench() as ours, Bench("plain_app") as plain:
-        benches = {"with the extension": ours, "without": plain}
-        medians = interleaved(
-            21,
-            {name: partial(b.measure, partial(bare_tasks, b, 1000)) for name, b in benches.items()},
-        )
-        for name, sample in medians.items():
-            report.timing("1,000 tasks outside runs", name, sample, 1000)
-        with_us, without = medians.values()
-        report.at_most(
-            "a task outside any run: times without", with_us.seconds / without.seconds, 1.03
-        )
-        idle = ours.measure(partial(time.sleep, 10))
+    # Two starts of one worker differ by as much as the aim, so there are several of each.
+    with_us, without = map(median_of, zip(*(_outside_runs() for _ in range(7)), strict=True))
+    report.timing("1,000 tasks outside runs", "with the extension", with_us, 1000)
+    report.timing("1,000 tasks outside runs", "without", without, 1000)
+    report.at_most("a task outside any run: times without", with_us.seconds / without.seconds, 1.03)
+    with Bench() as bench:
+        idle = bench.measure(partial(time.sleep, 10))
         report.at_most("an idle worker: store calls a second", idle.round_trips / idle.seconds, 10)
+
+
+def _outside_runs():
+    with Bench() as ours, Bench("plain_app") as plain:
+        works = {b: partial(b.measure, partial(bare_tasks, b, 1000)) for b in (ours, plain)}
+        return interleaved(7, works).values()
 
 
 def run_sleepers(report):

@@ -60,6 +60,10 @@ class Records:
             return self.find(run, node_id)
         return _parse_node(run, node_id, self._data.peek(cell))[0]
 
+    def loaded(self, run: RunRecord, node_id: str) -> NodeRecord | None:
+        """Gives a node only if this commit has read it already."""
+        return self.find(run, node_id) if keys.node(run.id, node_id) in self._loaded else None
+
     def locate(self, run_id: str, node_id: str) -> NodeRecord | None:
         """Finds a node by its ids. Gives None if it or its run is gone."""
         try:

@@ -106,8 +106,9 @@ class World:
     definitions: Definitions
     # By version. Shapes never change, so they outlive slices.
     shapes: MutableMapping[str, Shape]
-    # How many nodes of a task may share a message, by how long it has lately taken here.
-    batch_size: Callable[[str], int] = lambda task: 1
+    # How many nodes of a task may share a message, by how long it has lately taken here: at any
+    # time, and while all processes have work.
+    batch_sizes: Callable[[str], tuple[int, int]] = lambda task: (1, 1)
     confidence: Confidence = Confidence.NONE
     # Forward jumps of the store's clock: its time after each, and the seconds skipped.
     clock_jumps: tuple[tuple[float, float], ...] = ()

@@ -15,8 +15,11 @@ _SLOTS = 2**15
 # One very long body must not keep its task from counting as short for long.
 _LONGEST = 1.0
 # What a node costs beside its body, and about how long the nodes of one message should take.
-_OVERHEAD = 0.0005
+_OVERHEAD = 0.0007
 _MESSAGE_SECONDS = 0.05
+# Where no process is idle, up to this many slower nodes share a message, if the last of them would
+# begin within that time. More would save little.
+_FEW, _LAST_BEGINS = 8, 0.08
 
 
 class Durations:
@@ -33,8 +36,11 @@ class Durations:
         """The seconds that a node of the task will take. Infinite if that is not known."""
         return self._seconds[_slot(task)] or math.inf
 
-    def batch_size(self, task: str) -> int:
-        return int(_MESSAGE_SECONDS / self.expected(task)) or 1
+    def batch_sizes(self, task: str) -> tuple[int, int]:
+        """How many nodes may share a message: at any time, and while all processes have work."""
+        seconds = self.expected(task)
+        usual = int(_MESSAGE_SECONDS / seconds) or 1
+        return usual, usual if usual >= _FEW else min(1 + int(_LAST_BEGINS / seconds), _FEW)
 
     def rule_out(self, task: str) -> None:
         """From now on, each node of the task needs a message of its own."""

@@ -27,8 +27,9 @@ TURN = 0.1
 SLACK = 0.3
 # The most that nodes should keep another waiting, which an idle process could have run.
 HOLD = 0.01
-# A body that takes longer is taken as a sign that the nodes which wait for it will too.
-SLOW = 0.025
+# A body that takes longer, and this many times as long as was expected, is taken as a sign that
+# the nodes which wait for it will too.
+SLOW, _SURPRISE = 0.025, 4
 
 
 class Turn:
@@ -55,11 +56,19 @@ class Turn:
         if self._last:
             recycling.count_extra_task()
         self._last = node
-        if self._worker.is_automatic:
-            self._durations.note(node.task, seconds)
-        if others_wait and seconds > SLOW and not node.is_batched:
+        if (
+            others_wait
+            and seconds > SLOW
+            and not (node.is_batched or self._is_usual(node, seconds))
+        ):
             self.has_met_slow_body = True
             self.end()
+        if self._worker.is_automatic:
+            self._durations.note(node.task, seconds)
+
+    def _is_usual(self, node: NodeRecord, seconds: float) -> bool:
+        expected = self._durations.expected(node.task)
+        return expected < TURN and seconds <= _SURPRISE * expected
 
     def may_hang(self, sent: Iterable[Outgoing]) -> bool:
         """A claimed node must not wait for another task's override of ``apply_async``."""

@@ -3,6 +3,7 @@
 import pytest
 
 from celery_tsumugi import Args, context
+from celery_tsumugi.model import keys
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_inline_false_turns_it_off(rig, timed):
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [({}, 62), ({"batch": 1}, 1), ({"inline": False}, 1), ({"batch": 7}, 7)]
+    [({}, 71), ({"batch": 1}, 1), ({"inline": False}, 1), ({"batch": 7}, 7)]
     + [({name: 50}, 1) for name in ("concurrency", "priority", "max_parallel")]
     + [({"celery_options": {"expires": 60}}, 1)],
     ids=str,
@@ -100,6 +101,28 @@ def test_the_rest_of_a_batch_goes_to_other_processes_after_a_slow_child(rig, tim
     rig.flow(name="some")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0.05] * 4)).start()
     rig.deliver()
     assert (rig.calls, len(rig.broker.messages)) == (["each:0"], 3)
+
+
+def fan_out_of_50_ms(rig, timed, count, capacity):
+    """Gives the sizes of its messages, once the task's time is known."""
+    rig.commit(lambda draft: draft.counters.add(keys.CAPACITY, capacity))
+    line(rig, timed, [0.05] * 9)
+    sent(rig)
+    flow = rig.flow(name="even")(lambda f: f.fan_out("each", timed, over=lambda i, d: [0.05] * i))
+    run = flow.start(count)
+    sizes = list(map(len, sent(rig)))
+    assert (run.status().state, sum(sizes)) == ("COMPLETED", count)
+    return sizes
+
+
+def test_slower_children_go_in_pairs_until_few_are_left(rig, timed):
+    sizes = fan_out_of_50_ms(rig, timed, 200, capacity=8)
+    assert (set(sizes[:90]), set(sizes[-14:])) == ({2}, {1})
+
+
+@pytest.mark.parametrize(("count", "capacity"), [(100, 8), (200, 120)])
+def test_they_go_alone_if_a_process_might_be_idle_meanwhile(rig, timed, count, capacity):
+    assert set(fan_out_of_50_ms(rig, timed, count, capacity)) == {1}
 
 
 @pytest.mark.parametrize(("seconds", "messages"), [(0, [["top"]]), (0.03, [["top"], ["r"]])])

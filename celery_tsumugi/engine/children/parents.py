@@ -142,7 +142,8 @@ def _next_batch(draft: Draft, node: NodeRecord) -> int:
     """Guesses the size of the next children's batches, from the child that was released last."""
     if node.declared and node.declared.batch > 1:
         return node.declared.batch
-    if node.cursor < 0 or (node.kind is Kind.FAN_OUT and draft.world.batch_size(node.task) == 1):
+    is_slow = node.kind is Kind.FAN_OUT and draft.world.batch_sizes(node.task) == (1, 1)
+    if node.cursor < 0 or is_slow:
         return 1
     last = draft.data.peek(Range(keys.children(node.run.id, node.id), 1, node.cursor - 1))
     child = draft.records.peek(node.run, last[0][0]) if last else None

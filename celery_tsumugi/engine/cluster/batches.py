@@ -6,6 +6,7 @@ The process that gets such a message runs them in turn, and hands back what it h
 
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.model import keys
 from celery_tsumugi.model.options import Options
 from celery_tsumugi.model.records import NodeRecord
 
@@ -14,14 +15,30 @@ _NEED_A_MESSAGE = frozenset({"expires", "routing_key", "exchange", "stamped_head
 
 
 def size(draft: Draft, node: NodeRecord, options: Options) -> int:
-    if node.fan_out and node.fan_out.batch > 1:
+    if node.fan_out and node.is_batched:
         return node.fan_out.batch
     # With no queue, each may go another way.
-    if node.declared or not node.queue or (count := draft.world.batch_size(node.task)) == 1:
+    if node.declared or not node.queue:
         return 1
+    usual, most = draft.world.batch_sizes(node.task)
     # One that has been tried before may be what killed the process of its batch.
     is_ordinary = not (options.priority or node.stalls or node.is_redelivered)
-    return count if is_ordinary and may_skip_broker(draft, node, options) else 1
+    if most == 1 or not (is_ordinary and may_skip_broker(draft, node, options)):
+        return 1
+    return usual if usual >= most else max(usual, min(most, _share(draft, node)))
+
+
+def _share(draft: Draft, child: NodeRecord) -> int:
+    """Divides the later siblings among all the messages that workers can hold.
+
+    So batches shrink towards the end, and no process is idle while a child waits in one. Only the
+    commit that releases the child has its parent at hand; a child that is sent again has no share.
+    """
+    parent = draft.records.loaded(child.run, child.parent_id or "")
+    if not (parent and parent.window):
+        return 0
+    held = draft.counters.value(keys.CAPACITY, exact=False)
+    return (parent.children - child.index) // held if held > 0 else 0
 
 
 def may_skip_broker(draft: Draft, node: NodeRecord, options: Options) -> bool:

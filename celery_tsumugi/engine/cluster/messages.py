@@ -58,8 +58,8 @@ def of(draft: Draft) -> Iterator[Message]:
         alike.setdefault(_likeness(draft, each.node) if each.batch > 1 else ref, []).append(each)
     for queued in alike.values():
         remaining = iter(queued)
-        while batch := list(islice(remaining, queued[0].batch)):
-            yield _shared_by(draft, batch)
+        for first in remaining:
+            yield _shared_by(draft, [first, *islice(remaining, first.batch - 1)])
 
 
 def _shared_by(draft: Draft, batch: Sequence[Outgoing]) -> Message:
