@@ -90,6 +90,8 @@ class Delivery:
         self._callback_holder = None if worker.time_limit else holder
         # How the message's own node has ended.
         self._own: tuple[Attempt, Traced] | None = None
+        # Monitors have heard from this process of the end of the message's task.
+        self._has_sent_own_end = False
 
     def run(self) -> Any:
         """Returns what Celery's tracer would."""
@@ -112,7 +114,7 @@ class Delivery:
         if self._scratchpad:
             self._scratchpad.note.wipe()
             self._scratchpad.hand.wipe()
-        if self._work.hand.is_carried and self._worker.events:
+        if self._has_sent_own_end:
             return compat.trace_result(AlreadyReported(), states.IGNORED)
         if self._own is None:
             return compat.trace_result(NotNeeded(), states.IGNORED)
@@ -137,7 +139,7 @@ class Delivery:
             return None
         if self._worker.events and self._own and not work.hand.is_carried:
             # Celery would tell of its end only when the turn is over.
-            observing.send_end_event(self._claimant.hostname, *self._own)
+            self._send_end_event(*self._own)
         task_id = self._task_id if is_own and not node.role else node.task_id
         if not work.begin(node, task_id, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
@@ -172,7 +174,7 @@ class Delivery:
         if not is_carried:
             self._own = attempt, traced
         if sends_events:
-            observing.send_end_event(hostname, attempt, traced)
+            self._send_end_event(attempt, traced)
         if metrics := self._metrics:
             waited, ran = observing.durations(attempt, self._work.entries)
             metrics.time(attempt.node.run.flow, attempt.node.task, waited, ran)
@@ -279,6 +281,11 @@ class Delivery:
         # A more urgent node uses the message of its like, which has passed Celery's limits.
         fits = work.has_given_way or turn.admits(node, kept, has_travelled=work.is_of_message(node))
         return kept if fits and turn.may_start(node, message.task_id) else None
+
+    def _send_end_event(self, attempt: Attempt, traced: Traced) -> None:
+        observing.send_end_event(self._claimant.hostname, attempt, traced)
+        is_own = attempt.node.ref[1:] == self._work.entries[0][:2]
+        self._has_sent_own_end |= is_own
 
     def _with_callbacks(self, commit: Callable[[A], T], argument: A) -> T:
         """Makes a commit that may claim callbacks."""

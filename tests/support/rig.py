@@ -71,6 +71,7 @@ class ListBroker(Publisher):
         self.kept = []
         self.refs = []
         self.probes = []
+        self.events = []
 
     def send(self, messages):
         self.messages += messages
@@ -88,6 +89,9 @@ class ListBroker(Publisher):
 
     def send_probe(self, queue, sent_at):
         self.probes.append((queue, sent_at))
+
+    def send_event(self, kind, hostname, fields):
+        self.events.append((kind, fields["uuid"]))
 
     def backlog(self, queue):
         return sum(message.queue == queue for message in self.messages)
@@ -142,7 +146,7 @@ class Rig:
         self.queues = ["celery"]
         self.keeper_errors = None
         # A real worker learns which tasks are short, and then carries their nodes.
-        self.is_automatic = False
+        self.is_automatic = self.has_events = False
         # As in a forked pool. None is as in a spawned one.
         self.scratchpad = Scratchpad(memoryview(bytearray(2**16)), os.getpid())
 
@@ -218,17 +222,16 @@ class Rig:
     def deliver(self, node_id=None, run=None, message=None, limited=False, limits=(None, None)):
         """Runs the real task, through the real wrapper."""
         message = message or self.take_message(node_id, run)
+        abilities = not limited, self.is_automatic, self.has_events
         request = {
             "task": message.task,
             "hostname": self.boot,
             "ignore_result": True,
             "delivery_info": {"exchange": "", "routing_key": message.queue},
-            WORKER_INFO: WorkerInfo(
-                self.boot, os.getpid(), self.queues, not limited, self.is_automatic, limits=limits
-            ),
+            WORKER_INFO: WorkerInfo(self.boot, os.getpid(), self.queues, *abilities, limits),
         }
         task, envelope = self.app.tasks[message.task], message_format.envelope(message.entries)
-        Delivery(
+        return Delivery(
             self.runtime,
             eager._tracer_of,
             task,

@@ -6,11 +6,13 @@ from functools import partial
 import pytest
 from celery import signals
 
-from celery_tsumugi import Args, Rate, context
+from celery_tsumugi import Args, Rate, compat, context
+from celery_tsumugi.body.execution import NotNeeded
 from celery_tsumugi.engine.cluster import deaths, delivery
 from celery_tsumugi.engine.nodes import claims
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Lost
+from celery_tsumugi.worker.observing import AlreadyReported
 from tests.support.cluster import states
 
 LIMITS = [{"rate_limit": "9/s"}, {"time_limit": 9}, {"soft_time_limit": 9}]
@@ -346,3 +348,17 @@ def test_callbacks_need_a_message_only_under_a_very_short_time_limit(rig, limit,
     rig.deliver(limits=(limit, None))
     rig.advance()
     assert rig.queued == queued
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_monitors_hear_once_of_the_end_of_a_message_that_has_carried_others(rig, is_stale):
+    run, rig.has_events = batch(rig, rig.echo), True
+    rig.advance()
+    message = rig.take_message()
+    if is_stale:
+        rig.claim(message=message).succeed()
+    error = compat.error_in(rig.deliver(message=message))
+    ended = [task_id for kind, task_id in rig.broker.events if kind == "task-succeeded"]
+    assert ended == [node.task_id for node in run.children("each")][is_stale:]
+    # For `NotNeeded` the main process sends the event.
+    assert type(error) is (NotNeeded if is_stale else AlreadyReported)
