@@ -251,20 +251,25 @@ class PostgresStore:
         """
         if not transaction.writes:
             return []
-        wanted: list[tuple[str, bool]] = [(key, True) for key in transaction.clears]
+        shared: set[str] = set()
+        alone = {key for key, _ in (*transaction.cells, *transaction.counters)}
+        alone.update(transaction.clears)
         for guard in transaction.guards:
-            wanted.append((guard.key, isinstance(guard, Size)))
-            if isinstance(guard, Member):
-                wanted.append((guard.key + guard.name, False))
-        wanted += [(cell.key, True) for cell in (*transaction.cells, *transaction.counters)]
-        alarms = {add.alarm: 0.0 for add in transaction.counters.values() if add.alarm}
-        for member, score in (*transaction.members.items(), *alarms.items()):
-            wanted += [(member.key, isinstance(score, Next)), (member.key + member.name, True)]
-        locks: dict[int, bool] = {}
-        for name, exclusive in set(wanted):
-            lock = crc32((self._prefix + name).encode()) % _LOCKS
-            locks[lock] = exclusive or locks.get(lock, False)
+            (alone if type(guard) is Size else shared).add(guard.key)
+            if type(guard) is Member:
+                shared.add(guard.key + guard.name)
+        members = list(transaction.members.items())
+        if transaction.counters:
+            members += ((add.alarm, 0.0) for add in transaction.counters.values() if add.alarm)
+        for member, score in members:
+            (alone if type(score) is Next else shared).add(member.key)
+            alone.add(member.key + member.name)
+        locks = dict.fromkeys(map(self._lock_of, shared), False)
+        locks.update(dict.fromkeys(map(self._lock_of, alone), True))
         return sorted(locks.items())
+
+    def _lock_of(self, name: str) -> int:
+        return crc32((self._prefix + name).encode()) % _LOCKS
 
     def _member(self, member: Member) -> tuple[str, str, str]:
         name = member.name
