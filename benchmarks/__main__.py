@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import canvas, floor, hop, overhead, scale, steps
+from benchmarks import canvas, floor, hop, overhead, scale, stages, steps
 
 PARTS = {
     "canvas": canvas.run,
@@ -16,6 +16,7 @@ PARTS = {
     "working": canvas.run_working,
     "servers": canvas.run_on_other_servers,
     "floor": floor.run,
+    "stages": stages.run,
     "hop": hop.run,
     "steps": steps.run,
     "scale": scale.run,

@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks import hooks, tasks
+from benchmarks import hooks, stopwatch, tasks
 from celery_tsumugi import Args, Tsumugi, context
 from tests.apps.kit import Kit
 
@@ -11,6 +11,7 @@ app = kit.app
 noop, hop = tasks.register(app)
 tsumugi = Tsumugi(app)
 hooks.set_up(app)
+stopwatch.set_up(app)
 
 
 @tsumugi.performer
