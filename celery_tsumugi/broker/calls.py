@@ -111,6 +111,8 @@ class Call:
         has_hooks = has_patch or bool(signals.before_task_publish.receivers)
         self.isolation = Isolation(self.app, message, has_hooks)
         self.transactions = NO_TRANSACTIONS if self._is_direct else Transactions.of_this_thread()
+        # Those of the app that Celery has read.
+        self.settings: dict[str, Any] = {}
         self.publications: list[Publication] = []
         self.other_task_ids: list[str] = []
         self._lock = threading.RLock()
@@ -167,14 +169,15 @@ class Call:
     def run(self, function: Callable[[], object]) -> None:
         """Calls a function that should send the message, and sets `has_message` and `reason`."""
         result, raised, self._has_returned = None, None, False
-        token, conf = current_call.set(self), compat.sending_conf.set(self.app.conf)
+        token = current_call.set(self)
+        settings = compat.known_settings.set((self.app.conf, self.settings))
         try:
             result = function()
         except Exception as error:
             raised = error
         finally:
             current_call.reset(token)
-            compat.sending_conf.reset(conf)
+            compat.known_settings.reset(settings)
         # Another thread of the override's may be sending.
         with self._lock:
             self._has_returned = True

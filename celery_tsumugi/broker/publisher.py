@@ -53,7 +53,8 @@ from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
 
-_BACKLOG_MAX_AGE = 0.1
+# In seconds: of a backlog, and of the settings for a message that is kept.
+_MAX_AGE = 0.1
 _REFS_PER_MESSAGE = 10
 _ITEMS_PUBLISHED = 1000
 _WARNING_INTERVAL = 30
@@ -81,6 +82,7 @@ class CeleryPublisher:
         self._commit = commit
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
+        self._settings: tuple[float, dict[str, Any]] = 0.0, {}
         self._quiet_until = 0.0
         self._hiding: set[str] = set()
         interception.install()
@@ -111,6 +113,7 @@ class CeleryPublisher:
     def keep(self, message: Message) -> Kept | None:
         try:
             call = Call(self._registry, message, self._connections.template, lambda call: None)
+            call.settings = self._recent_settings()
             call.make()
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
@@ -140,7 +143,7 @@ class CeleryPublisher:
 
     def backlog(self, queue: str) -> int | None:
         asked_at, count = self._backlogs.get(queue, (0.0, None))
-        if time.monotonic() - asked_at > _BACKLOG_MAX_AGE:
+        if time.monotonic() - asked_at > _MAX_AGE:
             try:
                 count = self._connections.count(queue)
             except Exception as error:
@@ -173,6 +176,12 @@ class CeleryPublisher:
 
     def close(self) -> None:
         self._connections.close()
+
+    def _recent_settings(self) -> dict[str, Any]:
+        """The messages that a process keeps in quick succession share Celery's look-ups."""
+        if (now := time.monotonic()) - self._settings[0] > _MAX_AGE:
+            self._settings = now, {}
+        return self._settings[1]
 
     def _overridden(self, name: str) -> Task | None:
         task = self._registry.task(name)

@@ -36,7 +36,6 @@ from celery_tsumugi.compat.brokers import (
 from celery_tsumugi.compat.canvases import (
     CanvasRecorder,
     merged_call,
-    sending_conf,
     wrap_backends,
     wrap_canvas,
     wrap_canvas_calls,
@@ -72,6 +71,7 @@ from celery_tsumugi.compat.requests import (
     log_received,
     raising_module,
 )
+from celery_tsumugi.compat.settings import known_settings
 from celery_tsumugi.compat.signals import set_signal_handler
 from celery_tsumugi.compat.tasks import (
     TaskFunction,
@@ -147,6 +147,7 @@ __all__ = [
     "is_tls_advice",
     "keep_redis_client",
     "kibibytes_in_use",
+    "known_settings",
     "log_received",
     "merged_call",
     "new_backend",
@@ -160,7 +161,6 @@ __all__ = [
     "replace_task_limit",
     "revoked_ids",
     "running_app",
-    "sending_conf",
     "set_signal_handler",
     "state_in",
     "success_in",

@@ -4,15 +4,14 @@ Nothing public says what a canvas would send, or lets another send it.
 """
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any, Protocol
 
 from celery import canvas
-from celery.app import utils
 from celery.backends.base import Backend
 from celery.result import AsyncResult
 
+from celery_tsumugi.compat import settings
 from celery_tsumugi.compat.functions import Function
 
 
@@ -23,10 +22,6 @@ class CanvasRecorder(Protocol):
     def then(self, result: Any, weak: bool) -> None: ...
     def splice(self, sig: Any) -> None: ...
 
-
-# Set to the `conf` of an app that is sending a node's message, and so is not eager. Celery would
-# look that setting up twice, which is a sixth of the time of `apply_async`.
-sending_conf: ContextVar[object] = ContextVar("tsumugi_sending_conf", default=None)
 
 _CONTAINER_CLASSES = {"chain": canvas._chain, "group": canvas.group, "chord": canvas.chord}
 
@@ -70,11 +65,7 @@ def wrap_canvas(current: Callable[[], CanvasRecorder | None]) -> None:
     _patch(canvas.group, "_freeze_group_tasks", current, freeze)
     _patch(AsyncResult, "then", current, then)
     # In eager mode a canvas would run its tasks, where it should give them to `apply_async`.
-    utils.Settings.task_always_eager = property(
-        lambda conf: (
-            sending_conf.get() is not conf and current() is None and conf["task_always_eager"]
-        )
-    )
+    settings.patch(is_recording=lambda: current() is not None)
 
 
 def wrap_chords(backend: Any, current: Callable[[], CanvasRecorder | None]) -> None:

@@ -1,6 +1,7 @@
 """How a process sends to a Redis broker."""
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 from uuid import UUID
 
@@ -9,7 +10,8 @@ from celery import Celery, signals
 from kombu import Producer
 
 from celery_tsumugi import Args, Tsumugi
-from celery_tsumugi.broker import message_format
+from celery_tsumugi.broker import message_format, publisher
+from celery_tsumugi.model.messages import Entry, Message
 from tests.support.servers import Redis
 
 
@@ -143,3 +145,24 @@ def test_an_app_that_has_yet_to_send_is_not_asked_twice(connect):
         [run] = start(tsumugi)
     names = [call.args[0] for call in send_task.call_args_list]
     assert (names.count("task"), run.node("main").state) == (1, "QUEUED")
+
+
+def test_kept_messages_share_settings_only_briefly_and_only_within_their_app(connect, monkeypatch):
+    tsumugi, other, seen = connect(), connect(task_send_sent_event=True), []
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(publisher, "time", clock)
+    entries = [Entry("run", "node", "dispatch", "", "")]
+    message = Message("task", "celery", "[[1],{},[]]", None, entries, task_id="id")
+
+    def look(**_):
+        seen.append((tsumugi.app.conf.task_send_sent_event, other.app.conf.task_send_sent_event))
+
+    signals.before_task_publish.connect(look)
+    try:
+        for now in 1, 1.05, 1.2:  # noqa: B007
+            assert tsumugi._cluster.scheduler.publisher.keep(message)
+            tsumugi.app.conf.task_send_sent_event = True
+            assert tsumugi.app.conf.task_send_sent_event
+    finally:
+        signals.before_task_publish.disconnect(look)
+    assert seen == [(False, True), (False, True), (True, True)]
