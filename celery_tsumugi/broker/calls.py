@@ -111,8 +111,7 @@ class Call:
         has_hooks = has_patch or bool(signals.before_task_publish.receivers)
         self.isolation = Isolation(self.app, message, has_hooks)
         self.transactions = NO_TRANSACTIONS if self._is_direct else Transactions.of_this_thread()
-        # Those of the app that Celery has read.
-        self.settings: dict[str, Any] = {}
+        self.settings = compat.KnownSettings(self.app.conf)
         self.publications: list[Publication] = []
         self.other_task_ids: list[str] = []
         self._lock = threading.RLock()
@@ -170,7 +169,7 @@ class Call:
         """Calls a function that should send the message, and sets `has_message` and `reason`."""
         result, raised, self._has_returned = None, None, False
         token = current_call.set(self)
-        settings = compat.known_settings.set((self.app.conf, self.settings))
+        settings = compat.known_settings.set(self.settings)
         try:
             result = function()
         except Exception as error:

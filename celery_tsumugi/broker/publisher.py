@@ -17,6 +17,7 @@ from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import (
     backend_states,
     destinations,
@@ -53,7 +54,7 @@ from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
 
-# In seconds: of a backlog, and of the settings for a message that is kept.
+# For how many seconds a queue's backlog and the app's settings are remembered.
 _MAX_AGE = 0.1
 _REFS_PER_MESSAGE = 10
 _ITEMS_PUBLISHED = 1000
@@ -82,7 +83,7 @@ class CeleryPublisher:
         self._commit = commit
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
-        self._settings: tuple[float, dict[str, Any]] = 0.0, {}
+        self._settings = 0.0, compat.KnownSettings(registry.app.conf)
         self._quiet_until = 0.0
         self._hiding: set[str] = set()
         interception.install()
@@ -177,10 +178,10 @@ class CeleryPublisher:
     def close(self) -> None:
         self._connections.close()
 
-    def _recent_settings(self) -> dict[str, Any]:
+    def _recent_settings(self) -> compat.KnownSettings:
         """The messages that a process keeps in quick succession share Celery's look-ups."""
         if (now := time.monotonic()) - self._settings[0] > _MAX_AGE:
-            self._settings = now, {}
+            self._settings = now, compat.KnownSettings(self._app.conf)
         return self._settings[1]
 
     def _overridden(self, name: str) -> Task | None:

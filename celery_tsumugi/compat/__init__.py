@@ -71,7 +71,7 @@ from celery_tsumugi.compat.requests import (
     log_received,
     raising_module,
 )
-from celery_tsumugi.compat.settings import known_settings
+from celery_tsumugi.compat.settings import KnownSettings, known_settings
 from celery_tsumugi.compat.signals import set_signal_handler
 from celery_tsumugi.compat.tasks import (
     TaskFunction,
@@ -100,6 +100,7 @@ from celery_tsumugi.compat.tracers import (
 
 __all__ = [
     "CanvasRecorder",
+    "KnownSettings",
     "Request",
     "TaskFunction",
     "Tracer",

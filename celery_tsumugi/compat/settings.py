@@ -13,8 +13,26 @@ from celery.app.utils import Settings
 
 _READ_BY_EACH_CALL = "task_send_sent_event", "task_repr_maxlevels", "broker_pool_acquire_timeout"
 
-# While a node's message is made: its app's `conf`, and the values that need no look-up.
-known_settings: ContextVar[tuple[Any, dict[str, Any]]] = ContextVar("tsumugi_known_settings")
+
+class KnownSettings:
+    """Remembers what Celery has looked up in one app's ``conf``, until that is written to."""
+
+    def __init__(self, conf: Settings) -> None:
+        self.conf = conf
+        self._known: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+
+    def get(self, name: str) -> Any:
+        # They are replaced as a pair, since threads share them.
+        changes, values = self._known
+        if changes != self.conf.changes:
+            changes, values = self._known = dict(self.conf.changes), {}
+        if name not in values:
+            values[name] = self.conf.__getattr__(name)
+        return values[name]
+
+
+# It is set while a node's message is made.
+known_settings: ContextVar[KnownSettings | None] = ContextVar("tsumugi_settings", default=None)
 
 
 def patch(is_recording: Callable[[], bool]) -> None:
@@ -25,10 +43,6 @@ def patch(is_recording: Callable[[], bool]) -> None:
     )
 
 
-def _setting(name: str, conf: Any) -> Any:
-    owner, known = known_settings.get((None, {}))
-    if owner is not conf:
-        return conf.__getattr__(name)
-    if name not in known:
-        known[name] = conf.__getattr__(name)
-    return known[name]
+def _setting(name: str, conf: Settings) -> Any:
+    known = known_settings.get()
+    return known.get(name) if known and known.conf is conf else conf.__getattr__(name)

@@ -1,7 +1,7 @@
 """How a process sends to a Redis broker."""
 
 from contextlib import ExitStack
-from types import SimpleNamespace
+from functools import partial
 from unittest import mock
 from uuid import UUID
 
@@ -147,22 +147,48 @@ def test_an_app_that_has_yet_to_send_is_not_asked_twice(connect):
     assert (names.count("task"), run.node("main").state) == (1, "QUEUED")
 
 
-def test_kept_messages_share_settings_only_briefly_and_only_within_their_app(connect, monkeypatch):
-    tsumugi, other, seen = connect(), connect(task_send_sent_event=True), []
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(publisher, "time", clock)
-    entries = [Entry("run", "node", "dispatch", "", "")]
+def settings_seen(tsumugi, app, after_each):
+    """Keeps some messages. Gives the app's `task_send_sent_event` as a handler saw it each time."""
+    entries, seen = [Entry("run", "node", "dispatch", "", "")], []
     message = Message("task", "celery", "[[1],{},[]]", None, entries, task_id="id")
 
     def look(**_):
-        seen.append((tsumugi.app.conf.task_send_sent_event, other.app.conf.task_send_sent_event))
+        seen.append(app.conf.task_send_sent_event)
 
     signals.before_task_publish.connect(look)
     try:
-        for now in 1, 1.05, 1.2:  # noqa: B007
+        for act in after_each:
             assert tsumugi._cluster.scheduler.publisher.keep(message)
-            tsumugi.app.conf.task_send_sent_event = True
-            assert tsumugi.app.conf.task_send_sent_event
+            act()
     finally:
         signals.before_task_publish.disconnect(look)
-    assert seen == [(False, True), (False, True), (True, True)]
+    return seen
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = mock.Mock(**{"monotonic.return_value": 1})
+    monkeypatch.setattr(publisher, "time", clock)
+    return clock.monotonic
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_kept_message_follows_a_change_of_the_conf_at_once(connect):
+    tsumugi = connect()
+    conf = tsumugi.app.conf
+    changes = [partial(conf.update, task_send_sent_event=value) for value in (True, False, False)]
+    assert settings_seen(tsumugi, tsumugi.app, changes) == [False, True, False]
+
+
+def test_a_change_at_the_source_of_the_settings_is_followed_soon(connect, clock):
+    tsumugi, source = connect(), {}
+    assert not tsumugi.app.conf.task_send_sent_event
+    tsumugi.app.conf.add_defaults(source)
+    change = partial(source.update, task_send_sent_event=True)
+    wait = partial(clock.configure_mock, return_value=1.2)
+    assert settings_seen(tsumugi, tsumugi.app, [change, wait, wait]) == [False, False, True]
+
+
+def test_another_app_keeps_its_own_settings(connect):
+    tsumugi, other = connect(), connect(task_send_sent_event=True)
+    assert settings_seen(tsumugi, other.app, [lambda: None]) == [True]
