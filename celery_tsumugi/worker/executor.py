@@ -114,7 +114,8 @@ class Delivery:
         if self._scratchpad:
             self._scratchpad.note.wipe()
             self._scratchpad.hand.wipe()
-        if self._has_sent_own_end:
+        # A node that has given way and was sent again will end under the same task id.
+        if self._has_sent_own_end or (self._work.hand.is_carried and self._work.holds_own):
             return compat.trace_result(AlreadyReported(), states.IGNORED)
         if self._own is None:
             return compat.trace_result(NotNeeded(), states.IGNORED)
@@ -284,8 +285,7 @@ class Delivery:
 
     def _send_end_event(self, attempt: Attempt, traced: Traced) -> None:
         observing.send_end_event(self._claimant.hostname, attempt, traced)
-        is_own = attempt.node.ref[1:] == self._work.entries[0][:2]
-        self._has_sent_own_end |= is_own
+        self._has_sent_own_end |= attempt.node.ref[1:] == self._work.entries[0][:2]
 
     def _with_callbacks(self, commit: Callable[[A], T], argument: A) -> T:
         """Makes a commit that may claim callbacks."""

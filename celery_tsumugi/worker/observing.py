@@ -44,7 +44,7 @@ def tag_log_records() -> None:
 
 
 class AlreadyReported(Ignore):  # type: ignore[misc]
-    """For the main process: the pool has sent the event for the end of the message's task."""
+    """For the main process: the event for the end of the message's task is sent elsewhere."""
 
 
 def announce_start(

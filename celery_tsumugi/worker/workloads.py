@@ -37,6 +37,12 @@ class Workload:
         """Whether the first node to run has been claimed in place of the message's own."""
         return not self.hand.node and self.entries[0] in self.unclaimed
 
+    @property
+    def holds_own(self) -> bool:
+        """Whether the message's own node is still waiting here."""
+        own = self.entries[0]
+        return own in self.unclaimed or any(node.ref[1:] == own[:2] for node in self.claimed)
+
     def is_of_message(self, node: NodeRecord) -> bool:
         return (ids := (node.run.id, node.id)) in self._later or ids == self.entries[0][:2]
 
@@ -49,7 +55,7 @@ class Workload:
         return claim
 
     def _beside_message(self, kept: Sequence[Entry]) -> list[Sequence[str]]:
-        """The message's own entry is among them if it has given way."""
+        """Lists what waits here, apart from the message's later entries."""
         waiting = (entry for entry in self.unclaimed if entry[:2] not in self._later)
         return [tuple(delivery.to_hand_back(entry)) for entry in (*kept, *waiting)]
 

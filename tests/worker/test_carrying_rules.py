@@ -362,3 +362,15 @@ def test_monitors_hear_once_of_the_end_of_a_message_that_has_carried_others(rig,
     assert ended == [node.task_id for node in run.children("each")][is_stale:]
     # For `NotNeeded` the main process sends the event.
     assert type(error) is (NotNeeded if is_stale else AlreadyReported)
+
+
+def test_monitors_hear_of_no_end_of_a_node_that_has_given_way_and_is_sent_again(rig):
+    @rig.task
+    def slow():
+        rig.clock.now += 1
+
+    plain, urgent, rig.has_events = rig.start(slow), rig.start(slow, priority=1), True
+    error = compat.error_in(rig.deliver())
+    assert (plain.node("main").state, urgent.node("main").state) == ("QUEUED", "COMPLETED")
+    assert plain.node("main").task_id not in [task_id for _, task_id in rig.broker.events]
+    assert type(error) is AlreadyReported
