@@ -32,7 +32,7 @@ class Records:
         return loaded[0]
 
     def parse_run(self, run_id: str, text: str) -> RunRecord:
-        run = RunRecord(**RunRecord.parse(text))
+        run = RunRecord.unpack(text)
         if (shape := self._shapes.get(run.version)) is None:
             shape = Shape.parse(self._data.peek(keys.shape(run.version)))
             self._shapes[run.version] = shape

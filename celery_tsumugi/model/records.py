@@ -14,7 +14,7 @@ from celery_tsumugi.model.shape import CONTAINERS, ON_FAILURE, Kind, NodeShape, 
 from celery_tsumugi.model.states import FAILED, FINISHED, RUN_FINISHED, RunState
 
 CANCELLED = "the run was cancelled"
-STOP_SCAN = "stop"
+RELEASE_SCAN, STOP_SCAN = "release", "stop"
 
 
 class Attempt(NamedTuple):

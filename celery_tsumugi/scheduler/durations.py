@@ -17,9 +17,10 @@ _LONGEST = 1.0
 # What a node costs beside its body, and about how long the nodes of one message should take.
 _OVERHEAD = 0.0007
 _MESSAGE_SECONDS = 0.05
-# Where no process is idle, up to this many slower nodes share a message, if the last of them would
-# begin within that time. More would save little.
-_FEW, _LAST_BEGINS = 8, 0.08
+# While no process is idle, up to this many slower nodes share a message. More would save little.
+_FEW = 8
+# The last of them should begin within this time.
+_LAST_BEGINS = 0.08
 
 
 class Durations:
@@ -40,7 +41,7 @@ class Durations:
         """How many nodes may share a message: at any time, and while all processes have work."""
         seconds = self.expected(task)
         usual = int(_MESSAGE_SECONDS / seconds) or 1
-        return usual, usual if usual >= _FEW else min(1 + int(_LAST_BEGINS / seconds), _FEW)
+        return usual, max(usual, min(1 + int(_LAST_BEGINS / seconds), _FEW))
 
     def rule_out(self, task: str) -> None:
         """From now on, each node of the task needs a message of its own."""

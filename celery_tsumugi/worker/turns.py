@@ -27,9 +27,10 @@ TURN = 0.1
 SLACK = 0.3
 # The most that nodes should keep another waiting, which an idle process could have run.
 HOLD = 0.01
-# A body that takes longer, and this many times as long as was expected, is taken as a sign that
-# the nodes which wait for it will too.
-SLOW, _SURPRISE = 0.025, 4
+# A body that takes longer is taken as a sign that the nodes which wait for it will too.
+SLOW = 0.025
+# That is unless it has taken at most this many times as long as was expected.
+_SURPRISE = 4
 
 
 class Turn:
@@ -56,11 +57,8 @@ class Turn:
         if self._last:
             recycling.count_extra_task()
         self._last = node
-        if (
-            others_wait
-            and seconds > SLOW
-            and not (node.is_batched or self._is_usual(node, seconds))
-        ):
+        is_slow = seconds > SLOW and not self._is_usual(node, seconds)
+        if others_wait and is_slow and not node.is_batched:
             self.has_met_slow_body = True
             self.end()
         if self._worker.is_automatic:

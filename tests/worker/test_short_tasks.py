@@ -1,6 +1,7 @@
 """Nodes that ride on another's message with no option, because their tasks are short."""
 
 import pytest
+from celery import group
 
 from celery_tsumugi import Args, context
 from celery_tsumugi.model import keys
@@ -123,6 +124,23 @@ def test_slower_children_go_in_pairs_until_few_are_left(rig, timed):
 @pytest.mark.parametrize(("count", "capacity"), [(100, 8), (200, 120)])
 def test_they_go_alone_if_a_process_might_be_idle_meanwhile(rig, timed, count, capacity):
     assert set(fan_out_of_50_ms(rig, timed, count, capacity)) == {1}
+
+
+def test_the_few_members_that_a_resume_runs_go_alone(rig):
+    failing = {0, 1}
+
+    @rig.task
+    def member(number):
+        rig.clock.now += 0.05
+        assert number not in failing
+
+    rig.is_automatic = True
+    rig.commit(lambda draft: draft.counters.add(keys.CAPACITY, 8))
+    run = rig.tsumugi.start(group(member.s(number).set(queue="celery") for number in range(300)))
+    assert max(map(len, sent(rig))) == 2
+    failing.clear()
+    run.resume()
+    assert list(map(len, sent(rig))) == [1, 1]
 
 
 @pytest.mark.parametrize(("seconds", "messages"), [(0, [["top"]]), (0.03, [["top"], ["r"]])])

@@ -22,7 +22,7 @@ from celery_tsumugi.engine.nodes import assignments, deadlines, redo, transition
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.jobs import Job
-from celery_tsumugi.model.records import STOP_SCAN, NodeRecord
+from celery_tsumugi.model.records import RELEASE_SCAN, STOP_SCAN, NodeRecord
 from celery_tsumugi.model.shape import CONTAINERS, Kind
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.model.transaction import PAGE, Range, Size
@@ -35,7 +35,7 @@ _NO_MORE_ALARMS = 2**40
 
 # The scans: over new children, over failed ones after a resume, and over all after an abort or
 # after one failure too many.
-_RELEASE, _RETRY, _STOP, _GIVE_UP = "release", "revive", STOP_SCAN, "give up"
+_RELEASE, _RETRY, _STOP, _GIVE_UP = RELEASE_SCAN, "revive", STOP_SCAN, "give up"
 
 
 def seal(draft: Draft, node: NodeRecord, count: int) -> None:

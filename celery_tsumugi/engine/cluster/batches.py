@@ -8,7 +8,7 @@ from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.options import Options
-from celery_tsumugi.model.records import NodeRecord
+from celery_tsumugi.model.records import RELEASE_SCAN, NodeRecord
 
 # The broker or a worker's main process acts on these. Celery revokes by stamps there.
 _NEED_A_MESSAGE = frozenset({"expires", "routing_key", "exchange", "stamped_headers"})
@@ -25,17 +25,17 @@ def size(draft: Draft, node: NodeRecord, options: Options) -> int:
     is_ordinary = not (options.priority or node.stalls or node.is_redelivered)
     if most == 1 or not (is_ordinary and may_skip_broker(draft, node, options)):
         return 1
-    return usual if usual >= most else max(usual, min(most, _share(draft, node)))
+    return usual if usual == most else max(usual, min(most, _share(draft, node)))
 
 
 def _share(draft: Draft, child: NodeRecord) -> int:
     """Divides the later siblings among all the messages that workers can hold.
 
-    So batches shrink towards the end, and no process is idle while a child waits in one. Only the
-    commit that releases the child has its parent at hand; a child that is sent again has no share.
+    So batches shrink towards the end, and no process is idle while a child waits in one. A child
+    has a share only when it is first released, since later its siblings may all have ended.
     """
     parent = draft.records.loaded(child.run, child.parent_id or "")
-    if not (parent and parent.window):
+    if not (parent and parent.window and parent.scan == RELEASE_SCAN):
         return 0
     held = draft.counters.value(keys.CAPACITY, exact=False)
     return (parent.children - child.index) // held if held > 0 else 0
