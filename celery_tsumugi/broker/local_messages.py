@@ -3,6 +3,7 @@
 It follows what a broker and Celery's ``Request`` do, so that a task cannot tell the difference.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from celery import Celery
@@ -19,6 +20,12 @@ _NOT_PROPERTIES = frozenset(
     """compression confirm_timeout declare exchange headers immediate mandatory retry retry_policy
     routing_key serializer timeout""".split()  # noqa: SIM905
 )
+# AMQP drops any others.
+_OF_AMQP = frozenset(
+    """app_id application_headers cluster_id content_encoding content_type correlation_id
+    delivery_mode expiration message_id priority reply_to timestamp type user_id""".split()  # noqa: SIM905
+)
+_OF_TRANSPORT = frozenset({"body_encoding", "content_encoding", "content_type", "delivery_tag"})
 
 
 def received(app: Celery, message: Message, made: Publication) -> Kept:
@@ -30,6 +37,7 @@ def received(app: Celery, message: Message, made: Publication) -> Kept:
             request[name] = json.loads(json.dumps(request[name]))
     properties = {k: options[k] for k in options.keys() - _NOT_PROPERTIES if options[k] is not None}
     properties.setdefault("priority", 0)
+    properties["application_headers"] = options["headers"]
     exchange, routing_key = destinations.address(options)
     request.update(
         embed,
@@ -48,6 +56,20 @@ def received(app: Celery, message: Message, made: Publication) -> Kept:
         destinations.of(app, message.queue, options).destination.queue if exchange else routing_key
     )
     return Kept(kwargs, request, queue)
+
+
+def add_delivery(request: dict[str, Any], carrier: Mapping[str, Any]) -> None:
+    """Adds what a transport and a worker add, as they have to the message that did come."""
+    request["hostname"] = carrier.get("hostname") or ""
+    if (own := request.get("properties")) and (theirs := carrier.get("properties")):
+        for name in _OF_TRANSPORT.intersection(theirs):
+            own[name] = theirs[name]
+        if "application_headers" in theirs:
+            request["properties"] = {name: own[name] for name in _OF_AMQP.intersection(own)}
+        else:
+            del own["application_headers"]
+            way = request["delivery_info"]
+            own["delivery_info"] = {"exchange": way["exchange"], "routing_key": way["routing_key"]}
 
 
 def without_broker(message: Message) -> Kept:

@@ -19,7 +19,7 @@ from celery import Task, states
 from celery_tsumugi import compat, telemetry
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.body.execution import NotNeeded
-from celery_tsumugi.broker import isolation, message_format
+from celery_tsumugi.broker import isolation, local_messages, message_format
 from celery_tsumugi.engine.cluster import delivery, messages
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import attempts, claims
@@ -142,7 +142,7 @@ class Delivery:
             # Celery would tell of its end only when the turn is over.
             self._send_end_event(*self._own)
         task_id = self._task_id if is_own and not node.role else node.task_id
-        if not work.begin(node, task_id, is_own=is_own):
+        if not work.begin(node, task_id, message, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
             self._turn.end()
         attempt = Attempt(self._registry, self._session, node, self._tasks[node.task], task_id)
@@ -278,7 +278,7 @@ class Delivery:
         message = messages.for_node(scheduler.definitions, node, payload)
         if (kept := scheduler.publisher.keep(message)) is None:
             return None
-        kept.request["hostname"] = self._claimant.hostname
+        local_messages.add_delivery(kept.request, self._message.request)
         # A more urgent node uses the message of its like, which has passed Celery's limits.
         fits = work.has_given_way or turn.admits(node, kept, has_travelled=work.is_of_message(node))
         return kept if fits and turn.may_start(node, message.task_id) else None

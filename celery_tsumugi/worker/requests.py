@@ -140,12 +140,13 @@ class NodeRequest(compat.Request):
         return Hand(self.dispatch_ids[0]), 0
 
     def info(self, safe: bool = False) -> dict[str, Any]:
-        """``inspect active`` shows the node that is running."""
-        info: dict[str, Any] = super().info(safe)
+        """``inspect`` shows the node that is running. Only its arguments' reprs are at hand."""
+        info: dict[str, Any] = super().info(safe or self._is_node)
         hand, seconds = self.hand() if self.entries else (None, 0)
         if hand and hand.is_carried:
             info |= {"id": hand.task_id, "name": hand.task, "type": hand.task}
-            info |= {"args": [], "kwargs": {}, "time_start": time.time() - seconds}
+            info |= {"args": hand.reprs[0], "kwargs": hand.reprs[1]}
+            info["time_start"] = time.time() - seconds
         return info
 
     def terminate(self, pool: Any, signal: Any = None) -> None:

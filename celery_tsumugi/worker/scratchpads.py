@@ -64,6 +64,8 @@ class Hand(NamedTuple):
     # The node that it is claiming now, and those that it has kept for later.
     next_node: str = ""
     kept: Sequence[Sequence[str]] = ()
+    # The beginnings of the `argsrepr` and the `kwargsrepr` of the node that it began last.
+    reprs: Sequence[str] = ("", "")
 
     @property
     def claimed(self) -> list[Ref]:

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.nodes.claims import Claim
-from celery_tsumugi.model.messages import Entry
+from celery_tsumugi.model.messages import Entry, Kept
 from celery_tsumugi.model.outcomes import Outcome, Succeeded
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.worker.scratchpads import Hand, Scratchpad
 
 # A larger result is stored at once, so that no commit grows large.
 _LARGEST_HELD = 2**14
+# Two of them must fit on the scratchpad, in any script.
+_LONGEST_REPR = 512
 
 
 class Workload:
@@ -68,11 +70,12 @@ class Workload:
             self.claimed += filter(None, (claim.node, *claim.along))
         return self.claimed.popleft() if self.claimed else None
 
-    def begin(self, node: NodeRecord, task_id: str, *, is_own: bool) -> bool:
+    def begin(self, node: NodeRecord, task_id: str, message: Kept, *, is_own: bool) -> bool:
         """Returns False if the main process cannot be told."""
         names = node.ref.name, node.token or "", node.task, task_id
-        hand = self.hand
-        return self._write(Hand(hand.dispatch_id, *names, not is_own, "", hand.kept))
+        hand, header = self.hand, message.request.get
+        reprs = str(header("argsrepr"))[:_LONGEST_REPR], str(header("kwargsrepr"))[:_LONGEST_REPR]
+        return self._write(Hand(hand.dispatch_id, *names, not is_own, "", hand.kept, reprs))
 
     def hold_back(self, node: NodeRecord, outcome: Outcome) -> bool:
         """Keeps a plain success for a later commit, if more claimed nodes are waiting."""

@@ -66,7 +66,8 @@ second = app.task(name="second")(_nothing)
 @app.task(name="routed", bind=True)
 def routed(self, _=None):
     fields = "id", "task", "made_for", "route", "argsrepr", "root_id", "hostname", "delivery_info"
-    return {name: self.request.get(name) for name in (*fields, "timelimit", "headers", "reply_to")}
+    seen = {name: self.request.get(name) for name in (*fields, "timelimit", "headers", "reply_to")}
+    return seen | {"properties": sorted(self.request.properties)}
 
 
 @app.task(name="acts")

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from celery import chain, chord
 
+from celery_tsumugi import Args
 from tests.support.cluster import reaches, settle, states, task_events
 from tests.support.servers import eventually
 
@@ -138,7 +139,7 @@ def test_monitors_see_each_node_once_and_in_time(c):
 
         eventually(lambda: seen()[0, "task-succeeded"] and seen()[2, "task-started"])
         [[active]] = c.app.control.inspect(timeout=60, limit=1).active().values()
-        assert (active["id"], active["name"]) == (ids[2], "acts")
+        assert (active["id"], active["name"], active["args"]) == (ids[2], "acts", "('watched',)")
         [known] = c.app.control.inspect(timeout=60, limit=1).query_task(ids[2]).values()
         assert known[ids[2]][0] == "active"
         c.kit.open("watched")
@@ -152,6 +153,15 @@ def test_monitors_see_each_node_once_and_in_time(c):
     details = {(e["uuid"], e["type"]): e for e in events if "uuid" in e}
     assert details[ids[0], "task-succeeded"]["result"] == "7"
     assert details[ids[2], "task-received"]["args"] == "('watched',)"
+
+
+def test_inspect_shows_the_arguments_of_a_messages_own_node_and_no_records(c):
+    run = c.tsumugi.start(c.acts, Args("inspected"))
+    is_in(c, run, "main")
+    [[active]] = c.app.control.inspect(timeout=60, limit=1).active().values()
+    c.kit.open("inspected")
+    run.wait(60)
+    assert (active["args"], active["kwargs"]) == ("('inspected',)", "{}")
 
 
 def revoke(c, task_id, **options):
