@@ -6,6 +6,7 @@ several names: ours, the word for its attempt or its state, and the exception th
 
 import json
 import re
+from collections.abc import Iterable
 
 from celery_tsumugi.broker import backend_states
 from celery_tsumugi.engine.canvas import failures
@@ -28,15 +29,16 @@ _BEGINNINGS = {
     REVOKED: "revoked",
     CANCELLED: "cancelled",
 }
+_TIMED_OUT = "timed out", "timeout"
 _OTHER_NAMES = {
-    "worker lost": ("WorkerLostError", "lost", "stalled", "STALLED"),
-    "expired": ("TaskRevokedError", "REVOKED"),
-    "revoked": ("TaskRevokedError", "REVOKED", "CANCELLED"),
-    "cancelled": ("CANCELLED",),
-    "AttemptTimeoutError": ("timed out",),
-    "EventTimeoutError": ("timed out",),
-    "TimeLimitExceeded": ("timed out",),
-    "SoftTimeLimitExceeded": ("timed out",),
+    "worker lost": ("WorkerLostError", "lost", "stalled"),
+    # Celery's state for it is REVOKED, but a resume of the revoked runs must not take these too.
+    "expired": ("TaskRevokedError",),
+    "revoked": ("TaskRevokedError", "cancelled"),
+    "AttemptTimeoutError": _TIMED_OUT,
+    "EventTimeoutError": _TIMED_OUT,
+    "TimeLimitExceeded": _TIMED_OUT,
+    "SoftTimeLimitExceeded": _TIMED_OUT,
 }
 # A canvas may raise these whatever its error's type. Only they cost further reads.
 _IN_BACKEND = "ChordError", "TaskRevokedError", "TsumugiError"
@@ -58,11 +60,19 @@ def matches(draft: Draft, run: RunRecord, given: str) -> bool:
         return False
     # A traceback shows a class with its module, which is not stored.
     name = given.rpartition(".")[2]
-    if kind in (given, name) or name in _OTHER_NAMES.get(kind, ()):
+    if _is_among(given, [kind]) or _is_among(name, [kind, *_OTHER_NAMES.get(kind, ())]):
         return True
-    if (cause := _CAUSE_OF_LOSS.match(run.error.message)) and cause[1] == name:
+    if (cause := _CAUSE_OF_LOSS.match(run.error.message)) and _is_among(name, [cause[1]]):
         return True
-    return name in _IN_BACKEND and name in _in_backend(draft, run)
+    return _is_among(name, _IN_BACKEND) and _is_among(name, _in_backend(draft, run))
+
+
+def _is_among(name: str, names: Iterable[str]) -> bool:
+    return _folded(name) in map(_folded, names)
+
+
+def _folded(name: str) -> str:
+    return name.casefold().replace("_", " ")
 
 
 def _in_backend(draft: Draft, run: RunRecord) -> list[str]:

@@ -25,7 +25,7 @@ _LEVELS = 16
 
 _DESCRIPTIONS: dict[Work, str] = {
     "complete": "is marked as completed, and does not run",
-    "retry": "runs again, and keeps any steps that have finished",
+    "retry": "runs again",
     "retry children": "runs {children} again, and keeps the others",
     "retry as is": "runs {children} again with their old arguments, not the new input",
     "redo": "runs again from nothing",
@@ -44,6 +44,8 @@ class _Part:
     # How many of its children run, if that is known, and those of them that were read.
     count: int | None = None
     parts: list["_Part"] = field(default_factory=list)
+    # It is a workflow that has stored some.
+    has_steps: bool = False
 
     @property
     def runs_others(self) -> bool:
@@ -61,6 +63,29 @@ def describe(work: Work, children: int | None) -> str:
         return "runs no child again, and goes on with the results that they have"
     some = "its failed children" if children is None else f"{children:,} of its children"
     return _DESCRIPTIONS[work].format(children=some)
+
+
+def _words(part: _Part, is_top: bool) -> str:
+    """A canvas has steps and members, where other nodes have children."""
+    node, work, count = part.node, part.work, part.count
+    if not is_top and (work == "decide" or (node.upstream_failed and work != "redo")):
+        return _UNREACHED
+    if work == "retry" and node.kind is Kind.SUBFLOW:
+        return "runs again, and keeps what has finished"
+    if work == "retry" and part.has_steps:
+        return "runs again, and keeps the steps that have finished"
+    if node.kind not in CONTAINERS or not _goes_to_children(work):
+        return describe(work, count)
+    if count == 0:
+        return "runs no task again, and goes on with the results that it has"
+    if count is None:
+        words = "goes on from where it has failed"
+    elif node.kind is Kind.CHAIN:
+        words = f"goes on from {node.child_id(node.children - count)}"
+    else:
+        members = "members" if node.children > 1 else "member"
+        words = f"runs {count:,} of its {node.children:,} {members} again"
+    return words + (" with its old arguments, not the new input" if work == "retry as is" else "")
 
 
 def planned_nodes(
@@ -91,13 +116,15 @@ def _goes_to_children(work: Work) -> bool:
 
 
 def _listed(part: _Part, *, is_top: bool = False) -> Iterator[PlannedNode]:
-    """Below the top, a node that runs only others is listed if some of those are not."""
+    """Below the top, a node that runs only others is listed if some of those are not.
+
+    So is a failed group, to say how many of its members run.
+    """
     node, parts = part.node, [child for child in part.parts if child.count != 0]
     is_cut = part.runs_others and len(parts) < (part.count or 0)
-    if is_top or is_cut or not part.runs_others:
-        is_step = part.work == "decide" and not is_top
-        words = _UNREACHED if is_step else describe(part.work, part.count)
-        words += "; not all are listed" if is_cut else ""
+    is_counted = node.has_failed_members and _goes_to_children(part.work)
+    if is_top or is_cut or is_counted or not part.runs_others:
+        words = _words(part, is_top) + ("; not all are listed" if is_cut else "")
         yield PlannedNode(part.id, part.work, words, node.task or None)
     for child in parts:
         yield from _listed(child)
@@ -109,6 +136,9 @@ class _Reader:
 
     def count(self, part: _Part) -> None:
         node = part.node
+        if part.work == "retry" and node.kind is Kind.TASK:
+            first_step = keys.step(node.run.id, node.id, node.step_generation, 0)
+            part.has_steps = self._draft.data.peek(first_step) is not None
         if part.runs_others and (part.work == "redo" or node.upstream_failed):
             part.count = node.children
         elif _goes_to_children(part.work):

@@ -109,20 +109,23 @@ class RunReader:
         parent: str | None = None,
         *,
         failed: bool = False,
+        cancelled: bool = False,
         after: str | None = None,
         limit: int = _PAGE,
         detail: Detail = "own",
     ) -> list[NodeStatus]:
-        """A page of a node's children, or of the declared nodes. ``after`` is a node's id."""
+        """A page of a node's children, or of the declared nodes. ``after`` is a node's id.
+
+        ``failed`` and ``cancelled`` leave out all other children.
+        """
         with refusing(InvalidInputError):
             check_count(limit, "limit", most=MAX_PAGE)
-            if failed and parent is None:
-                raise ValueError("failed=True needs a parent")
+            if (failed or cancelled) and parent is None:
+                raise ValueError(f"{'failed' if failed else 'cancelled'}=True needs a parent")
         if parent is not None:
             parent, after = self._stored_id(parent), after and self._stored_id(after)
-            return self._statuses(
-                self._runtime.read(partial(self._child_ids, parent, failed, after, limit)), detail
-            )
+            read = partial(self._child_ids, parent, failed, cancelled, after, limit)
+            return self._statuses(self._runtime.read(read), detail)
         ids = [node.id for node in self.graph]
         if after is not None and after not in ids:
             raise NodeNotFoundError(f"run {self.id!r} has no declared node {after!r}")
@@ -168,14 +171,25 @@ class RunReader:
         )
 
     def _child_ids(
-        self, parent: str, only_failed: bool, after: str | None, limit: int, draft: Draft
+        self,
+        parent: str,
+        only_failed: bool,
+        cancelled: bool,
+        after: str | None,
+        limit: int,
+        draft: Draft,
     ) -> list[str]:
         if not f"{parent}{after}".isprintable():
             return []
         key = keys.children(self.id, parent)
         if (index := -1 if after is None else draft.data.peek(Member(key, after))) is None:
             return []
-        if only_failed:
+        if cancelled:
+            # The set of the failed ones holds both kinds.
+            key = (keys.failed_children if only_failed else keys.cancelled_children)(
+                self.id, parent
+            )
+        elif only_failed:
             return failed.page(draft, self.id, parent, index, limit)
         return [name for name, _ in draft.data.peek(Range(key, limit, index))]
 

@@ -27,6 +27,8 @@ from celery_tsumugi.plain import parse_json
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+ERROR_TYPES_HINT = "`summary` lists the commonest error types of each flow."
+
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RUNS_SEARCHED = 200
 _MAX_TIMEOUT = 10**9

@@ -90,7 +90,7 @@ def cancel(
     help="Mark a failed or stalled node as completed, with this result. It may be repeated.",
 )
 @click.option("--input", "given", metavar=_VALUE, help="Replace the run's input.")
-@click.option("--dry-run", is_flag=True, help="Only list the nodes that would run.")
+@click.option("--dry-run", is_flag=True, help="For one run: only list the nodes that would run.")
 @_wait_option
 @timeout_option
 def resume(
@@ -107,8 +107,13 @@ def resume(
     """Resume a failed run or all that match, keeping what has completed."""
     _check_timeout(wait, timeout)
     if (run := many.one_run(run_id, filters)) is None:
-        if complete or given is not None or dry_run or wait:
-            raise Refusal("--complete, --input, --dry-run and --wait are for one run; give its id")
+        if dry_run:
+            raise Refusal(
+                "--dry-run is for one run; give its id. `runs --state failed` with the same "
+                "filters lists the runs that match."
+            )
+        if complete or given is not None or wait:
+            raise Refusal("--complete, --input and --wait are for one run; give its id")
         many.act("Resume", filters, yes, partial(Selection.resume, from_node=from_node))
         return
     results = {n: read_json(text, f"--complete {n}") for n, text in (complete or {}).items()}

@@ -7,7 +7,13 @@ from rich.text import Text
 
 from celery_tsumugi import Flow, FlowSummary, RunStatus, Workflow
 from celery_tsumugi.cli import output
-from celery_tsumugi.cli.arguments import check_flow_name, filter_options, find_flow, load_tsumugi
+from celery_tsumugi.cli.arguments import (
+    ERROR_TYPES_HINT,
+    check_flow_name,
+    filter_options,
+    find_flow,
+    load_tsumugi,
+)
 from celery_tsumugi.cli.output import clock, json_option
 
 
@@ -72,6 +78,8 @@ def runs(as_json: bool, **filters: Any) -> None:
         output.say(f"For older runs, add --before {page.next}")
     elif not page.runs:
         output.say("No runs.")
+    if filters["error_type"] and not page.runs:
+        output.say(ERROR_TYPES_HINT)
 
 
 def _run_row(run: RunStatus) -> tuple[Text | str, ...]:

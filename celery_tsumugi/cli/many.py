@@ -7,7 +7,14 @@ from typing import Any
 import click
 
 from celery_tsumugi import Progress, Run, Selection
-from celery_tsumugi.cli.arguments import F, check_flow_name, filter_options, find_run, load_tsumugi
+from celery_tsumugi.cli.arguments import (
+    ERROR_TYPES_HINT,
+    F,
+    check_flow_name,
+    filter_options,
+    find_run,
+    load_tsumugi,
+)
 from celery_tsumugi.cli.exits import Exit, Refusal
 from celery_tsumugi.cli.output import counted, say
 
@@ -39,6 +46,8 @@ def act(verb: str, filters: Mapping[str, Any], yes: bool, piece: Callable[..., P
     if not total:
         check_flow_name(tsumugi, filters["flow"])
         say("No runs match.")
+        if filters["error_type"]:
+            say(ERROR_TYPES_HINT)
         return
     say(f"{counted(total, 'run matches', 'runs match')}.")
     if not (yes or _is_confirmed(f"{verb} {'it' if total == 1 else 'them'}?")):

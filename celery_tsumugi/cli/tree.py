@@ -34,7 +34,7 @@ _ROUTINE = (NodeState.COMPLETED, NodeState.SKIPPED, NodeState.PENDING)
 _DECLARED = 200
 # Children, and the nodes of subflows, over the whole run.
 _DESCENDANTS = 100
-# A node with more children than this shows only some failed ones.
+# A node with more children than this shows only some failed or cancelled ones.
 _ALL_SHOWN = 8
 _FAILED = 5
 _DEPTH = 4
@@ -106,7 +106,7 @@ class _Reader:
     def _box(self, run: Run[Any], box: Box, depth: int) -> tuple[Box, Branch]:
         if box.node.kind is Kind.TASK and box.state is NodeState.RUNNING:
             return replace(box, node=self._detailed(run, box.node)), Branch()
-        is_open = box.node.kind is Kind.GROUP and box.counts.get("failed")
+        is_open = box.node.kind is Kind.GROUP and _has_broken(box)
         return box, self._children(run, box.node, depth + 1, []) if is_open else Branch()
 
     def _detailed(self, run: Run[Any], node: NodeStatus) -> NodeStatus:
@@ -128,6 +128,8 @@ class _Reader:
                 failed = node.children > _ALL_SHOWN
                 limit = min(_FAILED if failed else _ALL_SHOWN, self._rows)
                 nodes = run.children(node.id, failed=failed, limit=limit, detail="none")
+                if failed and node.cancelled_children and (room := limit - len(nodes)):
+                    nodes += run.children(node.id, cancelled=True, limit=room, detail="none")
                 rest = [n for n in nodes if not any(d.startswith(f"{n.id}:") for d in drawn)]
                 self._rows -= len(rest)
                 return self.branch(run, rest, node.children - len(nodes) + len(rest), depth)
@@ -138,6 +140,10 @@ class _Reader:
                     self._rows -= len(nodes)
                     return self.branch(child, nodes, len(child.graph), depth)
         return Branch()
+
+
+def _has_broken(box: Box) -> bool:
+    return bool(box.counts.get("failed") or box.counts.get("cancelled"))
 
 
 class _Row(NamedTuple):
@@ -206,7 +212,7 @@ def _rows(branch: Branch, steps: list[StepStatus], indent: str, running: str) ->
         if box is shown:
             name.append(f" {first_line(title_of(box), 40)}")
         time = Text("" if is_part else elapsed(node), "dim")
-        routine = box.state in _ROUTINE and not box.counts.get("failed")
+        routine = box.state in _ROUTINE and not _has_broken(box)
         notes = [*_counts(box), *(() if is_part else _notes(node, has_bar=bool(box.counts)))]
         notes += [Text(_sources(box.after), "dim")] if box.after else []
         yield _Row((name, output.state_of(box), time, Text("  ").join(notes)), routine)

@@ -93,9 +93,11 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page | HttpResponse
         with suppress(NodeNotFoundError):
             child = run.node(f"{node.id}:{key.removeprefix(f'{node.id}:')}", detail="none")
             return HttpResponseRedirect(link(request, "run_node", run.id, child.id))
-    # Among many children, the failed ones are what the operator has come for.
-    failed = bool(node.failed_children) and request.GET.get("show") != "all"
-    children, more = _children(run, node.id, request.GET.get("after"), CHILDREN, failed)
+    # Among many children, the operator has come for the failed ones, or else the cancelled.
+    show = request.GET.get("show")
+    failed = bool(node.failed_children) and show not in ("all", "cancelled")
+    cancelled = bool(node.cancelled_children) and not failed and show != "all"
+    children, more = _children(run, node.id, request.GET.get("after"), CHILDREN, failed, cancelled)
     has_parts = node.children or node.kind in _CANVAS
     boxes = run.outline(node.id, after=request.GET.get("after")) if has_parts else []
     return Page(
@@ -113,6 +115,7 @@ def node(request: HttpRequest, run_id: str, node_id: str) -> Page | HttpResponse
         steps=node.steps[-STEPS:],
         error_is_of_attempt=bool(node.history) and node.history[-1].error == node.error,
         only_failed=failed,
+        only_cancelled=cancelled,
         rows=_timeline(children, boxes),
         more=more,
     )
@@ -137,10 +140,22 @@ def _run_context(status: RunStatus) -> dict[str, Any]:
 
 
 def _children(
-    run: Run[Any], parent: str | None, after: str | None, limit: int, failed: bool = False
+    run: Run[Any],
+    parent: str | None,
+    after: str | None,
+    limit: int,
+    failed: bool = False,
+    cancelled: bool = False,
 ) -> tuple[list[NodeStatus], str | None]:
     """Returns a page of nodes, and the ``after`` of the next page."""
-    nodes = run.children(parent, failed=failed, after=after or None, limit=limit + 1, detail="none")
+    nodes = run.children(
+        parent,
+        failed=failed,
+        cancelled=cancelled,
+        after=after or None,
+        limit=limit + 1,
+        detail="none",
+    )
     return nodes[:limit], nodes[limit - 1].id if nodes[limit:] else None
 
 

@@ -49,15 +49,15 @@ ENDS = {
     "timed out": (
         report(TimedOut(Failure("too slow", "AttemptTimeoutError"))),
         "AttemptTimeoutError",
-        ["timed out"],
+        ["timed out", "timeout"],
     ),
-    "revoked": (revoke, "revoked", ["TaskRevokedError"]),
+    "revoked": (revoke, "revoked", ["TaskRevokedError", "cancelled"]),
     "terminated": (
         report(Stopped("its Celery task was revoked and terminated")),
         "revoked",
         ["TaskRevokedError", "CANCELLED"],
     ),
-    "expired": (expire, "expired", ["TaskRevokedError", "REVOKED"]),
+    "expired": (expire, "expired", ["TaskRevokedError"]),
     "late": (lambda rig: rig.pass_time(2, work=False), "deadline", []),
 }
 
@@ -82,11 +82,12 @@ def test_a_run_is_found_by_each_name_of_its_failure_and_by_no_other(rig, form, e
     if form != "fan-out":
         names = [*names, type(run.async_result.result).__name__]
     for name in *names, shown:
-        assert found(rig, name) == [run.id], name
+        for spelling in name, name.swapcase(), name.replace(" ", "_"):
+            assert found(rig, spelling) == [run.id], spelling
     [error] = [error for flow in rig.tsumugi.summary() for error in flow.errors]
     assert run.status().error_type == error.type == shown
     others = {"WorkerLostError", "TaskRevokedError", "ChordError", "timed out", "expired", "other"}
-    for name in others - {*names, shown}:
+    for name in {*others, "revoked"} - {*names, shown}:
         assert found(rig, name) == [], name
 
 

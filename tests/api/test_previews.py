@@ -23,9 +23,11 @@ def test_it_lists_just_the_tasks_of_a_canvas_that_then_run(rig):
         chain(part("a"), chord(members, part("e")), group(part("f"), part("g")))
     )
     rig.drain()
-    main, *tasks = run.preview_resume()
+    main, header, *tasks = run.preview_resume()
     assert (main.id, main.task) == ("main", None)
-    assert main.description.startswith("runs 3 of its children")
+    assert main.description == "goes on from main:1"
+    assert (header.id, header.description) == ("main:1", "runs 1 of its 2 members again")
+    assert tasks[0].description == "runs again"
     assert [(node.task, node.work) for node in tasks] == [
         ("part", "retry"),
         *[("part", "decide")] * 4,
@@ -46,7 +48,7 @@ def test_the_steps_after_a_marked_task_still_run_and_a_redo_runs_all(rig):
         ("main", None, "retry children"),
         ("main:2", "echo", "decide"),
     ]
-    assert run.preview_resume(complete={"main:1": 2})[1].description.startswith("runs 1 of")
+    assert run.preview_resume(complete={"main:1": 2})[1].description == "goes on from main:2"
     assert planned(run, "main")[1:] == [
         (f"main:{index}", task, "redo") for index, task in enumerate(["echo", "boom", "echo"])
     ]
@@ -74,6 +76,18 @@ def test_it_names_the_tasks_of_a_flow_its_canvases_and_its_spawned_children(rig)
     ]
 
 
+def test_only_a_workflow_is_said_to_keep_steps(rig):
+    @rig.workflow
+    def work(i, step):
+        step.do("first", lambda: 1)
+        raise ValueError
+
+    run = work.start()
+    rig.drain()
+    [main] = run.preview_resume()
+    assert main.description == "runs again, and keeps the steps that have finished"
+
+
 def test_a_large_canvas_is_read_and_listed_in_part_and_says_so(rig):
     def preview(size):
         run = rig.tsumugi.start(chord([rig.boom.si() for _ in range(size)], rig.echo.s()))
@@ -84,5 +98,5 @@ def test_a_large_canvas_is_read_and_listed_in_part_and_says_so(rig):
     (_, few), (plan, many) = preview(30), preview(90)
     assert many <= few
     assert [node.task for node in plan] == [None, None, *["boom"] * 10, "echo"]
-    assert plan[1].description.startswith("runs 90 of its children again")
+    assert plan[1].description.startswith("runs 90 of its 90 members again")
     assert plan[1].description.endswith("not all are listed")

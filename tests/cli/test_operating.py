@@ -56,6 +56,10 @@ def test_many_are_counted_and_asked_about_first(shop):
         shop("delete", "--yes", *wrong, code=2)
     for answer in "", "n\n":
         assert "3 runs match" in shop("delete", "--state", "failed", stdin=answer, code=2)
+    for command in "runs", "resume":
+        assert "`summary` lists" in shop(command, "--error-type", "Zero")
+    assert "`summary`" not in shop("runs", "--error-type", "zerodivisionerror")
+    assert "`runs --state failed`" in shop("resume", "--flow", "charge", "--dry-run", code=2)
     assert "Resumed 3 runs." in shop("resume", "--error-type", "ZeroDivisionError", stdin="y\n")
     shop("start", "charge", "--input", "[1]", "--delay", 60)
     assert "1 run matches" in shop("cancel", "--flow", "charge", stdin="n\n", code=2)
@@ -105,7 +109,7 @@ def test_a_canvas_whose_worker_was_lost_is_found_counted_and_previewed(shop, mem
     assert "chains and groups" in shop("watch", run.id, code=1)
     assert "chains and groups" not in shop("show", "charge:0")
     lines = [line.split()[:4] for line in shop("resume", run.id, "--dry-run").splitlines()]
-    assert lines[2:] == [["main:0", "boom", "runs", "again,"], ["main:1", "echo", "runs", "if"]]
+    assert lines[2:] == [["main:0", "boom", "runs", "again"], ["main:1", "echo", "runs", "if"]]
 
 
 def test_the_counts_of_a_run_that_has_spawned_a_canvas_say_what_they_hold(shop, memory_rig):

@@ -204,4 +204,4 @@ def test_a_chord_is_found_by_its_exception_and_its_preview_names_the_tasks(album
     page = text_of(operator.get(f"{RUNS}{album.id}/resume/"))
     assert "main:1:70 resize runs again" in page
     planned = api("POST", f"runs/{album.id}/preview-resume", {})
-    assert [node["task"] for node in planned] == [None, "resize", "echo"]
+    assert [node["task"] for node in planned] == [None, None, "resize", "echo"]

@@ -181,6 +181,11 @@ def test_cancelled_children_are_counted_apart(shop, operator, api):
     assert "2 cancelled" in text_of(operator.get(RUNS))
     assert re.search("Cancelled children ?2", text_of(operator.get(f"{RUNS}{run.id}/")))
     assert "1 failed and 2 cancelled" in text_of(operator.get(f"{RUNS}{run.id}/node/each/"))
+    page = operator.get(f"{RUNS}{run.id}/node/each/", {"show": "cancelled"})
+    listed = re.findall(r">(each:\d)</a>", page.text)
+    assert [run.node(child).state for child in listed] == ["CANCELLED"] * 2
+    assert len(run.children("each", failed=True, cancelled=True)) == 3
+    assert "commonest error types" in text_of(operator.get(RUNS, {"error": "Nothing"}))
     for reply in api("GET", f"runs/{run.id}"), api("GET", f"runs/{run.id}/nodes")["nodes"][0]:
         assert (reply["failed_children"], reply["cancelled_children"]) == (1, 2)
 

@@ -340,8 +340,8 @@ def test_a_preview_counts_the_children_that_will_run(memory_rig):
     assert said(run).startswith("runs 3 of its children again")
     assert said(run, "each:1").startswith("runs 2 of its children again")
     assert said(run, "each:0", "each:1", "each:2").startswith("runs no child")
-    assert said(canvas, "main:1:0").startswith("runs 1 of its children again")
-    assert said(canvas, "main:1:0", "main:1:1").startswith("runs no child")
+    assert said(canvas, "main:1:0") == "goes on from main:1"
+    assert said(canvas, "main:1:0", "main:1:1").startswith("runs no task")
 
 
 def test_a_stalled_node_names_both_ways_on(memory_rig):
