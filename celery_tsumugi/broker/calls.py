@@ -79,6 +79,8 @@ class Call:
     headers: Mapping[str, Any] = MappingProxyType({})
     # If set, it publishes at once, before Celery's `after_task_publish`.
     publish_now: Callable[[Publication], None] | None = None
+    # If set, it spares Celery its look-ups.
+    settings: compat.KnownSettings | None = None
     # What has reached `send_task`.
     sends = 0
     options: Mapping[str, Any] = MappingProxyType({})
@@ -111,7 +113,6 @@ class Call:
         has_hooks = has_patch or bool(signals.before_task_publish.receivers)
         self.isolation = Isolation(self.app, message, has_hooks)
         self.transactions = NO_TRANSACTIONS if self._is_direct else Transactions.of_this_thread()
-        self.settings = compat.KnownSettings(self.app.conf)
         self.publications: list[Publication] = []
         self.other_task_ids: list[str] = []
         self._lock = threading.RLock()

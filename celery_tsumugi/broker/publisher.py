@@ -83,7 +83,7 @@ class CeleryPublisher:
         self._commit = commit
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
-        self._settings = 0.0, compat.KnownSettings(registry.app.conf)
+        self._settings: tuple[float, compat.KnownSettings | None] = 0.0, None
         self._quiet_until = 0.0
         self._hiding: set[str] = set()
         interception.install()
@@ -180,9 +180,11 @@ class CeleryPublisher:
 
     def _recent_settings(self) -> compat.KnownSettings:
         """The messages that a process keeps in quick succession share Celery's look-ups."""
-        if (now := time.monotonic()) - self._settings[0] > _MAX_AGE:
-            self._settings = now, compat.KnownSettings(self._app.conf)
-        return self._settings[1]
+        (since, known), now = self._settings, time.monotonic()
+        if known is None or known.is_outdated or now - since > _MAX_AGE:
+            known = compat.KnownSettings(self._app.conf)
+            self._settings = now, known
+        return known
 
     def _overridden(self, name: str) -> Task | None:
         task = self._registry.task(name)

@@ -15,23 +15,19 @@ _READ_BY_EACH_CALL = "task_send_sent_event", "task_repr_maxlevels", "broker_pool
 
 
 class KnownSettings:
-    """Remembers what Celery has looked up in one app's ``conf``, until that is written to."""
+    """What Celery has looked up in one app's ``conf``."""
 
     def __init__(self, conf: Settings) -> None:
-        self.conf = conf
-        self._known: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        self.conf, self._changes = conf, dict(conf.changes)
+        self.values: dict[str, Any] = {}
 
-    def get(self, name: str) -> Any:
-        # They are replaced as a pair, since threads share them.
-        changes, values = self._known
-        if changes != self.conf.changes:
-            changes, values = self._known = dict(self.conf.changes), {}
-        if name not in values:
-            values[name] = self.conf.__getattr__(name)
-        return values[name]
+    @property
+    def is_outdated(self) -> bool:
+        """Whether ``conf`` has been written to since."""
+        return bool(self._changes != self.conf.changes)
 
 
-# It is set while a node's message is made.
+# It is set while a carried node's message is made.
 known_settings: ContextVar[KnownSettings | None] = ContextVar("tsumugi_settings", default=None)
 
 
@@ -45,4 +41,8 @@ def patch(is_recording: Callable[[], bool]) -> None:
 
 def _setting(name: str, conf: Settings) -> Any:
     known = known_settings.get()
-    return known.get(name) if known and known.conf is conf else conf.__getattr__(name)
+    if known is None or known.conf is not conf:
+        return conf.__getattr__(name)
+    if name not in known.values:
+        known.values[name] = conf.__getattr__(name)
+    return known.values[name]
