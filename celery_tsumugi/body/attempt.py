@@ -180,7 +180,6 @@ class Attempt:
         self, change: Callable[[Draft, NodeRecord], T], retries: Retries | None = None
     ) -> T | None:
         """Does nothing, and sets `lost`, if the token has gone stale."""
-
         with self.lock:
             if self.lost:
                 return None

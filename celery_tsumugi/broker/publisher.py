@@ -181,7 +181,7 @@ class CeleryPublisher:
     def _recent_settings(self) -> compat.KnownSettings:
         """The messages that a process keeps in quick succession share Celery's look-ups."""
         (since, known), now = self._settings, time.monotonic()
-        if known is None or known.is_outdated or now - since > _MAX_AGE:
+        if known is None or now - since > _MAX_AGE or known.is_outdated:
             known = compat.KnownSettings(self._app.conf)
             self._settings = now, known
         return known

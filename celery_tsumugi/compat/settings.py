@@ -1,7 +1,7 @@
 """Stands in for the settings that ``apply_async`` reads at every call.
 
-Celery finds a default only after six misses, each of which raises. Its five look-ups are nearly
-half the time of a call that sends nothing, and no option spares them.
+Celery finds a default only after six misses, each of which raises. Its five look-ups are about
+a third of the time of a call that sends nothing, and no option spares them.
 """
 
 from collections.abc import Callable

@@ -108,10 +108,9 @@ def _settled(draft: Draft, to_collect: Collection[str], node: NodeRecord) -> tup
     error = node.error.text if node.error else None
     if node.state is not NodeState.COMPLETED:
         return node.id, Settled(node.state, error, None)
+    is_collected = node.id in to_collect and node.kind is Kind.FAN_OUT
     result = result_of(draft, node)
-    results = (
-        collected(draft, node) if node.id in to_collect and node.kind is Kind.FAN_OUT else None
-    )
+    results = collected(draft, node) if is_collected else None
     return node.id, Settled(node.state, error, result, results)
 
 
