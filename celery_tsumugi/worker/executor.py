@@ -285,7 +285,7 @@ class Delivery:
 
     def _send_end_event(self, attempt: Attempt, traced: Traced) -> None:
         observing.send_end_event(self._claimant.hostname, attempt, traced)
-        self._has_sent_own_end |= attempt.node.ref[1:] == self._work.entries[0][:2]
+        self._has_sent_own_end |= self._work.was_sent_for(attempt.node)
 
     def _with_callbacks(self, commit: Callable[[A], T], argument: A) -> T:
         """Makes a commit that may claim callbacks."""

@@ -30,9 +30,13 @@ class Workload:
         self._later = {entry[:2] for entry in entries[1:]}
         self._scratchpad = scratchpad
 
+    def was_sent_for(self, node: NodeRecord) -> bool:
+        """Whether the message was made for this node, and so has its task id."""
+        return node.ref[1:] == self.entries[0][:2]
+
     def is_own(self, node: NodeRecord) -> bool:
         """Whether the node would be the first to run, and the message was made for it."""
-        return not self.hand.node and node.ref[1:] == self.entries[0][:2]
+        return not self.hand.node and self.was_sent_for(node)
 
     @property
     def has_given_way(self) -> bool:
@@ -42,11 +46,10 @@ class Workload:
     @property
     def holds_own(self) -> bool:
         """Whether the message's own node is still waiting here."""
-        own = self.entries[0]
-        return own in self.unclaimed or any(node.ref[1:] == own[:2] for node in self.claimed)
+        return self.entries[0] in self.unclaimed or any(map(self.was_sent_for, self.claimed))
 
     def is_of_message(self, node: NodeRecord) -> bool:
-        return (ids := (node.run.id, node.id)) in self._later or ids == self.entries[0][:2]
+        return (node.run.id, node.id) in self._later or self.was_sent_for(node)
 
     def announce(self, claim: Claim) -> Claim:
         """Is called before the claim's commit, which this process may not outlive."""

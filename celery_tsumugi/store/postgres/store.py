@@ -258,10 +258,8 @@ class PostgresStore:
             (alone if type(guard) is Size else shared).add(guard.key)
             if type(guard) is Member:
                 shared.add(guard.key + guard.name)
-        members = list(transaction.members.items())
-        if transaction.counters:
-            members += ((add.alarm, 0.0) for add in transaction.counters.values() if add.alarm)
-        for member, score in members:
+        alarms = [(add.alarm, 0.0) for add in transaction.counters.values() if add.alarm]
+        for member, score in (*transaction.members.items(), *alarms):
             (alone if type(score) is Next else shared).add(member.key)
             alone.add(member.key + member.name)
         locks = dict.fromkeys(map(self._lock_of, shared), False)
