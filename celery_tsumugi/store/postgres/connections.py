@@ -2,6 +2,9 @@
 
 No call waits for ever: `watchdog` breaks a connection that gets no answer. A connection is closed
 after any error, because its exchange may have been cut short.
+
+A pooler may run each statement in another session. So only a *direct* connection prepares
+statements or listens.
 """
 
 import os
@@ -79,8 +82,13 @@ class Connections:
         )
         # By its connection. It is quicker than a new one, since it knows the types.
         self._last_cursor: dict[Any, Any] = {}
+        self._prepared: set[str] = set()
         self._pid = 0
         self._reset_after_fork()
+
+    def prepare(self, statement: str) -> None:
+        """Has direct connections keep its plan, which must not depend on the tables' sizes."""
+        self._prepared.add(statement)
 
     def execute(self, statement: str, *parameters: object) -> Any:
         """Gives the first row of the last result. Raises the driver's errors too."""
@@ -94,11 +102,12 @@ class Connections:
             cursor = self._driver.ClientCursor(connection)
         else:
             cursor = self._last_cursor.pop(connection, None) or connection.cursor()
+        options = {"prepare": statement in self._prepared} if self._is_psycopg3 else {}
         size = len(parameters[0]) if parameters and isinstance(parameters[0], str) else 0
         seconds = min(TIMEOUT + size // _BYTES_PER_SECOND, LONGEST_TIMEOUT, time_left())
         with Watch(connection.fileno(), seconds) as watch:
             try:
-                cursor.execute(statement, parameters or None)
+                cursor.execute(statement, parameters or None, **options)
             except self._driver.Error as error:
                 if watch.expired:
                     problem = f"PostgreSQL: no answer in {seconds:.0f} s"
@@ -159,30 +168,29 @@ class Connections:
 
     def _subscribe(self, channel: str) -> Any:
         connection = self._take()
-        try:
-            (process,) = self.ask(connection, "SELECT pg_backend_pid()")
-            # A pooler makes up a process id. Behind one, we would listen on a connection that
-            # then goes to other clients.
-            if process == connection.info.backend_pid:
-                self.ask(connection, f"LISTEN {channel}")
-                return connection
-        except BaseException:
-            connection.close()
-            raise
-        self._may_listen = False
-        self._give_back(connection)
-        return None
+        if connection.prepare_threshold is None:
+            # It is not direct.
+            self._may_listen = False
+            self._give_back(connection)
+            return None
+        self._ask_or_close(connection, f"LISTEN {channel}")
+        return connection
 
     def _ask_once(self, statement: str, parameters: tuple[object, ...], taken: Any = None) -> Any:
         """The connection goes back to the pool afterwards."""
         connection = self._take() if taken is None else taken
+        row = self._ask_or_close(connection, statement, parameters)
+        self._give_back(connection)
+        return row
+
+    def _ask_or_close(
+        self, connection: Any, statement: str, parameters: tuple[object, ...] = ()
+    ) -> Any:
         try:
-            row = self.ask(connection, statement, parameters)
+            return self.ask(connection, statement, parameters)
         except BaseException:
             connection.close()
             raise
-        self._give_back(connection)
-        return row
 
     def _take(self) -> Any:
         while True:
@@ -197,8 +205,9 @@ class Connections:
         connection = self._connect()
         connection.autocommit = True
         if self._is_psycopg3:
-            # A pooler would run a prepared statement on a connection that does not know it.
-            connection.prepare_threshold = None
+            # A pooler makes up a process id.
+            (process,) = self._ask_or_close(connection, "SELECT pg_backend_pid()")
+            connection.prepare_threshold = 0 if process == connection.info.backend_pid else None
         return connection
 
     def _give_back(self, connection: Any) -> None:

@@ -89,6 +89,8 @@ DECLARE
     op jsonb;
     k text;
     part text;
+    expected jsonb := plan -> 'expected';
+    holds bool;
     found_now jsonb;
     placed float8;
     total bigint;
@@ -113,13 +115,23 @@ BEGIN
         END IF;
     END LOOP;
 
-    -- One that writes has locks, and so is alone with each set whose size it guards.
-    ops := CASE WHEN jsonb_array_length(ops) > 0 THEN plan -> 'guards' ELSE '[]' END;
+    -- One that writes has locks, so it may check its guards one by one, which is quicker.
+    holds := jsonb_array_length(ops) > 0;
+    ops := plan -> 'guards';
     FOR i IN 0 .. jsonb_array_length(ops) - 1 LOOP
+        EXIT WHEN NOT holds;
         op := ops -> i;
+        k := op ->> 1;
+        IF op ->> 0 = 'cell' THEN
+            SELECT value INTO part FROM tsumugi_cells WHERE key = k AND field = op ->> 2;
+            holds := part IS NOT DISTINCT FROM expected ->> i;
+            CONTINUE;
+        END IF;
+        holds := expected -> i
+            = (tsumugi_read_1(jsonb_build_object('list', jsonb_build_array(op))))[1];
+        -- It is alone with a set whose size it guards, and so may start the tally.
         CONTINUE WHEN op ->> 0 <> 'size';
         CONTINUE WHEN (op ->> 3)::int <= 64;
-        k := op ->> 1;
         CONTINUE WHEN EXISTS (SELECT FROM tsumugi_cells WHERE key = k AND field = '#members');
         SELECT count(*) INTO total FROM tsumugi_members WHERE key = k;
         IF total > 64 THEN
@@ -127,9 +139,13 @@ BEGIN
         END IF;
     END LOOP;
 
-    found_now := to_jsonb(tsumugi_read_1(jsonb_build_object('list', plan -> 'guards')));
-    IF found_now <> plan -> 'expected' THEN
-        RETURN jsonb_build_array(false, extract(epoch FROM clock_timestamp()), found_now, totals);
+    -- Without locks they need one snapshot, and a refusal answers them all.
+    IF NOT holds THEN
+        found_now := to_jsonb(tsumugi_read_1(jsonb_build_object('list', ops)));
+        IF found_now <> expected THEN
+            RETURN jsonb_build_array(
+                false, extract(epoch FROM clock_timestamp()), found_now, totals);
+        END IF;
     END IF;
 
     ops := plan -> 'writes';

@@ -1,6 +1,6 @@
 """Implements the store on PostgreSQL. A transaction is one call of the function in `functions.sql`.
 
-We keep no state in a session, since a pooler may run each statement on another connection.
+Nothing depends on a session's state, since a pooler may run each statement in another session.
 """
 
 import re
@@ -108,6 +108,7 @@ class PostgresStore:
         """``role`` is assumed for each transaction."""
         self._driver = driver
         self._connections = connections
+        connections.prepare(_TRANSACT)
         self._prefix = prefix
         self._role = role
         # The statements that each of ours needs before it. None until the database is inspected.
