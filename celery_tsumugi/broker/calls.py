@@ -6,7 +6,6 @@ Celery then gets a producer that replaces the body with the node's envelope.
 """
 
 import logging
-import os
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -17,13 +16,12 @@ from typing import Any
 
 from celery import Celery, Task, signals
 from celery.exceptions import SoftTimeLimitExceeded
-from celery.utils.nodenames import anon_nodename
 from kombu import Connection
 from kombu.exceptions import OperationalError
 from kombu.utils import json
 
 from celery_tsumugi import compat
-from celery_tsumugi.broker import context_headers, destinations, message_format, reprs
+from celery_tsumugi.broker import context_headers, destinations, message_format, reprs, shortcuts
 from celery_tsumugi.broker.connections import Publication
 from celery_tsumugi.broker.interception import (
     MarkedArgs,
@@ -51,12 +49,6 @@ _HUGE_INT = '{"$":["int",'
 _DECLINING = re.compile("Already|Duplicate|Lock")
 
 
-class _Unseen:
-    """In place of a result that nobody gets. A real one is slow to make."""
-
-    def __init__(self, task_id: str) -> None: ...
-
-
 def arguments_of(registry: Registry, name: str, payload: str) -> Arguments:
     try:
         return registry.arguments(name, payload)
@@ -79,8 +71,6 @@ class Call:
     headers: Mapping[str, Any] = MappingProxyType({})
     # If set, it publishes at once, before Celery's `after_task_publish`.
     publish_now: Callable[[Publication], None] | None = None
-    # If set, it spares Celery its look-ups.
-    settings: compat.KnownSettings | None = None
     # What has reached `send_task`.
     sends = 0
     options: Mapping[str, Any] = MappingProxyType({})
@@ -170,14 +160,12 @@ class Call:
         """Calls a function that should send the message, and sets `has_message` and `reason`."""
         result, raised, self._has_returned = None, None, False
         token = current_call.set(self)
-        settings = compat.known_settings.set(self.settings)
         try:
-            result = function()
+            result = compat.with_recent_settings(self.app.conf, function)
         except Exception as error:
             raised = error
         finally:
             current_call.reset(token)
-            compat.known_settings.reset(settings)
         # Another thread of the override's may be sending.
         with self._lock:
             self._has_returned = True
@@ -256,7 +244,7 @@ class Call:
         ours = {"producer": self, "router": self, "ignore_result": True, "add_to_parent": False}
         self._router = options.get("router") or app.amqp.router
         if self._is_direct:
-            ours["result_cls"] = _Unseen
+            ours["result_cls"] = shortcuts.UnseenResult
         elif self.isolation.backend and app is self.app:
             ours["result_cls"] = partial(app.AsyncResult, backend=self.isolation.backend)
         if message.queue and not options.get("queue"):
@@ -277,10 +265,7 @@ class Call:
         # Copies, since a handler may change them once Celery has made their reprs.
         self._routed = args[:], dict(kwargs)
         if self._is_direct:
-            # Celery would take a fifth of the whole call to find these.
-            options.setdefault("origin", _name_of(os.getpid()))
-            if not kwargs:
-                options.setdefault("kwargsrepr", "{}")
+            shortcuts.add_defaults(options, kwargs)
         return options
 
     def publish(self, body: Any, **options: Any) -> None:
@@ -311,12 +296,6 @@ def _options_of(message: Message) -> dict[str, Any]:
     if "task_id" in options:
         options["task_id"] = message.task_id
     return options
-
-
-@cache
-def _name_of(pid: int) -> str:
-    name: str = anon_nodename()
-    return name
 
 
 @cache

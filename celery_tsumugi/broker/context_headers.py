@@ -24,12 +24,15 @@ def join(given: Headers | None, context: Headers) -> Headers | None:
 
 def split(headers: Headers | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives copies of the two parts of a run's headers: the ordinary ones, and the context."""
-    if not headers:
-        return {}, {}
-    rest = loads(dumps(headers))
-    names = rest.pop(_NAMES, None)
-    names = names if isinstance(names, list) else []
-    return rest, {name: rest.pop(name) for name in list(rest) if name in names}
+    ordinary: dict[str, Any] = {}
+    context: dict[str, Any] = {}
+    if headers:
+        names = found if isinstance(found := headers.get(_NAMES), list) else ()
+        for name, value in headers.items():
+            if name != _NAMES:
+                copy = value if type(value) is str else loads(dumps(value))
+                (context if name in names else ordinary)[name] = copy
+    return ordinary, context
 
 
 def restore(headers: dict[str, Any], context: Headers) -> None:

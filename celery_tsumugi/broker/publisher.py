@@ -17,7 +17,6 @@ from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
 
-from celery_tsumugi import compat
 from celery_tsumugi.broker import (
     backend_states,
     destinations,
@@ -54,7 +53,7 @@ from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
 
-# For how many seconds a queue's backlog and the app's settings are remembered.
+# For how many seconds a queue's backlog is remembered.
 _MAX_AGE = 0.1
 _REFS_PER_MESSAGE = 10
 _ITEMS_PUBLISHED = 1000
@@ -83,7 +82,6 @@ class CeleryPublisher:
         self._commit = commit
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
-        self._settings: tuple[float, compat.KnownSettings | None] = 0.0, None
         self._quiet_until = 0.0
         self._hiding: set[str] = set()
         interception.install()
@@ -114,7 +112,6 @@ class CeleryPublisher:
     def keep(self, message: Message) -> Kept | None:
         try:
             call = Call(self._registry, message, self._connections.template, lambda call: None)
-            call.settings = self._recent_settings()
             call.make()
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
@@ -177,14 +174,6 @@ class CeleryPublisher:
 
     def close(self) -> None:
         self._connections.close()
-
-    def _recent_settings(self) -> compat.KnownSettings:
-        """The messages that a process keeps in quick succession share Celery's look-ups."""
-        (since, known), now = self._settings, time.monotonic()
-        if known is None or now - since > _MAX_AGE or known.is_outdated:
-            known = compat.KnownSettings(self._app.conf)
-            self._settings = now, known
-        return known
 
     def _overridden(self, name: str) -> Task | None:
         task = self._registry.task(name)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +22,8 @@ from celery import Celery, uuid
 from celery.app.amqp import AMQP
 from kombu import Connection, Queue
 
+from celery_tsumugi import compat
+from celery_tsumugi.broker import shortcuts
 from celery_tsumugi.broker.interception import is_hooked
 from celery_tsumugi.broker.isolation import has_own_amqp
 from celery_tsumugi.broker.message_format import ADVANCE
@@ -38,6 +40,7 @@ Make = Callable[[Celery, str, Arguments], Mapping[str, Any]]
 _SAMPLE = "sample"
 # It is never opened. The app's own takes as long to make as the sample.
 _UNUSED = Connection("memory://")
+_QUEUE = Queue(ADVANCE)
 _MAX_SIZE = 16_384
 _MAX_KNOWN = 1000
 # A trace's header names a new span in each message, beside the id that they share.
@@ -88,16 +91,22 @@ def context_of_caller(app: Celery, *, is_sent: bool, without: Collection[str]) -
 
 def _published(app: Celery, task_id: str, arguments: Arguments) -> Mapping[str, Any]:
     seen: list[Mapping[str, Any]] = []
-    # Celery uses no more of a producer and a router than this. A route's headers are not wanted.
+    # Celery uses no more of a producer and a router than this.
     producer = SimpleNamespace(
         connection=_UNUSED,
         publish=lambda body, headers, **_: seen.append(headers),
     )
-    router = SimpleNamespace(route=lambda options, *_: {**options, "queue": Queue(ADVANCE)})
-    app.tasks[ADVANCE].apply_async(
-        *arguments, task_id=task_id, producer=producer, router=router, add_to_parent=False
-    )
+    ours = {"producer": producer, "router": SimpleNamespace(route=_route), "add_to_parent": False}
+    send = partial(app.tasks[ADVANCE].apply_async, *arguments, task_id=task_id, **ours)
+    compat.with_recent_settings(app.conf, send)
     return seen[0] if seen else {}
+
+
+def _route(given: Mapping[str, Any], name: str, args: Any, kwargs: Any, *_: Any) -> dict[str, Any]:
+    """The headers of the app's own routes are not wanted."""
+    options = {**given, "queue": _QUEUE}
+    shortcuts.add_defaults(options, kwargs)
+    return options
 
 
 def _created(app: Celery, task_id: str, arguments: Arguments) -> Mapping[str, Any]:

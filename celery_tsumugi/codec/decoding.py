@@ -16,7 +16,7 @@ _FAN_OUT = label(FanOut).rpartition(":")[0]
 
 
 def decode(text: str | None) -> Any:
-    if text is None:
+    if text is None or text == "null":
         return None
     return (_decode_tagged if '"$"' in text else _decode_plain)(text)[0]
 

@@ -71,7 +71,7 @@ from celery_tsumugi.compat.requests import (
     log_received,
     raising_module,
 )
-from celery_tsumugi.compat.settings import KnownSettings, known_settings
+from celery_tsumugi.compat.settings import with_recent_settings
 from celery_tsumugi.compat.signals import set_signal_handler
 from celery_tsumugi.compat.tasks import (
     TaskFunction,
@@ -100,7 +100,6 @@ from celery_tsumugi.compat.tracers import (
 
 __all__ = [
     "CanvasRecorder",
-    "KnownSettings",
     "Request",
     "TaskFunction",
     "Tracer",
@@ -148,7 +147,6 @@ __all__ = [
     "is_tls_advice",
     "keep_redis_client",
     "kibibytes_in_use",
-    "known_settings",
     "log_received",
     "merged_call",
     "new_backend",
@@ -169,6 +167,7 @@ __all__ = [
     "task_function",
     "trace_result",
     "tracer_of",
+    "with_recent_settings",
     "wrap_backends",
     "wrap_canvas",
     "wrap_canvas_calls",

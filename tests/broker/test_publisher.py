@@ -10,7 +10,7 @@ from celery import Celery, signals
 from kombu import Producer
 
 from celery_tsumugi import Args, Tsumugi
-from celery_tsumugi.broker import message_format, publisher
+from celery_tsumugi.broker import message_format
 from celery_tsumugi.model.messages import Entry, Message
 from tests.support.servers import Redis
 
@@ -168,12 +168,12 @@ def settings_seen(tsumugi, app, after_each):
 @pytest.fixture
 def clock(monkeypatch):
     clock = mock.Mock(**{"monotonic.return_value": 1})
-    monkeypatch.setattr(publisher, "time", clock)
+    monkeypatch.setattr("celery_tsumugi.compat.settings.time", clock)
     return clock.monotonic
 
 
 @pytest.mark.usefixtures("clock")
-def test_a_kept_message_follows_a_change_of_the_conf_at_once(connect):
+def test_a_message_follows_a_change_of_the_conf_at_once(connect):
     tsumugi = connect()
     conf = tsumugi.app.conf
     changes = [partial(conf.update, task_send_sent_event=value) for value in (True, False, False)]
