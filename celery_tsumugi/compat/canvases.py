@@ -65,7 +65,7 @@ def wrap_canvas(current: Callable[[], CanvasRecorder | None]) -> None:
     _patch(canvas.group, "_freeze_group_tasks", current, freeze)
     _patch(AsyncResult, "then", current, then)
     # In eager mode a canvas would run its tasks, where it should give them to `apply_async`.
-    settings.patch(is_recording=lambda: current() is not None)
+    settings.patch(recorder=current)
 
 
 def wrap_chords(backend: Any, current: Callable[[], CanvasRecorder | None]) -> None:

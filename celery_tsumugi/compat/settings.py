@@ -48,11 +48,11 @@ def with_recent_settings(conf: Settings, make_message: Callable[[], T]) -> T:
         _in_use.reset(token)
 
 
-def patch(is_recording: Callable[[], bool]) -> None:
+def patch(recorder: Callable[[], object]) -> None:
     for name in _READ_BY_EACH_CALL:
         setattr(Settings, name, property(partial(_setting, name)))
     Settings.task_always_eager = property(
-        lambda conf: not is_recording() and _setting("task_always_eager", conf)
+        lambda conf: recorder() is None and _setting("task_always_eager", conf)
     )
 
 

@@ -89,7 +89,7 @@ class Recorder:
         self._watched: list[tuple[AsyncResult, bool]] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
-        compat.wrap_chords(self.app.backend, _recorder)
+        compat.wrap_chords(self.app.backend, _current.get)
         token = _current.set(self)
         try:
             return function()
@@ -331,8 +331,4 @@ def _errbacks_of(sig: Signature) -> Iterator[Any]:
 
 
 def install() -> None:
-    compat.wrap_canvas(_recorder)
-
-
-def _recorder() -> Recorder | None:
-    return _current.get()
+    compat.wrap_canvas(_current.get)
