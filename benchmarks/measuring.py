@@ -24,6 +24,13 @@ class Bench(ExitStack):
 
     def __init__(self, app="app", store=None, broker=None, worker_arguments=(), **settings):
         super().__init__()
+        try:
+            self._start(app, store, broker, worker_arguments, settings)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, app, store, broker, worker_arguments, settings):
         self.redis = self.enter_context(Redis())
         folder = self.enter_context(tempfile.TemporaryDirectory())
         store = (store or self.redis.url).format(folder=folder)
