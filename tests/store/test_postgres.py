@@ -78,6 +78,38 @@ def test_behind_pgbouncer_nothing_stays_in_a_session(database, postgres_server):
                 assert [other.execute(state).fetchall() for _ in range(4)] == [[]] * 4
 
 
+def prepared_by(store):
+    return store._connections.execute("SELECT array_agg(statement) FROM pg_prepared_statements")[0]
+
+
+def test_a_direct_connection_prepares_the_transaction_alone(database):
+    store = database.store()
+    for _ in range(10):
+        assert round_trip(store)
+        store.transact(Transaction(reads=[A, A], may_cut=True))
+    assert prepared_by(store) == ["SELECT tsumugi_transact_1($1::jsonb)"]
+
+
+def test_functions_that_are_dropped_under_a_prepared_statement_are_made_again(database):
+    store = database.store()
+    assert round_trip(store)
+    database.sql("DROP FUNCTION tsumugi_transact_1, tsumugi_read_1")
+    assert round_trip(store)
+
+
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_nothing_more_is_prepared_once_a_session_turns_out_to_be_shared(database, is_prepared):
+    assert round_trip(database.store())
+    store, add = database.store(), Transaction(counters={Cell("h", "count"): Add(1)})
+    store.transact(Transaction()) if is_prepared else store.describe()
+    # As if a pooler had put another session behind the connection.
+    [(connection, _)] = store._connections._idle
+    connection.pgconn.exec_(b"DEALLOCATE ALL" if is_prepared else b"PREPARE _pg3_0 AS SELECT 1")
+    with pytest.raises(StoreUnavailableError, match="prepared statement"):
+        store.transact(add)
+    assert (store.transact(add).totals, prepared_by(store)) == ([1], None)
+
+
 def test_behind_pgbouncer_with_the_defaults(database, postgres_server):
     with PgBouncer(postgres_server) as bouncer:
         assert count_together(database.store(bouncer.in_front_of(database.url))) == 120

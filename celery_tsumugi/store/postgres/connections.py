@@ -40,6 +40,8 @@ _COLD = 30.0
 # A connection that was used this lately needs no check.
 _WARM = 0.5
 _BYTES_PER_SECOND = 2**21
+# The session lacks our prepared statement, or has one of its name already.
+_OTHER_SESSION = "26000", "42P05"
 
 
 class _Gate:
@@ -112,6 +114,10 @@ class Connections:
                 if watch.expired:
                     problem = f"PostgreSQL: no answer in {seconds:.0f} s"
                     raise StoreUnavailableError(problem) from error
+                if getattr(error, "sqlstate", None) in _OTHER_SESSION:
+                    # A pooler has passed on the real process id. Nothing has run.
+                    self._prepared.clear()
+                    raise StoreUnavailableError(f"PostgreSQL: {error}") from error
                 raise
         while is_simple and cursor.nextset():
             pass
@@ -205,7 +211,7 @@ class Connections:
         connection = self._connect()
         connection.autocommit = True
         if self._is_psycopg3:
-            # A pooler makes up a process id.
+            # Poolers make up a process id.
             (process,) = self._ask_or_close(connection, "SELECT pg_backend_pid()")
             connection.prepare_threshold = 0 if process == connection.info.backend_pid else None
         return connection
