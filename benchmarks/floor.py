@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks import hooks
-from benchmarks.canvas import canvas, compare, noop_chain, noop_chord
+from benchmarks.canvas import canvas, compare, diamond, noop_chain, noop_chord
 from benchmarks.measuring import Bench
 
 
@@ -22,6 +22,13 @@ def sent(bench, nodes):
     bench.await_ring()
 
 
+def diamonds(bench, count):
+    for _ in range(count):
+        bench.c.start_diamond()
+    for _ in range(count):
+        bench.await_ring()
+
+
 def run(report):
     with Bench("floor_app", **hooks.SETTINGS) as bench:
         c, wide = bench.c, partial(carried, bench, 10_000, processes=2)
@@ -38,4 +45,8 @@ def run(report):
                 "durable canvas": partial(wide, make=noop_chord),
                 "batch=100": partial(wide, commits=False),
             }, {"flow": 3.5, "durable canvas": 2, "batch=100": 10}),
+            ("200 diamonds", 800, 5, {
+                "canvas": partial(canvas, c, diamond, count=200),
+                "flow": partial(diamonds, bench, 200),
+            }, {"flow": 2}),
         ])  # fmt: skip

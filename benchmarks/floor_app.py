@@ -40,12 +40,31 @@ COMMIT = Transaction(
 def carry(count, commits, stores_results):
     """Runs nodes with no broker."""
     for _ in range(count):
-        task_id = uuid()
-        noop.apply_async((None,), task_id=task_id, producer=producer, ignore_result=True)
-        if commits:
-            store.transact(COMMIT)
-        tracer(task_id, (None,), {}, {"id": task_id, "ignore_result": not stores_results})
+        carry_one(commits, stores_results)
     done.rpush("done", 1)
+
+
+def carry_one(commits=True, stores_result=False):
+    task_id = uuid()
+    noop.apply_async((None,), task_id=task_id, producer=producer, ignore_result=True)
+    if commits:
+        store.transact(COMMIT)
+    tracer(task_id, (None,), {}, {"id": task_id, "ignore_result": not stores_result})
+
+
+@app.task(name="diamond", ignore_result=True)
+def diamond():
+    """The claim of its first node, three nodes that are carried, and the last one's outcome."""
+    store.transact(COMMIT)
+    for _ in range(3):
+        carry_one()
+    store.transact(COMMIT)
+    done.rpush("done", 1)
+
+
+def start_diamond():
+    store.transact(COMMIT)
+    diamond.delay()
 
 
 @app.task(name="send", ignore_result=True)

@@ -18,6 +18,7 @@ def run(report):
             ("inline=False", 100, partial(flow, c, "chain100-sent")),
             ("fan-out", 2000, partial(flow, c, "fan-out", 2000)),
             ("durable chord", 2000, partial(durable, c, noop_chord, 2000)),
+            ("diamonds", 200, partial(flow, c, "diamond", count=50)),
             ("batch=100", 2000, partial(flow, c, "fan-out-batched", 2000)),
         ):
             readings = [_reading(c, work) for _ in range(7)]
