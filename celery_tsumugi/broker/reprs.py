@@ -28,7 +28,7 @@ def are_hidden(
         if name in known or (SCALARS.issuperset(map(type, items)) and text == repr(value)):
             continue
         longest = app.amqp.argsrepr_maxsize if value is args else app.amqp.kwargsrepr_maxsize
-        levels = app.conf.get("task_repr_maxlevels", _LEVELS)
+        levels = getattr(app.conf, "task_repr_maxlevels", _LEVELS)
         if text != saferepr(value, longest, maxlevels=levels):
             return True
     return False
