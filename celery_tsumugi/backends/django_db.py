@@ -101,9 +101,9 @@ class _DjangoPostgresStore(PostgresStore):
 
     def _connect_like_django(self) -> Any:
         parameters = CONNECT_DEFAULTS | self._django.get_connection_params()
-        # Django's adapters and cursors serve its ORM.
-        parameters.pop("context", None)
-        parameters.pop("cursor_factory", None)
+        # These serve Django's ORM.
+        for name in "context", "cursor_factory", "prepare_threshold":
+            parameters.pop(name, None)
         return self._django.Database.connect(**parameters)
 
     def _execute(self, preamble: str, statement: str, *parameters: object) -> Any:

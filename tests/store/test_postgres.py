@@ -6,8 +6,11 @@ from contextlib import closing
 
 import psycopg
 import pytest
+from celery import Celery
 
 from celery_tsumugi import ConfigurationError, StoreRefusedError, StoreUnavailableError
+from celery_tsumugi.backends.opening import open_store
+from celery_tsumugi.model.settings import Settings
 from celery_tsumugi.model.transaction import Add, Cell, Transaction
 from celery_tsumugi.store.forks import ForkGuard
 from celery_tsumugi.store.postgres.connections import _Gate
@@ -108,6 +111,19 @@ def test_nothing_more_is_prepared_once_a_session_turns_out_to_be_shared(database
     with pytest.raises(StoreUnavailableError, match="prepared statement"):
         store.transact(add)
     assert (store.transact(add).totals, prepared_by(store)) == ([1], None)
+    listeners = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
+    listeners += " AND query LIKE 'LISTEN%'"
+    with store.listen("channel") as wait:
+        wait(0.01)
+        assert database.sql(listeners) == []
+
+
+def test_psycopgs_own_option_turns_preparing_off(database):
+    app = Celery(backend=f"db+{database.url}", set_as_current=False)
+    app.conf.database_engine_options = {"connect_args": {"prepare_threshold": None}}
+    with closing(open_store(app, Settings(namespace="ns"))) as store:
+        assert round_trip(store)
+        assert prepared_by(store) is None
 
 
 def test_behind_pgbouncer_with_the_defaults(database, postgres_server):

@@ -3,8 +3,8 @@
 No call waits for ever: `watchdog` breaks a connection that gets no answer. A connection is closed
 after any error, because its exchange may have been cut short.
 
-A pooler may run each statement in another session. So only a *direct* connection prepares
-statements or listens.
+A pooler may run each statement in another session. So once one has been seen, nothing is prepared
+and nobody listens.
 """
 
 import os
@@ -79,17 +79,18 @@ class Connections:
         self._keeps_idle = keeps_idle
         self._is_psycopg3 = driver.__name__ == "psycopg"
         # Django may bring a psycopg before 3.2, whose wait for a notification takes no timeout.
-        self._may_listen = (
+        self._can_listen = (
             self._is_psycopg3 and "timeout" in signature(driver.Connection.notifies).parameters
         )
         # By its connection. It is quicker than a new one, since it knows the types.
         self._last_cursor: dict[Any, Any] = {}
         self._prepared: set[str] = set()
+        self._has_pooler = False
         self._pid = 0
         self._reset_after_fork()
 
     def prepare(self, statement: str) -> None:
-        """Has direct connections keep its plan, which must not depend on the tables' sizes."""
+        """Lets sessions keep this statement's plan, which must not depend on the tables' sizes."""
         self._prepared.add(statement)
 
     def execute(self, statement: str, *parameters: object) -> Any:
@@ -104,7 +105,8 @@ class Connections:
             cursor = self._driver.ClientCursor(connection)
         else:
             cursor = self._last_cursor.pop(connection, None) or connection.cursor()
-        options = {"prepare": statement in self._prepared} if self._is_psycopg3 else {}
+        prepare = statement in self._prepared and not self._has_pooler
+        options = {"prepare": prepare} if self._is_psycopg3 else {}
         size = len(parameters[0]) if parameters and isinstance(parameters[0], str) else 0
         seconds = min(TIMEOUT + size // _BYTES_PER_SECOND, LONGEST_TIMEOUT, time_left())
         with Watch(connection.fileno(), seconds) as watch:
@@ -116,7 +118,7 @@ class Connections:
                     raise StoreUnavailableError(problem) from error
                 if getattr(error, "sqlstate", None) in _OTHER_SESSION:
                     # A pooler has passed on the real process id. Nothing has run.
-                    self._prepared.clear()
+                    self._has_pooler = True
                     raise StoreUnavailableError(f"PostgreSQL: {error}") from error
                 raise
         while is_simple and cursor.nextset():
@@ -135,7 +137,8 @@ class Connections:
         self._reset_after_fork()
         listeners, listener, pause = self._listeners, None, poller()
         # A listener holds a connection, and the server has few.
-        has_place = is_listening = self._may_listen and listeners.acquire(blocking=False)
+        may_listen = self._can_listen and not self._has_pooler
+        has_place = is_listening = may_listen and listeners.acquire(blocking=False)
 
         def wait(seconds: float) -> None:
             nonlocal listener, is_listening
@@ -174,9 +177,7 @@ class Connections:
 
     def _subscribe(self, channel: str) -> Any:
         connection = self._take()
-        if connection.prepare_threshold is None:
-            # It is not direct.
-            self._may_listen = False
+        if self._has_pooler:
             self._give_back(connection)
             return None
         self._ask_or_close(connection, f"LISTEN {channel}")
@@ -210,10 +211,11 @@ class Connections:
             connection.close()
         connection = self._connect()
         connection.autocommit = True
-        if self._is_psycopg3:
+        if self._is_psycopg3 and not self._has_pooler:
             # Poolers make up a process id.
             (process,) = self._ask_or_close(connection, "SELECT pg_backend_pid()")
-            connection.prepare_threshold = 0 if process == connection.info.backend_pid else None
+            if process != connection.info.backend_pid:
+                self._has_pooler = True
         return connection
 
     def _give_back(self, connection: Any) -> None:

@@ -90,7 +90,8 @@ DECLARE
     k text;
     part text;
     expected jsonb := plan -> 'expected';
-    holds bool;
+    has_locks bool;
+    holds bool := true;
     found_now jsonb;
     placed float8;
     total bigint;
@@ -115,11 +116,11 @@ BEGIN
         END IF;
     END LOOP;
 
-    -- One that writes has locks, so it may check its guards one by one, which is quicker.
-    holds := jsonb_array_length(ops) > 0;
+    -- One that writes has a lock for each guard, so it may check them one by one, which is quicker.
+    has_locks := jsonb_array_length(ops) > 0;
     ops := plan -> 'guards';
     FOR i IN 0 .. jsonb_array_length(ops) - 1 LOOP
-        EXIT WHEN NOT holds;
+        EXIT WHEN NOT (has_locks AND holds);
         op := ops -> i;
         k := op ->> 1;
         IF op ->> 0 = 'cell' THEN
@@ -140,7 +141,7 @@ BEGIN
     END LOOP;
 
     -- Without locks they need one snapshot, and a refusal answers them all.
-    IF NOT holds THEN
+    IF NOT (has_locks AND holds) THEN
         found_now := to_jsonb(tsumugi_read_1(jsonb_build_object('list', ops)));
         IF found_now <> expected THEN
             RETURN jsonb_build_array(
