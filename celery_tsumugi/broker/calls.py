@@ -161,7 +161,7 @@ class Call:
         result, raised, self._has_returned = None, None, False
         token = current_call.set(self)
         try:
-            result = compat.with_recent_settings(self.app.conf, function)
+            result = compat.with_recent_settings(function)
         except Exception as error:
             raised = error
         finally:

@@ -98,7 +98,7 @@ def _published(app: Celery, task_id: str, arguments: Arguments) -> Mapping[str, 
     )
     ours = {"producer": producer, "router": SimpleNamespace(route=_route), "add_to_parent": False}
     send = partial(app.tasks[ADVANCE].apply_async, *arguments, task_id=task_id, **ours)
-    compat.with_recent_settings(app.conf, send)
+    compat.with_recent_settings(send)
     return seen[0] if seen else {}
 
 

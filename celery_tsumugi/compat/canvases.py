@@ -64,7 +64,6 @@ def wrap_canvas(current: Callable[[], CanvasRecorder | None]) -> None:
     _patch(canvas.Signature, "__call__", current, call)
     _patch(canvas.group, "_freeze_group_tasks", current, freeze)
     _patch(AsyncResult, "then", current, then)
-    # In eager mode a canvas would run its tasks, where it should give them to `apply_async`.
     settings.patch(recorder=current)
 
 

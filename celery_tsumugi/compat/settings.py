@@ -1,16 +1,18 @@
 """Stands in for the settings that ``apply_async`` reads at every call.
 
 Celery finds a default only after six misses, each of which raises. Its five look-ups are about
-a third of the time of a call that sends nothing, and no option spares them. So the messages that
-we make in quick succession share them. Any other reader gets Celery's own look-up.
+a third of the time of a call that sends nothing, and no option spares them. So while we make a
+message, a setting that has just been found to have its default is not looked up again.
 """
 
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from operator import is_
 from typing import Any, TypeVar
 
+from celery.app.defaults import DEFAULTS
 from celery.app.utils import Settings
 
 T = TypeVar("T")
@@ -20,36 +22,36 @@ _READ_BY_EACH_CALL = "task_send_sent_event", "task_repr_maxlevels", "broker_pool
 _MAX_AGE = 0.1
 
 
-class _Known:
-    """What Celery has looked up in one app's ``conf``."""
+class _Lookup:
+    """One that has found the default."""
 
     def __init__(self, conf: Settings) -> None:
-        self.conf, self._changes = conf, dict(conf.changes)
+        self._conf, self._written = conf, list(conf.changes.values())
         self._expires_at = time.monotonic() + _MAX_AGE
-        self.values: dict[str, Any] = {}
 
-    def is_valid_for(self, conf: Settings) -> bool:
-        is_recent = conf is self.conf and time.monotonic() < self._expires_at
-        return is_recent and self._changes == conf.changes
-
-
-_latest: _Known | None = None
-_in_use: ContextVar[_Known | None] = ContextVar("tsumugi_settings", default=None)
+    def holds_for(self, conf: Settings) -> bool:
+        if conf is not self._conf or time.monotonic() >= self._expires_at:
+            return False
+        # By identity, since `==` would run the code of users' values.
+        written = list(conf.changes.values())
+        return len(written) == len(self._written) and all(map(is_, written, self._written))
 
 
-def with_recent_settings(conf: Settings, make_message: Callable[[], T]) -> T:
-    global _latest
-    if not (_latest and _latest.is_valid_for(conf)):
-        _latest = _Known(conf)
-    token = _in_use.set(_latest)
+_latest: dict[str, _Lookup] = {}
+_is_our_message = ContextVar("tsumugi_is_our_message", default=False)
+
+
+def with_recent_settings(make_message: Callable[[], T]) -> T:
+    token = _is_our_message.set(True)
     try:
         return make_message()
     finally:
-        _in_use.reset(token)
+        _is_our_message.reset(token)
 
 
 def patch(recorder: Callable[[], object]) -> None:
-    for name in _READ_BY_EACH_CALL:
+    """While there is a ``recorder``, a canvas must not run its tasks eagerly, but send them."""
+    for name in DEFAULTS.keys() & _READ_BY_EACH_CALL:
         setattr(Settings, name, property(partial(_setting, name)))
     Settings.task_always_eager = property(
         lambda conf: recorder() is None and _setting("task_always_eager", conf)
@@ -57,9 +59,12 @@ def patch(recorder: Callable[[], object]) -> None:
 
 
 def _setting(name: str, conf: Settings) -> Any:
-    known = _in_use.get()
-    if known is None or known.conf is not conf:
+    if not _is_our_message.get():
         return conf.__getattr__(name)
-    if name not in known.values:
-        known.values[name] = conf.__getattr__(name)
-    return known.values[name]
+    if (latest := _latest.get(name)) and latest.holds_for(conf):
+        return DEFAULTS[name]
+    # It comes first, so that a write by another thread meanwhile outdates it.
+    lookup = _Lookup(conf)
+    if (value := conf.__getattr__(name)) is DEFAULTS[name]:
+        _latest[name] = lookup
+    return value

@@ -6,7 +6,7 @@ from unittest import mock
 from uuid import UUID
 
 import pytest
-from celery import Celery, signals
+from celery import Celery, Task, signals
 from kombu import Producer
 
 from celery_tsumugi import Args, Tsumugi
@@ -187,6 +187,42 @@ def test_a_change_at_the_source_of_the_settings_is_followed_soon(connect, clock)
     change = partial(source.update, task_send_sent_event=True)
     wait = partial(clock.configure_mock, return_value=1.2)
     assert settings_seen(tsumugi, tsumugi.app, [change, wait, wait]) == [False, False, True]
+
+
+@pytest.mark.usefixtures("clock")
+def test_an_override_that_is_eager_for_a_moment_affects_no_node(connect):
+    tsumugi, calls = connect(), []
+    app = tsumugi.app
+
+    class Helped(Task):
+        def apply_async(self, *args, **kwargs):
+            with mock.patch.dict(app.conf.changes, task_always_eager=True):
+                note.delay("helper")
+            return super().apply_async(*args, **kwargs)
+
+    def call(name):
+        calls.append(name)
+
+    note = app.task(name="note", shared=False)(call)
+    helped = app.task(name="helped", base=Helped, shared=False)(call)
+    runs = [tsumugi.start(task, Args("node")) for task in (note, helped, note)]
+    assert ([run.node("main").state for run in runs], calls) == (["QUEUED"] * 3, ["helper"])
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_setting_that_has_left_its_default_is_not_remembered(connect):
+    tsumugi, source = connect(), {"task_send_sent_event": True}
+    assert not tsumugi.app.conf.task_always_eager
+    tsumugi.app.conf.add_defaults(source)
+    assert settings_seen(tsumugi, tsumugi.app, [source.clear, source.clear]) == [True, False]
+
+
+@pytest.mark.usefixtures("clock")
+def test_the_values_in_the_conf_are_not_compared(connect):
+    tsumugi = connect()
+    for _ in range(2):
+        tsumugi.app.conf.weights = mock.MagicMock(**{"__eq__.side_effect": ValueError})
+        assert start(tsumugi)[0].node("main").state == "QUEUED"
 
 
 def test_another_app_keeps_its_own_settings(connect):
