@@ -29,7 +29,8 @@ _BEGINNINGS = {
     REVOKED: "revoked",
     CANCELLED: "cancelled",
 }
-_TIMED_OUT = "timed out", "timeout"
+# Not `timeout`, which is a class of several libraries.
+_TIMED_OUT = ("timed out",)
 _OTHER_NAMES = {
     "worker lost": ("WorkerLostError", "lost", "stalled"),
     # Celery's state for it is REVOKED, but a resume of the revoked runs must not take these too.
@@ -60,7 +61,11 @@ def matches(draft: Draft, run: RunRecord, given: str) -> bool:
         return False
     # A traceback shows a class with its module, which is not stored.
     name = given.rpartition(".")[2]
-    if _is_among(given, [kind]) or _is_among(name, [kind, *_OTHER_NAMES.get(kind, ())]):
+    names = [kind, *_OTHER_NAMES.get(kind, ())]
+    if name != given:
+        # It is a class, whose name may look like one of our words.
+        names = [each for each in names if each == run.error.type or not each.islower()]
+    if _is_among(given, [kind]) or _is_among(name, names):
         return True
     if (cause := _CAUSE_OF_LOSS.match(run.error.message)) and _is_among(name, [cause[1]]):
         return True

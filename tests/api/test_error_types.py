@@ -49,7 +49,7 @@ ENDS = {
     "timed out": (
         report(TimedOut(Failure("too slow", "AttemptTimeoutError"))),
         "AttemptTimeoutError",
-        ["timed out", "timeout"],
+        ["timed out"],
     ),
     "revoked": (revoke, "revoked", ["TaskRevokedError", "cancelled"]),
     "terminated": (
@@ -87,7 +87,8 @@ def test_a_run_is_found_by_each_name_of_its_failure_and_by_no_other(rig, form, e
     [error] = [error for flow in rig.tsumugi.summary() for error in flow.errors]
     assert run.status().error_type == error.type == shown
     others = {"WorkerLostError", "TaskRevokedError", "ChordError", "timed out", "expired", "other"}
-    for name in {*others, "revoked"} - {*names, shown}:
+    classes = {"Timeout", "requests.Timeout", "shop.Lost", "shop.Cancelled", "shop.Deadline"}
+    for name in {*others, *classes, "revoked"} - {*names, shown}:
         assert found(rig, name) == [], name
 
 
