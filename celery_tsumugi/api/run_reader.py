@@ -173,8 +173,8 @@ class RunReader:
     def _child_ids(
         self,
         parent: str,
-        only_failed: bool,
-        cancelled: bool,
+        wants_failed: bool,
+        wants_cancelled: bool,
         after: str | None,
         limit: int,
         draft: Draft,
@@ -184,13 +184,11 @@ class RunReader:
         key = keys.children(self.id, parent)
         if (index := -1 if after is None else draft.data.peek(Member(key, after))) is None:
             return []
-        if cancelled:
-            # The set of the failed ones holds both kinds.
-            key = (keys.failed_children if only_failed else keys.cancelled_children)(
-                self.id, parent
-            )
-        elif only_failed:
-            return failed.page(draft, self.id, parent, index, limit)
+        if wants_failed != wants_cancelled:
+            return failed.page(draft, self.id, parent, index, limit, cancelled=wants_cancelled)
+        if wants_failed:
+            # This set holds both kinds.
+            key = keys.failed_children(self.id, parent)
         return [name for name, _ in draft.data.peek(Range(key, limit, index))]
 
     def _all_children(self, parent: str | None, detail: Detail) -> Iterator[NodeStatus]:

@@ -64,6 +64,7 @@ def add_delivery(request: dict[str, Any], carrier: Mapping[str, Any]) -> None:
     if (own := request.get("properties")) and (theirs := carrier.get("properties")):
         for name in _OF_TRANSPORT.intersection(theirs):
             own[name] = theirs[name]
+        # Only AMQP has this property, and only the other transports have `delivery_info`.
         if "application_headers" in theirs:
             request["properties"] = {name: own[name] for name in _OF_AMQP.intersection(own)}
         else:

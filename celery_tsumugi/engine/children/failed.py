@@ -102,20 +102,24 @@ def split(draft: Draft, parent: NodeRecord, both: int) -> Counts:
     return Counts.split(both, both and draft.data.size(key))
 
 
-def page(draft: Draft, run_id: str, parent_id: str, after: float, limit: int) -> list[str]:
-    """Gives the ids of the children that failed and were not cancelled, after that index."""
-    both, cancelled = (size.key for size in sizes(run_id, parent_id))
-    first = Range(both, limit, after)
+def page(
+    draft: Draft, run_id: str, parent_id: str, after: float, limit: int, *, cancelled: bool = False
+) -> list[str]:
+    """Gives the ids of the children that failed, or of the cancelled ones, after that index."""
+    sets = [size.key for size in sizes(run_id, parent_id)]
+    first = Range(sets[0], limit, after)
     draft.data.need((first, *sizes(run_id, parent_id)))
     known = counts(draft, run_id, parent_id)
-    if not known.cancelled:
+    wanted = known.cancelled if cancelled else known.failed
+    if wanted == sum(known):
         return list(dict(draft.data.peek(first)))
     found: list[str] = []
     size = _IDS_PER_READ
-    while len(found) < min(limit, known.failed):
-        draft.data.need(pages := [Range(key, size, after) for key in (both, cancelled)])
-        members, left_out = (dict(draft.data.peek(each)) for each in pages)
-        found += (child_id for child_id in members if child_id not in left_out)
+    while len(found) < min(limit, wanted):
+        draft.data.need(pages := [Range(key, size, after) for key in sets])
+        # A worker of 0.1.0 takes a child out of the first set alone.
+        members, marked = (dict(draft.data.peek(each)) for each in pages)
+        found += (child_id for child_id in members if (child_id in marked) is cancelled)
         if len(members) < size:
             break
         # Each read makes the rule start again, so there must be few.
