@@ -158,17 +158,19 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         except Ignore as error:
             ignored.append(error)
 
+    recorder = Recorder(attempt.registry.app)
     try:
-        calls, value = _record(attempt, send)
+        with planning.bounded():
+            value = recorder.run(send)
     finally:
         request.chain, request.group = chain, group_id
-    for steps in calls:
+    for steps in recorder.calls:
         last = end_of(steps, -1)
         options = last.options if last else {}
-        # In a chord whose body is a group, no task gets the id.
-        takes_over = options.get("task_id") == request.id or "replaced_task_nesting" in options
-        if last and takes_over and use.replacement is None:
-            if last is steps[-1]:
+        # An `on_replace` may send another signature under the task's id.
+        takes_over = steps is recorder.replacement or options.get("task_id") == request.id
+        if steps and takes_over and use.replacement is None:
+            if last and last is steps[-1]:
                 last.children = payload.children or []
             if is_joined:
                 _regroup(steps[-1])
@@ -203,7 +205,7 @@ def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
     Celery adds a step only to a bare group, and since 5.7 to one that ends a chain.
     """
     accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
-    _drop_empty_end(sig)
+    _drop_empty_ends(sig)
     if not attempt.task.request.chain and _ends_in_group_body(sig):
         return sig | accumulate
     if sig.get("subtask_type") == "chain" and sig.tasks and isinstance(sig.tasks[-1], group):
@@ -211,20 +213,21 @@ def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
     return sig
 
 
-def _drop_empty_end(sig: Any) -> None:
-    """Since 5.7, an empty group is no step of a chain."""
+def _drop_empty_ends(sig: Any, is_inner: bool = False) -> None:
+    """Since 5.7, an empty group is no step of a chain, unless it ends the replacement itself."""
     if sig.get("subtask_type") == "chord" and (body := sig["kwargs"].get("body")):
-        _drop_empty_end(body)
+        _drop_empty_ends(body, True)
     elif sig.get("subtask_type") == "chain" and (steps := sig["kwargs"]["tasks"]):
-        if steps[1:] and isinstance(steps[-1], group) and not steps[-1].tasks:
+        if is_inner and steps[1:] and isinstance(steps[-1], group) and not steps[-1].tasks:
             steps = sig["kwargs"]["tasks"] = steps[:-1]
-        _drop_empty_end(steps[-1])
+        _drop_empty_ends(steps[-1], True)
 
 
 def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:
     kind = sig.get("subtask_type")
     if kind == "chord":
-        return bool(body := sig["kwargs"].get("body")) and _ends_in_group_body(body, True)
+        # An empty group is falsy.
+        return (body := sig["kwargs"].get("body")) is not None and _ends_in_group_body(body, True)
     if kind == "chain":
         return bool(steps := sig["kwargs"]["tasks"]) and _ends_in_group_body(steps[-1], is_body)
     return is_body and kind == "group"

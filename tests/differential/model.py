@@ -193,6 +193,9 @@ class Model:
         if "becomes" in todo:
             self.expected.became.add(label)
             out = self.run(todo["becomes"], out)
+            if ends_in_empty_group(todo["becomes"]) and not out.failed:
+                # Celery gives that group a body, and so keeps it.
+                out = out._replace(args=([],))
             if out.args:
                 self.expected.replaced[label] = out.args[0]
                 if is_chain_to_group(todo["becomes"]):

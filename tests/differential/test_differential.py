@@ -50,6 +50,12 @@ ODDITIES = [
     "guarded(s('a', becomes=chord([s('b', fails='Boom')], group([s('c'), s('d')]))), called('e'))",
     "guarded(s('a', becomes=chord([s('b')], group([s('c', fails='Boom'), s('d')]))), sent('e'))",
     "chain(s('a', becomes=chord([s('b')], group([s('c'), s('d')]))), s('f'), s('g'))",
+    "chain(s('a', becomes=chord([], group([s('b'), s('c')]))), s('d'))",
+    "chain(s('a', becomes=chord([], group([]))), s('b'))",
+    "s('a', becomes=chord([], group([])))",
+    "s('a', becomes=chord([s('b')], group([])))",
+    "s('a', becomes=s('b') | group([]))",
+    "chord([s('a'), chord([], group([]))], s('b'))",
     "frozen(stamped(linked(xmap(['m1']), si('l')), red='x'))",
 ]
 

@@ -82,6 +82,8 @@ class Recorder:
         self.app = app
         # The steps of each call that was made from outside.
         self.calls: list[Steps] = []
+        # The steps of the signature that `Task.replace` has made ready.
+        self.replacement: Steps | None = None
         # The task whose worker would be sending, or None for the real caller.
         self._sender: Send | None = None
         self._trail: list[Any] = []
@@ -133,6 +135,9 @@ class Recorder:
         for step in reversed(tail or ()):
             steps += self._next_step(maybe_signature(step, app=self.app), steps)
         self.calls.append(steps)
+        if _REPLACES in sig.options:
+            # Its parts may have the option too, but it comes here last.
+            self.replacement = steps
         return result
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -201,7 +206,7 @@ class Recorder:
         # With an empty header, Celery has applied the body already.
         if len(self._bodies) > known:
             body = self._bodies.pop()
-            body_steps, _ = self._send_after(end_of(steps, -1), body, {})
+            body_steps, _ = self._send_after(_last_task(steps), body, {})
             _note_header_errbacks(body, body_steps, self.app)
             steps += body_steps
         return steps, result
@@ -221,7 +226,7 @@ class Recorder:
 
     def _next_step(self, sig: Signature, steps: Steps) -> Steps:
         """Does what Celery's tracer does with the rest of a chain."""
-        if (sender := end_of(steps, -1)) is None:
+        if (sender := _last_task(steps)) is None:
             return self._send_after(self._sender, sig, {})[0]
         lineage = {"parent_id": sender.options["task_id"], "root_id": sender.options["root_id"]}
         if self.app.conf.task_inherit_parent_priority:
@@ -277,6 +282,16 @@ _CONTAINERS = {
     "chord": Recorder._chord,
     "chunks": Recorder._chain,
 }
+
+
+def _last_task(steps: Steps) -> Send | None:
+    """Unlike `end_of`, it looks past what is empty."""
+    for step in reversed(steps):
+        if isinstance(step, Send):
+            return step
+        if found := next(filter(None, map(_last_task, reversed(step.members))), None):
+            return found
+    return None
 
 
 def _note_step(steps: Steps, is_step: bool = True) -> None:
