@@ -143,10 +143,10 @@ def final_state(draft: Draft, node: NodeRecord, blame: Blame | None) -> FinalSta
     call = node.task, task_id, options, payload, node.queue
     final = FinalState(node.ref, *call, node.retries, node.worker)
     if blame:
-        # Its process may have died between the tracer's SUCCESS and the commit.
-        is_lost = blame.fault is Fault.LOST and blame.node == node.id
-        cause = failures.cause_of(draft, run_id, blame)
-        return final._replace(cause=cause, blame=blame, ousts_success=is_lost)
+        # Its process may have died, or been killed, between the tracer's SUCCESS and the commit.
+        is_cut = blame.fault is Fault.LOST or (has_run and blame.fault is Fault.FAILED)
+        cause, is_own = failures.cause_of(draft, run_id, blame), blame.node == node.id
+        return final._replace(cause=cause, blame=blame, ousts_success=is_cut and is_own)
     return final._replace(value=results.result_of(draft, node))
 
 

@@ -7,7 +7,9 @@ from celery import chain, chord, group
 
 from celery_tsumugi import RunFailedError
 from celery_tsumugi.engine.cluster import delivery
+from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.messages import Destination, Receipt, Sent
+from celery_tsumugi.model.outcomes import TimedOut
 from tests.engine.canvas.results import Results
 
 
@@ -40,6 +42,15 @@ def test_a_task_that_is_lost_just_after_its_success_was_stored_shows_as_lost(rig
     run.resume()
     rig.drain()
     assert (r["a"]["result"], run.wait(0)) == ("a", ["b", "a"])
+
+
+def test_a_task_that_is_killed_at_its_limit_after_its_success_was_stored_shows_as_failed(rig):
+    r = Results(rig)
+    rig.tsumugi.start(r.part("a") | r.part("b"))
+    rig.app.backend.store_result(r.ids["a"], "never committed", "SUCCESS")
+    rig.claim().report(TimedOut(Failure("3", "TimeLimitExceeded")))
+    rig.drain()
+    assert r.states == {"a": "FAILURE", "b": "FAILURE"}
 
 
 def test_a_lost_member_gives_the_body_a_chord_error(rig):
