@@ -176,7 +176,7 @@ class LocalRuntime(Runtime):
                 lambda d: delivery.refused(d, message.entries, NodeState.FAILED, Failure.of(error))
             )
             return
-        envelope, request, _ = local_messages.without_broker(message)
+        envelope, request, *_ = local_messages.without_broker(message)
         request |= {"hostname": _BOOT, WORKER_INFO: WorkerInfo(_BOOT, os.getpid(), ())}
         Delivery(self, _tracer_of, task, message.task_id, envelope, request).run()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 from celery import Celery, Task, signals
 from celery.exceptions import SoftTimeLimitExceeded
@@ -137,6 +137,12 @@ class Call:
             else message_format.changes_between(self._given, self.sent)
         )
         return message_format.envelope(self.message.entries, found)
+
+    def reuse_for(self, message: Message) -> Self:
+        """Gives a message that was kept its node's present records. Its event has left already."""
+        self.message, (body, options) = message, self.publications[0]
+        self.publications = [Publication(((), self.envelope(), body[2]), options)]
+        return self
 
     def settle(self) -> bool:
         """Comes last before the publishing, and tells whether there is a message to publish."""

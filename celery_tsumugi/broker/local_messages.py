@@ -28,7 +28,7 @@ _OF_AMQP = frozenset(
 _OF_TRANSPORT = frozenset({"body_encoding", "content_encoding", "content_type", "delivery_tag"})
 
 
-def received(app: Celery, message: Message, made: Publication) -> Kept:
+def received(app: Celery, message: Message, made: Publication, call: object) -> Kept:
     (_, kwargs, embed), options = made
     request = dict(options["headers"])
     for name in request.keys() - CELERY_HEADERS:
@@ -55,7 +55,7 @@ def received(app: Celery, message: Message, made: Publication) -> Kept:
     queue = (
         destinations.of(app, message.queue, options).destination.queue if exchange else routing_key
     )
-    return Kept(kwargs, request, queue)
+    return Kept(kwargs, request, queue, call)
 
 
 def add_delivery(request: dict[str, Any], carrier: Mapping[str, Any]) -> None:

@@ -125,7 +125,7 @@ class CeleryPublisher:
             # The `task-sent` event is for monitors, and so it does leave.
             with suppress(Exception):
                 self._publish_now(*events)
-        return local_messages.received(self._app, message, made)
+        return local_messages.received(self._app, message, made, call)
 
     def advance(self, refs: Sequence[Ref], queue: str | None = None) -> None:
         queue = queue or self._registry.settings.scheduler_queue
@@ -186,6 +186,8 @@ class CeleryPublisher:
 
     def _call(self, message: Message, overridden: Task | None, *, is_alone: bool) -> Call | None:
         """Calls ``apply_async``. Gives None if the node no longer needs the message."""
+        if isinstance(message.call, Call):
+            return message.call.reuse_for(message)
         if not values.is_complete(message.payload):
             message = self._with_previous(message, is_read=bool(overridden))
         parts = self._registry, message, self._connections.template, self._send_late

@@ -137,6 +137,8 @@ class Effects:
 
     def __init__(self) -> None:
         self.outbox: dict[Ref, Outgoing] = {}
+        # The `Kept.call` of each node whose message has been made already.
+        self.made: dict[Ref, object] = {}
         self.expansions: list[Expansion] = []
         # What a pool process is to reconcile, and the queue that leads to one.
         self.advances: dict[Ref, str] = {}

@@ -34,6 +34,8 @@ class Message(NamedTuple):
     under: Sequence[str] = ()
     # If it has several entries: what makes a message for each, in case they must go alone.
     split: Callable[[], Sequence["Message"]] | None = None
+    # The `Kept.call` that has made it already, so that no hook sees it twice.
+    call: object = None
 
 
 class Kept(NamedTuple):
@@ -43,6 +45,8 @@ class Kept(NamedTuple):
     request: dict[str, Any]
     # The queue that it would have gone to. Empty if that is not known.
     queue: str
+    # What the publisher needs, should it have to leave after all.
+    call: object = None
 
 
 class Destination(NamedTuple):

@@ -231,6 +231,7 @@ class Delivery:
             for node, outcome in work.succeeded:
                 attempts.report(draft, node.run.id, node.id, node.token or "", outcome)
             attempts.give_back(draft, work.claimed)
+            draft.effects.made.update(work.made)
             delivery.hand_back(draft, work.unclaimed, are_short=are_short, may_share=may_share)
 
         if work.claimed or work.unclaimed:
@@ -281,7 +282,10 @@ class Delivery:
         local_messages.add_delivery(kept.request, self._message.request)
         # A more urgent node uses the message of its like, which has passed Celery's limits.
         fits = work.has_given_way or turn.admits(node, kept, has_travelled=work.is_of_message(node))
-        return kept if fits and turn.may_start(node, message.task_id) else None
+        if fits and turn.may_start(node, message.task_id):
+            return kept
+        work.made[node.ref] = kept.call
+        return None
 
     def _send_end_event(self, attempt: Attempt, traced: Traced) -> None:
         observing.send_end_event(self._claimant.hostname, attempt, traced)

@@ -99,6 +99,12 @@ class Slot(Generic[T]):
         header[2], header[1], header[0] = crc32(data), len(data), self._pid
         return True
 
+    def replace(self, value: T) -> bool:
+        """As `write`, but leaves no outdated value behind."""
+        if not (is_written := self.write(value)):
+            self.wipe()
+        return is_written
+
     @property
     def writer(self) -> int:
         return self._header[0]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.nodes.claims import Claim
+from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import Entry, Kept
 from celery_tsumugi.model.outcomes import Outcome, Succeeded
 from celery_tsumugi.model.records import NodeRecord
@@ -26,6 +27,8 @@ class Workload:
         # Of a batch that is claimed together: those yet to run, and the successes yet to be stored.
         self.claimed: deque[NodeRecord] = deque()
         self.succeeded: list[tuple[NodeRecord, Outcome]] = []
+        # The `Kept.call` of a claimed node that has to be sent after all.
+        self.made: dict[Ref, object] = {}
         self.hand = Hand(entries[0].dispatch_id)
         self._later = {entry[:2] for entry in entries[1:]}
         self._scratchpad = scratchpad
@@ -91,4 +94,4 @@ class Workload:
 
     def _write(self, hand: Hand) -> bool:
         self.hand = hand
-        return bool(self._scratchpad and self._scratchpad.hand.write(hand))
+        return bool(self._scratchpad and self._scratchpad.hand.replace(hand))

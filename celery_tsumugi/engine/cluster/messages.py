@@ -55,7 +55,8 @@ def of(draft: Draft) -> Iterator[Message]:
     """Builds the messages of a sealed draft. The children of one batch share one."""
     alike: dict[object, list[Outgoing]] = {}
     for ref, each in draft.effects.outbox.items():
-        alike.setdefault(_likeness(draft, each.node) if each.batch > 1 else ref, []).append(each)
+        may_share = each.batch > 1 and not draft.effects.made.get(ref)
+        alike.setdefault(_likeness(draft, each.node) if may_share else ref, []).append(each)
     for queued in alike.values():
         remaining = iter(queued)
         for first in remaining:
@@ -69,6 +70,7 @@ def _shared_by(draft: Draft, batch: Sequence[Outgoing]) -> Message:
         entries=[_entry(draft, each.node) for each in batch],
         expires_in=_expires_in(draft, node, (message.options or {}).get("expires")),
         split=(lambda: [_shared_by(draft, [each]) for each in batch]) if batch[1:] else None,
+        call=draft.effects.made.get(node.ref),
     )
 
 
