@@ -13,11 +13,13 @@ from celery.utils.imports import symbol_by_name
 
 from celery_tsumugi.broker import context_headers
 from celery_tsumugi.broker.backend_states import request_fields
+from celery_tsumugi.broker.message_format import Arguments
 from celery_tsumugi.engine.canvas import values
 from celery_tsumugi.engine.cluster import deaths, messages
 from celery_tsumugi.engine.cluster.deaths import Death
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model.keys import Ref
+from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
@@ -34,7 +36,7 @@ class LastWork(NamedTuple):
     running: NodeRecord | None
     is_own: bool
     # Those of that node, or else of the message's own.
-    arguments: tuple[list[Any], dict[str, Any]]
+    arguments: Arguments
     own_ended_well: bool
 
 
@@ -45,21 +47,30 @@ def last_work(
     # A body that has returned may have its result on the scratchpad, and not yet in the store.
     saved = note.ref if note and note.token else None
 
-    def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, str | None]:
+    def read(draft: Draft) -> tuple[NodeRecord | None, NodeRecord | None, Arguments]:
         own = draft.records.locate(death.entries[0].run_id, death.entries[0].node_id)
         running = deaths.running_node(draft, death)
         running = running if running and running.ref != saved else None
         if in_body:
             # Its run may have given it up already, or its greenlet has reported a time limit.
             running = draft.records.locate(in_body.owner, in_body.part)
-        shown = running or own
-        return own, running, values.whole_payload(draft, shown, _ITEMS) if shown else None
+        return own, running, _arguments(runtime, draft, running or own)
 
-    own, running, payload = Session(runtime.scheduler, no_retries).commit(read)
-    shown = running or own
-    arguments = runtime.registry.arguments(shown.task, payload) if shown and payload else ([], {})
+    own, running, arguments = Session(runtime.scheduler, no_retries).commit(read)
     is_over = own and (own.ref == saved or own.work_done or own.state is NodeState.WAITING)
     return LastWork(running, running is own and not hand.is_carried, arguments, bool(is_over))
+
+
+def arguments_of(runtime: Runtime, entry: Entry) -> Arguments:
+    """For the hooks of a message that has been revoked."""
+    return Session(runtime.scheduler, no_retries).commit(
+        lambda draft: _arguments(runtime, draft, draft.records.locate(entry.run_id, entry.node_id))
+    )
+
+
+def _arguments(runtime: Runtime, draft: Draft, node: NodeRecord | None) -> Arguments:
+    payload = node and values.whole_payload(draft, node, _ITEMS)
+    return runtime.registry.arguments(node.task, payload) if node and payload else ([], {})
 
 
 def stand_in(runtime: Runtime, carrier: Any, node: NodeRecord, arguments: tuple[Any, Any]) -> Any:

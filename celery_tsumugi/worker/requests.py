@@ -12,7 +12,7 @@ from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any, Protocol
 
-from celery import Task
+from celery import Task, signals
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
@@ -38,6 +38,8 @@ from celery_tsumugi.worker.pool_monitor import stopped, store_saved_result
 from celery_tsumugi.worker.scratchpads import SCRATCHPAD, Hand, Scratchpad, Scratchpads
 
 logger = logging.getLogger("celery_tsumugi")
+
+_NO_ARGUMENTS = "Hooks of %s get no arguments: %s"
 
 # Celery's own handling of an end, for the request that it is given.
 Handling = Callable[["NodeRequest"], object]
@@ -229,7 +231,23 @@ class NodeRequest(compat.Request):
             report(partial(delivery.refused, entries=refused, state=state, failure=failure))
             if rest:
                 report(partial(delivery.hand_back, entries=rest, are_short=True))
+            with_arguments = partial(self._handle_with_arguments, handle)
+            background = hosts[self.hostname].background
+            if signals.task_revoked.receivers and background.submit("revoked", with_arguments):
+                self.mark_ready()
+                return
         handle(self)
+
+    def _handle_with_arguments(self, handle: Handling) -> None:
+        try:
+            self._take_arguments(losses.arguments_of(hosts[self.hostname].runtime, self.entries[0]))
+        except TsumugiError as error:
+            logger.warning(_NO_ARGUMENTS, self.task.name, error)
+        finally:
+            handle(self)
+
+    def _take_arguments(self, stored: message_format.Arguments) -> None:
+        self.set_arguments(*message_format.with_additions(self.request_dict["kwargs"], *stored))
 
     def _died(self, outcome: Outcome, handle: Handling, loss: Failure | None = None) -> None:
         """Reports the death, once, and has Celery go on with it in the background."""
@@ -244,6 +262,9 @@ class NodeRequest(compat.Request):
                 scratchpad.body_began[0] = scratchpad.callback_began[0] = 0
             calling = note.ref if note and not note.token else None
             death = Death(*self.process, outcome, self.entries, hand.claimed, hand.entries, calling)
+            if loss and loss.type == WorkerLostError.__name__ and host.scratchpads:
+                # After any other end, the process may still be running.
+                death = death._replace(last_token=hand.token or None)
             if note and note.token:
                 host.report(partial(store_saved_result, note))
             find = partial(
@@ -259,7 +280,7 @@ class NodeRequest(compat.Request):
             if self.entries:
                 self._blame(host.runtime, find())
         except TsumugiError as error:
-            logger.warning("Hooks of %s get no arguments: %s", self.task.name, error)
+            logger.warning(_NO_ARGUMENTS, self.task.name, error)
         finally:
             host.report(partial(deaths.report, death=death))
 
@@ -270,8 +291,8 @@ class NodeRequest(compat.Request):
             blamed._is_node = blamed.request_dict[message_format.LOST_NODE] = True
             return
         self._blamed = self if work.running else None
-        sent, self.request_dict[message_format.LOST_NODE] = self.request_dict["kwargs"], True
-        self.set_arguments(*message_format.with_additions(sent, *work.arguments))
+        self.request_dict[message_format.LOST_NODE] = True
+        self._take_arguments(work.arguments)
 
     def _announce(self, handle: Handling, loss: Failure | None) -> None:
         blamed = self._blamed

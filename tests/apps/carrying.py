@@ -36,7 +36,10 @@ def carry_however_slow_the_machine(**_):
     signals.task_revoked.connect(note_revoke)
 
 
-def add_header(sender, headers, **_):
+def add_header(sender, headers, body, **_):
+    kit.record("published", headers["id"])
+    if list(body[0]) == ["dies in sending"] and len(kit.effects("published", headers["id"])) == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
     headers["made_for"] = headers["id"], sender
     if sender == "postponed":
         headers["eta"] = app.now().isoformat()

@@ -269,6 +269,8 @@ class Worker(Host):
         pad.body_began[0] = 0
         if hand := pad.hand.take():
             death = death._replace(claimed=hand.claimed, held=hand.entries)
+            if self.scratchpads and outcome is _LOST:
+                death = death._replace(last_token=hand.token or None)
         if note := pad.note.take():
             if note.token:
                 self.world.tally["results saved from a scratchpad"] += 1

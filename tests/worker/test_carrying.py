@@ -89,7 +89,7 @@ def test_what_the_main_process_must_see_has_a_message_of_its_own(c):
     assert messages(c, start(c, "limited")) == {"first": 1, "brief": 1}
     run = c.tsumugi.start("delayed")
     assert messages(c, lambda: run)["postponed"] == 1
-    assert run.node("1").attempts == 1
+    assert run.node("1").attempts == len(c.kit.effects("published", run.node("1").task_id)) == 1
 
 
 @pytest.mark.parametrize("command", ["rate_limit", "time_limit"])
@@ -115,6 +115,24 @@ def test_a_killed_node_stalls_alone_and_gets_the_blame(c, name, value, node_id):
     ids = {node.task_id for node in run.nodes()}
     failures = eventually(lambda: [f for f in c.kit.effects("task_failure") if f[2] in ids])
     assert failures == [("acts", ["die"], run.node(node_id).task_id, "WorkerLostError")]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "node_id"),
+    [
+        ("batch", [None, "dies in sending", None], "each:1"),
+        ("chain", {"2": "dies in sending"}, "2"),
+    ],
+)
+def test_a_node_whose_body_had_not_begun_outlives_its_process(c, name, value, node_id):
+    c.kit.open("dies in sending")
+    run = c.tsumugi.start(name, value)
+    assert settle(run).state == "COMPLETED"
+    assert len(ran(c, run)) == len(set(ran(c, run)))
+    node = run.node(node_id)
+    assert (node.attempts, len(c.kit.effects("published", node.task_id))) == (1, 2)
+    ids = {node.task_id for node in run.nodes()}
+    assert not [failure for failure in c.kit.effects("task_failure") if failure[2] in ids]
 
 
 @pytest.mark.parametrize("node_id", "01")
@@ -171,8 +189,8 @@ def revoke(c, task_id, **options):
 @pytest.mark.parametrize(
     ("name", "value", "running", "revoked"),
     [
-        ("chain", {"1": "r1"}, "1", "2"),
-        ("batch", ["r2", None, None], "each:0", "each:1"),
+        ("chain", {"1": "r1", "2": "unrun"}, "1", "2"),
+        ("batch", ["r2", "unrun", None], "each:0", "each:1"),
     ],
 )
 def test_a_revoked_node_is_not_carried(c, name, value, running, revoked):
@@ -183,6 +201,8 @@ def test_a_revoked_node_is_not_carried(c, name, value, running, revoked):
     settle(run)
     assert [node for node, state in states(run).items() if state == "CANCELLED"] == [revoked]
     assert revoked not in ran(c, run)
+    heard = eventually(lambda: c.kit.effects("task_revoked", run.node(revoked).task_id))
+    assert heard == [(False, ["unrun"])]
 
 
 def test_terminate_hits_the_node_that_it_names_and_no_other(c):

@@ -33,11 +33,16 @@ class Death(NamedTuple):
     claimed: Sequence[Ref] = ()
     held: Sequence[Entry] = ()
     calling: Ref | None = None
+    # The token of the last body that it began, if it is certain that it began no later one.
+    last_token: str | None = None
+
+    def may_have_begun(self, node: NodeRecord) -> bool:
+        return self.last_token in (None, node.token)
 
 
 def running_node(draft: Draft, death: Death) -> NodeRecord | None:
     """The node whose body the process was running."""
-    return next(iter(_claimed_by(draft, death)), None)
+    return next(filter(death.may_have_begun, _claimed_by(draft, death)), None)
 
 
 def _claimed_by(draft: Draft, death: Death) -> list[NodeRecord]:
@@ -76,9 +81,12 @@ def _give_back(draft: Draft, nodes: Iterable[NodeRecord]) -> None:
 
 
 def report(draft: Draft, death: Death) -> None:
-    if claimed := _claimed_by(draft, death):
-        attempts.end(draft, claimed[0], death.outcome)
-        _give_back(draft, claimed[1:])
+    claimed = _claimed_by(draft, death)
+    # These have not run, or they are of a batch that is safe to repeat.
+    attempts.give_back(draft, [node for node in claimed if not death.may_have_begun(node)])
+    if running := list(filter(death.may_have_begun, claimed)):
+        attempts.end(draft, running[0], death.outcome)
+        _give_back(draft, running[1:])
     if death.calling:
         draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
         draft.timers.wake(death.calling)
