@@ -8,7 +8,7 @@ from traceback import walk_tb
 from typing import Any
 
 from billiard import einfo
-from celery import Task, states
+from celery import Task, signals, states
 from celery.app import trace
 from celery.exceptions import TimeLimitExceeded
 from celery.utils.imports import symbol_by_name
@@ -49,6 +49,18 @@ class Request(request.Request):  # type: ignore[misc]
     def mark_ready(self) -> None:
         """Ends the worker's hold on it. Celery does so only in the handling that we defer."""
         state.task_ready(self)
+
+    def discard(self, *, expired: bool) -> Function:
+        """Does what Celery does for a revoked message, but gives its signal to be sent later.
+
+        Before 5.7, an acknowledgement from another thread waits for the event loop's next poll,
+        and an event from there may be lost.
+        """
+        how = {"terminated": False, "signum": None, "expired": expired}
+        self.mark_ready()
+        self.send_event("task-revoked", **how)
+        self.acknowledge()
+        return lambda: signals.task_revoked.send(self.task, request=self._context, **how)
 
     def set_arguments(self, args: Any, kwargs: Any) -> None:
         """For the hooks that Celery calls in this process. The properties are read-only."""

@@ -23,7 +23,7 @@ _MAX_AGE = 0.1
 
 
 class _Lookup:
-    """One that has found the default."""
+    """A look-up that has found the default, and for how long that holds."""
 
     def __init__(self, conf: Settings) -> None:
         self._conf, self._written = conf, list(conf.changes.values())
@@ -50,7 +50,7 @@ def with_recent_settings(make_message: Callable[[], T]) -> T:
 
 
 def patch(recorder: Callable[[], object]) -> None:
-    """While there is a ``recorder``, a canvas must not run its tasks eagerly, but send them."""
+    """While ``recorder`` gives one, no app is eager either, so that a canvas sends its tasks."""
     for name in DEFAULTS.keys() & _READ_BY_EACH_CALL:
         setattr(Settings, name, property(partial(_setting, name)))
     Settings.task_always_eager = property(

@@ -45,7 +45,7 @@ class Kept(NamedTuple):
     request: dict[str, Any]
     # The queue that it would have gone to. Empty if that is not known.
     queue: str
-    # What the publisher needs, should it have to leave after all.
+    # The publisher's own record of how it was made, should it have to leave after all.
     call: object = None
 
 

@@ -231,20 +231,20 @@ class NodeRequest(compat.Request):
             report(partial(delivery.refused, entries=refused, state=state, failure=failure))
             if rest:
                 report(partial(delivery.hand_back, entries=rest, are_short=True))
-            with_arguments = partial(self._handle_with_arguments, handle)
-            background = hosts[self.hostname].background
-            if signals.task_revoked.receivers and background.submit("revoked", with_arguments):
-                self.mark_ready()
-                return
-        handle(self)
+        if not (self.entries and signals.task_revoked.receivers):
+            handle(self)
+            return
+        host, send_signal = hosts[self.hostname], self.discard(expired=expired)
+        if not host.background.submit("revoked", partial(self._with_arguments, host, send_signal)):
+            send_signal()
 
-    def _handle_with_arguments(self, handle: Handling) -> None:
+    def _with_arguments(self, host: Host, send_signal: Callable[[], object]) -> None:
         try:
-            self._take_arguments(losses.arguments_of(hosts[self.hostname].runtime, self.entries[0]))
+            self._take_arguments(losses.arguments_of(host.runtime, self.entries[0]))
         except TsumugiError as error:
             logger.warning(_NO_ARGUMENTS, self.task.name, error)
         finally:
-            handle(self)
+            send_signal()
 
     def _take_arguments(self, stored: message_format.Arguments) -> None:
         self.set_arguments(*message_format.with_additions(self.request_dict["kwargs"], *stored))

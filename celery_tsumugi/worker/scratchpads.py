@@ -100,7 +100,7 @@ class Slot(Generic[T]):
         return True
 
     def replace(self, value: T) -> bool:
-        """As `write`, but leaves no outdated value behind."""
+        """As `write`, but leaves no outdated value that a reader would take for the last."""
         if not (is_written := self.write(value)):
             self.wipe()
         return is_written

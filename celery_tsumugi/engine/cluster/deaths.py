@@ -82,7 +82,8 @@ def _give_back(draft: Draft, nodes: Iterable[NodeRecord]) -> None:
 
 def report(draft: Draft, death: Death) -> None:
     claimed = _claimed_by(draft, death)
-    # These have not run, or they are of a batch that is safe to repeat.
+    # An at-most-once node's outcome is stored before the next body begins. So one that is still
+    # claimed under another token has not run.
     attempts.give_back(draft, [node for node in claimed if not death.may_have_begun(node)])
     if running := list(filter(death.may_have_begun, claimed)):
         attempts.end(draft, running[0], death.outcome)
