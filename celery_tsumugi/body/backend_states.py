@@ -22,7 +22,7 @@ from celery_tsumugi.codec.values import encode
 from celery_tsumugi.definition.canvas.serializing import encode_exception
 from celery_tsumugi.engine.canvas import endings
 from celery_tsumugi.engine.nodes import assignments, attempts, journal
-from celery_tsumugi.errors import InvalidInputError
+from celery_tsumugi.errors import InvalidInputError, StoreRefusedError
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.outcomes import Backend, Outcome, Raised, Succeeded, TimedOut
 
@@ -100,8 +100,10 @@ def _store(
 
 def _note_own_state(attempt: Attempt, state: str, value: object) -> None:
     if attempt.celery.backend is Backend.UNTOUCHED and not attempt.node.role:
-        # The state must end even if this process does not live to report it.
-        attempt.try_commit(lambda _, node: endings.note(node, Backend.BEHIND))
+        # The state must end even if this process does not live to report it, so this one waits
+        # out an outage.
+        with suppress(StoreRefusedError):
+            attempt.commit(lambda _, node: endings.note(node, Backend.BEHIND))
     attempt.celery.own_state = state, value
     if state not in states.READY_STATES:
         # Celery takes any value here, so one that we cannot show is no error.

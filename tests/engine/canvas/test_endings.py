@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from celery import chain, chord, group
 
-from celery_tsumugi import RunFailedError
+from celery_tsumugi import RunFailedError, StoreUnavailableError
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.messages import Destination, Receipt, Sent
@@ -51,6 +51,28 @@ def test_a_task_that_is_killed_at_its_limit_after_its_success_was_stored_shows_a
     rig.claim().report(TimedOut(Failure("3", "TimeLimitExceeded")))
     rig.drain()
     assert r.states == {"a": "FAILURE", "b": "FAILURE"}
+
+
+def test_a_state_that_a_node_stores_in_an_outage_ends_though_its_process_dies(rig, monkeypatch):
+    scheduler = rig.runtime.scheduler
+    monkeypatch.setattr(scheduler, "sleep", lambda seconds: None)
+
+    def refuse_once(transaction):
+        del scheduler.transact
+        raise StoreUnavailableError("it is away")
+
+    @rig.app.task(name="reports", bind=True, shared=False)
+    def reports(self):
+        scheduler.transact = refuse_once
+        self.update_state(state="PROGRESS")
+        raise KeyboardInterrupt
+
+    run = rig.tsumugi.start(reports)
+    with pytest.raises(KeyboardInterrupt):
+        rig.deliver()
+    rig.drain()
+    node = run.node("main")
+    assert (node.state, rig.app.AsyncResult(node.task_id).state) == ("STALLED", "FAILURE")
 
 
 def test_a_lost_member_gives_the_body_a_chord_error(rig):
