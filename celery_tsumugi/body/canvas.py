@@ -5,7 +5,7 @@ off afterwards, or the tracer would send them. What Celery would send for the ta
 instead, and is stored with the attempt's outcome.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace as with_fields
 from datetime import UTC, datetime
 from functools import partial
@@ -158,18 +158,18 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         except Ignore as error:
             ignored.append(error)
 
-    recorder = Recorder(attempt.registry.app)
+    recorder = Recorder(attempt.registry.app, request.id)
     try:
         with planning.bounded():
             value = recorder.run(send)
     finally:
         request.chain, request.group = chain, group_id
-    for steps in recorder.calls:
+    for steps in _side_by_side(recorder):
         last = end_of(steps, -1)
         options = last.options if last else {}
         # An `on_replace` may send another signature under the task's id.
-        takes_over = steps is recorder.replacement or options.get("task_id") == request.id
-        if steps and takes_over and use.replacement is None:
+        takes_over = recorder.ends_replacement(steps) or options.get("task_id") == request.id
+        if takes_over and use.replacement is None:
             if last and last is steps[-1]:
                 last.children = payload.children or []
             if is_joined:
@@ -186,6 +186,16 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if ignored:
         raise ignored[0]
     return value
+
+
+def _side_by_side(recorder: Recorder) -> Iterator[Steps]:
+    """Gives the calls. An `on_replace` may have put the replacement in a group with others."""
+    for steps in recorder.calls:
+        match steps:
+            case [Group(members)] if any(map(recorder.ends_replacement, members)):
+                yield from members
+            case _:
+                yield steps
 
 
 def _regroup(end: Send | Group) -> None:

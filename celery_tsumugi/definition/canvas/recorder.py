@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery import Celery, Signature, chord, chunks, group, uuid
+from celery import Celery, Signature, chain, chord, chunks, group, uuid
 from celery.canvas import maybe_signature
 from celery.result import AsyncResult, GroupResult
 from celery.utils.functional import maybe_list
@@ -78,12 +78,12 @@ def end_of(steps: Steps, position: int) -> Send | None:
 
 
 class Recorder:
-    def __init__(self, app: Celery) -> None:
-        self.app = app
+    def __init__(self, app: Celery, replaced_id: str | None = None) -> None:
+        self.app, self._replaced_id = app, replaced_id
         # The steps of each call that was made from outside.
         self.calls: list[Steps] = []
-        # The steps of the signature that `Task.replace` has made ready.
-        self.replacement: Steps | None = None
+        # The last step of the signature that `Task.replace` has made ready.
+        self._replacements_end: Send | Group | None = None
         # The task whose worker would be sending, or None for the real caller.
         self._sender: Send | None = None
         self._trail: list[Any] = []
@@ -97,6 +97,9 @@ class Recorder:
             return function()
         finally:
             _current.reset(token)
+
+    def ends_replacement(self, steps: Steps) -> bool:
+        return bool(steps) and steps[-1] is self._replacements_end
 
     def watch(self, result: Any) -> None:
         """Has the backend deliver to the groups in this result, as it would have been told to.
@@ -132,12 +135,18 @@ class Recorder:
             _note_step(steps, tail is not None)
         else:
             steps, result = _CONTAINERS[kind](self, original, sig, given, options)
-        for step in reversed(tail or ()):
-            steps += self._next_step(maybe_signature(step, app=self.app), steps)
+        rest = [maybe_signature(step, app=self.app) for step in reversed(tail or ())]
+        for index, step in enumerate(rest):
+            if (last := end_of(steps, -1)) and last.options["task_id"] == self._replaced_id:
+                # An `on_replace` has appended these. The replaced task's result is not theirs.
+                links = maybe_list(last.options.get("link")) or ()
+                last.options["link"] = [*links, chain(rest[index:], app=self.app)]
+                break
+            steps += self._next_step(step, steps)
         self.calls.append(steps)
-        if _REPLACES in sig.options:
+        if steps and _REPLACES in sig.options:
             # Its parts may have the option too, but it comes here last.
-            self.replacement = steps
+            self._replacements_end = steps[-1]
         return result
 
     def call(self, function: Callable[[], Any]) -> Any:

@@ -1,0 +1,67 @@
+"""A task's ``on_replace`` changes the replacement, or sends more beside it."""
+
+import pytest
+from celery import Task, chord, group
+
+from tests.engine.canvas.results import Results
+
+REPLACEMENTS = {
+    "task": (lambda part: part("new"), "new"),
+    "chain": (lambda part: part("first") | part("new"), ["new", "first"]),
+    "chord": (lambda part: chord([part("first")], part("new")), ["new", ["first"]]),
+    "group": (lambda part: group(part("first"), part("new")), ["first", "new"]),
+}
+CHANGES = {
+    "append": lambda sig, audit: sig | audit,
+    "append two": lambda sig, audit: sig | audit | audit.clone(kwargs={"name": "more"}),
+    "before it in a group": lambda sig, audit: group(audit, sig),
+    "after it in a group": lambda sig, audit: group(sig, audit),
+}
+
+
+@pytest.fixture
+def rig(memory_rig):
+    return memory_rig
+
+
+def replacing(rig, make, change):
+    class Audited(Task):
+        def on_replace(self, sig):
+            return super().on_replace(change(sig, rig.part("audit")))
+
+    @rig.app.task(name="replaces", base=Audited, bind=True, shared=False)
+    def replaces(self):
+        return self.replace(make(rig.part))
+
+    return replaces
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("form", REPLACEMENTS)
+def test_the_next_step_gets_the_replacements_own_value(rig, form, change):
+    make, value = REPLACEMENTS[form]
+    run = rig.tsumugi.start(replacing(rig, make, CHANGES[change]).s() | rig.part("last"))
+    rig.drain()
+    assert run.wait(0) == run.async_result.result == ["last", value]
+    assert run.async_result.parent.result == value
+    assert rig.calls.count("audit") == 1
+
+
+def test_a_replacement_that_fails_fails_the_canvas(rig):
+    r, rig.failing = Results(rig), {"new"}
+    task = replacing(rig, REPLACEMENTS["task"][0], CHANGES["append"])
+    run = rig.tsumugi.start(task.s() | r.part("last"))
+    rig.drain()
+    assert (run.status().state, r.states, rig.calls) == ("FAILED", {"last": "FAILURE"}, ["new"])
+
+
+def test_a_flows_node_gets_that_value_too(rig):
+    task = replacing(rig, REPLACEMENTS["task"][0], CHANGES["append"])
+
+    @rig.flow
+    def flow(f):
+        return f.node("a", task)
+
+    run = flow.start()
+    rig.drain()
+    assert (run.wait(0), rig.calls) == ("new", ["new", "audit"])
