@@ -59,7 +59,7 @@ class _Queue(Publisher):
         # It stands in for Celery's result backend too.
         self.states: dict[str, FinalState] = {}
 
-    def send(self, messages: Sequence[Message]) -> list[Receipt]:
+    def send(self, messages: Sequence[Message], has_time: object = None) -> list[Receipt]:
         for message in messages:
             self.messages += message.split() if message.split else [message]
         return []

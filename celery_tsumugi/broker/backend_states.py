@@ -28,10 +28,12 @@ from celery_tsumugi.model.canvas import (
 )
 from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
-from celery_tsumugi.model.messages import EXPIRED
+from celery_tsumugi.model.messages import EXPIRED, REVOKED, TERMINATED
 from celery_tsumugi.model.node_fields import Blame, Fault
 
 logger = logging.getLogger("celery_tsumugi")
+
+_CELERYS_REASONS = {EXPIRED: "expired", REVOKED: "revoked", TERMINATED: "terminated"}
 
 
 def write(registry: Registry, writes: Sequence[BackendWrite]) -> list[Ref]:
@@ -107,7 +109,7 @@ def exception_for(cause: Cause, blame: Blame) -> str:
     if blame.fault is Fault.LOST:
         return encode_exception(WorkerLostError(message))
     if blame.fault is Fault.REVOKED:
-        return encode_exception(TaskRevokedError("expired" if message == EXPIRED else message))
+        return encode_exception(TaskRevokedError(_CELERYS_REASONS.get(message, message)))
     if cause.failure.type == EncodeError.__name__:
         return encode_exception(EncodeError(message))
     if cause.failure.type == errors.AttemptTimeoutError.__name__:

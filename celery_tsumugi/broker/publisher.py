@@ -45,6 +45,7 @@ from celery_tsumugi.model.messages import (
     Kept,
     Message,
     Notice,
+    Postponed,
     Receipt,
     Sent,
 )
@@ -86,18 +87,25 @@ class CeleryPublisher:
         self._hiding: set[str] = set()
         interception.install()
 
-    def send(self, messages: Sequence[Message]) -> list[Receipt]:
+    def send(
+        self, messages: Sequence[Message], has_time: Callable[[], bool] = lambda: True
+    ) -> list[Receipt]:
         """Tasks with an override come last and by themselves, since an override may hang."""
         groups: dict[Task | None, list[Message]] = {None: []}
         for message in chain.from_iterable(map(self._split, messages)):
             groups.setdefault(self._overridden(message.task), []).append(message)
-        return [each for task, group in groups.items() for each in self._send_together(group, task)]
+        sent = (self._send_together(group, task, has_time) for task, group in groups.items())
+        return list(chain.from_iterable(sent))
 
-    def _send_together(self, messages: Sequence[Message], overridden: Task | None) -> list[Receipt]:
+    def _send_together(
+        self, messages: Sequence[Message], overridden: Task | None, has_time: Callable[[], bool]
+    ) -> list[Receipt]:
         made, receipts = [], []
         for message in messages:
             try:
-                if call := self._call(message, overridden, is_alone=len(messages) == 1):
+                if not (message.call or has_time()):
+                    receipts.append(Receipt(message, Postponed()))
+                elif call := self._call(message, overridden, is_alone=len(messages) == 1):
                     made.append(call)
             except (StoreUnavailableError, SoftTimeLimitExceeded):
                 receipts.append(Receipt(message, None))

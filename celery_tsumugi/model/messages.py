@@ -91,16 +91,25 @@ class Deferred:
     """The task's ``apply_async`` will send it when the caller's transaction commits."""
 
 
+@dataclass(frozen=True)
+class Postponed:
+    """The sender is under a time limit, and has left the message to a keeper."""
+
+
+# None in an outage, and a failure if the message can never be sent.
+Result = Sent | Declined | Deferred | Postponed | Failure | None
+
+
 class Receipt(NamedTuple):
     """What the store must learn of a message that was handed to the publisher."""
 
     message: Message
-    # None in an outage, and a failure if the message can never be sent.
-    result: Sent | Declined | Deferred | Failure | None
+    result: Result
 
 
 EXPIRED = "its message expired"
 REVOKED = "its Celery task was revoked"
+TERMINATED = f"{REVOKED} and terminated"
 
 # The backlog of a queue whose transport cannot tell its length.
 UNKNOWN = -1

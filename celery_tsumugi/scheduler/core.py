@@ -38,7 +38,10 @@ class Publisher(Protocol):
     Several threads may call it at once, and a call that is stuck must not hold up the others.
     """
 
-    def send(self, messages: Sequence[Message]) -> list[Receipt]: ...
+    def send(
+        self, messages: Sequence[Message], has_time: Callable[[], bool] = ...
+    ) -> list[Receipt]:
+        """Asks ``has_time`` before it makes each message, and postpones those that get a no."""
 
     def keep(self, message: Message) -> Kept | None:
         """Makes a message for this process to run, and sends nothing. None if it cannot."""

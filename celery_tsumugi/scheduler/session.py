@@ -106,6 +106,8 @@ class Session:
         self.follow_ups: deque[FollowUp] = deque()
         # The tokens under which callbacks are being called. Once all are stale, nobody waits.
         self.active_claims: Mapping[Ref, str] = {}
+        # Whether it may make one more message. Handlers of the publish signals may be slow.
+        self.has_time: Callable[[], bool] = lambda: True
         self._retries = retries
         self._publisher = relay or scheduler.publisher
         self._announce = relay.announce if relay else scheduler.announce
@@ -199,7 +201,7 @@ class Session:
         ):
             with suppress(*OUTAGES):
                 self._committer.commit(partial(late_starts.note, run_ids=late), no_retries)
-        receipts = publisher.send(list(messages.of(draft))) if effects.outbox else []
+        receipts = publisher.send(list(messages.of(draft)), self.has_time) if effects.outbox else []
         for queue in dict.fromkeys(effects.advances.values()):
             publisher.advance([ref for ref, to in effects.advances.items() if to == queue], queue)
         for queue in effects.probes:

@@ -85,6 +85,7 @@ class Delivery:
         self._claimant = Claimant(holder, hostname, may_swap, accepts=self._turn.accepts)
         self._scratchpad, self._metrics = scratchpad, telemetry.metrics()
         self._session = PoolSession(runtime, worker, scratchpad)
+        self._session.has_time = partial(self._turn.may_send, self._work)
         self._time_limit_at = time.monotonic() + (worker.time_limit or math.inf)
         # Commits may claim callbacks, unless the message's time limit would cut those short.
         self._callback_holder = None if worker.time_limit else holder
@@ -103,7 +104,7 @@ class Delivery:
                 elif begun := self._begin(node):
                     node = self._report(begun[0], self._execute(*begun))
                 else:
-                    self._work.claimed.appendleft(node)
+                    self._work.put_back(node)
                     break
             self._leave()
         except StoreFormatError as error:

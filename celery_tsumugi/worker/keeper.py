@@ -170,7 +170,7 @@ class BackgroundRelay(Relay):
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._measuring: set[str] = set()
 
-    def send(self, messages: Sequence[Message]) -> list[Receipt]:
+    def send(self, messages: Sequence[Message], has_time: object = None) -> list[Receipt]:
         by_task = defaultdict(list)
         for message in messages:
             by_task[message.task].append(message)

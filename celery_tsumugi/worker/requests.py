@@ -25,7 +25,7 @@ from celery_tsumugi.engine.cluster import deaths, delivery
 from celery_tsumugi.engine.cluster.deaths import Death
 from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.messages import EXPIRED, REVOKED, Entry
+from celery_tsumugi.model.messages import EXPIRED, REVOKED, TERMINATED, Entry
 from celery_tsumugi.model.outcomes import Lost, Outcome, Stopped, TimedOut
 from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
@@ -220,7 +220,7 @@ class NodeRequest(compat.Request):
 
     def on_revoked(self, handle: Handling, terminated: bool, expired: bool) -> None:
         if self.dispatch_ids and terminated:
-            self._died(Stopped(f"{REVOKED} and terminated"), handle)
+            self._died(Stopped(TERMINATED), handle)
             return
         if self.entries:
             report = hosts[self.hostname].report

@@ -21,6 +21,7 @@ from celery_tsumugi.scheduler import retries
 from celery_tsumugi.scheduler.core import Scheduler
 from celery_tsumugi.worker import recycling, revocations
 from celery_tsumugi.worker.pool import WorkerInfo, first_limits
+from celery_tsumugi.worker.workloads import Workload
 
 # In seconds. After a turn, other messages get theirs.
 TURN = 0.1
@@ -31,6 +32,8 @@ HOLD = 0.01
 SLOW = 0.025
 # That is unless it has taken at most this many times as long as was expected.
 _SURPRISE = 4
+# Half of a time limit, but at most this much, is left over for the last message that is made.
+_RESERVE = 30
 
 
 class Turn:
@@ -74,6 +77,13 @@ class Turn:
             if (task := self._tasks.get(each.node.task)) and is_overridden(task):
                 return True
         return False
+
+    def may_send(self, work: Workload) -> bool:
+        """Making messages must neither use up a body's time nor run into the message's limit."""
+        limit, spent = self._worker.time_limit, self._elapsed() - self._began
+        if work.next_up and (limit or work.next_up.due):
+            return spent < (TURN + SLACK) / 2
+        return not limit or limit - spent > min(limit / 2, _RESERVE)
 
     def room_for(self, task: str) -> int:
         """How many more nodes of the task may be claimed along with one."""

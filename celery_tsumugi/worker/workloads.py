@@ -27,6 +27,8 @@ class Workload:
         # Of a batch that is claimed together: those yet to run, and the successes yet to be stored.
         self.claimed: deque[NodeRecord] = deque()
         self.succeeded: list[tuple[NodeRecord, Outcome]] = []
+        # The claimed node whose body is to begin next.
+        self.next_up: NodeRecord | None = None
         # The `Kept.call` of a claimed node that has to be sent after all.
         self.made: dict[Ref, object] = {}
         self.hand = Hand(entries[0].dispatch_id)
@@ -56,6 +58,7 @@ class Workload:
 
     def announce(self, claim: Claim) -> Claim:
         """Is called before the claim's commit, which this process may not outlive."""
+        self.next_up = claim.node
         if claim.kept or (claim.node and not (claim.settled and self.is_of_message(claim.node))):
             name = claim.node.ref.name if claim.node else ""
             kept = self._beside_message(claim.kept) if claim.kept or self.unclaimed else ()
@@ -74,12 +77,18 @@ class Workload:
                 self.unclaimed.remove(entry)
             self.unclaimed.extendleft(reversed(claim.kept))
             self.claimed += filter(None, (claim.node, *claim.along))
-        return self.claimed.popleft() if self.claimed else None
+        self.next_up = self.claimed.popleft() if self.claimed else None
+        return self.next_up
+
+    def put_back(self, node: NodeRecord) -> None:
+        """The node that `take_in` gave will not run here."""
+        self.claimed.appendleft(node)
+        self.next_up = None
 
     def begin(self, node: NodeRecord, task_id: str, message: Kept, *, is_own: bool) -> bool:
         """Returns False if the main process cannot be told."""
         names = node.ref.name, node.token or "", node.task, task_id
-        hand, header = self.hand, message.request.get
+        hand, header, self.next_up = self.hand, message.request.get, None
         reprs = str(header("argsrepr"))[:_LONGEST_REPR], str(header("kwargsrepr"))[:_LONGEST_REPR]
         return self._write(Hand(hand.dispatch_id, *names, not is_own, "", hand.kept, reprs))
 

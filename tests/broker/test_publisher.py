@@ -11,7 +11,7 @@ from kombu import Producer
 
 from celery_tsumugi import Args, Tsumugi
 from celery_tsumugi.broker import message_format
-from celery_tsumugi.model.messages import Entry, Message
+from celery_tsumugi.model.messages import Entry, Message, Postponed
 from tests.support.servers import Redis
 
 
@@ -145,6 +145,15 @@ def test_an_app_that_has_yet_to_send_is_not_asked_twice(connect):
         [run] = start(tsumugi)
     names = [call.args[0] for call in send_task.call_args_list]
     assert (names.count("task"), run.node("main").state) == (1, "QUEUED")
+
+
+def test_a_sender_with_no_time_left_makes_no_further_message(connect):
+    tsumugi, entries = connect(), [Entry("run", "node", "dispatch", "", "")]
+    messages = [Message("task", "celery", "[[1],{},[]]", None, entries, task_id=n) for n in "abc"]
+    has_time = iter([True, False, False]).__next__
+    receipts = tsumugi._cluster.scheduler.publisher.send(messages, has_time)
+    assert receipts == [(message, Postponed()) for message in messages[1:]]
+    assert [message.headers["id"] for message in received(tsumugi, "celery")] == ["a"]
 
 
 def settings_seen(tsumugi, app, after_each):

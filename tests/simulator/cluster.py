@@ -14,7 +14,7 @@ from celery_tsumugi.broker import backend_states, local_messages, message_format
 from celery_tsumugi.engine.cluster import deaths
 from celery_tsumugi.errors import StoreUnavailableError
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.messages import UNKNOWN, Declined, Message, Receipt
+from celery_tsumugi.model.messages import UNKNOWN, Declined, Message, Postponed, Receipt
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Lost
 from celery_tsumugi.model.records import WorkerLease
@@ -79,10 +79,13 @@ class FaultyBroker(Publisher):
         self.consumers = []
         self.down_until = 0.0
 
-    def send(self, messages):
+    def send(self, messages, has_time=lambda: True):
         receipts, leaving = [], []
         for message in messages:
-            if self.world.strikes("decline"):
+            if not has_time():
+                self.world.tally["postponed messages"] += 1
+                receipts.append(Receipt(message, Postponed()))
+            elif self.world.strikes("decline"):
                 receipts.append(Receipt(message, Declined("declined to send it")))
             else:
                 leaving.append(message)

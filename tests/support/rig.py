@@ -19,6 +19,7 @@ from celery_tsumugi.engine.nodes import attempts, claims
 from celery_tsumugi.engine.world import Confidence
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.messages import Postponed, Receipt
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Raised, Succeeded
 from celery_tsumugi.model.records import NodeRecord, WorkerLease
@@ -73,7 +74,9 @@ class ListBroker(Publisher):
         self.probes = []
         self.events = []
 
-    def send(self, messages):
+    def send(self, messages, has_time=lambda: True):
+        if not has_time():
+            return [Receipt(message, Postponed()) for message in messages]
         self.messages += messages
         self.sent += messages
         return []

@@ -374,3 +374,56 @@ def test_monitors_hear_of_no_end_of_a_node_that_has_given_way_and_is_sent_again(
     assert (plain.node("main").state, urgent.node("main").state) == ("QUEUED", "COMPLETED")
     assert plain.node("main").task_id not in [task_id for _, task_id in rig.broker.events]
     assert type(error) is AlreadyReported
+
+
+@pytest.mark.parametrize(
+    ("limit", "seconds", "queued"),
+    [(2, 0.9, ["b"]), (2, 1.1, []), (600, 560, ["b"]), (600, 580, []), (None, 580, ["b"])],
+)
+def test_close_to_the_time_limit_the_keeper_sends_the_next_message(rig, limit, seconds, queued):
+    @rig.task
+    def slow():
+        rig.clock.now += seconds
+
+    @rig.flow
+    def flow(f):
+        f.node("b", rig.echo, after=[f.node("a", slow)])
+
+    run = flow.start()
+    rig.deliver(limits=(limit, None))
+    assert rig.queued == queued
+    rig.fire_timers()
+    assert rig.queued == ["b"]
+    rig.drain()
+    assert run.status().state == "COMPLETED"
+
+
+@pytest.mark.parametrize(
+    ("limit", "options", "sent"), [(600, {}, 1), (None, {"timeout": 600}, 1), (None, {}, 64)]
+)
+def test_a_timed_body_does_not_wait_for_its_siblings_slow_messages(
+    rig, monkeypatch, limit, options, sent
+):
+    @rig.flow
+    def flow(f):
+        f.fan_out("each", rig.echo, over=lambda i, d: range(300), inline=False, **options)
+
+    def send_slowly(messages, has_time, send=rig.broker.send):
+        receipts = []
+        for message in messages:
+            receipts += send([message], has_time)
+            rig.clock.now += 0.25 * (not receipts)
+        return receipts
+
+    run = flow.start()
+    for _ in range(63):
+        rig.deliver(limits=(limit, None))
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.broker, "send", send_slowly)
+        # Its claim frees half of the window.
+        rig.deliver(limits=(limit, None))
+    assert len(rig.queued) == 64 + sent
+    rig.fire_timers()
+    assert len(rig.queued) == 128
+    rig.drain()
+    assert (run.status().state, len(rig.calls)) == ("COMPLETED", 300)

@@ -27,7 +27,9 @@ from celery_tsumugi.model.messages import (
     Deferred,
     Destination,
     Entry,
+    Postponed,
     Receipt,
+    Result,
     Sent,
 )
 from celery_tsumugi.model.records import NodeRecord, WorkerLease
@@ -103,7 +105,8 @@ def _reconcile_unsent(draft: Draft, node: NodeRecord, sending: SendState) -> Non
             "hour. If the transaction did commit, resume the run."
         )
         transitions.fail(draft, node, Failure(message))
-    elif sending.declined_since is not None:
+    elif sending.declined_since is not None or not sending.ask_at:
+        # The broker was not what held it back.
         messages.send(draft, node)
     elif draft.data.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
         draft.timers.set(node.ref, draft.now + min(draft.settings.lease / 4, 5))
@@ -189,9 +192,7 @@ def after_send(draft: Draft, receipts: Sequence[Receipt]) -> None:
             _note_result(draft, node, result)
 
 
-def _note_result(
-    draft: Draft, node: NodeRecord, result: Sent | Declined | Deferred | Failure | None
-) -> None:
+def _note_result(draft: Draft, node: NodeRecord, result: Result) -> None:
     sending = messages.send_state(draft, node)
     sending.awaits_commit = isinstance(result, Deferred)
     if isinstance(result, Failure):
@@ -203,6 +204,9 @@ def _note_result(
     elif isinstance(result, Deferred):
         what = f"a transaction to commit: the apply_async of {node.task!r} waits"
         _hold(draft, node, sending, _LONGEST_TRANSACTION, what)
+    elif isinstance(result, Postponed):
+        messages.set_sent(node, None)
+        draft.timers.set(node.ref, draft.now)
     else:
         _hold(draft, node, sending, min(draft.settings.lease / 2, 1), "the broker to come back")
 

@@ -8,8 +8,8 @@ from celery import chain, chord, group
 from celery_tsumugi import RunFailedError, StoreUnavailableError
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.model.failure import Failure
-from celery_tsumugi.model.messages import Destination, Receipt, Sent
-from celery_tsumugi.model.outcomes import TimedOut
+from celery_tsumugi.model.messages import REVOKED, TERMINATED, Destination, Receipt, Sent
+from celery_tsumugi.model.outcomes import Stopped, TimedOut
 from tests.engine.canvas.results import Results
 
 
@@ -73,6 +73,15 @@ def test_a_state_that_a_node_stores_in_an_outage_ends_though_its_process_dies(ri
     rig.drain()
     node = run.node("main")
     assert (node.state, rig.app.AsyncResult(node.task_id).state) == ("STALLED", "FAILURE")
+
+
+@pytest.mark.parametrize(("why", "reason"), [(REVOKED, "revoked"), (TERMINATED, "terminated")])
+def test_a_revoked_task_has_celerys_own_reason(rig, why, reason):
+    r = Results(rig)
+    rig.tsumugi.start(r.part("a"))
+    rig.claim().report(Stopped(why))
+    rig.drain()
+    assert (r.states, r["a"]["result"].args) == ({"a": "REVOKED"}, (reason,))
 
 
 def test_a_lost_member_gives_the_body_a_chord_error(rig):

@@ -17,7 +17,7 @@ def answer_with(rig, result):
     """Gives the times at which a message was handed over. None of them reaches the broker."""
     times = []
 
-    def send(messages):
+    def send(messages, has_time):
         times.append(rig.clock.now)
         rig.broker.sent += messages
         return [Receipt(message, result) for message in messages]
