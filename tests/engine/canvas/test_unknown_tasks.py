@@ -25,7 +25,7 @@ def route(rig, destination):
     """The sender lacks the task, so only its router tells where the message has gone."""
     send = rig.broker.send
 
-    def send_and_tell(messages):
+    def send_and_tell(messages, has_time):
         send(messages)
         return [Receipt(each, Sent(destination)) for each in messages if each.task == "new"]
 
