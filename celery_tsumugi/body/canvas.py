@@ -1,19 +1,17 @@
-"""Gives a node's task what Celery gives a task in a canvas: its links, ``replace()`` and the rest.
+"""Gives a node's task what Celery gives a task in a canvas: its links, its chain and its chord.
 
 While the body runs, its request has its links and stand-ins for its chain and chord. They are taken
 off afterwards, or the tracer would send them. What Celery would send for the task is recorded
 instead, and is stored with the attempt's outcome.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace as with_fields
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
-from celery import Signature, group, uuid
-from celery.exceptions import Ignore
-from celery.utils.functional import maybe_list
+from celery import Signature, group
 from kombu.exceptions import EncodeError
 
 from celery_tsumugi.body import request_chain
@@ -21,7 +19,7 @@ from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.codec.values import loads
 from celery_tsumugi.definition.canvas import planning, serializing
 from celery_tsumugi.definition.canvas.planning import Planner
-from celery_tsumugi.definition.canvas.recorder import Group, Recorder, Send, Steps, end_of, sends_in
+from celery_tsumugi.definition.canvas.recorder import Recorder, Send, Steps, sends_in
 from celery_tsumugi.definition.canvas.serializing import Payload
 from celery_tsumugi.engine.cluster import messages
 from celery_tsumugi.engine.draft import Draft
@@ -42,13 +40,9 @@ OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
 # `retry()` may change these for the later attempts.
 _RETRY_OPTIONS = "priority", "time_limit", "soft_time_limit"
-_ADDED_AND_REPLACED = (
-    "the task has added steps to self.request.chain, and then called self.replace(). "
-    "In a run, make them part of the replacement."
-)
 
 
-def _payload(attempt: Attempt) -> Payload:
+def payload_of(attempt: Attempt) -> Payload:
     node = attempt.node
     if node.role:
         return Payload.parse(attempt.payload)
@@ -57,7 +51,7 @@ def _payload(attempt: Attempt) -> Payload:
 
 def with_canvas(attempt: Attempt, body: Callable[[], T]) -> T:
     """Calls the body while its request has its links and stand-ins."""
-    payload, request, use = _payload(attempt), attempt.task.request, attempt.celery
+    payload, request, use = payload_of(attempt), attempt.task.request, attempt.celery
     app = attempt.registry.app
     own = serializing.loads(app, payload.own_steps) if payload.own_steps else []
     following = 0 if payload.halts else payload.following
@@ -114,7 +108,7 @@ def _insert(attempt: Attempt, send: Callable[[], object]) -> None:
 
     That is as in Celery, where the canvas's result is still that of its last step.
     """
-    use, payload = attempt.celery, _payload(attempt)
+    use, payload = attempt.celery, payload_of(attempt)
     calls, _ = _record(attempt, send)
     if use.halts or not payload.following:
         use.linked += calls
@@ -122,7 +116,7 @@ def _insert(attempt: Attempt, send: Callable[[], object]) -> None:
         if isinstance(last := steps[-1], Send):
             last.children = payload.children or []
         with planning.bounded():
-            job = _planner(attempt).chain(steps, payload.following)
+            job = planner_of(attempt).chain(steps, payload.following)
         use.replacement, use.inserts = job._replace(key=REPLACEMENT), True
 
 
@@ -140,109 +134,6 @@ def record_links(attempt: Attempt, send: Callable[[], object]) -> None:
     attempt.celery.linked += _record(attempt, send)[0]
 
 
-def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signature) -> Any:
-    """Celery gives the replacement the task's id and links. The run gives it the task's place."""
-    request, use, payload = attempt.task.request, attempt.celery, _payload(attempt)
-    if request_chain.read(request.chain, payload.following)[0]:
-        raise NonRecoverableError(_ADDED_AND_REPLACED)
-    sig = _ending_in_a_task(attempt, sig)
-    chain, request.chain, group_id = request.chain, None, request.group
-    if is_joined := bool(chain and sig.get("subtask_type")):
-        # Celery would join this canvas to the rest of the chain, and so drop the group.
-        request.group = None
-    ignored: list[Ignore] = []
-
-    def send() -> Any:
-        try:
-            return original(sig)
-        except Ignore as error:
-            ignored.append(error)
-
-    recorder = Recorder(attempt.registry.app, request.id)
-    try:
-        with planning.bounded():
-            value = recorder.run(send)
-    finally:
-        request.chain, request.group = chain, group_id
-    for steps in _side_by_side(recorder):
-        last = end_of(steps, -1)
-        options = last.options if last else {}
-        # An `on_replace` may send another signature under the task's id.
-        takes_over = recorder.ends_replacement(steps) or options.get("task_id") == request.id
-        if takes_over and use.replacement is None:
-            if last and last is steps[-1]:
-                last.children = payload.children or []
-            if is_joined:
-                _regroup(steps[-1])
-            if links := maybe_list(options.get("link")):
-                # Before 5.7, Celery gives a chain's links to its last task twice.
-                options["link"] = [each for n, each in enumerate(links) if each not in links[:n]]
-            with planning.bounded():
-                job = _planner(attempt).chain(steps, payload.following if chain else 0)
-            use.replacement = job._replace(key=REPLACEMENT)
-        else:
-            # The task's `on_replace` has sent it besides.
-            use.linked.append(steps)
-    if ignored:
-        raise ignored[0]
-    return value
-
-
-def _side_by_side(recorder: Recorder) -> Iterator[Steps]:
-    """Gives the calls. An `on_replace` may have put the replacement in a group with others."""
-    for steps in recorder.calls:
-        match steps:
-            case [Group(members)] if any(map(recorder.ends_replacement, members)):
-                yield from members
-            case _:
-                yield steps
-
-
-def _regroup(end: Send | Group) -> None:
-    """Celery gives a header's group to the end of its body. With steps after it, this is no end."""
-    if isinstance(end, Send):
-        end.options.pop("group_id", None)
-        return
-    group_id = uuid()
-    for member in end.members:
-        if last := end_of(member, -1):
-            last.options["group_id"] = group_id
-
-
-def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
-    """A replacement that ends in a group would never give the task's id a result.
-
-    Celery adds a step only to a bare group, and since 5.7 to one that ends a chain.
-    """
-    accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
-    _drop_empty_ends(sig)
-    if not attempt.task.request.chain and _ends_in_group_body(sig):
-        return sig | accumulate
-    if sig.get("subtask_type") == "chain" and sig.tasks and isinstance(sig.tasks[-1], group):
-        sig.tasks = [*sig.tasks[:-1], sig.tasks[-1] | accumulate]
-    return sig
-
-
-def _drop_empty_ends(sig: Any, is_inner: bool = False) -> None:
-    """Since 5.7, an empty group is no step of a chain, unless it ends the replacement itself."""
-    if sig.get("subtask_type") == "chord" and (body := sig["kwargs"].get("body")):
-        _drop_empty_ends(body, True)
-    elif sig.get("subtask_type") == "chain" and (steps := sig["kwargs"]["tasks"]):
-        if is_inner and steps[1:] and isinstance(steps[-1], group) and not steps[-1].tasks:
-            steps = sig["kwargs"]["tasks"] = steps[:-1]
-        _drop_empty_ends(steps[-1], True)
-
-
-def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:
-    kind = sig.get("subtask_type")
-    if kind == "chord":
-        # An empty group is falsy.
-        return (body := sig["kwargs"].get("body")) is not None and _ends_in_group_body(body, True)
-    if kind == "chain":
-        return bool(steps := sig["kwargs"]["tasks"]) and _ends_in_group_body(steps[-1], is_body)
-    return is_body and kind == "group"
-
-
 def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
     """What is added is sent with the task's success, so that a resume adds nothing twice."""
     request = attempt.task.request
@@ -255,7 +146,7 @@ def add_to_chord(attempt: Attempt, sig: Signature, lazy: bool = False) -> Any:
     def apply_async(*args: Any, **options: Any) -> Any:
         calls, result = _record(attempt, partial(type(sig).apply_async, sig, *args, **options))
         with planning.bounded():
-            job = _planner(attempt).chain(calls[0])
+            job = planner_of(attempt).chain(calls[0])
         key = f"added.{len(attempt.spawned)}"
         attempt.spawned[key] = job._replace(key=key, role=Role(is_added=True))
         return result
@@ -284,9 +175,9 @@ def _is_added(job: Job) -> bool:
 
 def retry_of(attempt: Attempt, signature: Signature) -> tuple[str, bool]:
     """Gives the payload for the next attempt, and tells whether that has all its arguments."""
-    request, payload = attempt.task.request, _payload(attempt)
+    request, payload = attempt.task.request, payload_of(attempt)
     if added := list(filter(_is_added, attempt.spawned.values())):
-        payload.added = [*(payload.added or ()), *_planner(attempt).set_aside(added)]
+        payload.added = [*(payload.added or ()), *planner_of(attempt).set_aside(added)]
     own, payload.halts = request_chain.read(signature.options.get("chain"), payload.following)
     payload.own_steps = _dumps(attempt, own, "the steps added to request.chain") if own else None
     arguments = [list(signature.args), signature.kwargs]
@@ -322,7 +213,7 @@ def complete(attempt: Attempt, outcome: OutcomeT) -> OutcomeT:
     use = attempt.celery
     if not (use.linked or use.planner):
         return outcome
-    planner = _planner(attempt)
+    planner = planner_of(attempt)
     with planning.bounded():
         links = planner.root(use.linked, "link") if use.linked else None
     use.linked = []
@@ -336,7 +227,7 @@ def _dumps(attempt: Attempt, value: object, what: str) -> str:
     return serializing.dumps(value, serializer, registry.settings.max_value_size, what)
 
 
-def _planner(attempt: Attempt) -> Planner:
+def planner_of(attempt: Attempt) -> Planner:
     """In a canvas, what a task sends has the node options of the canvas."""
     if attempt.celery.planner is None:
         node = attempt.node

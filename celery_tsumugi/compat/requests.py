@@ -51,7 +51,7 @@ class Request(request.Request):  # type: ignore[misc]
         state.task_ready(self)
 
     def discard(self, *, expired: bool) -> Function:
-        """Does what Celery does for a revoked message, but gives its signal to be sent later.
+        """Ends a revoked message as Celery does, but stores no state, and gives the signal to send.
 
         Before 5.7, an acknowledgement from another thread waits for the event loop's next poll,
         and an event from there may be lost.

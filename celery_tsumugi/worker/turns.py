@@ -32,7 +32,9 @@ HOLD = 0.01
 SLOW = 0.025
 # That is unless it has taken at most this many times as long as was expected.
 _SURPRISE = 4
-# Half of a time limit, but at most this much, is left over for the last message that is made.
+# Between two bodies, a process may always make messages for this long. It is within the slack.
+_SENDING = 0.2
+# It goes on only while half of the time limit is left, or at least this much.
 _RESERVE = 30
 
 
@@ -45,6 +47,7 @@ class Turn:
         self._began = scheduler.elapsed()
         self._ends_at = self._began + (TURN if worker.may_carry else 0)
         self._last: NodeRecord | None = None
+        self._sends_until: float | None = None
         self._alike: dict[object, bool] = {}
         self.has_met_slow_body = False
 
@@ -59,7 +62,7 @@ class Turn:
         """Is called after each body."""
         if self._last:
             recycling.count_extra_task()
-        self._last = node
+        self._last, self._sends_until = node, None
         is_slow = seconds > SLOW and not self._is_usual(node, seconds)
         if others_wait and is_slow and not node.is_batched:
             self.has_met_slow_body = True
@@ -80,10 +83,13 @@ class Turn:
 
     def may_send(self, work: Workload) -> bool:
         """Making messages must neither use up a body's time nor run into the message's limit."""
-        limit, spent = self._worker.time_limit, self._elapsed() - self._began
+        limit, now = self._worker.time_limit, self._elapsed()
+        self._sends_until = self._sends_until or now + _SENDING
+        if now < self._sends_until:
+            return True
         if work.next_up and (limit or work.next_up.due):
-            return spent < (TURN + SLACK) / 2
-        return not limit or limit - spent > min(limit / 2, _RESERVE)
+            return False
+        return not limit or self._began + limit - now > min(limit / 2, _RESERVE)
 
     def room_for(self, task: str) -> int:
         """How many more nodes of the task may be claimed along with one."""

@@ -13,7 +13,7 @@ from typing import Any
 from celery import Task
 
 from celery_tsumugi import compat
-from celery_tsumugi.body import backend_states, canvas, execution
+from celery_tsumugi.body import backend_states, canvas, execution, replacing
 from celery_tsumugi.body.attempt import Attempt, current_attempt
 from celery_tsumugi.body.coroutines import run_to_end, running_loop
 from celery_tsumugi.broker import interception, message_format
@@ -122,7 +122,7 @@ def _push_request(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
 
 def _replace(task: Task, original: Any, args: Any, kwargs: Any) -> Any:
     if attempt := _attempt_of(task):
-        return canvas.replace(attempt, original, *args, **kwargs)
+        return replacing.replace(attempt, original, *args, **kwargs)
     return original(*args, **kwargs)
 
 

@@ -7,7 +7,7 @@ in `compat.wrap_canvas` do nothing unless this context is recording.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,11 +79,12 @@ def end_of(steps: Steps, position: int) -> Send | None:
 
 class Recorder:
     def __init__(self, app: Celery, replaced_id: str | None = None) -> None:
+        """``replaced_id`` is that of a task whose ``on_replace`` may append to its replacement."""
         self.app, self._replaced_id = app, replaced_id
         # The steps of each call that was made from outside.
         self.calls: list[Steps] = []
         # The last step of the signature that `Task.replace` has made ready.
-        self._replacements_end: Send | Group | None = None
+        self.replacements_end: Send | Group | None = None
         # The task whose worker would be sending, or None for the real caller.
         self._sender: Send | None = None
         self._trail: list[Any] = []
@@ -99,7 +100,7 @@ class Recorder:
             _current.reset(token)
 
     def ends_replacement(self, steps: Steps) -> bool:
-        return bool(steps) and steps[-1] is self._replacements_end
+        return bool(steps) and steps[-1] is self.replacements_end
 
     def watch(self, result: Any) -> None:
         """Has the backend deliver to the groups in this result, as it would have been told to.
@@ -137,7 +138,7 @@ class Recorder:
             steps, result = _CONTAINERS[kind](self, original, sig, given, options)
         rest = [maybe_signature(step, app=self.app) for step in reversed(tail or ())]
         for index, step in enumerate(rest):
-            if (last := end_of(steps, -1)) and last.options["task_id"] == self._replaced_id:
+            if self._replaced_id and (last := self._replaced_end(steps, rest[index:])):
                 # An `on_replace` has appended these. The replaced task's result is not theirs.
                 links = maybe_list(last.options.get("link")) or ()
                 last.options["link"] = [*links, chain(rest[index:], app=self.app)]
@@ -146,7 +147,7 @@ class Recorder:
         self.calls.append(steps)
         if steps and _REPLACES in sig.options:
             # Its parts may have the option too, but it comes here last.
-            self._replacements_end = steps[-1]
+            self.replacements_end = steps[-1]
         return result
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -246,6 +247,12 @@ class Recorder:
             sender.children = trail
         return more
 
+    def _replaced_end(self, steps: Steps, rest: Sequence[Signature]) -> Send | None:
+        """Gives the last of the steps, if no later task has the id of the replaced one."""
+        last, wanted = end_of(steps, -1), self._replaced_id
+        has_it = last is not None and last.options["task_id"] == wanted
+        return last if has_it and wanted not in _ids_in(rest) else None
+
     def _send_after(self, sender: Send | None, sig: Any, options: Any) -> tuple[Steps, list[Any]]:
         outer = self._sender, self._trail
         # Even with no task before it, the caller's arguments are not this step's.
@@ -301,6 +308,17 @@ def _last_task(steps: Steps) -> Send | None:
         if found := next(filter(None, map(_last_task, reversed(step.members))), None):
             return found
     return None
+
+
+def _ids_in(part: Any) -> Iterator[str | None]:
+    """``part`` is a signature, or a list of them."""
+    if not isinstance(part, dict):
+        for each in part or ():
+            yield from _ids_in(each)
+    elif part.get("subtask_type") in _CONTAINERS:
+        yield from _ids_in([part["kwargs"].get(name) for name in ("tasks", "header", "body")])
+    else:
+        yield part["options"].get("task_id")
 
 
 def _note_step(steps: Steps, is_step: bool = True) -> None:

@@ -65,3 +65,27 @@ def test_a_flows_node_gets_that_value_too(rig):
     run = flow.start()
     rig.drain()
     assert (run.wait(0), rig.calls) == ("new", ["new", "audit"])
+
+
+@pytest.mark.parametrize("change", [lambda sig, _: sig, CHANGES["append"]], ids=["none", "append"])
+def test_a_signature_that_stands_twice_in_the_replacement_runs_twice_in_it(rig, change):
+    task = replacing(rig, lambda part: (twice := part("new")) | twice, change)
+    run = rig.tsumugi.start(task.s() | rig.part("last"))
+    rig.drain()
+    assert run.wait(0) == ["last", ["new", "new"]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda sig, audit: group(sig, audit) | audit.clone(),
+        lambda sig, audit: audit.clone() | group(sig, audit),
+    ],
+    ids=["before a step", "after a step"],
+)
+def test_a_replacement_in_a_group_within_a_chain_fails_its_task(rig, change):
+    task = replacing(rig, REPLACEMENTS["task"][0], change)
+    run = rig.tsumugi.start(task.s() | rig.part("last"))
+    rig.drain()
+    assert (run.status().state, rig.calls) == ("FAILED", [])
+    assert "chain them to the replacement itself" in run.status().error

@@ -1,0 +1,146 @@
+"""Runs ``Task.replace`` for a node's task.
+
+Celery's own method prepares and sends the replacement, and the recorder notes that. It becomes the
+node's child, and whatever else the task's ``on_replace`` sends becomes a link.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from celery import Signature, Task, group, uuid
+from celery.exceptions import Ignore
+from celery.utils.functional import maybe_list
+
+from celery_tsumugi.body import request_chain
+from celery_tsumugi.body.attempt import Attempt
+from celery_tsumugi.body.canvas import payload_of, planner_of
+from celery_tsumugi.definition.canvas import planning
+from celery_tsumugi.definition.canvas.recorder import Group, Recorder, Send, Steps, end_of
+from celery_tsumugi.definition.canvas.serializing import Payload
+from celery_tsumugi.errors import NonRecoverableError
+from celery_tsumugi.model.canvas import REPLACEMENT
+
+_ADDED_AND_REPLACED = (
+    "the task has added steps to self.request.chain, and then called self.replace(). "
+    "In a run, make them part of the replacement."
+)
+_BURIED = (
+    "the task's on_replace has put the replacement in a group, and chained that to other steps. "
+    "In a run, chain them to the replacement itself."
+)
+
+
+def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signature) -> Any:
+    """Celery gives the replacement the task's id and links. The run gives it the task's place."""
+    request, use, payload = attempt.task.request, attempt.celery, payload_of(attempt)
+    if request_chain.read(request.chain, payload.following)[0]:
+        raise NonRecoverableError(_ADDED_AND_REPLACED)
+    sig = _ending_in_a_task(attempt, sig)
+    chain, request.chain, group_id = request.chain, None, request.group
+    if is_joined := bool(chain and sig.get("subtask_type")):
+        # Celery would join this canvas to the rest of the chain, and so drop the group.
+        request.group = None
+    ignored: list[Ignore] = []
+
+    def send() -> Any:
+        try:
+            return original(sig)
+        except Ignore as error:
+            ignored.append(error)
+
+    has_hook = getattr(attempt.task.on_replace, "__func__", None) is not Task.on_replace
+    recorder = Recorder(attempt.registry.app, request.id if has_hook else None)
+    try:
+        with planning.bounded():
+            value = recorder.run(send)
+    finally:
+        request.chain, request.group = chain, group_id
+    calls = list(_side_by_side(recorder))
+    own = next((steps for steps in calls if _takes_over(recorder, steps, request.id)), None)
+    if use.replacement:
+        # The body has caught the `Ignore` of an earlier call.
+        own = None
+    elif own:
+        _mend_end(own, payload, is_joined=is_joined)
+        with planning.bounded():
+            job = planner_of(attempt).chain(own, payload.following if chain else 0)
+        use.replacement = job._replace(key=REPLACEMENT)
+    elif recorder.replacements_end:
+        raise NonRecoverableError(_BURIED)
+    # The task's `on_replace` has sent these besides.
+    use.linked += (steps for steps in calls if steps is not own)
+    if ignored:
+        raise ignored[0]
+    return value
+
+
+def _side_by_side(recorder: Recorder) -> Iterator[Steps]:
+    """Gives the calls. An `on_replace` may have put the replacement in a group with others."""
+    for steps in recorder.calls:
+        match steps:
+            case [Group(members)] if any(map(recorder.ends_replacement, members)):
+                yield from members
+            case _:
+                yield steps
+
+
+def _takes_over(recorder: Recorder, steps: Steps, task_id: str) -> bool:
+    """An `on_replace` may send another signature under the task's id."""
+    last = end_of(steps, -1)
+    return recorder.ends_replacement(steps) or bool(last and last.options["task_id"] == task_id)
+
+
+def _mend_end(steps: Steps, payload: Payload, *, is_joined: bool) -> None:
+    last = end_of(steps, -1)
+    if last and last is steps[-1]:
+        last.children = payload.children or []
+    if is_joined:
+        _regroup(steps[-1])
+    if last and (links := maybe_list(last.options.get("link"))):
+        # Before 5.7, Celery gives a chain's links to its last task twice.
+        last.options["link"] = [each for n, each in enumerate(links) if each not in links[:n]]
+
+
+def _regroup(end: Send | Group) -> None:
+    """Celery gives a header's group to the end of its body. With steps after it, this is no end."""
+    if isinstance(end, Send):
+        end.options.pop("group_id", None)
+        return
+    group_id = uuid()
+    for member in end.members:
+        if last := end_of(member, -1):
+            last.options["group_id"] = group_id
+
+
+def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
+    """A replacement that ends in a group would never give the task's id a result.
+
+    Celery adds a step only to a bare group, and since 5.7 to one that ends a chain.
+    """
+    accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
+    _drop_empty_ends(sig)
+    if not attempt.task.request.chain and _ends_in_group_body(sig):
+        return sig | accumulate
+    if sig.get("subtask_type") == "chain" and sig.tasks and isinstance(sig.tasks[-1], group):
+        sig.tasks = [*sig.tasks[:-1], sig.tasks[-1] | accumulate]
+    return sig
+
+
+def _drop_empty_ends(sig: Any, is_inner: bool = False) -> None:
+    """Since 5.7, an empty group is no step of a chain, unless it ends the replacement itself."""
+    if sig.get("subtask_type") == "chord" and (body := sig["kwargs"].get("body")):
+        _drop_empty_ends(body, True)
+    elif sig.get("subtask_type") == "chain" and (steps := sig["kwargs"]["tasks"]):
+        if is_inner and steps[1:] and isinstance(steps[-1], group) and not steps[-1].tasks:
+            steps = sig["kwargs"]["tasks"] = steps[:-1]
+        _drop_empty_ends(steps[-1], True)
+
+
+def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:
+    kind = sig.get("subtask_type")
+    if kind == "chord":
+        # An empty group is falsy.
+        return (body := sig["kwargs"].get("body")) is not None and _ends_in_group_body(body, True)
+    if kind == "chain":
+        return bool(steps := sig["kwargs"]["tasks"]) and _ends_in_group_body(steps[-1], is_body)
+    return is_body and kind == "group"
