@@ -51,6 +51,7 @@ from celery_tsumugi.compat.commands import (
 )
 from celery_tsumugi.compat.event_loops import awaited_by, has_asyncio_timeout, is_retrieved
 from celery_tsumugi.compat.pools import (
+    forget_pipes_of_killed_processes,
     intercept_cold_shutdown,
     is_gevent,
     is_one_process,
@@ -122,6 +123,7 @@ __all__ = [
     "error_in",
     "exception_in",
     "exec_options",
+    "forget_pipes_of_killed_processes",
     "has_asyncio_timeout",
     "has_autoretry",
     "has_default_pydantic_dump",

@@ -1,12 +1,12 @@
 """Tells the kinds of pool apart, and steps in when one stops or replaces a process."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 
 from billiard import current_process
 from billiard import pool as billiard_pool
-from celery.concurrency import solo, thread
+from celery.concurrency import asynpool, solo, thread
 
 from celery_tsumugi.compat.functions import Function
 
@@ -73,3 +73,23 @@ def is_solo(pool: Any) -> bool:
 
 def is_threads(pool: Any) -> bool:
     return isinstance(pool, thread.TaskPool)
+
+
+@cache
+def forget_pipes_of_killed_processes() -> None:
+    """Keeps the main process from reading a job that it has written for a pool process.
+
+    When a process dies with a job, Celery closes its pipes, but keeps the number of one in the
+    index of result pipes. After a reconnect to the broker it reads from that number again. If a
+    new process's job pipe has it by then, that job is never run, and the worker holds it for ever.
+    """
+    destroy_queues = asynpool.AsynPool.destroy_queues
+
+    @wraps(destroy_queues)
+    def patched(pool: Any, queues: Any, process: Any) -> Any:
+        index = pool._fileno_to_outq
+        for number in [number for number, owner in index.items() if owner is process]:
+            del index[number]
+        return destroy_queues(pool, queues, process)
+
+    asynpool.AsynPool.destroy_queues = patched

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
+from celery.worker.control import inspect_command
 from kombu import Connection, Consumer, Exchange, Queue
 
 from celery_tsumugi import Args, Step, Tsumugi, context
@@ -157,3 +158,19 @@ def loses_a_broker(url):
     connection.collect()
     connection.close()
     return "alive"
+
+
+# The pool's pipes get higher numbers than these.
+_spare = [os.open(os.devnull, os.O_RDONLY) for _ in range(app.conf.get("spare_files", 0))]
+
+
+@inspect_command()
+def free_spare_files(state):
+    while _spare:
+        os.close(_spare.pop())
+    return "ok"
+
+
+@inspect_command()
+def result_pipes(state):
+    return [process.pid for process in state.consumer.pool._pool._fileno_to_outq.values()]

@@ -154,3 +154,22 @@ def test_an_expired_message_fails_its_node(c):
     reaches(run, "main", "QUEUED")
     c.worker()
     assert settle(run).error == "its message expired"
+
+
+def test_the_pool_forgets_the_result_pipe_of_a_killed_process(new_cluster):
+    """Otherwise it would read from that number after a reconnect, and could take a job so."""
+    c = new_cluster("faults", spare_files=40)
+    worker = c.worker("-c", "1")
+
+    def ask(command):
+        replies = c.app.control.broadcast(command, destination=[worker.name], reply=True)
+        return replies and replies[0][worker.name]
+
+    run = c.tsumugi.start(c.safe, Args("gate"))
+    [(_, killed)] = eventually(lambda: c.kit.effects(run.id))
+    # So the new pipes do not get the numbers of the old ones.
+    eventually(lambda: ask("free_spare_files"))
+    os.kill(killed, signal.SIGKILL)
+    c.kit.open("gate")
+    assert run.wait(60) == 2
+    assert eventually(lambda: ask("result_pipes")) == [c.kit.effects(run.id)[1][1]]
