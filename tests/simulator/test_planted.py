@@ -59,7 +59,7 @@ def everything_may_be_repeated(patch):
     patch.setattr(
         assignments,
         "options_of",
-        lambda *given: options_of(*given)._replace(guarantee="at-least-once"),
+        lambda draft, node: options_of(draft, node)._replace(guarantee="at-least-once"),
     )
 
 

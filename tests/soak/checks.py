@@ -98,6 +98,9 @@ class Evidence:
                 # The tracer stores a success before the run does, and backends never take it back.
                 if self.positions(run.id, node.id, "end"):
                     wanted = [*wanted, "SUCCESS"]
+                # Its body has raised while the run was being cancelled, and the tracer stored that.
+                if node.task.endswith("refuse") and node.attempts:
+                    wanted = [*wanted, "FAILURE"]
                 if (state := self.cluster.app.AsyncResult(node.task_id).state) not in wanted:
                     yield f"{run.id} {node.id} is {node.state}, and its result {state}"
 

@@ -117,6 +117,8 @@ def test_a_crash_repeats_that_group_and_counts_against_the_child_in_hand_alone(r
     process, hand = (rig.boot, message.entries[0].dispatch_id, None), rig.scratchpad.hand.take()
     death = deaths.Death(*process, Lost("it died"), message.entries, hand.claimed)
     rig.commit(partial(deaths.report, death=death))
+    stalls = rig.commit(lambda d: [d.records.locate(run.id, f"each:{n}").stalls for n in range(3)])
+    assert stalls == [0, 1, 0]
     rig.drain()
-    assert [node.attempts for node in run.children("each")] == [1, 2, 1]
+    assert [node.attempts for node in run.children("each")] == [2, 2, 1]
     assert sorted(rig.calls) == ["each:0", "each:0", "each:1", "each:1", "each:2"]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from celery_tsumugi.engine.cluster import delivery
 from celery_tsumugi.engine.data import each
 from celery_tsumugi.engine.draft import Draft
-from celery_tsumugi.engine.nodes import assignments, attempts
+from celery_tsumugi.engine.nodes import assignments, attempts, history
+from celery_tsumugi.model.failure import Failure
 from celery_tsumugi.model.keys import Ref
 from celery_tsumugi.model.messages import Entry
 from celery_tsumugi.model.node_fields import Holder
@@ -19,6 +20,8 @@ from celery_tsumugi.model.states import NodeState
 
 # A worker's boot, the dispatch id of a message, and the id of a pool process if there is one.
 Process = tuple[str, str, int | None]
+
+_UNSTORED = Failure("its process was lost before the results of its batch were stored")
 
 
 class Death(NamedTuple):
@@ -76,12 +79,26 @@ def _give_back(draft: Draft, nodes: Iterable[NodeRecord]) -> None:
 
     Any other node is running on another thread, which has got a copy of the message.
     """
+    attempts.give_back(draft, _repeatable(draft, nodes))
+
+
+def _repeatable(draft: Draft, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
     guarantees = ((node, assignments.options_of(draft, node).guarantee) for node in nodes)
-    attempts.give_back(draft, [node for node, given in guarantees if given == "at-least-once"])
+    return [node for node, given in guarantees if given == "at-least-once"]
+
+
+def _archive_unstored(draft: Draft, death: Death, claimed: Sequence[NodeRecord]) -> None:
+    """Ends the attempts of a batch that have run before the last. It does not count as a stall."""
+    refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
+    last = death.claimed[0] if death.claimed else None
+    earlier = refs[: refs.index(last)] if last in refs else ()
+    for node in _repeatable(draft, (node for node in claimed if node.ref in earlier)):
+        history.archive(draft, node, "lost", _UNSTORED, draft.now)
 
 
 def report(draft: Draft, death: Death) -> None:
     claimed = _claimed_by(draft, death)
+    _archive_unstored(draft, death, claimed)
     # An at-most-once node's outcome is stored before the next body begins. So one that is still
     # claimed under another token has not run.
     attempts.give_back(draft, [node for node in claimed if not death.may_have_begun(node)])
