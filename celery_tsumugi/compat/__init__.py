@@ -51,7 +51,6 @@ from celery_tsumugi.compat.commands import (
 )
 from celery_tsumugi.compat.event_loops import awaited_by, has_asyncio_timeout, is_retrieved
 from celery_tsumugi.compat.pools import (
-    forget_pipes_of_killed_processes,
     intercept_cold_shutdown,
     is_gevent,
     is_one_process,
@@ -61,6 +60,7 @@ from celery_tsumugi.compat.pools import (
     kibibytes_in_use,
     postpone_stop,
     process_limits,
+    protect_pipes_from_reconnects,
     replace_task_limit,
 )
 from celery_tsumugi.compat.requests import (
@@ -123,7 +123,6 @@ __all__ = [
     "error_in",
     "exception_in",
     "exec_options",
-    "forget_pipes_of_killed_processes",
     "has_asyncio_timeout",
     "has_autoretry",
     "has_default_pydantic_dump",
@@ -156,6 +155,7 @@ __all__ = [
     "poll_sql_broker_every",
     "postpone_stop",
     "process_limits",
+    "protect_pipes_from_reconnects",
     "raising_module",
     "redis_client",
     "registered_tasks",

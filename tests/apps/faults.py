@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
+from billiard import connection as pipes
 from celery.worker.control import inspect_command
 from kombu import Connection, Consumer, Exchange, Queue
 
@@ -174,3 +175,21 @@ def free_spare_files(state):
 @inspect_command()
 def result_pipes(state):
     return [process.pid for process in state.consumer.pool._pool._fileno_to_outq.values()]
+
+
+@app.task
+def fails_in_two_parts():
+    """Its process writes the start of the result to the main process, and the rest at a gate."""
+    send = pipes.Connection._send
+
+    def send_in_two_parts(pipe, data):
+        if len(data) > 1000:
+            pipes.Connection._send = send
+            send(pipe, data[:1000])
+            kit.record("half")
+            kit.pass_gate("rest")
+            data = data[1000:]
+        send(pipe, data)
+
+    pipes.Connection._send = send_in_two_parts
+    raise ValueError("x" * 2000)

@@ -8,7 +8,7 @@ import pytest
 from celery_tsumugi import Args
 from tests.support import features
 from tests.support.cluster import reaches, settle, states
-from tests.support.servers import eventually
+from tests.support.servers import Redis, eventually
 
 LEASE = 2
 
@@ -173,3 +173,18 @@ def test_the_pool_forgets_the_result_pipe_of_a_killed_process(new_cluster):
     c.kit.open("gate")
     assert run.wait(60) == 2
     assert eventually(lambda: ask("result_pipes")) == [c.kit.effects(run.id)[1][1]]
+
+
+def test_the_pool_reads_the_rest_of_a_result_after_a_reconnect(new_cluster):
+    with Redis() as broker:
+        c = new_cluster("faults", broker_url=broker.url)
+        worker = c.worker("-c", "1")
+        c.fails_in_two_parts.apply_async(ignore_result=True)
+        eventually(lambda: c.kit.effects("half"))
+        # The event loop that answers has read the first part.
+        eventually(lambda: c.app.control.ping([worker.name], limit=1))
+        broker.client.client_kill_filter(_type="pubsub")
+        eventually(lambda: worker.log.count("Connected to") > 1)
+        c.kit.open("rest")
+        assert c.tsumugi.start(c.safe, Args("rest")).wait(60) == 1
+        assert "Unrecoverable" not in worker.log
