@@ -139,7 +139,10 @@ class Call:
         return message_format.envelope(self.message.entries, found)
 
     def reuse_for(self, message: Message) -> Self:
-        """Gives a message that was kept its node's present records. Its event has left already."""
+        """Prepares a message that was made to be carried, and must be published after all.
+
+        Its node has been queued again, so it needs a new envelope. Any `task-sent` event has left.
+        """
         self.message, (body, options) = message, self.publications[0]
         self.publications = [Publication(((), self.envelope(), body[2]), options)]
         return self

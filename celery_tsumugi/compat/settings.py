@@ -50,7 +50,11 @@ def with_recent_settings(make_message: Callable[[], T]) -> T:
 
 
 def patch(recorder: Callable[[], object]) -> None:
-    """While ``recorder`` gives one, no app is eager either, so that a canvas sends its tasks."""
+    """Installs the properties.
+
+    `task_always_eager` also reads as false while ``recorder`` returns a recorder. Otherwise the
+    canvas that is being recorded would run its tasks, and send nothing to record.
+    """
     for name in DEFAULTS.keys() & _READ_BY_EACH_CALL:
         setattr(Settings, name, property(partial(_setting, name)))
     Settings.task_always_eager = property(

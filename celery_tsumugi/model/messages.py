@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery_tsumugi.model.failure import Failure
+from celery_tsumugi.model.keys import Ref
 
 
 class Entry(NamedTuple):
@@ -15,6 +16,10 @@ class Entry(NamedTuple):
     dispatch_id: str
     run_record: str
     node_record: str
+
+    @property
+    def ref(self) -> Ref:
+        return Ref("node", self.run_id, self.node_id)
 
 
 class Message(NamedTuple):

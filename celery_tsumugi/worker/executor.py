@@ -5,7 +5,6 @@ node, which the process then *carries* without the broker: one that the commit h
 the next of the message's batch. `turns` says which, and for how long.
 """
 
-import math
 import os
 import time
 from collections.abc import Callable
@@ -86,7 +85,6 @@ class Delivery:
         self._scratchpad, self._metrics = scratchpad, telemetry.metrics()
         self._session = PoolSession(runtime, worker, scratchpad)
         self._session.has_time = partial(self._turn.may_send, self._work)
-        self._time_limit_at = time.monotonic() + (worker.time_limit or math.inf)
         # Commits may claim callbacks, unless the message's time limit would cut those short.
         self._callback_holder = None if worker.time_limit else holder
         # How the message's own node has ended.
@@ -309,11 +307,11 @@ class Delivery:
         has_more = outcome.spawned or outcome.pieces or outcome.halts or outcome.restart
         if has_more or outcome.backend is Backend.BEHIND:
             return False
-        now, ref, token = time.monotonic(), attempt.node.ref, attempt.token
-        saved = token, outcome.result, outcome.undoable, now, definition
+        ref, token = attempt.node.ref, attempt.token
+        saved = token, outcome.result, outcome.undoable, time.monotonic(), definition
         note = Note(ref.name, [(tuple(ref), token)], *saved)
         is_safe = len(outcome.result) < SCRATCHPAD_SIZE and scratchpad.note.write(note)
-        has_time = attempt.timeout_at is None and now + _TIME_FOR_CALLBACKS < self._time_limit_at
+        has_time = attempt.timeout_at is None and self._turn.time_left() > _TIME_FOR_CALLBACKS
         return is_safe and has_time and definition not in before_slow_callbacks
 
 

@@ -77,10 +77,10 @@ class Hand(NamedTuple):
 
     def waiting(self, of_message: Sequence[Entry]) -> list[Entry]:
         """Those whose bodies it has not begun."""
-        names = [Ref("node", *entry[:2]).name for entry in of_message]
+        names = [entry.ref.name for entry in of_message]
         begun = names.index(self.node) if self.node in names else 0
         later = *of_message[begun + 1 :], *self.entries
-        return [entry for entry in later if Ref("node", *entry[:2]).name != self.node]
+        return [entry for entry in later if entry.ref.name != self.node]
 
 
 class Slot(Generic[T]):

@@ -5,6 +5,7 @@ has had no message. All bodies start within `SLACK` of the message, whose time l
 that much. So each body has its full limits, as long as they are the same as the message's.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from celery import Task
@@ -46,6 +47,7 @@ class Turn:
         self._tasks = task.app.tasks
         self._began = scheduler.elapsed()
         self._ends_at = self._began + (TURN if worker.may_carry else 0)
+        self._time_limit_at = self._began + (worker.time_limit or math.inf)
         self._last: NodeRecord | None = None
         self._sends_until: float | None = None
         self._alike: dict[object, bool] = {}
@@ -57,6 +59,10 @@ class Turn:
     def goes_on(self) -> bool:
         is_in_time = self._elapsed() < self._ends_at
         return is_in_time and not retries.is_stopping() and not recycling.is_process_used_up()
+
+    def time_left(self) -> float:
+        """The seconds until the message's time limit, without the slack."""
+        return self._time_limit_at - self._elapsed()
 
     def note(self, node: NodeRecord, seconds: float, *, others_wait: bool) -> None:
         """Is called after each body."""
@@ -89,7 +95,7 @@ class Turn:
             return True
         if work.next_up and (limit or work.next_up.due):
             return False
-        return not limit or self._began + limit - now > min(limit / 2, _RESERVE)
+        return not limit or self.time_left() > min(limit / 2, _RESERVE)
 
     def room_for(self, task: str) -> int:
         """How many more nodes of the task may be claimed along with one."""

@@ -50,7 +50,7 @@ def running_node(draft: Draft, death: Death) -> NodeRecord | None:
 
 def _claimed_by(draft: Draft, death: Death) -> list[NodeRecord]:
     """There are several only in a batch that is claimed together."""
-    own = (Ref("node", entry.run_id, entry.node_id) for entry in death.entries)
+    own = (entry.ref for entry in death.entries)
     return held_by(draft, death[:3], dict.fromkeys((*death.claimed, *own)))
 
 
@@ -70,26 +70,22 @@ def free_waiting(draft: Draft, process: Process | None, entries: Sequence[Entry]
     """Sends the nodes that a slow process holds. Given the process, also those it has claimed."""
     delivery.hand_back(draft, entries)
     if process:
-        refs = (Ref("node", entry.run_id, entry.node_id) for entry in entries)
-        _give_back(draft, held_by(draft, process, refs))
+        claimed = held_by(draft, process, (entry.ref for entry in entries))
+        attempts.give_back(draft, _repeatable(draft, claimed))
 
 
-def _give_back(draft: Draft, nodes: Iterable[NodeRecord]) -> None:
+def _repeatable(draft: Draft, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
     """Only what is safe to repeat is claimed ahead of its body.
 
     Any other node is running on another thread, which has got a copy of the message.
     """
-    attempts.give_back(draft, _repeatable(draft, nodes))
-
-
-def _repeatable(draft: Draft, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
     guarantees = ((node, assignments.options_of(draft, node).guarantee) for node in nodes)
     return [node for node, given in guarantees if given == "at-least-once"]
 
 
 def _archive_unstored(draft: Draft, death: Death, claimed: Sequence[NodeRecord]) -> None:
     """Ends the attempts of a batch that have run before the last. It does not count as a stall."""
-    refs = [Ref("node", entry.run_id, entry.node_id) for entry in death.entries]
+    refs = [entry.ref for entry in death.entries]
     last = death.claimed[0] if death.claimed else None
     earlier = refs[: refs.index(last)] if last in refs else ()
     for node in _repeatable(draft, (node for node in claimed if node.ref in earlier)):
@@ -104,7 +100,7 @@ def report(draft: Draft, death: Death) -> None:
     attempts.give_back(draft, [node for node in claimed if not death.may_have_begun(node)])
     if running := list(filter(death.may_have_begun, claimed)):
         attempts.end(draft, running[0], death.outcome)
-        _give_back(draft, running[1:])
+        attempts.give_back(draft, _repeatable(draft, running[1:]))
     if death.calling:
         draft.lost_holder = Holder(death.boot, death.dispatch_id, death.pid or 0)
         draft.timers.wake(death.calling)

@@ -105,8 +105,7 @@ def _reconcile_unsent(draft: Draft, node: NodeRecord, sending: SendState) -> Non
             "hour. If the transaction did commit, resume the run."
         )
         transitions.fail(draft, node, Failure(message))
-    elif sending.declined_since is not None or not sending.ask_at:
-        # It was declined, or else postponed. Neither is the broker's doing.
+    elif not sending.waits_for_broker:
         messages.send(draft, node)
     elif draft.data.peek(Backlog(node.queue or draft.settings.scheduler_queue)) is None:
         draft.timers.set(node.ref, draft.now + min(draft.settings.lease / 4, 5))

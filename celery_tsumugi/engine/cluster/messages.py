@@ -127,6 +127,11 @@ class SendState:
     failing_since: float | None = None
     awaits_commit: bool = False
 
+    @property
+    def waits_for_broker(self) -> bool:
+        """Of a message that has not left. If it was only postponed, it has no `ask_at`."""
+        return bool(self.ask_at) and self.declined_since is None and not self.awaits_commit
+
 
 def send_state(draft: Draft, node: NodeRecord) -> SendState:
     return _parse_state(node, draft.data.peek(keys.send_state(node.run.id, node.id)))

@@ -89,9 +89,8 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
 
 def claim_after_options(draft: Draft, entry: Entry, claimant: Claimant) -> NodeRecord | None:
     """Claims the entry's node after all, if this draft has called its option functions."""
-    ref = Ref("node", entry.run_id, entry.node_id)
-    if ref in draft.calls.permitted and ref in draft.effects.outbox:
-        return take(draft, draft.effects.outbox[ref].node, claimant)
+    if entry.ref in draft.calls.permitted and (queued := draft.effects.outbox.get(entry.ref)):
+        return take(draft, queued.node, claimant)
     return None
 
 
