@@ -19,6 +19,7 @@ from tests.differential.forms import (
 )
 from tests.differential.model import (
     body,
+    ends_in_empty_group,
     kind,
     last,
     members,
@@ -142,6 +143,13 @@ def the_join_of_a_header_with_a_group_in_it_loses_the_cause(sig, case):
 def the_join_of_a_header_with_a_group_in_it_loses_what_was_added(sig, _):
     inner = [member for header in headers(sig) for member in members(header)]
     return any("adds" in plan(m) for m in inner) and any(kind(last(m)) == "group" for m in inner)
+
+
+@fault("value", "chain(s('a', becomes=chord([s('b')], s('c') | group([]))), s('d'))", since=(5, 7))
+def an_empty_group_in_a_replacing_body_ousts_the_value_before_it(sig, _):
+    new = plan(sig).get("becomes")
+    chords = (part for part in within(new) if kind(part) == "chord") if new else ()
+    return any(ends_in_empty_group(body(chord)) for chord in chords)
 
 
 @fault("order", "chord([group([s('a'), s('b')])], s('c'))")
