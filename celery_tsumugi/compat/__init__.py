@@ -60,9 +60,9 @@ from celery_tsumugi.compat.pools import (
     kibibytes_in_use,
     postpone_stop,
     process_limits,
-    protect_pipes_from_reconnects,
     replace_task_limit,
 )
+from celery_tsumugi.compat.prefork import mend_prefork_pool
 from celery_tsumugi.compat.requests import (
     Request,
     active_requests,
@@ -70,6 +70,7 @@ from celery_tsumugi.compat.requests import (
     has_own_handling,
     held_requests,
     log_received,
+    log_soft_timeout,
     raising_module,
 )
 from celery_tsumugi.compat.settings import with_recent_settings
@@ -149,13 +150,14 @@ __all__ = [
     "keep_redis_client",
     "kibibytes_in_use",
     "log_received",
+    "log_soft_timeout",
+    "mend_prefork_pool",
     "merged_call",
     "new_backend",
     "plain_redis_handshake",
     "poll_sql_broker_every",
     "postpone_stop",
     "process_limits",
-    "protect_pipes_from_reconnects",
     "raising_module",
     "redis_client",
     "registered_tasks",

@@ -54,12 +54,15 @@ def after_revoking(hook: Callable[[Iterable[object]], object]) -> None:
 
 @cache
 def add_to_requests_by_id(more: Callable[[], Mapping[str, Any]]) -> None:
-    """``revoke`` and ``query_task`` know only the requests of messages. These come before them."""
+    """``revoke`` and ``query_task`` know only the requests of messages. These come before them.
+
+    An id that maps to None is not found.
+    """
     find = control._find_requests_by_id
 
     def patched(ids: Iterable[str]) -> Iterator[Any]:
         found = more()
         for task_id in ids:
-            yield from [found[task_id]] if task_id in found else find([task_id])
+            yield from filter(None, [found[task_id]]) if task_id in found else find([task_id])
 
     control._find_requests_by_id = patched

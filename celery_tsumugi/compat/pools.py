@@ -1,12 +1,12 @@
-"""Tells the kinds of pool apart, and steps in when one stops, reconnects or loses a process."""
+"""Tells the kinds of pool apart, and steps in when one stops or replaces a process."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial
 from typing import Any
 
 from billiard import current_process
 from billiard import pool as billiard_pool
-from celery.concurrency import asynpool, solo, thread
+from celery.concurrency import solo, thread
 
 from celery_tsumugi.compat.functions import Function
 
@@ -73,48 +73,3 @@ def is_solo(pool: Any) -> bool:
 
 def is_threads(pool: Any) -> bool:
     return isinstance(pool, thread.TaskPool)
-
-
-@cache
-def protect_pipes_from_reconnects() -> None:
-    """After a reconnect to the broker, the prefork pool starts to read each result pipe anew."""
-    _forget_pipes_of_killed_processes()
-    _resume_partial_reads()
-
-
-def _forget_pipes_of_killed_processes() -> None:
-    """Keeps the main process from reading a job that it has written for a pool process.
-
-    When a process dies with a job, Celery closes its pipes, but keeps the number of one in the
-    index of result pipes. After a reconnect to the broker it reads from that number again. If a
-    new process's job pipe has it by then, that job is never run, and the worker holds it for ever.
-    """
-    destroy_queues = asynpool.AsynPool.destroy_queues
-
-    @wraps(destroy_queues)
-    def patched(pool: Any, queues: Any, process: Any) -> Any:
-        index = pool._fileno_to_outq
-        for number in [number for number, owner in index.items() if owner is process]:
-            del index[number]
-        return destroy_queues(pool, queues, process)
-
-    asynpool.AsynPool.destroy_queues = patched
-
-
-def _resume_partial_reads() -> None:
-    """Keeps the main process from taking the middle of a result for the start of the next.
-
-    A result with a traceback is often larger than its pipe, and is read in parts by a generator.
-    A reconnect drops that generator. The worker then hangs, or fails to unpickle the rest.
-    """
-    recv_message = asynpool.ResultHandler._recv_message
-
-    @wraps(recv_message)
-    def patched(handler: Any, add_reader: Function, number: int, callback: Function) -> Any:
-        process = handler.fileno_to_outq[number]
-        reading = getattr(process, "_tsumugi_reading", None)
-        if not (reading and reading.gi_suspended):
-            reading = process._tsumugi_reading = recv_message(handler, add_reader, number, callback)
-        return reading
-
-    asynpool.ResultHandler._recv_message = patched

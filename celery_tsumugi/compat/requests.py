@@ -127,6 +127,11 @@ def log_received(context: Mapping[str, Any]) -> None:
         strategy.logger.info(trace.LOG_RECEIVED, context, extra={"data": context})
 
 
+def log_soft_timeout(seconds: float, task: str, task_id: str) -> None:
+    """Writes the line that ``Request.on_timeout`` writes, for a task that has no request."""
+    request.logger.warning("Soft time limit (%ss) exceeded for %s[%s]", seconds, task, task_id)
+
+
 def has_own_handling(task: Task) -> bool:
     """Whether the task has a strategy or a request class other than Celery's and ours."""
     return task.Strategy != Task.Strategy or _is_users_request(task.Request)

@@ -100,7 +100,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """Runs before the pool starts. A store that cannot serve stops the worker here."""
         _patch_tasks(self.runtime, worker.app)
         if compat.is_prefork(worker.pool_cls):
-            compat.protect_pipes_from_reconnects()
+            compat.mend_prefork_pool()
             self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(self._slots())
         self.is_one_process = compat.is_one_process(worker.pool_cls)
         revocations.share()

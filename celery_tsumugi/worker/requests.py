@@ -176,10 +176,12 @@ class NodeRequest(compat.Request):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         timeout = self._limits[soft] or timeout
-        if soft or not self.dispatch_ids:
+        if soft and self.entries and (hand := self.hand()[0]).is_carried:
+            compat.log_soft_timeout(timeout, hand.task, hand.task_id)
+        elif soft or not self.dispatch_ids:
             super().on_timeout(soft, timeout)
-            return
-        self._died(_timed_out(TimeLimitExceeded(timeout)), lambda r: r.on_hard_timeout(timeout))
+        else:
+            self._died(_timed_out(TimeLimitExceeded(timeout)), lambda r: r.on_hard_timeout(timeout))
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False

@@ -84,13 +84,15 @@ class Carried:
         return self.carrier.info(safe)
 
 
-def carried_nodes() -> dict[str, Carried]:
-    hands = ((request, request.hand()[0]) for request in _running())
-    return {
-        hand.task_id: Carried(request, hand.task_id, request.app.tasks[hand.task], hand.token)
-        for request, hand in hands
-        if hand.is_carried
-    }
+def carried_nodes() -> dict[str, Carried | None]:
+    """By task id. The id of a message that carries one has None, since its task is not running."""
+    found: dict[str, Carried | None] = {}
+    for request in _running():
+        if (hand := request.hand()[0]).is_carried:
+            task = request.app.tasks[hand.task]
+            found.setdefault(request.id, None)
+            found[hand.task_id] = Carried(request, hand.task_id, task, hand.token)
+    return found
 
 
 def _running(hostname: str | None = None) -> Iterator[NodeRequest]:

@@ -8,10 +8,13 @@ import time
 from contextlib import suppress
 
 from billiard import connection as pipes
+from celery import signals
+from celery.concurrency.asynpool import AsynPool, ResultHandler
 from celery.worker.control import inspect_command
 from kombu import Connection, Consumer, Exchange, Queue
 
 from celery_tsumugi import Args, Step, Tsumugi, context
+from celery_tsumugi.compat import prefork
 from tests.apps.kit import Kit
 
 kit = Kit()
@@ -180,16 +183,44 @@ def result_pipes(state):
 @app.task
 def fails_in_two_parts():
     """Its process writes the start of the result to the main process, and the rest at a gate."""
-    send = pipes.Connection._send
+    send, text = pipes.Connection._send, "é" * 2000
 
     def send_in_two_parts(pipe, data):
-        if len(data) > 1000:
-            pipes.Connection._send = send
-            send(pipe, data[:1000])
-            kit.record("half")
-            kit.pass_gate("rest")
-            data = data[1000:]
-        send(pipe, data)
+        if (start := bytes(data).find(text.encode())) < 0:
+            send(pipe, data)
+            return
+        pipes.Connection._send = send
+        send(pipe, data[: start + 20])
+        kit.record("half", os.getpid())
+        kit.pass_gate("rest")
+        send(pipe, data[start + 20 :])
+        kit.record("whole")
 
     pipes.Connection._send = send_in_two_parts
-    raise ValueError("x" * 2000)
+    raise ValueError(text)
+
+
+@app.task
+def exits_slowly():
+    """Its files close well before it has an exit code, as a dying process's may."""
+    os.closerange(3, 1024)
+    time.sleep(0.5)
+    os._exit(1)
+
+
+@signals.worker_init.connect
+def watch_the_pool(**_):
+    if not app.conf.get("watch_pool"):
+        return
+    prefork._LONGEST_EXIT = 60
+    on_exit, drain = AsynPool._event_process_exit, ResultHandler.on_stop_not_started
+
+    def note_exit(pool, hub, process):
+        on_exit(pool, hub, process)
+        kit.record("noticed", process not in pool._pool)
+
+    def note_draining(handler):
+        kit.record("draining")
+        drain(handler)
+
+    AsynPool._event_process_exit, ResultHandler.on_stop_not_started = note_exit, note_draining

@@ -158,8 +158,8 @@ def test_monitors_see_each_node_once_and_in_time(c):
         eventually(lambda: seen()[0, "task-succeeded"] and seen()[2, "task-started"])
         [[active]] = c.app.control.inspect(timeout=60, limit=1).active().values()
         assert (active["id"], active["name"], active["args"]) == (ids[2], "acts", "('watched',)")
-        [known] = c.app.control.inspect(timeout=60, limit=1).query_task(ids[2]).values()
-        assert known[ids[2]][0] == "active"
+        [known] = c.app.control.inspect(timeout=60, limit=1).query_task(*ids).values()
+        assert {task_id: state for task_id, (state, _) in known.items()} == {ids[2]: "active"}
         c.kit.open("watched")
         run.wait(60)
         # It follows whatever the main process has to say of the message.
@@ -238,6 +238,7 @@ def test_each_body_has_its_own_time_limits(new_cluster):
     assert list(states(run).values()) == ["COMPLETED", "FAILED", "SKIPPED"]
     failures = eventually(lambda: c.kit.effects("task_failure"))
     assert {failure[2:] for failure in failures} == {(run.node("1").task_id, "TimeLimitExceeded")}
+    assert f"Soft time limit (1s) exceeded for acts[{run.node('1').task_id}]" in c.workers[0].log
 
 
 def test_a_slow_body_holds_back_no_sibling(new_cluster):

@@ -8,7 +8,7 @@ import pytest
 from celery_tsumugi import Args
 from tests.support import features
 from tests.support.cluster import reaches, settle, states
-from tests.support.servers import Redis, eventually
+from tests.support.servers import eventually
 
 LEASE = 2
 
@@ -154,37 +154,3 @@ def test_an_expired_message_fails_its_node(c):
     reaches(run, "main", "QUEUED")
     c.worker()
     assert settle(run).error == "its message expired"
-
-
-def test_the_pool_forgets_the_result_pipe_of_a_killed_process(new_cluster):
-    """Otherwise it would read from that number after a reconnect, and could take a job so."""
-    c = new_cluster("faults", spare_files=40)
-    worker = c.worker("-c", "1")
-
-    def ask(command):
-        replies = c.app.control.broadcast(command, destination=[worker.name], reply=True)
-        return replies and replies[0][worker.name]
-
-    run = c.tsumugi.start(c.safe, Args("gate"))
-    [(_, killed)] = eventually(lambda: c.kit.effects(run.id))
-    # So the new pipes do not get the numbers of the old ones.
-    eventually(lambda: ask("free_spare_files"))
-    os.kill(killed, signal.SIGKILL)
-    c.kit.open("gate")
-    assert run.wait(60) == 2
-    assert eventually(lambda: ask("result_pipes")) == [c.kit.effects(run.id)[1][1]]
-
-
-def test_the_pool_reads_the_rest_of_a_result_after_a_reconnect(new_cluster):
-    with Redis() as broker:
-        c = new_cluster("faults", broker_url=broker.url)
-        worker = c.worker("-c", "1")
-        c.fails_in_two_parts.apply_async(ignore_result=True)
-        eventually(lambda: c.kit.effects("half"))
-        # The event loop that answers has read the first part.
-        eventually(lambda: c.app.control.ping([worker.name], limit=1))
-        broker.client.client_kill_filter(_type="pubsub")
-        eventually(lambda: worker.log.count("Connected to") > 1)
-        c.kit.open("rest")
-        assert c.tsumugi.start(c.safe, Args("rest")).wait(60) == 1
-        assert "Unrecoverable" not in worker.log
