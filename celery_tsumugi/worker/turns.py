@@ -33,9 +33,9 @@ HOLD = 0.01
 SLOW = 0.025
 # That is unless it has taken at most this many times as long as was expected.
 _SURPRISE = 4
-# Between two bodies, a process may always make messages for this long. It is within the slack.
+# The longest that a claimed body with a limit or a timeout waits while messages are made.
 _SENDING = 0.2
-# It goes on only while half of the time limit is left, or at least this much.
+# No message is made in the last seconds of a time limit, or in its second half if that is shorter.
 _RESERVE = 30
 
 
@@ -90,12 +90,11 @@ class Turn:
     def may_send(self, work: Workload) -> bool:
         """Making messages must neither use up a body's time nor run into the message's limit."""
         limit, now = self._worker.time_limit, self._elapsed()
-        self._sends_until = self._sends_until or now + _SENDING
-        if now < self._sends_until:
-            return True
-        if work.next_up and (limit or work.next_up.due):
+        if limit and self.time_left() <= min(limit / 2, _RESERVE):
             return False
-        return not limit or self.time_left() > min(limit / 2, _RESERVE)
+        self._sends_until = self._sends_until or now + _SENDING
+        is_awaited = work.next_up and (limit or work.next_up.due)
+        return not is_awaited or now < self._sends_until
 
     def room_for(self, task: str) -> int:
         """How many more nodes of the task may be claimed along with one."""

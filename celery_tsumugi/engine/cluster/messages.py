@@ -129,7 +129,7 @@ class SendState:
 
     @property
     def waits_for_broker(self) -> bool:
-        """Of a message that has not left. If it was only postponed, it has no `ask_at`."""
+        """Whether an outage has kept the message back. One that was postponed has no `ask_at`."""
         return bool(self.ask_at) and self.declined_since is None and not self.awaits_commit
 
 
