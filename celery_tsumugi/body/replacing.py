@@ -7,7 +7,7 @@ node's child, and whatever else the task's ``on_replace`` sends becomes a link.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from celery import Signature, Task, group, uuid
+from celery import Signature, group, uuid
 from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 
@@ -48,24 +48,22 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         except Ignore as error:
             ignored.append(error)
 
-    has_hook = getattr(attempt.task.on_replace, "__func__", None) is not Task.on_replace
-    recorder = Recorder(attempt.registry.app, request.id if has_hook else None)
+    recorder = Recorder(attempt.registry.app, request.id)
     try:
         with planning.bounded():
             value = recorder.run(send)
     finally:
         request.chain, request.group = chain, group_id
     calls = list(_side_by_side(recorder))
-    own = next((steps for steps in calls if _takes_over(recorder, steps, request.id)), None)
-    if use.replacement:
-        # The body has caught the `Ignore` of an earlier call.
-        own = None
-    elif own:
+    # There is one already if the body has caught the `Ignore` of an earlier call.
+    candidates = () if use.replacement else calls
+    own = next((steps for steps in candidates if _takes_over(recorder, steps, request.id)), None)
+    if own:
         _mend_end(own, payload, is_joined=is_joined)
         with planning.bounded():
             job = planner_of(attempt).chain(own, payload.following if chain else 0)
         use.replacement = job._replace(key=REPLACEMENT)
-    elif recorder.replacements_end:
+    elif recorder.replacements_end and not use.replacement:
         raise NonRecoverableError(_BURIED)
     # The task's `on_replace` has sent these besides.
     use.linked += (steps for steps in calls if steps is not own)
@@ -119,7 +117,7 @@ def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
     """
     accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
     _drop_empty_ends(sig)
-    if not attempt.task.request.chain and _ends_in_group_body(sig):
+    if _ends_in_group_body(sig):
         return sig | accumulate
     if sig.get("subtask_type") == "chain" and sig.tasks and isinstance(sig.tasks[-1], group):
         sig.tasks = [*sig.tasks[:-1], sig.tasks[-1] | accumulate]

@@ -34,7 +34,7 @@ class Expected:
     became: set = field(default_factory=set)
     # By label: the value of each task that was replaced.
     replaced: dict = field(default_factory=dict)
-    # The labels of those among them whose replacement is a chain that ends in a group.
+    # The labels of those among them whose replacement is a chain or a chord that ends in a group.
     end_in_groups: set = field(default_factory=set)
     # By label, in the order of the canvas: what led to the task.
     inflows: dict = field(default_factory=dict)
@@ -198,7 +198,7 @@ class Model:
                 out = out._replace(args=([],))
             if out.args:
                 self.expected.replaced[label] = out.args[0]
-                if is_chain_to_group(todo["becomes"]):
+                if is_chain_to_group(todo["becomes"]) or becomes_group_body(sig):
                     self.expected.end_in_groups.add(label)
             # The replacement ends under this task's id.
             # But after a body that is a group, Celery names a member as the next step's parent.

@@ -251,7 +251,9 @@ class Recorder:
         """Gives the last of the steps, if no later task has the id of the replaced one."""
         last, wanted = end_of(steps, -1), self._replaced_id
         has_it = last is not None and last.options["task_id"] == wanted
-        return last if has_it and wanted not in _ids_in(rest) else None
+        # An appended step may have been given that id too, but it lacks this option.
+        own = [step for step in rest if _REPLACES in step.options]
+        return last if has_it and wanted not in _ids_in(own) else None
 
     def _send_after(self, sender: Send | None, sig: Any, options: Any) -> tuple[Steps, list[Any]]:
         outer = self._sender, self._trail

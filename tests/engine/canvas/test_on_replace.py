@@ -10,6 +10,14 @@ REPLACEMENTS = {
     "chain": (lambda part: part("first") | part("new"), ["new", "first"]),
     "chord": (lambda part: chord([part("first")], part("new")), ["new", ["first"]]),
     "group": (lambda part: group(part("first"), part("new")), ["first", "new"]),
+    "chain to a group": (
+        lambda part: part("first") | group(part("x"), part("new")),
+        [["x", "first"], ["new", "first"]],
+    ),
+    "chord to a group": (
+        lambda part: chord([part("first")], group(part("x"), part("new"))),
+        [["x", ["first"]], ["new", ["first"]]],
+    ),
 }
 CHANGES = {
     "append": lambda sig, audit: sig | audit,
@@ -45,6 +53,19 @@ def test_the_next_step_gets_the_replacements_own_value(rig, form, change):
     assert run.wait(0) == run.async_result.result == ["last", value]
     assert run.async_result.parent.result == value
     assert rig.calls.count("audit") == 1
+
+
+def test_so_it_does_if_the_base_class_is_patched(rig, monkeypatch):
+    original = Task.on_replace
+    monkeypatch.setattr(Task, "on_replace", lambda t, sig: original(t, sig | rig.part("audit")))
+
+    @rig.app.task(name="replaces", bind=True, shared=False)
+    def replaces(self):
+        return self.replace(rig.part("new"))
+
+    run = rig.tsumugi.start(replaces.s() | rig.part("last"))
+    rig.drain()
+    assert (run.wait(0), rig.calls.count("audit")) == (["last", "new"], 1)
 
 
 def test_a_replacement_that_fails_fails_the_canvas(rig):
