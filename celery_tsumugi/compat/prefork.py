@@ -76,8 +76,7 @@ def _flush_at_shutdown(
     """Celery calls it again until the pool has no job or no process left."""
     if not _is_half_read(process := index.get(number)):
         return original(handler, number, remove, index, callback)
-    _read_on(process)
-    return time.sleep(0.01)
+    return _read_on(process)
 
 
 def _flush_after_exit(original: Function, pool: Any, process: Any) -> None:
@@ -88,9 +87,11 @@ def _flush_after_exit(original: Function, pool: Any, process: Any) -> None:
 
 def _is_half_read(process: Any) -> bool:
     reading = getattr(process, "_tsumugi_reading", None)
-    return reading is not None and reading.gi_suspended
+    # The number of a closed pipe may be another file's by now.
+    return reading is not None and reading.gi_suspended and not process.outq._reader.closed
 
 
 def _read_on(process: Any) -> None:
     with suppress(StopIteration, OSError, EOFError):
-        next(process._tsumugi_reading)
+        while process.outq._reader.poll(0.01):
+            next(process._tsumugi_reading)
