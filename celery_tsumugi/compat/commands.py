@@ -56,13 +56,16 @@ def after_revoking(hook: Callable[[Iterable[object]], object]) -> None:
 def add_to_requests_by_id(more: Callable[[], Mapping[str, Any]]) -> None:
     """``revoke`` and ``query_task`` know only the requests of messages. These come before them.
 
-    An id that maps to None is not found.
+    A request that equals one of these is left out, since that one stands for it.
     """
     find = control._find_requests_by_id
 
     def patched(ids: Iterable[str]) -> Iterator[Any]:
         found = more()
         for task_id in ids:
-            yield from filter(None, [found[task_id]]) if task_id in found else find([task_id])
+            if task_id in found:
+                yield found[task_id]
+            else:
+                yield from (each for each in find([task_id]) if each not in found.values())
 
     control._find_requests_by_id = patched

@@ -104,7 +104,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(self._slots())
         self.is_one_process = compat.is_one_process(worker.pool_cls)
         revocations.share()
-        compat.add_to_requests_by_id(supervision.carried_nodes)
+        compat.add_to_requests_by_id(supervision.running_nodes)
         compat.after_limits_change(_on_limits_change)
         self._renewer = Renewer(self.runtime, self.boot, self._worker_lease)
         with suppress(StoreUnavailableError):

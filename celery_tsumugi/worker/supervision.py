@@ -84,14 +84,15 @@ class Carried:
         return self.carrier.info(safe)
 
 
-def carried_nodes() -> dict[str, Carried | None]:
-    """By task id. The id of a message that carries one has None, since its task is not running."""
-    found: dict[str, Carried | None] = {}
+def running_nodes() -> dict[str, Carried | NodeRequest]:
+    """By task id. Celery's own index loses a retry when the message of an earlier attempt ends."""
+    found: dict[str, Carried | NodeRequest] = {}
     for request in _running():
         if (hand := request.hand()[0]).is_carried:
             task = request.app.tasks[hand.task]
-            found.setdefault(request.id, None)
             found[hand.task_id] = Carried(request, hand.task_id, task, hand.token)
+        else:
+            found.setdefault(request.id, request)
     return found
 
 

@@ -92,6 +92,13 @@ def acts(what=None):
         kit.pass_gate(what)
 
 
+@app.task(name="tries_twice", bind=True)
+def tries_twice(self, what):
+    if what == "never" and not self.request.retries:
+        raise self.retry(countdown=0.1)
+    acts.run(what)
+
+
 @app.task(name="dies_once", retry_on_worker_lost=True, default_retry_delay=0)
 def dies_once(what=None):
     kit.record("dies_once", what)
@@ -137,5 +144,6 @@ declare_chain("delayed", first, app.task(name="postponed")(_nothing), inline=Tru
 declare_chain("limited", first, app.task(name="brief", time_limit=50)(_nothing), inline=True)
 declare_batch("plain", first)
 declare_batch("batch", acts)
+declare_batch("retrying", tries_twice)
 for option, value in OWN_MESSAGE.items():
     declare_batch(f"with_{option}", app.task(name=option, **{option: value})(_nothing))

@@ -218,6 +218,23 @@ def test_terminate_hits_the_node_that_it_names_and_no_other(c):
     assert c.kit.effects("task_revoked", run.node("0").task_id) == []
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_terminate_finds_a_retry_whose_first_message_has_gone_on(c, has_ended):
+    run = c.tsumugi.start("retrying", ["never", gate := f"sibling-{has_ended}"])
+    is_in(c, run, "each:0")
+    is_in(c, run, "each:1")
+    if has_ended:
+        c.kit.open(gate)
+        reaches(run, "each:1", "COMPLETED")
+        inspect = c.app.control.inspect(timeout=60, limit=1)
+        eventually(lambda: [len(tasks) for tasks in inspect.active().values()] == [1])
+    revoke(c, run.node("each:0").task_id, terminate=True)
+    reaches(run, "each:0", "CANCELLED")
+    c.kit.open(gate)
+    settle(run)
+    assert run.node("each:1").state == "COMPLETED"
+
+
 def test_a_body_that_its_run_has_given_up_still_gets_the_blame(c):
     run = c.tsumugi.start("chain", {"1": "never"})
     pid, task_id = is_in(c, run, "1"), run.node("1").task_id
