@@ -7,7 +7,7 @@ node's child, and whatever else the task's ``on_replace`` sends becomes a link.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from celery import Signature, group, uuid
+from celery import Signature, Task, group, uuid
 from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 
@@ -48,7 +48,7 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         except Ignore as error:
             ignored.append(error)
 
-    recorder = Recorder(attempt.registry.app, request.id)
+    recorder = Recorder(attempt.registry.app, request.id if _has_hook(attempt.task) else None)
     try:
         with planning.bounded():
             value = recorder.run(send)
@@ -70,6 +70,12 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if ignored:
         raise ignored[0]
     return value
+
+
+def _has_hook(task: Task) -> bool:
+    """A patch on `Task` itself counts too, though ``wraps`` has given it Celery's name."""
+    home = getattr(task.on_replace, "__globals__", {}).get("__name__")
+    return bool(home != Task.__module__)
 
 
 def _side_by_side(recorder: Recorder) -> Iterator[Steps]:

@@ -251,9 +251,8 @@ class Recorder:
         """Gives the last of the steps, if no later task has the id of the replaced one."""
         last, wanted = end_of(steps, -1), self._replaced_id
         has_it = last is not None and last.options["task_id"] == wanted
-        # An appended step may have been given that id too, but it lacks this option.
-        own = [step for step in rest if _REPLACES in step.options]
-        return last if has_it and wanted not in _ids_in(own) else None
+        # An appended step may have been given that id too.
+        return last if has_it and wanted not in _ids_in(filter(_is_replacing, rest)) else None
 
     def _send_after(self, sender: Send | None, sig: Any, options: Any) -> tuple[Steps, list[Any]]:
         outer = self._sender, self._trail
@@ -310,6 +309,12 @@ def _last_task(steps: Steps) -> Send | None:
         if found := next(filter(None, map(_last_task, reversed(step.members))), None):
             return found
     return None
+
+
+def _is_replacing(step: Any) -> bool:
+    """Of a chord that Celery has made only when it applied the chain, the body has the option."""
+    body = step["kwargs"].get("body") if step.get("subtask_type") == "chord" else None
+    return _REPLACES in step["options"] or (body is not None and _is_replacing(body))
 
 
 def _ids_in(part: Any) -> Iterator[str | None]:

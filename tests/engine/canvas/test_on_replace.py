@@ -1,7 +1,7 @@
 """A task's ``on_replace`` changes the replacement, or sends more beside it."""
 
 import pytest
-from celery import Task, chord, group
+from celery import Task, chain, chord, group
 
 from tests.engine.canvas.results import Results
 
@@ -94,6 +94,28 @@ def test_a_signature_that_stands_twice_in_the_replacement_runs_twice_in_it(rig, 
     run = rig.tsumugi.start(task.s() | rig.part("last"))
     rig.drain()
     assert run.wait(0) == ["last", ["new", "new"]]
+
+
+@pytest.mark.parametrize("change", [lambda sig, _: sig, CHANGES["append"]], ids=["none", "append"])
+def test_also_around_a_group(rig, change):
+    def make(part):
+        # With a keyword, `chain` leaves the group as it is until it is applied.
+        return chain(twice := part("t"), group(part("a"), part("b")), twice, app=rig.app)
+
+    run = rig.tsumugi.start(replacing(rig, make, change).s() | rig.part("last"))
+    rig.drain()
+    assert run.wait(0) == ["last", ["t", [["a", "t"], ["b", "t"]]]]
+
+
+def test_without_a_hook_no_step_is_taken_for_an_appended_one(rig):
+    @rig.app.task(name="replaces", bind=True, shared=False)
+    def replaces(self):
+        member = rig.part("t").set(task_id=self.request.id) | rig.part("a")
+        return self.replace(chord([member], rig.part("b")))
+
+    run = rig.tsumugi.start(replaces.s() | rig.part("last"))
+    rig.drain()
+    assert run.wait(0) == ["last", ["b", [["a", "t"]]]]
 
 
 @pytest.mark.parametrize(
