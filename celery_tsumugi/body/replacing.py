@@ -7,7 +7,7 @@ node's child, and whatever else the task's ``on_replace`` sends becomes a link.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from celery import Signature, Task, group, uuid
+from celery import Signature, Task, chain, group, uuid
 from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 
@@ -36,8 +36,8 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if request_chain.read(request.chain, payload.following)[0]:
         raise NonRecoverableError(_ADDED_AND_REPLACED)
     sig = _ending_in_a_task(attempt, sig)
-    chain, request.chain, group_id = request.chain, None, request.group
-    if is_joined := bool(chain and sig.get("subtask_type")):
+    later, request.chain, group_id = request.chain, None, request.group
+    if is_joined := bool(later and sig.get("subtask_type")):
         # Celery would join this canvas to the rest of the chain, and so drop the group.
         request.group = None
     ignored: list[Ignore] = []
@@ -53,7 +53,7 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
         with planning.bounded():
             value = recorder.run(send)
     finally:
-        request.chain, request.group = chain, group_id
+        request.chain, request.group = later, group_id
     calls = list(_side_by_side(recorder))
     # There is one already if the body has caught the `Ignore` of an earlier call.
     candidates = () if use.replacement else calls
@@ -61,7 +61,7 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     if own:
         _mend_end(own, payload, is_joined=is_joined)
         with planning.bounded():
-            job = planner_of(attempt).chain(own, payload.following if chain else 0)
+            job = planner_of(attempt).chain(own, payload.following if later else 0)
         use.replacement = job._replace(key=REPLACEMENT)
     elif recorder.replacements_end and not use.replacement:
         raise NonRecoverableError(_BURIED)
@@ -73,9 +73,9 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
 
 
 def _has_hook(task: Task) -> bool:
-    """A patch on `Task` itself counts too, though ``wraps`` has given it Celery's name."""
-    home = getattr(task.on_replace, "__globals__", {}).get("__name__")
-    return bool(home != Task.__module__)
+    """A patch on `Task` itself counts too, also if it has taken the name of Celery's method."""
+    hook = task.on_replace
+    return hasattr(hook, "__wrapped__") or getattr(hook, "__module__", None) != Task.__module__
 
 
 def _side_by_side(recorder: Recorder) -> Iterator[Steps]:
@@ -123,10 +123,12 @@ def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
     """
     accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
     _drop_empty_ends(sig)
-    if _ends_in_group_body(sig):
-        return sig | accumulate
-    if sig.get("subtask_type") == "chain" and sig.tasks and isinstance(sig.tasks[-1], group):
-        sig.tasks = [*sig.tasks[:-1], sig.tasks[-1] | accumulate]
+    if sig.get("subtask_type") != "chain" or not sig.tasks:
+        return sig | accumulate if _ends_in_group_body(sig) else sig
+    *steps, last = sig.tasks
+    if isinstance(last, group) or _ends_in_group_body(last):
+        # `|` would end it in a chord. Celery cannot always freeze that again after an `on_replace`.
+        sig.tasks = [*steps, chain(last, accumulate, app=sig.app)]
     return sig
 
 

@@ -1,6 +1,9 @@
 """A task's ``on_replace`` changes the replacement, or sends more beside it."""
 
+from functools import wraps
+
 import pytest
+import wrapt
 from celery import Task, chain, chord, group
 
 from tests.engine.canvas.results import Results
@@ -17,6 +20,18 @@ REPLACEMENTS = {
     "chord to a group": (
         lambda part: chord([part("first")], group(part("x"), part("new"))),
         [["x", ["first"]], ["new", ["first"]]],
+    ),
+    "chain to such a chord": (
+        lambda part: part("a") | chord([part("first")], group(part("x"), part("new"))),
+        [["x", [["first", "a"]]], ["new", [["first", "a"]]]],
+    ),
+    "chord to such a chord": (
+        lambda part: chord([part("a")], chord([part("first")], group(part("x"), part("new")))),
+        [["x", [["first", ["a"]]]], ["new", [["first", ["a"]]]]],
+    ),
+    "chord to a chain to a group": (
+        lambda part: chord([part("a")], part("first") | group(part("x"), part("new"))),
+        [["x", ["first", ["a"]]], ["new", ["first", ["a"]]]],
     ),
 }
 CHANGES = {
@@ -55,9 +70,17 @@ def test_the_next_step_gets_the_replacements_own_value(rig, form, change):
     assert rig.calls.count("audit") == 1
 
 
-def test_so_it_does_if_the_base_class_is_patched(rig, monkeypatch):
+@pytest.mark.parametrize("style", ["plain", "wraps", "wrapt"])
+def test_so_it_does_if_the_base_class_is_patched(rig, monkeypatch, style):
     original = Task.on_replace
-    monkeypatch.setattr(Task, "on_replace", lambda t, sig: original(t, sig | rig.part("audit")))
+
+    def patch(task, sig):
+        return original(task, sig | rig.part("audit"))
+
+    if style == "wraps":
+        patch = wraps(original)(patch)
+    proxy = wrapt.FunctionWrapper(original, lambda _, task, args, kwargs: patch(task, *args))
+    monkeypatch.setattr(Task, "on_replace", proxy if style == "wrapt" else patch)
 
     @rig.app.task(name="replaces", bind=True, shared=False)
     def replaces(self):
