@@ -87,12 +87,14 @@ class Carried:
 def running_nodes() -> dict[str, Carried | NodeRequest]:
     """By task id. Celery's own index loses a retry when the message of an earlier attempt ends."""
     found: dict[str, Carried | NodeRequest] = {}
-    for request in _running():
-        if (hand := request.hand()[0]).is_carried:
+    hands = [(request, *request.hand()) for request in _running()]
+    # That earlier message may also still be active. A running body wins, and else the newer one.
+    for request, hand, _ in sorted(hands, key=lambda each: (each[2] > 0, each[0].time_start)):
+        if hand.is_carried:
             task = request.app.tasks[hand.task]
             found[hand.task_id] = Carried(request, hand.task_id, task, hand.token)
         else:
-            found.setdefault(request.id, request)
+            found[request.id] = request
     return found
 
 
