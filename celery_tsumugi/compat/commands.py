@@ -56,7 +56,7 @@ def after_revoking(hook: Callable[[Iterable[object]], object]) -> None:
 def add_to_requests_by_id(more: Callable[[], Mapping[str, Any]]) -> None:
     """``revoke`` and ``query_task`` know only the requests of messages. These come before them.
 
-    A request that equals one of these is left out, since that one stands for it.
+    A message that is carrying another node is not found under its own id.
     """
     find = control._find_requests_by_id
 

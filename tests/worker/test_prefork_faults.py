@@ -2,10 +2,14 @@
 
 import os
 import signal
+from functools import partial
+from multiprocessing import Pipe
+from types import SimpleNamespace
 
 import pytest
+from celery.concurrency.asynpool import ResultHandler
 
-from celery_tsumugi import Args
+from celery_tsumugi import Args, compat
 from tests.support.servers import Redis, eventually
 
 
@@ -86,3 +90,19 @@ def test_and_when_its_process_dies_in_an_outage(half_read):
     os.kill(half_read.pid, signal.SIGKILL)
     half_read.broker.start()
     half_read.assert_serves()
+
+
+def test_the_read_of_a_closed_pipe_is_not_resumed():
+    """Its number may be another file's by now."""
+    compat.mend_prefork_pool()
+    reader, writer = Pipe(duplex=False)
+    with reader, writer:
+        os.set_blocking(number := reader.fileno(), False)
+        handler = ResultHandler.__new__(ResultHandler)
+        handler.fileno_to_outq = {number: SimpleNamespace(outq=SimpleNamespace(_reader=reader))}
+        read = partial(handler._recv_message, None, number, None)
+        os.write(writer.fileno(), b"\0")
+        next(reading := read())
+        assert read() is reading
+        reader.close()
+        assert read() is not reading

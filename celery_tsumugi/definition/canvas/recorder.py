@@ -312,7 +312,7 @@ def _last_task(steps: Steps) -> Send | None:
 
 
 def _is_replacing(step: Any) -> bool:
-    """Of a chord that Celery has made only when it applied the chain, the body has the option."""
+    """Celery may join a group and the next step into a chord. Then the body has the option."""
     body = step["kwargs"].get("body") if step.get("subtask_type") == "chord" else None
     return _REPLACES in step["options"] or (body is not None and _is_replacing(body))
 
