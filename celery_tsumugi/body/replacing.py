@@ -7,7 +7,7 @@ node's child, and whatever else the task's ``on_replace`` sends becomes a link.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from celery import Signature, Task, chain, group, uuid
+from celery import Signature, Task, group, uuid
 from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 
@@ -123,12 +123,18 @@ def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
     """
     accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
     _drop_empty_ends(sig)
-    if sig.get("subtask_type") != "chain" or not sig.tasks:
-        return sig | accumulate if _ends_in_group_body(sig) else sig
-    *steps, last = sig.tasks
-    if isinstance(last, group) or _ends_in_group_body(last):
-        # `|` would end it in a chord. Celery cannot always freeze that again after an `on_replace`.
-        sig.tasks = [*steps, chain(last, accumulate, app=sig.app)]
+    is_chain = sig.get("subtask_type") == "chain"
+    return _appended(sig, accumulate) if _ends_in_group_body(sig, is_chain) else sig
+
+
+def _appended(sig: Any, step: Signature) -> Any:
+    """A chain's ``|`` would hide the step in a chord, which an ``on_replace`` cannot append to."""
+    if sig.get("subtask_type") == "chain":
+        sig.tasks = [*sig.tasks, step]
+    elif sig.get("subtask_type") == "chord":
+        sig.body = _appended(sig.body, step)
+    else:
+        return sig | step
     return sig
 
 

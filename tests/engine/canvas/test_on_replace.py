@@ -70,6 +70,31 @@ def test_the_next_step_gets_the_replacements_own_value(rig, form, change):
     assert rig.calls.count("audit") == 1
 
 
+@pytest.mark.parametrize("change", [lambda sig, _: sig, CHANGES["append"]], ids=["none", "append"])
+@pytest.mark.parametrize("form", REPLACEMENTS)
+def test_the_replaced_tasks_link_gets_that_value_once(rig, form, change):
+    make, value = REPLACEMENTS[form]
+    r, task = Results(rig), replacing(rig, make, change).s()
+    task.link(r.part("link"))
+    run = rig.tsumugi.start(task | rig.part("last"))
+    rig.drain()
+    assert (run.wait(0), rig.calls.count("link")) == (["last", value], 1)
+    assert r["link"]["result"] == ["link", value]
+
+
+@pytest.mark.parametrize("form", REPLACEMENTS)
+def test_its_errback_is_called_if_the_replacement_fails(rig, form):
+    task, rig.failing = replacing(rig, REPLACEMENTS[form][0], lambda sig, _: sig).s(), {"new"}
+    task.link_error(rig.part("errback").set(immutable=True))
+    run = rig.tsumugi.start(task | rig.part("last"))
+    rig.drain()
+    assert (run.status().state, "errback" in rig.calls, "last" in rig.calls) == (
+        "FAILED",
+        True,
+        False,
+    )
+
+
 @pytest.mark.parametrize("style", ["plain", "wraps", "wrapt"])
 def test_so_it_does_if_the_base_class_is_patched(rig, monkeypatch, style):
     original = Task.on_replace
