@@ -35,7 +35,7 @@ from celery_tsumugi.errors import (
 )
 from celery_tsumugi.model.args import Args
 from celery_tsumugi.model.jobs import Launch
-from celery_tsumugi.model.names import Id, suggestion
+from celery_tsumugi.model.names import Id, node_suggestion
 from celery_tsumugi.model.options import NO_OPTIONS
 from celery_tsumugi.model.records import NodeRecord, RunRecord
 from celery_tsumugi.model.shape import Kind
@@ -142,7 +142,7 @@ def _find(draft: Draft, run: RunRecord, path: str) -> NodeRecord:
     is_id = name.isprintable()
     node = draft.records.find(run, long_ids.stored_id(draft, run.id, name)) if is_id else None
     if node is None:
-        hint = suggestion(name, run.shape.by_id)
+        hint = node_suggestion(name, run.shape.by_id)
         raise NodeNotFoundError(f"run {run.id!r} has no node {name!r}{hint}")
     if not below:
         return node

@@ -22,7 +22,7 @@ from celery_tsumugi.model import keys
 from celery_tsumugi.model.names import (
     Id,
     check_count,
-    suggestion,
+    node_suggestion,
 )
 from celery_tsumugi.model.records import RunRecord
 from celery_tsumugi.model.shape import NodeShape
@@ -89,7 +89,7 @@ class RunReader:
         node_id = str(id)
         if node_id.isprintable() and (found := self._statuses([self._stored_id(node_id)], detail)):
             return found[0]
-        hint = suggestion(node_id, (node.id for node in self.graph))
+        hint = node_suggestion(node_id, [node.id for node in self.graph])
         raise NodeNotFoundError(f"run {self.id!r} has no node {node_id!r}{hint}")
 
     def nodes(self, *, detail: Detail = "all") -> Iterator[NodeStatus]:

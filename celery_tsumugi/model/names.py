@@ -5,7 +5,7 @@ They raise ``ValueError``, which callers turn into the error of their own layer.
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 from reprlib import repr as brief
@@ -99,3 +99,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if close := whole or get_close_matches(name, names, n=1):
         return f"; did you mean {close[0]!r}?"
     return f"; known: {', '.join(names[:20])}" if names else ""
+
+
+def node_suggestion(node_id: str, declared: Collection[str]) -> str:
+    if (top := node_id.partition(":")[0]) != node_id and top in declared:
+        return f"; {top!r} has not made such a child, or not yet"
+    return suggestion(node_id, declared)

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from celery_tsumugi import Args, FanOut, InvalidStateError, context
+from celery_tsumugi import Args, FanOut, InvalidStateError, NodeNotFoundError, context
 from celery_tsumugi.engine.children.parents import MIN_BATCHES, MIN_WINDOW
 from celery_tsumugi.engine.nodes import claims
 from celery_tsumugi.model.node_fields import Holder
@@ -53,6 +53,14 @@ def test_ints_and_uuids_are_keys(memory_rig):
     run = fan_out(memory_rig, key=lambda item: item).start([7, uuid.UUID(int=1)])
     memory_rig.drain()
     assert list(states(run))[1:] == ["each:7", f"each:{uuid.UUID(int=1)}"]
+
+
+def test_an_unknown_child_is_not_taken_for_a_mistyped_node(memory_rig):
+    run = fan_out(memory_rig).start([1])
+    with pytest.raises(NodeNotFoundError, match="'each' has not made such a child, or not yet"):
+        run.node("each:7")
+    with pytest.raises(NodeNotFoundError, match="did you mean 'each'"):
+        run.node("eech:0")
 
 
 def test_too_many_failures_fail_the_node_once_all_have_finished(rig, picky):
