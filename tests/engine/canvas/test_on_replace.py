@@ -82,17 +82,15 @@ def test_the_replaced_tasks_link_gets_that_value_once(rig, form, change):
     assert r["link"]["result"] == ["link", value]
 
 
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
 @pytest.mark.parametrize("form", REPLACEMENTS)
 def test_its_errback_is_called_if_the_replacement_fails(rig, form):
     task, rig.failing = replacing(rig, REPLACEMENTS[form][0], lambda sig, _: sig).s(), {"new"}
     task.link_error(rig.part("errback").set(immutable=True))
     run = rig.tsumugi.start(task | rig.part("last"))
     rig.drain()
-    assert (run.status().state, "errback" in rig.calls, "last" in rig.calls) == (
-        "FAILED",
-        True,
-        False,
-    )
+    assert run.status().state == "FAILED"
+    assert {"errback", "last"} & set(rig.calls) == {"errback"}
 
 
 @pytest.mark.parametrize("style", ["plain", "wraps", "wrapt"])
