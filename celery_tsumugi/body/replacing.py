@@ -130,7 +130,10 @@ def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
 def _appended(sig: Any, step: Signature) -> Any:
     """A chain's ``|`` would hide the step in a chord, which an ``on_replace`` cannot append to."""
     if sig.get("subtask_type") == "chain":
-        sig.tasks = [*sig.tasks, step]
+        *steps, last = sig.tasks
+        # Since 5.7, Celery would skip an empty group that has a step after it.
+        is_empty = isinstance(last, group) and not last.tasks
+        sig.tasks = [*steps, last | step] if is_empty else [*steps, last, step]
     elif sig.get("subtask_type") == "chord":
         sig.body = _appended(sig.body, step)
     else:
