@@ -99,7 +99,7 @@ class _TracedDefinitions(RegistryDefinitions):
     def launch(self, flow: str, value: Stored) -> Launch:
         """A schedule's run begins a trace. A subflow goes on to take its parent's headers."""
         launch, tracing = super().launch(flow, value), telemetry.tracing()
-        return replace(launch, headers=tracing.new_trace(flow)) if tracing else launch
+        return launch._replace(headers=tracing.new_trace(flow)) if tracing else launch
 
 
 class Runtime(ABC):

@@ -7,7 +7,6 @@ once and store the run later.
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, Literal, TypedDict
@@ -90,7 +89,7 @@ def prepare(
         launch = binding.launch_task(
             registry, name, binding.task_input(registry, name, value), node_options
         )
-    launch = replace(launch, **overrides)
+    launch = launch._replace(**overrides)
     return partial(
         start, runtime, f"{name}:{local_id}", launch, must_create, action=acting.action("start", "")
     )
@@ -111,7 +110,7 @@ def _prepare_canvas(
     with planning.storing():
         steps, result = planning.unfold(registry, sig, arguments, given)
         launch, pieces = planning.launch(registry, steps, result, name, for_tasks)
-    run_id, launch = f"{launch.shape.name}:{local_id}", replace(launch, **overrides)
+    run_id, launch = f"{launch.shape.name}:{local_id}", launch._replace(**overrides)
     return partial(start, runtime, run_id, launch, must_create, pieces, acting.action("start", ""))
 
 
@@ -204,7 +203,7 @@ def start(
         # Each message of our own trace has a span of its own, which must not be overwritten.
         traced = [key for key, value in headers.items() if given.get(key) != value]
         context = sampling.context_of_caller(app, is_sent=runtime.has_workers, without=traced)
-        launch = replace(launch, headers=context_headers.join(headers, context) or None)
+        launch = launch._replace(headers=context_headers.join(headers, context) or None)
         run = create(runtime, rule, action or acting.action("start", ""))
         if must_create and not run.created:
             raise RunAlreadyExistsError(f"run {run_id!r} already exists; use another id")

@@ -1,7 +1,6 @@
 """What the user's definitions hand to the engine, and what it hands to their callbacks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery_tsumugi.codec.values import Stored, dumps
@@ -47,8 +46,7 @@ class Job(NamedTuple):
         return cls(payload, queue, options, lane, key, task, kind, role, parts)
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """A run to be started."""
 
     shape: Shape

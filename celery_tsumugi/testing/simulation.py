@@ -66,7 +66,7 @@ def simulate_flow(
             raise NodeNotFoundError(f"flow {flow.name!r} has no node {node_id!r}{hint}")
     runtime = _Simulator(flow, results or {}, set(fails))
     launch = binding.launch_runnable(flow.owner, flow, flow.validate(input))
-    launch = replace(launch, shape=_as_tasks(flow.shape), deadline=None)
+    launch = launch._replace(shape=_as_tasks(flow.shape), deadline=None)
     run: Run[Any] = Run(
         runtime, runtime.change(partial(lifecycle.start, run_id=runtime.run_id, launch=launch))
     )

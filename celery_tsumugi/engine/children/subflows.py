@@ -3,7 +3,6 @@
 The child run wakes the node when it ends. An abort of the node is passed on to the child run.
 """
 
-from dataclasses import replace
 from itertools import count
 
 from celery_tsumugi.codec.digests import digest
@@ -49,8 +48,8 @@ def _create(draft: Draft, node: NodeRecord) -> RunRecord | None:
         return None
     if (plan := _plan(draft, node)) is None:
         return None
-    plan = replace(
-        plan, priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
+    plan = plan._replace(
+        priority=run.priority, headers=run.headers, scheduled_for=run.scheduled_for
     )
     return lifecycle.create(draft, _free_id(draft, node), plan, node)
 

@@ -6,7 +6,6 @@ may call the user's code, which only a pool process does. Until then the occurre
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from celery_tsumugi.codec.values import Stored
@@ -209,7 +208,7 @@ def waiting_times(draft: Draft, flow: str, schedule_id: str) -> Sequence[float]:
 
 def _launch(draft: Draft, ref: Ref, schedule: ScheduleRecord, due: float) -> Launch:
     launch = callbacks.call(draft, ref, draft.definitions.launch, ref.owner, Stored(schedule.input))
-    return replace(launch, group=schedule.group, priority=schedule.priority, scheduled_for=due)
+    return launch._replace(group=schedule.group, priority=schedule.priority, scheduled_for=due)
 
 
 def _fire(draft: Draft, ref: Ref, schedule: ScheduleRecord, launch: Launch, due: float) -> bool:
