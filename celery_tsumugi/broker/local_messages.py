@@ -25,7 +25,7 @@ _OF_AMQP = frozenset(
     """app_id application_headers cluster_id content_encoding content_type correlation_id
     delivery_mode expiration message_id priority reply_to timestamp type user_id""".split()  # noqa: SIM905
 )
-_OF_TRANSPORT = frozenset({"body_encoding", "content_encoding", "content_type", "delivery_tag"})
+_OF_TRANSPORT = frozenset({"body_encoding", "content_encoding", "content_type"})
 
 
 def received(app: Celery, message: Message, made: Publication, call: object) -> Kept:
@@ -58,12 +58,17 @@ def received(app: Celery, message: Message, made: Publication, call: object) -> 
     return Kept(kwargs, request, queue, call)
 
 
-def add_delivery(request: dict[str, Any], carrier: Mapping[str, Any]) -> None:
-    """Adds what a transport and a worker add, as they have to the message that did come."""
+def add_delivery(request: dict[str, Any], carrier: Mapping[str, Any], tag: str) -> None:
+    """Adds what a transport and a worker add, as they have to the message that did come.
+
+    No other delivery may have this ``tag``.
+    """
     request["hostname"] = carrier.get("hostname") or ""
     if (own := request.get("properties")) and (theirs := carrier.get("properties")):
         for name in _OF_TRANSPORT.intersection(theirs):
             own[name] = theirs[name]
+        if "delivery_tag" in theirs:
+            own["delivery_tag"] = tag
         # Only AMQP has this property, and only the other transports have `delivery_info`.
         if "application_headers" in theirs:
             request["properties"] = {name: own[name] for name in _OF_AMQP.intersection(own)}

@@ -44,8 +44,10 @@ from celery_tsumugi.compat.canvases import (
 from celery_tsumugi.compat.checks import check
 from celery_tsumugi.compat.commands import (
     add_to_requests_by_id,
+    add_to_totals,
     after_limits_change,
     after_revoking,
+    before_stats,
     before_tasks_reload,
     revoked_ids,
 )
@@ -107,11 +109,13 @@ __all__ = [
     "Tracer",
     "active_requests",
     "add_to_requests_by_id",
+    "add_to_totals",
     "after_limits_change",
     "after_revoking",
     "argument_checker",
     "awaited_by",
     "batch",
+    "before_stats",
     "before_tasks_reload",
     "binding_matches",
     "call_errbacks",

@@ -1,4 +1,4 @@
-"""Hears of the remote control commands that change a worker, which send no signal."""
+"""Hears of the remote control commands that show or change a worker, and send no signal."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -31,6 +31,24 @@ def after_limits_change(hook: Callable[[str], object]) -> None:
 
     for name in "rate_limit", "time_limit":
         control.Panel.data[name] = partial(patched, control.Panel.data[name])
+
+
+@cache
+def before_stats(hook: Callable[[], object]) -> None:
+    """``inspect stats`` sends no signal."""
+    stats = control.Panel.data["stats"]
+
+    def patched(panel: Any, **arguments: Any) -> Any:
+        hook()
+        return stats(panel, **arguments)
+
+    control.Panel.data["stats"] = patched
+
+
+def add_to_totals(task: str, count: int) -> None:
+    """Celery adds to them only when its pool accepts a message."""
+    state.total_count[task] += count
+    state.all_total_count[0] += count
 
 
 def revoked_ids() -> list[object]:

@@ -28,6 +28,7 @@ from celery_tsumugi.worker import (
     revocations,
     scratchpads,
     supervision,
+    totals,
     turns,
     unknown_tasks,
     wrapper,
@@ -39,8 +40,11 @@ from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.scratchpads import Scratchpads
 from celery_tsumugi.worker.shutdown import ShutdownStep
 from celery_tsumugi.worker.supervision import Supervisor
+from celery_tsumugi.worker.totals import Totals
 
 _RECEIVER = "_tsumugi_on_process_init"
+# Shared memory has room for so many processes that `pool_grow` adds.
+_SPARE = 16
 
 
 def join(runtime: ClusterRuntime) -> None:
@@ -99,9 +103,15 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> None:
         """Runs before the pool starts. A store that cannot serve stops the worker here."""
         _patch_tasks(self.runtime, worker.app)
+        processes = 1
         if compat.is_prefork(worker.pool_cls):
             compat.mend_prefork_pool()
-            self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(self._slots())
+            processes = self._slots() + _SPARE
+            self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(processes)
+        self._totals = totals.by_boot[self.boot] = Totals(processes)
+        self._totals.add_tasks(worker.app.tasks)
+        compat.before_stats(totals.publish_all)
+        signals.heartbeat_sent.connect(totals.publish_all)
         self.is_one_process = compat.is_one_process(worker.pool_cls)
         revocations.share()
         compat.add_to_requests_by_id(supervision.running_nodes)
@@ -136,6 +146,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_reload(self, renewer: Renewer) -> None:
         _patch_tasks(self.runtime, self._worker.app)
+        self._totals.add_tasks(self._worker.app.tasks)
         renewer.advertise()
 
     def stop(self, worker: Any) -> None:

@@ -31,7 +31,7 @@ from celery_tsumugi.model.outcomes import Backend, Lost, Outcome, Succeeded, Tim
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import observing, recycling, tracing, turns
+from celery_tsumugi.worker import observing, recycling, totals, tracing, turns
 from celery_tsumugi.worker.advance import attempt_ended
 from celery_tsumugi.worker.observing import AlreadyReported
 from celery_tsumugi.worker.pool import (
@@ -159,6 +159,7 @@ class Delivery:
             # From here on it can be terminated.
             began = body_began[0] = elapsed()
             if is_carried:
+                totals.count(self._worker.boot, attempt.task.name)
                 observing.announce_start(hostname, attempt, message.request, events=sends_events)
             traced = copy_context().run(tracing.trace, self._tracer_of, attempt, message)
         except BaseException as error:
@@ -278,7 +279,7 @@ class Delivery:
         message = messages.for_node(scheduler.definitions, node, payload)
         if (kept := scheduler.publisher.keep(message)) is None:
             return None
-        local_messages.add_delivery(kept.request, self._message.request)
+        local_messages.add_delivery(kept.request, self._message.request, node.token or "")
         # A more urgent node uses the message of its like, which has passed Celery's limits.
         fits = work.has_given_way or turn.admits(node, kept, has_travelled=work.is_of_message(node))
         if fits and turn.may_start(node, message.task_id):

@@ -27,8 +27,6 @@ SCRATCHPAD_SIZE = 2**18
 _HAND_SIZE = 2**14
 # The main process stores a result that has been on a scratchpad for this many seconds.
 RESULT_WAIT = 0.2
-# For processes that `pool_grow` adds.
-_SPARE = 16
 
 
 class Note(NamedTuple):
@@ -145,7 +143,7 @@ class Scratchpads:
     """Those of one worker. Processes inherit them, so a spawned process has none."""
 
     def __init__(self, processes: int) -> None:
-        memory = memoryview(mmap.mmap(-1, (processes + _SPARE) * SCRATCHPAD_SIZE))
+        memory = memoryview(mmap.mmap(-1, processes * SCRATCHPAD_SIZE))
         self._parts = [
             memory[at : at + SCRATCHPAD_SIZE] for at in range(0, len(memory), SCRATCHPAD_SIZE)
         ]

@@ -70,7 +70,8 @@ second = app.task(name="second")(_nothing)
 def routed(self, _=None):
     fields = "id", "task", "made_for", "route", "argsrepr", "root_id", "hostname", "delivery_info"
     seen = {name: self.request.get(name) for name in (*fields, "timelimit", "headers", "reply_to")}
-    return seen | {"properties": sorted(self.request.properties)}
+    properties = self.request.properties
+    return seen | {"properties": sorted(properties), "tag": properties.get("delivery_tag")}
 
 
 @app.task(name="acts")

@@ -22,7 +22,7 @@ from celery_tsumugi.engine.runs import retention
 from celery_tsumugi.model import failure, transaction
 from celery_tsumugi.scheduler import commits, durations, session, timers
 from celery_tsumugi.store import memory
-from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer, scratchpads
+from celery_tsumugi.worker import executor, keeper, pool, pool_monitor, renewer
 
 # So that small runs take the paths of huge ones.
 _SMALL = [
@@ -102,7 +102,6 @@ def stubbed(world):
             patch.setattr(logging.getLogger(name), "handlers", [_Errors(world)])
             patch.setattr(logging.getLogger(name), "propagate", False)
         patch.setattr(executor, "before_slow_callbacks", set())
-        patch.setattr(scratchpads, "_SPARE", 0)
         if world.random.random() < 0.7:
             page = world.random.randint(2, 3)
             for module in _PAGED:

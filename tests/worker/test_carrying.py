@@ -55,6 +55,7 @@ def test_short_tasks_come_to_skip_the_broker(new_cluster, pool, broker):
     assert messages(c, start(c, "seen")) == {"routed": 1}
     sent, carried = (n.result for n in settled_nodes(c, "seen"))
     assert {**carried, **own_parts(sent)} == sent
+    assert carried["tag"] != sent["tag"] or broker == "rabbitmq"
 
 
 def settled_nodes(c, name):
@@ -64,7 +65,8 @@ def settled_nodes(c, name):
 
 def own_parts(seen):
     """What differs between two messages. The first was made by the test, which has no handler."""
-    return {name: seen[name] for name in ("id", "root_id", "made_for", "headers", "reply_to")}
+    names = "id", "root_id", "made_for", "headers", "reply_to", "tag"
+    return {name: seen[name] for name in names}
 
 
 def test_a_carried_node_has_what_routers_and_handlers_give_its_own_message(c):
@@ -171,6 +173,35 @@ def test_monitors_see_each_node_once_and_in_time(c):
     details = {(e["uuid"], e["type"]): e for e in events if "uuid" in e}
     assert details[ids[0], "task-succeeded"]["result"] == "7"
     assert details[ids[2], "task-received"]["args"] == "('watched',)"
+
+
+def run_short_tasks(c):
+    """Gives what a worker has accepted since it started, if each node had a message."""
+    tasks = Counter()
+    for name, value in ("plain", None), ("chain", None), ("wide", 50):
+        (run := c.tsumugi.start(name, value)).wait(60)
+        tasks.update(node.task for node in run.nodes() if node.attempts)
+    sent = Counter(name for (name,) in c.kit.effects("message"))
+    assert sent.total() < tasks.total() / 2
+    return tasks + Counter({"tsumugi.advance": sent["tsumugi.advance"]})
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_inspect_stats_counts_each_node_once(new_cluster, pool):
+    c = new_cluster("carrying")
+    worker = c.worker("-P", pool, "--max-tasks-per-child=20")
+    tasks, inspect = run_short_tasks(c), c.app.control.inspect([worker.name], timeout=1)
+    for _ in range(2):
+        eventually(lambda: [each["total"] for each in (inspect.stats() or {}).values()] == [tasks])
+
+
+def test_heartbeats_count_each_node_once(new_cluster):
+    c = new_cluster("carrying")
+    c.worker_flags = "--without-gossip", "--without-mingle"
+    worker = c.worker("--heartbeat-interval=1")
+    heartbeat = worker.name, run_short_tasks(c).total()
+    with task_events(c) as events:
+        eventually(lambda: heartbeat in [(e["hostname"], e.get("processed")) for e in events])
 
 
 def test_inspect_shows_the_arguments_of_a_messages_own_node_and_no_records(c):
