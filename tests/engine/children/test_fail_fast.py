@@ -9,6 +9,7 @@ from celery_tsumugi.codec import restoring
 from celery_tsumugi.codec.fan_outs import Uncollected
 from celery_tsumugi.codec.values import Stored, encode
 from celery_tsumugi.graphs import to_mermaid
+from celery_tsumugi.model.outcomes import Stopped
 from celery_tsumugi.testing import run_locally, simulate_flow
 from tests.support.cluster import states
 from tests.support.races import during_commit
@@ -42,6 +43,15 @@ def counted(run):
     found = node.failed_children, node.cancelled_children
     assert found == (status.failed_children, status.cancelled_children)
     return found
+
+
+def test_the_error_says_that_a_cancelled_child_counts(rig):
+    run = fan_out(rig, fail_fast=False).start(2)
+    rig.claim("each:0").report(Stopped("it was terminated"))
+    rig.drain()
+    assert run.status().error.endswith(
+        "0 of 2 children failed, 1 cancelled, which counts too, and max_failures is 0)"
+    )
 
 
 def test_those_that_have_not_started_are_cancelled(rig):
