@@ -11,6 +11,8 @@ from difflib import get_close_matches
 from reprlib import repr as brief
 from uuid import UUID
 
+from celery_tsumugi.model import node_ids
+
 Duration = float | timedelta
 Id = str | int | UUID
 
@@ -102,6 +104,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def node_suggestion(node_id: str, declared: Collection[str]) -> str:
-    if (top := node_id.partition(":")[0]) != node_id and top in declared:
+    if top := node_ids.declared_above(node_id, declared):
         return f"; {top!r} has not made such a child, or not yet"
     return suggestion(node_id, declared)

@@ -11,6 +11,7 @@ from a short id, so the record of a deep node names it.
 """
 
 import re
+from collections.abc import Container
 
 from celery_tsumugi.codec.digests import digest
 
@@ -34,6 +35,12 @@ def child(parent_id: str, key: str | int) -> str:
     if (above := level(parent_id)) < DEEP:
         return f"{parent_id}:{key}"
     return f"{parent_id.partition(':')[0]}:~{above}.{digest(parent_id)}:{key}"
+
+
+def declared_above(node_id: str, declared: Container[str]) -> str | None:
+    """Gives the declared node below which a child of this id would lie."""
+    top, colon, _ = node_id.partition(":")
+    return top if colon and top in declared else None
 
 
 def sibling(node_id: str, key: str | int) -> str:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -87,9 +88,12 @@ class Carried:
 def running_nodes() -> dict[str, Carried | NodeRequest]:
     """By task id. Celery's own index loses a retry when the message of an earlier attempt ends."""
     found: dict[str, Carried | NodeRequest] = {}
-    hands = [(request, *request.hand()) for request in _running()]
+    newest_last = sorted(_running(), key=attrgetter("time_start"))
+    hands = [(request, *request.hand()) for request in newest_last]
+    between_bodies = [(request, hand) for request, hand, seconds in hands if not seconds]
+    in_body = [(request, hand) for request, hand, seconds in hands if seconds]
     # That earlier message may also still be active. A running body wins, and else the newer one.
-    for request, hand, _ in sorted(hands, key=lambda each: (each[2] > 0, each[0].time_start)):
+    for request, hand in between_bodies + in_body:
         if hand.is_carried:
             task = request.app.tasks[hand.task]
             found[hand.task_id] = Carried(request, hand.task_id, task, hand.token)

@@ -11,7 +11,7 @@ from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.engine.nodes import journal, marks, redo, transitions
 from celery_tsumugi.engine.runs import corrections, events, lifecycle
 from celery_tsumugi.errors import InvalidStateError, NodeNotFoundError
-from celery_tsumugi.model import keys
+from celery_tsumugi.model import keys, node_ids
 from celery_tsumugi.model.jobs import Launch
 from celery_tsumugi.model.names import suggestion
 from celery_tsumugi.model.records import NodeRecord, RunRecord
@@ -76,9 +76,8 @@ def check(run: RunRecord, from_node: str | None, *, has_marks: bool) -> None:
             "or with from_node a COMPLETED one"
         )
     if from_node is not None and from_node not in run.shape.by_id:
-        top, is_child, _ = from_node.partition(":")
         hint = suggestion(from_node, run.shape.by_id)
-        if is_child and top in run.shape.by_id:
+        if top := node_ids.declared_above(from_node, run.shape.by_id):
             hint = f". Leave it out to go on from the failed nodes; {top!r} would redo all below it"
         raise NodeNotFoundError(
             f"from_node must be a declared node of {run.id!r}, and {from_node!r} is none{hint}"
