@@ -5,6 +5,7 @@ node's child, and whatever else the task's ``on_replace`` sends becomes a link.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from celery import Signature, Task, group, uuid
@@ -35,9 +36,9 @@ def replace(attempt: Attempt, original: Callable[[Signature], Any], sig: Signatu
     request, use, payload = attempt.task.request, attempt.celery, payload_of(attempt)
     if request_chain.read(request.chain, payload.following)[0]:
         raise NonRecoverableError(_ADDED_AND_REPLACED)
-    sig = _ending_in_a_task(attempt, sig)
+    _end_with_a_task(attempt, sig)
     later, request.chain, group_id = request.chain, None, request.group
-    if is_joined := bool(later and sig.get("subtask_type")):
+    if is_joined := bool(later and _kind(sig)):
         # Celery would join this canvas to the rest of the chain, and so drop the group.
         request.group = None
     ignored: list[Ignore] = []
@@ -116,46 +117,46 @@ def _regroup(end: Send | Group) -> None:
             last.options["group_id"] = group_id
 
 
-def _ending_in_a_task(attempt: Attempt, sig: Signature) -> Signature:
-    """A replacement that ends in a group would never give the task's id a result.
+def _end_with_a_task(attempt: Attempt, sig: Signature) -> None:
+    """Adds a step to a replacement that ends in a group, or the task's id would get no result.
 
-    Celery adds a step only to a bare group, and since 5.7 to one that ends a chain.
+    Celery does so only for a bare group, and since 5.7 for one that ends a chain.
     """
-    accumulate = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
     _drop_empty_ends(sig)
-    is_chain = sig.get("subtask_type") == "chain"
-    return _appended(sig, accumulate) if _ends_in_group_body(sig, is_chain) else sig
+    *outer, end = _way_to_end(sig)
+    if not (outer and _kind(end) == "group"):
+        return
+    step = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
+    if (chain := next((each for each in outer if _kind(each) == "chain"), None)) is None:
+        outer[-1].body = end | step
+        return
+    # A chain's `|` would hide the step in a chord, which an `on_replace` cannot append to.
+    # But since 5.7, Celery would skip an empty group that has a step after it.
+    *steps, last = chain.tasks
+    chain.tasks = [*steps, last | step] if _is_empty_group(last) else [*steps, last, step]
 
 
-def _appended(sig: Any, step: Signature) -> Any:
-    """A chain's ``|`` would hide the step in a chord, which an ``on_replace`` cannot append to."""
-    if sig.get("subtask_type") == "chain":
-        *steps, last = sig.tasks
-        # Since 5.7, Celery would skip an empty group that has a step after it.
-        is_empty = isinstance(last, group) and not last.tasks
-        sig.tasks = [*steps, last | step] if is_empty else [*steps, last, step]
-    elif sig.get("subtask_type") == "chord":
-        sig.body = _appended(sig.body, step)
-    else:
-        return sig | step
-    return sig
-
-
-def _drop_empty_ends(sig: Any, is_inner: bool = False) -> None:
+def _drop_empty_ends(sig: Signature) -> None:
     """Since 5.7, an empty group is no step of a chain, unless it ends the replacement itself."""
-    if sig.get("subtask_type") == "chord" and (body := sig["kwargs"].get("body")):
-        _drop_empty_ends(body, True)
-    elif sig.get("subtask_type") == "chain" and (steps := sig["kwargs"]["tasks"]):
-        if is_inner and steps[1:] and isinstance(steps[-1], group) and not steps[-1].tasks:
-            steps = sig["kwargs"]["tasks"] = steps[:-1]
-        _drop_empty_ends(steps[-1], True)
+    for inner in islice(_way_to_end(sig), 1, None):
+        steps = inner["kwargs"]["tasks"] if _kind(inner) == "chain" else []
+        if len(steps) > 1 and _is_empty_group(steps[-1]):
+            inner["kwargs"]["tasks"] = steps[:-1]
 
 
-def _ends_in_group_body(sig: Any, is_body: bool = False) -> bool:
-    kind = sig.get("subtask_type")
-    if kind == "chord":
-        # An empty group is falsy.
-        return (body := sig["kwargs"].get("body")) is not None and _ends_in_group_body(body, True)
-    if kind == "chain":
-        return bool(steps := sig["kwargs"]["tasks"]) and _ends_in_group_body(steps[-1], is_body)
-    return is_body and kind == "group"
+def _way_to_end(sig: Any) -> Iterator[Any]:
+    """Yields the signature, then its body or its last step, then the same of that, and so on."""
+    yield sig
+    if _kind(sig) == "chord" and (body := sig["kwargs"].get("body")) is not None:
+        yield from _way_to_end(body)
+    elif _kind(sig) == "chain" and (steps := sig["kwargs"]["tasks"]):
+        yield from _way_to_end(steps[-1])
+
+
+def _kind(sig: Any) -> Any:
+    """A part of a canvas may be a plain dict."""
+    return sig.get("subtask_type")
+
+
+def _is_empty_group(sig: Any) -> bool:
+    return isinstance(sig, group) and not sig.tasks
