@@ -10,6 +10,7 @@ from typing import Any
 from celery import Celery
 from celery.utils.saferepr import saferepr
 
+from celery_tsumugi.broker.message_format import SCALARS
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 
@@ -21,22 +22,16 @@ def are_hidden(
     app: Celery, headers: Mapping[str, Any], args: Any, kwargs: Any, known: Collection[str]
 ) -> bool:
     """``known`` are the options that the store has, and that pages heed anyway."""
-    for name, value in ("argsrepr", args), ("kwargsrepr", kwargs):
-        if name in known or _shows_all(text := headers.get(name), value):
+    for name, value, items in ("argsrepr", args, args), ("kwargsrepr", kwargs, kwargs.values()):
+        text = headers.get(name)
+        # The first test is much the quicker.
+        if name in known or (SCALARS.issuperset(map(type, items)) and text == repr(value)):
             continue
         longest = app.amqp.argsrepr_maxsize if value is args else app.amqp.kwargsrepr_maxsize
         levels = getattr(app.conf, "task_repr_maxlevels", _LEVELS)
         if text != saferepr(value, longest, maxlevels=levels):
             return True
     return False
-
-
-def _shows_all(text: object, value: object) -> bool:
-    """It is much quicker than ``saferepr``, and settles most cases."""
-    try:
-        return isinstance(text, str) and "..." not in text and text == repr(value)
-    except Exception:
-        return False
 
 
 def note_hidden(task: str, draft: Draft) -> None:

@@ -19,6 +19,17 @@ class Masking(Task):
         return super().apply_async(*args, **options, kwargsrepr="{...}")
 
 
+class Secret(str):
+    def __repr__(self):
+        return "'***'"
+
+
+class Wrapping(Task):
+    def apply_async(self, args, kwargs, **options):
+        args = tuple(Secret(each) if isinstance(each, str) else each for each in args)
+        return super().apply_async(args, kwargs, **options, argsrepr=repr(args))
+
+
 def mask(headers, **_):
     headers["argsrepr"] = "(...)"
 
@@ -43,12 +54,11 @@ def site(redis_server):
         yield app, tsumugi, hook
 
 
-@pytest.mark.parametrize("way", ["route", "router", "handler", "override", "patch"])
+@pytest.mark.parametrize("way", ["route", "router", "handler", "override", "wrapper", "patch"])
 def test_what_the_app_hides_is_in_no_status(site, way, monkeypatch):
     app, tsumugi, hook = site
-    task = app.task(name="log_in", shared=False, base=Masking if way == "override" else Task)(
-        log_in
-    )
+    base = {"override": Masking, "wrapper": Wrapping}.get(way, Task)
+    task = app.task(name="log_in", shared=False, base=base)(log_in)
     later = app.task(name="later", shared=False)(log_in)
     if way in ("route", "router"):
         route = {"argsrepr": "(...)"}
