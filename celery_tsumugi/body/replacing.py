@@ -127,13 +127,14 @@ def _end_with_a_task(attempt: Attempt, sig: Signature) -> None:
     if not (outer and _kind(end) == "group"):
         return
     step = attempt.registry.app.tasks["celery.accumulate"].s(index=0)
-    if (chain := next((each for each in outer if _kind(each) == "chain"), None)) is None:
+    chains = [each for each in outer if _kind(each) == "chain"]
+    if not chains:
         outer[-1].body = end | step
         return
     # A chain's `|` would hide the step in a chord, which an `on_replace` cannot append to.
     # But since 5.7, Celery would skip an empty group that has a step after it.
-    *steps, last = chain.tasks
-    chain.tasks = [*steps, last | step] if _is_empty_group(last) else [*steps, last, step]
+    *steps, last = chains[0].tasks
+    chains[0].tasks = [*steps, last | step] if _is_empty_group(last) else [*steps, last, step]
 
 
 def _drop_empty_ends(sig: Signature) -> None:
@@ -141,6 +142,7 @@ def _drop_empty_ends(sig: Signature) -> None:
     for inner in islice(_way_to_end(sig), 1, None):
         steps = inner["kwargs"]["tasks"] if _kind(inner) == "chain" else []
         if len(steps) > 1 and _is_empty_group(steps[-1]):
+            # The walk goes on into the step that is now the last.
             inner["kwargs"]["tasks"] = steps[:-1]
 
 

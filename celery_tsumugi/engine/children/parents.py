@@ -286,8 +286,8 @@ def _failure_of_children(draft: Draft, node: NodeRecord, broken: int, tolerated:
         counts = failed.split(draft, node, broken)
         context = f"{counts.failed} of {node.children} children failed, "
         context += f"{counts.cancelled} cancelled, " if counts.cancelled else ""
-        context += "which counts too, " if counts.failed <= tolerated else ""
         context += f"and max_failures is {tolerated}"
+        context += " for both together" if counts.failed <= tolerated else ""
         return cause._replace(message=f"{cause.message} (in {first.id!r}; {context})")
     # A deep tree would add a note at each level.
     if first.work_done:

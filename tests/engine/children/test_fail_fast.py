@@ -50,7 +50,7 @@ def test_the_error_says_that_a_cancelled_child_counts(rig):
     rig.claim("each:0").report(Stopped("it was terminated"))
     rig.drain()
     assert run.status().error.endswith(
-        "0 of 2 children failed, 1 cancelled, which counts too, and max_failures is 0)"
+        "0 of 2 children failed, 1 cancelled, and max_failures is 0 for both together)"
     )
 
 
