@@ -140,6 +140,8 @@ class Delivery:
         if self._worker.events and self._own and not work.hand.is_carried:
             # Celery would tell of its end only when the turn is over.
             self._send_end_event(*self._own)
+        if not work.has_message(node):
+            totals.count(self._worker.boot, node.task)
         task_id = self._task_id if is_own and not node.role else node.task_id
         if not work.begin(node, task_id, message, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
@@ -159,7 +161,6 @@ class Delivery:
             # From here on it can be terminated.
             began = body_began[0] = elapsed()
             if is_carried:
-                totals.count(self._worker.boot, attempt.task.name)
                 observing.announce_start(hostname, attempt, message.request, events=sends_events)
             traced = copy_context().run(tracing.trace, self._tracer_of, attempt, message)
         except BaseException as error:

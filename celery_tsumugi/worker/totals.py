@@ -1,7 +1,7 @@
 """Adds carried nodes to the totals of ``inspect stats`` and of heartbeats. Celery counts messages.
 
-Each process of a pool counts in its own part of shared memory, so none needs a lock, and no count
-dies with its process. The main process adds them up whenever it is about to show its totals.
+Each process of a pool counts in its own part of shared memory, so none waits for another, and no
+count dies with its process. The main process adds them up whenever it is about to show its totals.
 """
 
 import mmap
@@ -33,7 +33,9 @@ class Totals:
 
     def count(self, task: str) -> None:
         if (place := self._places.get(task)) is not None:
-            self._counts[place + (current_process_index(base=0) or 0) % self._processes] += 1
+            place += (current_process_index(base=0) or 0) % self._processes
+            # Threads share a place. The GIL is not given up within this statement.
+            self._counts[place] += 1
 
     def publish(self) -> None:
         for task, place in list(self._places.items()):

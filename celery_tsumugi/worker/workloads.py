@@ -32,12 +32,17 @@ class Workload:
         # The `Kept.call` of a claimed node that has to be sent after all.
         self.made: dict[Ref, object] = {}
         self.hand = Hand(entries[0].dispatch_id)
+        self._overtaker: NodeRecord | None = None
         self._later = {entry[:2] for entry in entries[1:]}
         self._scratchpad = scratchpad
 
     def was_sent_for(self, node: NodeRecord) -> bool:
         """Whether the message was made for this node, and so has its task id."""
         return node.ref[1:] == self.entries[0][:2]
+
+    def has_message(self, node: NodeRecord) -> bool:
+        """Whether this message or another was made for it, which a worker will accept."""
+        return self.was_sent_for(node) or node is self._overtaker
 
     def is_own(self, node: NodeRecord) -> bool:
         """Whether the node would be the first to run, and the message was made for it."""
@@ -73,6 +78,7 @@ class Workload:
     def take_in(self, claim: Claim | None) -> NodeRecord | None:
         """Is called after that commit. Gives the node to run next."""
         if claim:
+            self._overtaker = claim.node if claim.overtakes else None
             for entry in claim.settled:
                 self.unclaimed.remove(entry)
             self.unclaimed.extendleft(reversed(claim.kept))

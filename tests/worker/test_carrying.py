@@ -55,7 +55,8 @@ def test_short_tasks_come_to_skip_the_broker(new_cluster, pool, broker):
     assert messages(c, start(c, "seen")) == {"routed": 1}
     sent, carried = (n.result for n in settled_nodes(c, "seen"))
     assert {**carried, **own_parts(sent)} == sent
-    assert carried["tag"] != sent["tag"] or broker == "rabbitmq"
+    tags = {sent["tag"], carried["tag"], settled_nodes(c, "seen")[1].result["tag"]}
+    assert len(tags) == (3 if broker == "redis" else 1)
 
 
 def settled_nodes(c, name):
@@ -176,32 +177,54 @@ def test_monitors_see_each_node_once_and_in_time(c):
 
 
 def run_short_tasks(c):
-    """Gives what a worker has accepted since it started, if each node had a message."""
+    """Gives the number of nodes of each task. Most have had no message."""
     tasks = Counter()
     for name, value in ("plain", None), ("chain", None), ("wide", 50):
         (run := c.tsumugi.start(name, value)).wait(60)
         tasks.update(node.task for node in run.nodes() if node.attempts)
-    sent = Counter(name for (name,) in c.kit.effects("message"))
-    assert sent.total() < tasks.total() / 2
-    return tasks + Counter({"tsumugi.advance": sent["tsumugi.advance"]})
+    assert len(c.kit.effects("message")) < tasks.total() / 2
+    return tasks
+
+
+def totals(c, worker):
+    stats = c.app.control.inspect([worker.name], timeout=1).stats() or {}
+    found = stats.get(worker.name, {}).get("total", {})
+    return {name: count for name, count in found.items() if name != "tsumugi.advance"}
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_inspect_stats_counts_each_node_once(new_cluster, pool):
     c = new_cluster("carrying")
     worker = c.worker("-P", pool, "--max-tasks-per-child=20")
-    tasks, inspect = run_short_tasks(c), c.app.control.inspect([worker.name], timeout=1)
+    tasks = run_short_tasks(c)
+    # Asking again adds nothing.
     for _ in range(2):
-        eventually(lambda: [each["total"] for each in (inspect.stats() or {}).values()] == [tasks])
+        eventually(lambda: totals(c, worker) == tasks)
+
+
+def test_also_those_that_overtake_or_are_overtaken(new_cluster):
+    c = new_cluster("carrying")
+    runs = [c.tsumugi.start(c.first, priority=number) for number in range(10)]
+    worker = c.worker("-c", "1")
+    for run in runs:
+        run.wait(60)
+    # It follows the messages of the nodes that have overtaken.
+    c.second.delay().get(60)
+    eventually(lambda: totals(c, worker) == {"first": 10, "second": 1})
 
 
 def test_heartbeats_count_each_node_once(new_cluster):
     c = new_cluster("carrying")
     c.worker_flags = "--without-gossip", "--without-mingle"
     worker = c.worker("--heartbeat-interval=1")
-    heartbeat = worker.name, run_short_tasks(c).total()
+    nodes = run_short_tasks(c).total()
+
+    def is_right(event):
+        advances = c.kit.effects("message").count(("tsumugi.advance",))
+        return (event["hostname"], event.get("processed")) == (worker.name, nodes + advances)
+
     with task_events(c) as events:
-        eventually(lambda: heartbeat in [(e["hostname"], e.get("processed")) for e in events])
+        eventually(lambda: any(map(is_right, events)))
 
 
 def test_inspect_shows_the_arguments_of_a_messages_own_node_and_no_records(c):
@@ -289,9 +312,10 @@ def test_each_body_has_its_own_time_limits(new_cluster):
     assert f"Soft time limit (1s) exceeded for acts[{run.node('1').task_id}]" in c.workers[0].log
 
 
-def test_a_slow_body_holds_back_no_sibling(new_cluster):
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_slow_body_holds_back_no_sibling(new_cluster, pool):
     c = new_cluster("carrying", turn=1, tsumugi_lease=3600)
-    c.worker("-c", "3")
+    c.worker("-P", pool, "-c", "3")
     c.tsumugi.start("branches").wait(60)
     for name, value, others in (
         ("branches", dict.fromkeys("abc", "together"), "abc"),

@@ -61,6 +61,8 @@ class Claim(NamedTuple):
     along: Sequence[NodeRecord] = ()
     # Further nodes that the commit has queued for this process, with no message.
     kept: Sequence[Entry] = ()
+    # The node is a more urgent one, taken in place of the entry's.
+    overtakes: bool = False
 
 
 class Offer(NamedTuple):
@@ -84,7 +86,7 @@ def claim(draft: Draft, entry: Entry, claimant: Claimant) -> Claim:
     if taken is node and not node.role and claimant.task_id and claimant.task_id != node.message_id:
         # An override of `apply_async` has chosen it.
         draft.data.put(keys.task_id(node.run.id, node.id), claimant.task_id)
-    return Claim(taken, [] if better else [entry])
+    return Claim(taken, overtakes=True) if better else Claim(taken, [entry])
 
 
 def claim_after_options(draft: Draft, entry: Entry, claimant: Claimant) -> NodeRecord | None:
