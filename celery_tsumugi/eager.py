@@ -101,6 +101,7 @@ class LocalRuntime(Runtime):
             replace(self.registry.settings, lease=_CENTURIES),
             self.on_notice,
             elapsed=lambda: time.monotonic() + self._skipped,
+            is_eager=True,
         )
 
     def on_notice(self, notice: Notice) -> None:

@@ -19,6 +19,7 @@ from celery_tsumugi.api.status import (
     RunStatus,
     StepStatus,
 )
+from celery_tsumugi.broker import reprs
 from celery_tsumugi.codec.values import Stored, decode
 from celery_tsumugi.definition.canvas import serializing
 from celery_tsumugi.definition.registry import Registry
@@ -43,6 +44,7 @@ from celery_tsumugi.model.transaction import Cell, Range
 Detail = Literal["all", "own", "none"]
 
 _HIDDEN = "(hidden, since the app sets argsrepr or kwargsrepr)"
+_NOT_YET_SHOWN = "(hidden until a run has sent this task once, since the app may set argsrepr)"
 _NODE_KEYS = (
     keys.node,
     keys.task_id,
@@ -133,7 +135,7 @@ def _input(draft: Draft, registry: Registry, run: RunRecord, text: str | None) -
     if main := None if run.shape.is_flow else draft.records.peek(run, MAIN):
         # A workflow's input is the argument of its task.
         hidden = messages.celery_options(draft.definitions, main).get("argsrepr")
-        if not text or hidden is not None or _is_hidden_by_app(draft, main):
+        if not text or hidden is not None or _why_hidden(draft, registry, main):
             return _payload(draft, registry, main)
     value, runnable = Stored(text), registry.runnables.get(run.flow)
     if runnable is None:
@@ -148,8 +150,8 @@ def _payload(
     text = None if node.kind in CONTAINERS else draft.data.peek(keys.payload(node.run.id, node.id))
     if not (text := earlier or text):
         return None
-    if _is_hidden_by_app(draft, node):
-        return {"args": _HIDDEN}
+    if why := _why_hidden(draft, registry, node):
+        return {"args": why}
     if not node.role:
         args, kwargs, names = decode(text)
     else:
@@ -168,11 +170,16 @@ def _payload(
     return shown | (kwargs if hidden is None else {"kwargs": hidden})
 
 
-def _is_hidden_by_app(draft: Draft, node: NodeRecord) -> bool:
+def _why_hidden(draft: Draft, registry: Registry, node: NodeRecord) -> str | None:
     """An app that hides some task's arguments may hide those of a node that it has yet to send."""
-    if not draft.data.peek(keys.hides_arguments()):
-        return False
-    return not node.attempts or bool(draft.data.peek(keys.hides_arguments(node.task)))
+    of_task = keys.hides_arguments(node.task)
+    if draft.data.peek(keys.hides_arguments()):
+        is_hidden = not node.attempts or draft.data.peek(of_task) == reprs.HIDDEN
+        return _HIDDEN if is_hidden else None
+    awaits_message = node.kind is Kind.TASK and not (node.attempts or draft.world.is_eager)
+    if not (awaits_message and reprs.may_be_hidden(registry, node.task)):
+        return None
+    return None if draft.data.peek(of_task) == reprs.SHOWN else _NOT_YET_SHOWN
 
 
 def _or_plain(registry: Registry, rebuild: Callable[[], Any], stored: Any) -> Any:

@@ -75,7 +75,9 @@ class Call:
     sends = 0
     options: Mapping[str, Any] = MappingProxyType({})
     own_connection: Connection | None = None
-    has_called_body = hides_arguments = False
+    has_called_body = False
+    # None unless the message's reprs have been looked at.
+    hides_arguments: bool | None = None
     _error: BaseException | None = None
     # The result of `run`.
     has_message = _has_returned = False
@@ -287,6 +289,8 @@ class Call:
             if _HUGE_INT not in self.message.payload:
                 made = options["headers"], *self._routed, self.celery_options
                 self.hides_arguments = reprs.are_hidden(self.app, *made)
+            # kombu's default. Celery's router lets a None through, since we have named the queue.
+            options["priority"] = options.get("priority") or 0
             options["declare"] = destinations.to_declare(self.app, options)
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:

@@ -36,7 +36,6 @@ def received(app: Celery, message: Message, made: Publication, call: object) -> 
             # On the way it would have become a copy, of JSON's types.
             request[name] = json.loads(json.dumps(request[name]))
     properties = {k: options[k] for k in options.keys() - _NOT_PROPERTIES if options[k] is not None}
-    properties.setdefault("priority", 0)
     properties["application_headers"] = options["headers"]
     exchange, routing_key = destinations.address(options)
     request.update(

@@ -84,7 +84,7 @@ class CeleryPublisher:
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
-        self._hiding: set[str] = set()
+        self._noted_reprs: set[tuple[str, bool]] = set()
         interception.install()
 
     def send(
@@ -124,8 +124,7 @@ class CeleryPublisher:
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
             return None
-        if call.hides_arguments:
-            self._note_hidden(message.task)
+        self._note_reprs(call)
         if not call.settle() or call.own_connection:
             return None
         made, *events = call.publications
@@ -223,12 +222,18 @@ class CeleryPublisher:
         rule = partial(values.complete, run_id=run_id, payload=payload, most=_ITEMS_PUBLISHED)
         return message._replace(payload=self._commit(rule))
 
-    def _note_hidden(self, task: str) -> None:
-        if task not in self._hiding:
-            # After an outage, the task's next message tries again.
-            with suppress(*OUTAGES):
-                self._commit(partial(reprs.note_hidden, task))
-                self._hiding.add(task)
+    def _note_reprs(self, call: Call) -> None:
+        task, is_hidden = call.message.task, call.hides_arguments
+        if is_hidden is None or (task, is_hidden) in self._noted_reprs:
+            return
+        try:
+            if is_hidden or reprs.may_be_hidden(self._registry, task):
+                self._commit(partial(reprs.note, task, is_hidden))
+        except OUTAGES:
+            if is_hidden:
+                # The task's next message tries again. The other note is not worth the wait.
+                return
+        self._noted_reprs.add((task, is_hidden))
 
     def _publish_now(self, publication: Publication) -> None:
         try:
@@ -255,8 +260,7 @@ class CeleryPublisher:
         receipts, together = [], []
         results: dict[Call, Sent | Failure | None] = {}
         for call in made:
-            if call.hides_arguments:
-                self._note_hidden(call.message.task)
+            self._note_reprs(call)
             if not call.settle():
                 if not call.has_message:
                     receipts.append(Receipt(call.message, call.reason))

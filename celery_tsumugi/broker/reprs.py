@@ -1,7 +1,8 @@
 """Finds out whether the app hides a task's arguments through ``argsrepr`` or ``kwargsrepr``.
 
 A route, an override, a handler or a patch may set those, so only a finished message tells. Pages
-make no message, so the publisher notes such a task in the store for them.
+make no message, so the publisher notes the answer for each task in the store. Until then, they show
+no arguments that such code might hide.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,12 +11,17 @@ from typing import Any
 from celery import Celery
 from celery.utils.saferepr import saferepr
 
+from celery_tsumugi.broker.interception import is_hooked, is_overridden
 from celery_tsumugi.broker.message_format import SCALARS
+from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
 
 # Celery's default, which is no setting before 5.7.
 _LEVELS = 3
+
+# What the store says of a task.
+HIDDEN, SHOWN = "1", "0"
 
 
 def are_hidden(
@@ -34,6 +40,20 @@ def are_hidden(
     return False
 
 
-def note_hidden(task: str, draft: Draft) -> None:
-    draft.data.put(keys.hides_arguments(), "1")
-    draft.data.put(keys.hides_arguments(task), "1")
+def may_be_hidden(registry: Registry, name: str) -> bool:
+    """Whether the app has any code or route that could set the reprs in the task's messages."""
+    app, task = registry.app, registry.task(name)
+    if is_hooked(app) or (task and is_overridden(task)) or not registry.has_static_routes:
+        return True
+    route = app.amqp.router.lookup_route(name) or ()
+    return "argsrepr" in route or "kwargsrepr" in route
+
+
+def note(task: str, is_hidden: bool, draft: Draft) -> None:
+    """One message that hides the arguments outweighs any that show them."""
+    cell = keys.hides_arguments(task)
+    if is_hidden:
+        draft.data.put(keys.hides_arguments(), HIDDEN)
+        draft.data.put(cell, HIDDEN)
+    elif draft.data.read(cell) is None:
+        draft.data.put(cell, SHOWN)

@@ -109,6 +109,8 @@ class World:
     # How many nodes of a task may share a message, by how long it has lately taken here: at any
     # time, and while all processes have work.
     batch_sizes: Callable[[str], tuple[int, int]] = lambda task: (1, 1)
+    # Tasks run in the caller's process, and no `apply_async` is called for them.
+    is_eager: bool = False
     confidence: Confidence = Confidence.NONE
     # Forward jumps of the store's clock: its time after each, and the seconds skipped.
     clock_jumps: tuple[tuple[float, float], ...] = ()

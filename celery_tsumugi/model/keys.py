@@ -315,7 +315,7 @@ def termination(node: Ref, token: str) -> Ref:
 
 
 def hides_arguments(task: str = "") -> Cell:
-    """Present once the app has hidden the arguments of this task, or without one, of any task."""
+    """Whether the app has hidden the arguments of this task, or without one, of any task."""
     return Cell("reprs", escaped(task))
 
 

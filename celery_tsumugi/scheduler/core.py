@@ -111,6 +111,7 @@ class Scheduler:
     elapsed: Callable[[], float] = time.monotonic
     sleep: Callable[[float], None] = time.sleep
     nonce: Callable[[], str] = field(default=lambda: os.urandom(8).hex())
+    is_eager: bool = False
 
     shapes: dict[str, Shape] = field(default_factory=_Shapes, init=False)
     durations: Durations = field(default_factory=Durations, init=False)

@@ -102,7 +102,7 @@ class Session:
     ) -> None:
         self.scheduler = scheduler
         shared = scheduler.settings, scheduler.definitions, scheduler.shapes
-        self.world = World(*shared, scheduler.durations.batch_sizes, **process)
+        self.world = World(*shared, scheduler.durations.batch_sizes, scheduler.is_eager, **process)
         self.follow_ups: deque[FollowUp] = deque()
         # The tokens under which callbacks are being called. Once all are stale, nobody waits.
         self.active_claims: Mapping[Ref, str] = {}

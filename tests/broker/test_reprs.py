@@ -76,11 +76,57 @@ def test_what_the_app_hides_is_in_no_status(site, way, monkeypatch):
     assert "hidden, since the app sets" in shown
 
 
+@pytest.mark.parametrize("way", ["route", "router", "handler", "override"])
+def test_nor_before_the_apps_first_message(site, way):
+    app, tsumugi, hook = site
+    task = app.task(name="log_in", shared=False, base=Masking if way == "override" else Task)(
+        log_in
+    )
+    if way in ("route", "router"):
+        route = {"argsrepr": "(...)"}
+        app.conf.task_routes = {"*": route} if way == "route" else [lambda *_, **__: dict(route)]
+    elif way == "handler":
+        hook(mask)
+    runs = [
+        tsumugi.start(task.s("hunter2").set(countdown=600) | task.s("hunter2")),
+        tsumugi.start(task, Args("hunter2"), delay=600),
+    ]
+    shown = repr([(run.status(), list(run.nodes())) for run in runs])
+    assert "hunter2" not in shown
+    assert "hidden until a run has sent this task" in shown
+
+
+def test_a_message_that_hides_nothing_reveals_the_waiting_nodes_of_its_task(site):
+    app, tsumugi, hook = site
+    task, other = (app.task(name=name, shared=False)(log_in) for name in ("log_in", "other"))
+    runs = [tsumugi.start(each, Args("plain"), delay=600) for each in (task, other)]
+
+    def shown():
+        return [run.node("main").payload == {"args": ["plain"]} for run in runs]
+
+    assert shown() == [True, True]
+    hook(add_tenant)
+    assert shown() == [False, False]
+    tsumugi.start(task, Args("sent"))
+    assert shown() == [True, False]
+
+
+def test_an_eager_run_waits_for_no_message(site):
+    app, tsumugi, hook = site
+    app.conf.task_always_eager = True
+    hook(add_tenant)
+    failing = app.task(name="fails", shared=False)(lambda: 1 / 0)
+    later = app.task(name="later", shared=False)(log_in)
+    run = tsumugi.start(failing.si() | later.si("plain"))
+    assert run.node("main:1").payload == {"args": ["plain"]}
+
+
 @pytest.mark.parametrize(
     "value", ["it's", "x" * 5000, [[[[["deep"]]]]], {1, 2}, 10**5000], ids=type
 )
 def test_celerys_own_shortening_and_a_handlers_argument_hide_nothing(site, value):
     app, tsumugi, hook = site
     hook(add_tenant)
-    run = tsumugi.start(app.task(name="log_in", shared=False)(log_in), Args(value, named=value))
+    tsumugi.start(task := app.task(name="log_in", shared=False)(log_in))
+    run = tsumugi.start(task, Args(value, named=value))
     assert run.node("main").payload == {"args": [value], "named": value}
