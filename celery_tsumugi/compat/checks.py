@@ -24,6 +24,7 @@ _ATTRIBUTES = (
     "celery.app.trace:build_tracer",
     "celery.app.trace:trace_ok_t.info",
     "celery.app.trace:trace_ok_t.retstr",
+    "celery.app.trace:trace_ok_t.retval",
     "celery.app.utils:HIDDEN_SETTINGS",
     "celery.backends.base:Backend._call_task_errbacks",
     "celery.backends.redis:RedisBackend._create_client",

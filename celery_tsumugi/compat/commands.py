@@ -45,10 +45,10 @@ def before_stats(hook: Callable[[], object]) -> None:
     control.Panel.data["stats"] = patched
 
 
-def add_to_totals(task: str, count: int) -> None:
+def add_to_totals(counts: Mapping[str, int]) -> None:
     """Celery adds to them only when its pool accepts a message."""
-    state.total_count[task] += count
-    state.all_total_count[0] += count
+    state.total_count.update(counts)
+    state.all_total_count[0] += sum(counts.values())
 
 
 def revoked_ids() -> list[object]:

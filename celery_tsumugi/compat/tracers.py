@@ -67,6 +67,11 @@ def success_in(result: Any) -> tuple[str | None, float | None]:
     return result.retstr, result.runtime
 
 
+def exception_info_in(result: Any) -> Any:
+    """What the pool hands to ``Request.on_failure``, or None if the task has succeeded."""
+    return result.retval if result.info else None
+
+
 def error_in(result: Any) -> BaseException | None:
     error = getattr(result.info, "retval", None)
     return error if isinstance(error, BaseException) else None

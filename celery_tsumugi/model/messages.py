@@ -53,6 +53,11 @@ class Kept(NamedTuple):
     # The publisher's own record of how it was made, should it have to leave after all.
     call: object = None
 
+    @property
+    def name(self) -> str:
+        """Of its task, as monitors show it."""
+        return str(self.request.get("shadow") or self.request["task"])
+
 
 class Destination(NamedTuple):
     """Where a message goes in the broker. Messages with one destination keep their order."""

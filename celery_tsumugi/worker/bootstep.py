@@ -40,7 +40,6 @@ from celery_tsumugi.worker.renewer import Renewer
 from celery_tsumugi.worker.scratchpads import Scratchpads
 from celery_tsumugi.worker.shutdown import ShutdownStep
 from celery_tsumugi.worker.supervision import Supervisor
-from celery_tsumugi.worker.totals import Totals
 
 _RECEIVER = "_tsumugi_on_process_init"
 # Shared memory has room for so many processes that `pool_grow` adds.
@@ -108,8 +107,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             compat.mend_prefork_pool()
             processes = self._slots() + _SPARE
             self.scratchpads = scratchpads.by_boot[self.boot] = Scratchpads(processes)
-        self._totals = totals.by_boot[self.boot] = Totals(processes)
-        self._totals.add_tasks(worker.app.tasks)
+        totals.by_boot[self.boot] = totals.Totals(processes)
         compat.before_stats(totals.publish_all)
         signals.heartbeat_sent.connect(totals.publish_all)
         self.is_one_process = compat.is_one_process(worker.pool_cls)
@@ -146,7 +144,6 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_reload(self, renewer: Renewer) -> None:
         _patch_tasks(self.runtime, self._worker.app)
-        self._totals.add_tasks(self._worker.app.tasks)
         renewer.advertise()
 
     def stop(self, worker: Any) -> None:

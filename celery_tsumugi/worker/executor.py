@@ -31,9 +31,8 @@ from celery_tsumugi.model.outcomes import Backend, Lost, Outcome, Succeeded, Tim
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import observing, recycling, totals, tracing, turns
+from celery_tsumugi.worker import observing, recycling, task_ends, totals, tracing, turns
 from celery_tsumugi.worker.advance import attempt_ended
-from celery_tsumugi.worker.observing import AlreadyReported
 from celery_tsumugi.worker.pool import (
     CHECK_INTERVAL,
     WORKER_INFO,
@@ -43,6 +42,7 @@ from celery_tsumugi.worker.pool import (
 )
 from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note, Scratchpad
+from celery_tsumugi.worker.task_ends import AlreadyReported
 from celery_tsumugi.worker.tracing import Traced, TracerOf
 from celery_tsumugi.worker.turns import Turn
 from celery_tsumugi.worker.workloads import Workload
@@ -89,8 +89,8 @@ class Delivery:
         self._callback_holder = None if worker.time_limit else holder
         # How the message's own node has ended.
         self._own: tuple[Attempt, Traced] | None = None
-        # Monitors have heard from this process of the end of the message's task.
-        self._has_sent_own_end = False
+        # Set once this process has announced the end of the message's task.
+        self._own_end: AlreadyReported | None = None
 
     def run(self) -> Any:
         """Returns what Celery's tracer would."""
@@ -114,8 +114,8 @@ class Delivery:
             self._scratchpad.note.wipe()
             self._scratchpad.hand.wipe()
         # A node that has given way and was sent again will end under the same task id.
-        if self._has_sent_own_end or (self._work.hand.is_carried and self._work.holds_own):
-            return compat.trace_result(AlreadyReported(), states.IGNORED)
+        if self._own_end or (self._work.hand.is_carried and self._work.holds_own):
+            return compat.trace_result(self._own_end or AlreadyReported(), states.IGNORED)
         if self._own is None:
             return compat.trace_result(NotNeeded(), states.IGNORED)
         return self._own[1].result
@@ -137,11 +137,11 @@ class Delivery:
         is_own = work.is_own(node)
         if (message := self._message if is_own else self._make_message(node, payload)) is None:
             return None
-        if self._worker.events and self._own and not work.hand.is_carried:
+        if self._worker.events and self._own and not self._own_end:
             # Celery would tell of its end only when the turn is over.
-            self._send_end_event(*self._own)
+            self._announce_end(*self._own)
         if not work.has_message(node):
-            totals.count(self._worker.boot, node.task)
+            totals.count(self._worker.boot, message.name)
         task_id = self._task_id if is_own and not node.role else node.task_id
         if not work.begin(node, task_id, message, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
@@ -161,7 +161,7 @@ class Delivery:
             # From here on it can be terminated.
             began = body_began[0] = elapsed()
             if is_carried:
-                observing.announce_start(hostname, attempt, message.request, events=sends_events)
+                observing.announce_start(hostname, attempt, message, events=sends_events)
             traced = copy_context().run(tracing.trace, self._tracer_of, attempt, message)
         except BaseException as error:
             # In a pool's own process, the main process reports it, and knows the cause better.
@@ -175,8 +175,8 @@ class Delivery:
         isolation.continue_with(attempt.node.run.id if attempt.entered else None)
         if not is_carried:
             self._own = attempt, traced
-        if sends_events:
-            self._send_end_event(attempt, traced)
+        if sends_events or task_ends.is_rejection(traced):
+            self._announce_end(attempt, traced)
         if metrics := self._metrics:
             waited, ran = observing.durations(attempt, self._work.entries)
             metrics.time(attempt.node.run.flow, attempt.node.task, waited, ran)
@@ -288,9 +288,11 @@ class Delivery:
         work.made[node.ref] = kept.call
         return None
 
-    def _send_end_event(self, attempt: Attempt, traced: Traced) -> None:
-        observing.send_end_event(self._claimant.hostname, attempt, traced)
-        self._has_sent_own_end |= self._work.was_sent_for(attempt.node)
+    def _announce_end(self, attempt: Attempt, traced: Traced) -> None:
+        hostname, events = self._claimant.hostname, self._worker.events
+        end = task_ends.announce(hostname, attempt, traced, events=events)
+        if self._work.was_sent_for(attempt.node):
+            self._own_end = end
 
     def _with_callbacks(self, commit: Callable[[A], T], argument: A) -> T:
         """Makes a commit that may claim callbacks."""

@@ -1,32 +1,26 @@
 """What a worker tells monitoring: ids on log records, task events, durations and gauges.
 
-Celery sends task events for each message. Those here are for the further nodes that it carries.
+Celery sends task events for each message. Those here are for the start of a carried node.
 """
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
-
-from celery.exceptions import Ignore
 
 from celery_tsumugi import compat, telemetry
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.body.context import current_context
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.messages import UNKNOWN, Entry
-from celery_tsumugi.model.outcomes import Raised, Retried, TimedOut
+from celery_tsumugi.model.messages import UNKNOWN, Entry, Kept
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import PAGE, Range, Size
 from celery_tsumugi.runtime import Runtime
-from celery_tsumugi.worker.tracing import Traced
 
 Readings = list[tuple[dict[str, str], int]]
-
-NO_RESULT = "'suspended, or not needed'"
 
 
 @cache
@@ -43,30 +37,14 @@ def tag_log_records() -> None:
     logging.setLogRecordFactory(make_tagged_record)
 
 
-class AlreadyReported(Ignore):  # type: ignore[misc]
-    """For the main process: the event for the end of the message's task is sent elsewhere."""
-
-
-def announce_start(
-    hostname: str, attempt: Attempt, request: Mapping[str, Any], *, events: bool
-) -> None:
-    name = request.get("shadow") or attempt.task.name
+def announce_start(hostname: str, attempt: Attempt, message: Kept, *, events: bool) -> None:
+    request, name = message.request, message.name
     shown = {"name": name, "args": request.get("argsrepr"), "kwargs": request.get("kwargsrepr")}
     compat.log_received({"id": attempt.task_id, "eta": None, **shown})
     if events:
         fields = {name: request.get(name) for name in ("root_id", "parent_id", "eta", "expires")}
         _send(hostname, attempt, "received", retries=attempt.node.retries, **shown, **fields)
         _send(hostname, attempt, "started")
-
-
-def send_end_event(hostname: str, attempt: Attempt, traced: Traced) -> None:
-    outcome = traced.outcome
-    if isinstance(outcome, Raised | Retried | TimedOut):
-        kind, failure = "retried" if isinstance(outcome, Retried) else "failed", outcome.failure
-        _send(hostname, attempt, kind, exception=failure.summary, traceback=failure.traceback)
-    else:
-        text, seconds = compat.success_in(traced.result)
-        _send(hostname, attempt, "succeeded", result=text or NO_RESULT, runtime=seconds or 0)
 
 
 def _send(hostname: str, attempt: Attempt, kind: str, **fields: Any) -> None:

@@ -32,10 +32,10 @@ from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker import losses, turns
 from celery_tsumugi.worker.background import Background
-from celery_tsumugi.worker.observing import NO_RESULT
 from celery_tsumugi.worker.pool import WORKER_INFO, Limits, WorkerInfo
 from celery_tsumugi.worker.pool_monitor import stopped, store_saved_result
 from celery_tsumugi.worker.scratchpads import SCRATCHPAD, Hand, Scratchpad, Scratchpads
+from celery_tsumugi.worker.task_ends import NO_RESULT, AlreadyRejected
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -146,8 +146,8 @@ class NodeRequest(compat.Request):
         info: dict[str, Any] = super().info(safe or self._is_node)
         hand, seconds = self.hand() if self.entries else (None, 0)
         if hand and hand.is_carried:
-            info |= {"id": hand.task_id, "name": hand.task, "type": hand.task}
-            info |= {"args": hand.reprs[0], "kwargs": hand.reprs[1]}
+            info |= {"id": hand.task_id, "type": hand.task}
+            info |= zip(("name", "args", "kwargs"), hand.shown, strict=True)
             info["time_start"] = time.time() - seconds
         return info
 
@@ -193,6 +193,10 @@ class NodeRequest(compat.Request):
         if self.entries and isinstance(error, NotNeeded):
             # Celery sends none, so monitors would show the task as started for ever.
             self.send_event("task-succeeded", result=NO_RESULT, runtime=0)
+        elif isinstance(error, AlreadyRejected):
+            # The pool process has sent the event.
+            self.eventer = None
+            self.reject()
         # With `return_ok`, the tracer has returned, so the outcome is stored.
         if not self.dispatch_ids or return_ok or isinstance(error, Terminated):
             handle(self)

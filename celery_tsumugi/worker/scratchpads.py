@@ -62,8 +62,9 @@ class Hand(NamedTuple):
     # The node that it is claiming now, and those that it has kept for later.
     next_node: str = ""
     kept: Sequence[Sequence[str]] = ()
-    # The beginnings of the `argsrepr` and the `kwargsrepr` of the node that it began last.
-    reprs: Sequence[str] = ("", "")
+    # The beginnings of the name, the `argsrepr` and the `kwargsrepr` that monitors show for the
+    # node that it began last.
+    shown: Sequence[str] = ("", "", "")
 
     @property
     def claimed(self) -> list[Ref]:

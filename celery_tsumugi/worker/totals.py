@@ -6,57 +6,82 @@ count dies with its process. The main process adds them up whenever it is about 
 
 import mmap
 import threading
+from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
+from operator import not_
+from struct import Struct
 
 from celery.utils.log import current_process_index
 
 from celery_tsumugi import compat
 
-# Tasks beyond these are counted by their messages alone.
-_MOST_TASKS = 2**14
+# A count and a name. A row whose count is zero is free, and so are all after it.
+_ROW = Struct("Q248s")
+# For each process. Only shadow names that differ from call to call can use them up.
+_ROWS = 4096
+
+
+class _Tally:
+    """The counts of one process, and of those that it has replaced."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, _ROWS * _ROW.size)
+        self._counts = memoryview(self._memory).cast("Q")[:: _ROW.size // 8]
+        # This process's own index of the rows.
+        self._rows: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def count(self, name: str) -> None:
+        with self._lock:
+            if not self._rows:
+                self._rows = {known: row for row, (known, _) in enumerate(self.items())}
+            if name not in self._rows and not self._counts[-1]:
+                self._add(name)
+            if (row := self._rows.get(name)) is not None:
+                self._counts[row] += 1
+
+    def _add(self, name: str) -> None:
+        """Takes the first free row."""
+        row = self._rows[name] = bisect(self._counts, False, key=not_)
+        _ROW.pack_into(self._memory, row * _ROW.size, 0, name.encode(errors="replace"))
+
+    def items(self) -> Iterator[tuple[str, int]]:
+        for count, name in _ROW.iter_unpack(self._memory):
+            if not count:
+                return
+            yield name.rstrip(b"\0").decode(errors="ignore"), count
 
 
 class Totals:
     def __init__(self, processes: int) -> None:
-        self._processes = processes
-        self._counts = memoryview(mmap.mmap(-1, 8 * processes * _MOST_TASKS)).cast("Q")
-        # By task, where its counts begin.
-        self._places: dict[str, int] = {}
+        self._tallies = [_Tally() for _ in range(processes)]
         self._published: Counter[str] = Counter()
+        # With some pools, heartbeats have a thread of their own.
+        self._lock = threading.Lock()
 
-    def add_tasks(self, names: Iterable[str]) -> None:
-        """Only processes that are forked afterwards count them."""
-        for name in names:
-            if len(self._places) < _MOST_TASKS:
-                self._places.setdefault(name, len(self._places) * self._processes)
-
-    def count(self, task: str) -> None:
-        if (place := self._places.get(task)) is not None:
-            place += (current_process_index(base=0) or 0) % self._processes
-            # Threads share a place. The GIL is not given up within this statement.
-            self._counts[place] += 1
+    def count(self, name: str) -> None:
+        self._tallies[(current_process_index(base=0) or 0) % len(self._tallies)].count(name)
 
     def publish(self) -> None:
-        for task, place in list(self._places.items()):
-            total = sum(self._counts[place : place + self._processes])
-            if more := total - self._published[task]:
-                self._published[task] = total
-                compat.add_to_totals(task, more)
+        with self._lock:
+            counted: Counter[str] = Counter()
+            for tally in self._tallies:
+                for name, count in tally.items():
+                    counted[name] += count
+            compat.add_to_totals(counted - self._published)
+            self._published = counted
 
 
 # A forked pool process inherits them.
 by_boot: dict[str, Totals] = {}
-# With some pools, heartbeats have a thread of their own.
-_publishing = threading.Lock()
 
 
-def count(boot: str, task: str) -> None:
+def count(boot: str, name: str) -> None:
     if totals := by_boot.get(boot):
-        totals.count(task)
+        totals.count(name)
 
 
 def publish_all(**_: object) -> None:
-    with _publishing:
-        for totals in list(by_boot.values()):
-            totals.publish()
+    for totals in list(by_boot.values()):
+        totals.publish()

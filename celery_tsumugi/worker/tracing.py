@@ -1,7 +1,7 @@
 """Runs the body of a claimed node through Celery's tracer, for the executor."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ class Traced(NamedTuple):
     outcome: Outcome
     # What the tracer has returned.
     result: Any
+    # What the task's request was made of.
+    request: Mapping[str, Any]
 
 
 def trace(tracer_of: TracerOf, attempt: Attempt, message: Kept) -> Traced:
@@ -44,10 +46,10 @@ def trace(tracer_of: TracerOf, attempt: Attempt, message: Kept) -> Traced:
         args, kwargs = attempt.registry.arguments(task.name, attempt.payload)
     except Exception as error:
         refusal = Raised(Failure.of(error), recoverable=False, input_refused=True)
-        return Traced(refusal, compat.trace_result(error, states.FAILURE))
+        return Traced(refusal, compat.trace_result(error, states.FAILURE), message.request)
     if _hand_over(attempt, Args(*args, **kwargs)):
         stopped = Stopped("it was left to another worker")
-        return Traced(stopped, compat.trace_result(NotNeeded(), states.IGNORED))
+        return Traced(stopped, compat.trace_result(NotNeeded(), states.IGNORED), message.request)
     args, kwargs = message_format.with_additions(message.kwargs, args, kwargs)
     current_attempt.set(attempt)
     current_context.set(NodeContext(attempt))
@@ -58,7 +60,7 @@ def trace(tracer_of: TracerOf, attempt: Attempt, message: Kept) -> Traced:
     except Exception as error:
         logger.exception("A hook of task %s raised.", task.name)
         result = compat.trace_result(error, states.FAILURE)
-    return Traced(execution.conclude(attempt, compat.error_in(result)), result)
+    return Traced(execution.conclude(attempt, compat.error_in(result)), result, request)
 
 
 def _hand_over(attempt: Attempt, arguments: Args[...]) -> bool:

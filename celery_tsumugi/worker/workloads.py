@@ -17,8 +17,8 @@ from celery_tsumugi.worker.scratchpads import Hand, Scratchpad
 
 # A larger result is stored at once, so that no commit grows large.
 _LARGEST_HELD = 2**14
-# Two of them must fit on the scratchpad, in any script.
-_LONGEST_REPR = 512
+# Three of them must fit on the scratchpad, in any script.
+_LONGEST_SHOWN = 512
 
 
 class Workload:
@@ -95,8 +95,9 @@ class Workload:
         """Returns False if the main process cannot be told."""
         names = node.ref.name, node.token or "", node.task, task_id
         hand, header, self.next_up = self.hand, message.request.get, None
-        reprs = str(header("argsrepr"))[:_LONGEST_REPR], str(header("kwargsrepr"))[:_LONGEST_REPR]
-        return self._write(Hand(hand.dispatch_id, *names, not is_own, "", hand.kept, reprs))
+        texts = message.name, str(header("argsrepr")), str(header("kwargsrepr"))
+        shown = [text[:_LONGEST_SHOWN] for text in texts]
+        return self._write(Hand(hand.dispatch_id, *names, not is_own, "", hand.kept, shown))
 
     def hold_back(self, node: NodeRecord, outcome: Outcome) -> bool:
         """Keeps a plain success for a later commit, if more claimed nodes are waiting."""

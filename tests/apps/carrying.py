@@ -5,7 +5,7 @@ import signal
 import time
 
 from celery import signals
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from celery.worker.request import Request
 
 from celery_tsumugi import Args, Tsumugi, context
@@ -74,6 +74,11 @@ def routed(self, _=None):
     return seen | {"properties": sorted(properties), "tag": properties.get("delivery_tag")}
 
 
+@app.task(name="priority", bind=True)
+def priority(self, _=None):
+    return self.request.delivery_info["priority"]
+
+
 @app.task(name="acts")
 def acts(what=None):
     """It is short, unless it is told otherwise."""
@@ -91,6 +96,21 @@ def acts(what=None):
         time.sleep(what)
     elif what:
         kit.pass_gate(what)
+
+
+@app.task(name="ends", bind=True, acks_late=True)
+def ends(self, how):
+    """It needs no run, so that Celery alone can show how it should end."""
+    kit.record("ends", self.request.id)
+    is_first = len(kit.effects("ends", self.request.id)) == 1
+    if how == "retry" and is_first:
+        raise self.retry(countdown=0)
+    if how == "requeue" and is_first:
+        raise Reject("later", requeue=True)
+    if how == "replace":
+        raise self.replace(ends.si(None))
+    if how in ("ignore", "reject", "fail"):
+        raise {"ignore": Ignore, "reject": Reject, "fail": ValueError}[how]("no")
 
 
 @app.task(name="tries_twice", bind=True)
@@ -141,6 +161,7 @@ declare_chain("inlined", acts, acts, acts, inline=True)
 declare_chain("retried", dies_once, dies_once, inline=True)
 declare_chain("long", *[acts] * 12, inline=True)
 declare_chain("seen", routed, routed, inline=True)
+declare_chain("unrouted", priority, priority, inline=True)
 declare_chain("delayed", first, app.task(name="postponed")(_nothing), inline=True)
 declare_chain("limited", first, app.task(name="brief", time_limit=50)(_nothing), inline=True)
 declare_batch("plain", first)

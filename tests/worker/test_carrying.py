@@ -95,6 +95,13 @@ def test_what_the_main_process_must_see_has_a_message_of_its_own(c):
     assert run.node("1").attempts == len(c.kit.effects("published", run.node("1").task_id)) == 1
 
 
+def test_a_node_with_no_priority_has_kombus_default_on_rabbitmq(new_cluster):
+    c = new_cluster("carrying", broker="rabbitmq")
+    c.worker()
+    sent, carried = (node.result for node in settled_nodes(c, "unrouted"))
+    assert sent == carried == c.priority.delay().get(60) == 0
+
+
 @pytest.mark.parametrize("command", ["rate_limit", "time_limit"])
 def test_a_limit_from_a_control_command_rules_it_out(new_cluster, command):
     c = new_cluster("carrying")
@@ -174,6 +181,49 @@ def test_monitors_see_each_node_once_and_in_time(c):
     details = {(e["uuid"], e["type"]): e for e in events if "uuid" in e}
     assert details[ids[0], "task-succeeded"]["result"] == "7"
     assert details[ids[2], "task-received"]["args"] == "('watched',)"
+
+
+@pytest.mark.parametrize("how", ["ignore", "reject", "requeue", "replace", "retry", "fail"])
+def test_monitors_hear_of_each_kind_of_end_as_from_celery(c, how):
+    def heard(task_id):
+        kinds = Counter(e["type"] for e in events if e.get("uuid") == task_id)
+        return kinds, [f[1:2] + f[3:] for f in c.kit.effects("task_failure") if f[2] == task_id]
+
+    def step(what):
+        (sig := c.ends.si(what)).freeze()
+        return sig
+
+    def flush():
+        """Whatever the worker had to say of earlier tasks has come once this returns."""
+        inspect = c.app.control.inspect([c.workers[0].name], timeout=60)
+        eventually(lambda: not any(inspect.active().values()))
+        last = c.first.delay()
+        eventually(lambda: heard(last.id)[0]["task-succeeded"])
+
+    with task_events(c) as events:
+        (plain := step(how)).delay()
+        bodies = 2 if how in ("requeue", "replace", "retry") else 1
+        eventually(lambda: len(c.kit.effects("ends", plain.id)) == bodies)
+        own, carried, followed = step(how), step(how), step(how)
+        for sig in own, step(None) | carried, followed | step(None):
+            before = len(c.kit.effects("message", "ends"))
+            settle(c.tsumugi.start(sig))
+            assert len(c.kit.effects("message", "ends")) - before <= bodies
+        flush()
+        assert heard(plain.id)[0]["task-started"] == bodies
+        for sig in own, carried, followed:
+            eventually(lambda sig=sig: heard(sig.id) == heard(plain.id), what=heard(sig.id))
+
+
+def test_inspect_knows_a_carried_node_by_its_shadow_name(c):
+    worker, steps = c.workers[0], [c.acts.si(what) for what in (None, None, "shadowed")]
+    run = c.tsumugi.start(chain(step.set(shadow="shade") for step in steps))
+    is_in(c, run, "main:2")
+    [active] = c.app.control.inspect([worker.name], timeout=60).active()[worker.name]
+    c.kit.open("shadowed")
+    run.wait(60)
+    assert (active["name"], active["type"]) == ("shade", "acts")
+    eventually(lambda: totals(c, worker).get("shade") == 3)
 
 
 def run_short_tasks(c):
