@@ -14,6 +14,10 @@ def log_in(*args, **kwargs):
     pass
 
 
+def refuse():
+    raise PermissionError
+
+
 class Masking(Task):
     def apply_async(self, *args, **options):
         return super().apply_async(*args, **options, kwargsrepr="{...}")
@@ -115,7 +119,7 @@ def test_an_eager_run_waits_for_no_message(site):
     app, tsumugi, hook = site
     app.conf.task_always_eager = True
     hook(add_tenant)
-    failing = app.task(name="fails", shared=False)(lambda: 1 / 0)
+    failing = app.task(name="fails", shared=False)(refuse)
     later = app.task(name="later", shared=False)(log_in)
     run = tsumugi.start(failing.si() | later.si("plain"))
     assert run.node("main:1").payload == {"args": ["plain"]}
