@@ -76,7 +76,7 @@ class Call:
     options: Mapping[str, Any] = MappingProxyType({})
     own_connection: Connection | None = None
     has_called_body = False
-    # None unless the message's reprs have been looked at.
+    # None if its message does not tell.
     hides_arguments: bool | None = None
     _error: BaseException | None = None
     # The result of `run`.

@@ -26,8 +26,11 @@ HIDDEN, SHOWN = "1", "0"
 
 def are_hidden(
     app: Celery, headers: Mapping[str, Any], args: Any, kwargs: Any, known: Collection[str]
-) -> bool:
-    """``known`` are the options that the store has, and that pages heed anyway."""
+) -> bool | None:
+    """``known`` are the options that the store has, and that pages heed anyway.
+
+    Gives None if those keep it from telling what the app would have done.
+    """
     for name, value, items in ("argsrepr", args, args), ("kwargsrepr", kwargs, kwargs.values()):
         text = headers.get(name)
         # The first test is much the quicker.
@@ -37,7 +40,7 @@ def are_hidden(
         levels = getattr(app.conf, "task_repr_maxlevels", _LEVELS)
         if text != saferepr(value, longest, maxlevels=levels):
             return True
-    return False
+    return None if "argsrepr" in known or "kwargsrepr" in known else False
 
 
 def may_be_hidden(registry: Registry, name: str) -> bool:

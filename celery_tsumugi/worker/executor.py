@@ -141,7 +141,7 @@ class Delivery:
             # Celery would tell of its end only when the turn is over.
             self._announce_end(*self._own)
         if not work.has_message(node):
-            totals.count(self._worker.boot, message.name)
+            totals.count(self._worker.boot, node.task, message.name)
         task_id = self._task_id if is_own and not node.role else node.task_id
         if not work.begin(node, task_id, message, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
@@ -175,7 +175,7 @@ class Delivery:
         isolation.continue_with(attempt.node.run.id if attempt.entered else None)
         if not is_carried:
             self._own = attempt, traced
-        if sends_events or task_ends.is_rejection(traced):
+        if sends_events or task_ends.is_rejection_for_pool(attempt, traced, is_carried=is_carried):
             self._announce_end(attempt, traced)
         if metrics := self._metrics:
             waited, ran = observing.durations(attempt, self._work.entries)

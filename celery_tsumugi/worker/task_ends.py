@@ -6,6 +6,7 @@ there are, so they are those of the installed version.
 """
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -36,37 +37,47 @@ class _StandIn(Request):  # type: ignore[misc]
     store_errors = False
 
 
-def is_rejection(traced: Traced) -> bool:
-    """Celery may send `task_failure` for it, and the main process lacks the task's arguments."""
-    return isinstance(compat.error_in(traced.result), Reject)
+def is_rejection_for_pool(attempt: Attempt, traced: Traced, *, is_carried: bool) -> bool:
+    """Celery may send `task_failure` for a `Reject`, and the main process lacks the arguments.
+
+    A request class of the user's must still get it there. An eager task has no such handling.
+    """
+    if not isinstance(compat.error_in(traced.result), Reject) or attempt.session.world.is_eager:
+        return False
+    return is_carried or not compat.has_own_handling(attempt.task)
 
 
 def announce(hostname: str, attempt: Attempt, traced: Traced, *, events: bool) -> AlreadyReported:
     """Gives what the main process is to be told, if the message was made for this node."""
-    # For each time that Celery would reject the message, whether it would requeue that.
-    rejections: list[bool] = []
+    end = AlreadyReported()
+
+    def reject(_logger: object, _errors: object, requeue: bool) -> None:
+        nonlocal end
+        # The run sends a node again itself, so the broker must not requeue it.
+        end = AlreadyReported() if requeue else AlreadyRejected()
+
     try:
-        request = _request(hostname, attempt, traced, rejections, events=events)
+        request = _request(hostname, attempt, traced, reject, events=events)
         failure = compat.exception_info_in(traced.result)
         if failure is None or isinstance(compat.error_in(traced.result), NotNeeded):
             text, seconds = compat.success_in(traced.result)
             request.send_event("task-succeeded", result=text or NO_RESULT, runtime=seconds or 0)
         else:
+            # It also takes the task's id out of the worker's index, as for any task that has ended.
             request.on_failure(failure, return_ok=True)
     except Exception:
         logger.exception("Could not announce the end of %s.", attempt.task.name)
-    # The run sends a node again itself, so the broker must not requeue it.
-    return AlreadyRejected() if rejections == [False] else AlreadyReported()
+    return end
 
 
 def _request(
-    hostname: str, attempt: Attempt, traced: Traced, rejections: list[bool], *, events: bool
+    hostname: str, attempt: Attempt, traced: Traced, reject: Callable[..., None], *, events: bool
 ) -> Any:
     given, task = traced.request, attempt.task
     publisher = attempt.session.scheduler.publisher
     request = _StandIn(
         SimpleNamespace(delivery_info=given["delivery_info"], properties=given.get("properties")),
-        on_reject=lambda logger, errors, requeue: rejections.append(bool(requeue)),
+        on_reject=reject,
         hostname=hostname,
         eventer=SimpleNamespace(enabled=events, send=partial(_send, publisher, hostname)),
         app=task.app,
@@ -75,6 +86,7 @@ def _request(
         body=(given.get("args", ()), given.get("kwargs", {}), {}),
         decoded=True,
     )
+    # Celery would have done so before the body, and rejects only what it has not acknowledged.
     request.acknowledged = not task.acks_late
     return request
 

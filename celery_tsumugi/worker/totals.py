@@ -18,7 +18,7 @@ from celery_tsumugi import compat
 
 # A count and a name. A row whose count is zero is free, and so are all after it.
 _ROW = Struct("Q248s")
-# For each process. Only shadow names that differ from call to call can use them up.
+# For each process. Shadow names may differ from call to call, so they get at most half.
 _ROWS = 4096
 
 
@@ -32,10 +32,12 @@ class _Tally:
         self._rows: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def count(self, name: str) -> None:
+    def count(self, task: str, name: str) -> None:
         with self._lock:
             if not self._rows:
                 self._rows = {known: row for row, (known, _) in enumerate(self.items())}
+            if name not in self._rows and self._counts[_ROWS // 2 - 1]:
+                name = task
             if name not in self._rows and not self._counts[-1]:
                 self._add(name)
             if (row := self._rows.get(name)) is not None:
@@ -60,8 +62,9 @@ class Totals:
         # With some pools, heartbeats have a thread of their own.
         self._lock = threading.Lock()
 
-    def count(self, name: str) -> None:
-        self._tallies[(current_process_index(base=0) or 0) % len(self._tallies)].count(name)
+    def count(self, task: str, name: str) -> None:
+        """``name`` is the shadow name, or else the task's again."""
+        self._tallies[(current_process_index(base=0) or 0) % len(self._tallies)].count(task, name)
 
     def publish(self) -> None:
         with self._lock:
@@ -77,9 +80,9 @@ class Totals:
 by_boot: dict[str, Totals] = {}
 
 
-def count(boot: str, name: str) -> None:
+def count(boot: str, task: str, name: str) -> None:
     if totals := by_boot.get(boot):
-        totals.count(name)
+        totals.count(task, name)
 
 
 def publish_all(**_: object) -> None:

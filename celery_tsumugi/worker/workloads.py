@@ -33,6 +33,7 @@ class Workload:
         self.made: dict[Ref, object] = {}
         self.hand = Hand(entries[0].dispatch_id)
         self._overtaker: NodeRecord | None = None
+        self._has_begun_own = False
         self._later = {entry[:2] for entry in entries[1:]}
         self._scratchpad = scratchpad
 
@@ -41,8 +42,8 @@ class Workload:
         return node.ref[1:] == self.entries[0][:2]
 
     def has_message(self, node: NodeRecord) -> bool:
-        """Whether this message or another was made for it, which a worker will accept."""
-        return self.was_sent_for(node) or node is self._overtaker
+        """Whether this message or another was made for this attempt of the node."""
+        return node is self._overtaker or (self.was_sent_for(node) and not self._has_begun_own)
 
     def is_own(self, node: NodeRecord) -> bool:
         """Whether the node would be the first to run, and the message was made for it."""
@@ -93,6 +94,7 @@ class Workload:
 
     def begin(self, node: NodeRecord, task_id: str, message: Kept, *, is_own: bool) -> bool:
         """Returns False if the main process cannot be told."""
+        self._has_begun_own |= self.was_sent_for(node)
         names = node.ref.name, node.token or "", node.task, task_id
         hand, header, self.next_up = self.hand, message.request.get, None
         texts = message.name, str(header("argsrepr")), str(header("kwargsrepr"))

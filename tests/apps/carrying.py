@@ -7,6 +7,7 @@ import time
 from celery import signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from celery.worker.request import Request
+from kombu import Message
 
 from celery_tsumugi import Args, Tsumugi, context
 from celery_tsumugi.scheduler import durations
@@ -31,6 +32,13 @@ def carry_however_slow_the_machine(**_):
         prepare(request, host)
 
     requests.NodeRequest._prepare = note_message
+    reject = Message.reject
+
+    def note_rejection(message, requeue=False):
+        kit.record("rejected", message.headers["id"], requeue)
+        reject(message, requeue)
+
+    Message.reject = note_rejection
     signals.before_task_publish.connect(add_header)
     signals.task_failure.connect(note_failure)
     signals.task_revoked.connect(note_revoke)
@@ -58,7 +66,9 @@ def _nothing(number=None):
 
 
 class OwnRequest(Request):
-    pass
+    def on_failure(self, exc_info, *args, **kwargs):
+        kit.record("own request", self.id, exc_info.type.__name__)
+        super().on_failure(exc_info, *args, **kwargs)
 
 
 OWN_MESSAGE = {"rate_limit": "100/s", "Request": OwnRequest}
@@ -111,6 +121,11 @@ def ends(self, how):
         raise self.replace(ends.si(None))
     if how in ("ignore", "reject", "fail"):
         raise {"ignore": Ignore, "reject": Reject, "fail": ValueError}[how]("no")
+
+
+@app.task(name="watched", Request=OwnRequest)
+def watched():
+    raise Reject("no")
 
 
 @app.task(name="tries_twice", bind=True)

@@ -115,6 +115,15 @@ def test_a_message_that_hides_nothing_reveals_the_waiting_nodes_of_its_task(site
     assert shown() == [True, False]
 
 
+def test_a_message_with_reprs_of_its_own_reveals_no_other(site):
+    app, tsumugi, hook = site
+    hook(mask)
+    task = app.task(name="log_in", shared=False)(log_in)
+    waiting = tsumugi.start(task, Args("hunter2"), delay=600)
+    tsumugi.start(task.s("other").set(argsrepr="(own)"))
+    assert "hunter2" not in repr(waiting.node("main"))
+
+
 def test_an_eager_run_waits_for_no_message(site):
     app, tsumugi, hook = site
     app.conf.task_always_eager = True

@@ -213,6 +213,16 @@ def test_monitors_hear_of_each_kind_of_end_as_from_celery(c, how):
         assert heard(plain.id)[0]["task-started"] == bodies
         for sig in own, carried, followed:
             eventually(lambda sig=sig: heard(sig.id) == heard(plain.id), what=heard(sig.id))
+    # The broker is told of a rejection, for its dead letters, and never asked to requeue.
+    for sig in own, followed:
+        expected = [(False,)] if how == "reject" else []
+        eventually(lambda sig=sig, expected=expected: c.kit.effects("rejected", sig.id) == expected)
+
+
+def test_a_request_class_of_the_users_gets_a_rejection(c):
+    settle(run := c.tsumugi.start(c.watched))
+    heard = eventually(lambda: c.kit.effects("own request", run.node("main").task_id))
+    assert heard == [("Reject",)]
 
 
 def test_inspect_knows_a_carried_node_by_its_shadow_name(c):
@@ -261,6 +271,14 @@ def test_also_those_that_overtake_or_are_overtaken(new_cluster):
     # It follows the messages of the nodes that have overtaken.
     c.second.delay().get(60)
     eventually(lambda: totals(c, worker) == {"first": 10, "second": 1})
+
+
+def test_and_each_attempt_of_one_that_runs_again_in_its_process(new_cluster):
+    c = new_cluster("carrying")
+    worker = c.worker()
+    c.tsumugi.start(c.ends, Args("requeue"), inline=True).wait(60)
+    assert c.kit.effects("message") == [("ends",)]
+    eventually(lambda: totals(c, worker) == {"ends": 2})
 
 
 def test_heartbeats_count_each_node_once(new_cluster):

@@ -17,13 +17,13 @@ def published(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_process_goes_on_in_the_rows_of_the_one_that_it_replaces(published, monkeypatch):
-    monkeypatch.setattr(totals, "_ROWS", 3)
+    monkeypatch.setattr(totals, "_ROWS", 4)
     shared = totals.Totals(1)
     for _ in range(4):
         if not (pid := os.fork()):
             try:
-                shared.count("a")
-                shared.count("bé")
+                shared.count("a", "a")
+                shared.count("b", "bé")
             finally:
                 os._exit(0)
         os.waitpid(pid, 0)
@@ -31,10 +31,12 @@ def test_a_process_goes_on_in_the_rows_of_the_one_that_it_replaces(published, mo
     assert published == {"a": 4, "bé": 4}
 
 
-def test_long_names_are_cut_and_too_many_are_left_out(published, monkeypatch):
-    monkeypatch.setattr(totals, "_ROWS", 3)
+def test_long_names_are_cut_and_shadow_names_leave_room_for_tasks(published, monkeypatch):
+    monkeypatch.setattr(totals, "_ROWS", 6)
     shared = totals.Totals(1)
-    for name in "a", "x" * 300, "x" * 301, "b", "a":
-        shared.count(name)
+    for name in "x" * 300, "x" * 301, "one", "two", "three", "one":
+        shared.count("shadowed", name)
+    for task in "a", "b", "too many":
+        shared.count(task, task)
     shared.publish()
-    assert published == {"a": 2, "x" * 248: 2}
+    assert published == {"x" * 248: 2, "one": 2, "shadowed": 2, "a": 1, "b": 1}
