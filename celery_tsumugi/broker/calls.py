@@ -262,9 +262,6 @@ class Call:
             ours["queue"] = message.queue
         if message.expires_in is not None:
             ours["expires"] = message.expires_in
-        if _HUGE_INT in message.payload:
-            # Celery's repr of the arguments raises for an integer that is too long to print.
-            ours |= {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         return options | ours
 
     def route(self, given: Any, name: str, args: Any, kwargs: Any, *more: Any) -> dict[str, Any]:
@@ -275,6 +272,9 @@ class Call:
             context_headers.restore(options["headers"], self.context)
         # Copies, since a handler may change them once Celery has made their reprs.
         self._routed = args[:], dict(kwargs)
+        if _HUGE_INT in self.message.payload:
+            for option, text in reprs.for_unprintable(self.app, args, kwargs).items():
+                options[option] = options.get(option) or text
         if self._is_direct:
             shortcuts.add_defaults(options, kwargs)
         return options
@@ -286,9 +286,8 @@ class Call:
             body = (), self.envelope(), body[2]
             if self.context:
                 context_headers.restore(options["headers"], self.context)
-            if _HUGE_INT not in self.message.payload:
-                made = options["headers"], *self._routed, self.celery_options
-                self.hides_arguments = reprs.are_hidden(self.app, *made)
+            made = options["headers"], *self._routed, self.celery_options
+            self.hides_arguments = reprs.are_hidden(self.app, *made)
             # kombu's default. Celery's router lets a None through, since we have named the queue.
             options["priority"] = options.get("priority") or 0
             options["declare"] = destinations.to_declare(self.app, options)

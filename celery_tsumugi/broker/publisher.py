@@ -260,7 +260,9 @@ class CeleryPublisher:
         receipts, together = [], []
         results: dict[Call, Sent | Failure | None] = {}
         for call in made:
-            self._note_reprs(call)
+            if call.hides_arguments:
+                # Before the node can begin, since a status would then show its arguments.
+                self._note_reprs(call)
             if not call.settle():
                 if not call.has_message:
                     receipts.append(Receipt(call.message, call.reason))
@@ -276,6 +278,9 @@ class CeleryPublisher:
         for call, result in results.items():
             if is_late or result != Sent(Destination(call.message.queue)):
                 receipts.append(Receipt(call.message, result))
+        for call in made:
+            if not call.hides_arguments:
+                self._note_reprs(call)
         return receipts
 
     def _publish(

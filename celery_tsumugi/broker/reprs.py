@@ -5,7 +5,7 @@ make no message, so the publisher notes the answer for each task in the store. U
 no arguments that such code might hide.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from celery import Celery
@@ -19,6 +19,7 @@ from celery_tsumugi.model import keys
 
 # Celery's default, which is no setting before 5.7.
 _LEVELS = 3
+_TOO_LONG = "(too long to show)"
 
 # What the store says of a task.
 HIDDEN, SHOWN = "1", "0"
@@ -33,14 +34,33 @@ def are_hidden(
     """
     for name, value, items in ("argsrepr", args, args), ("kwargsrepr", kwargs, kwargs.values()):
         text = headers.get(name)
-        # The first test is much the quicker.
-        if name in known or (SCALARS.issuperset(map(type, items)) and text == repr(value)):
-            continue
-        longest = app.amqp.argsrepr_maxsize if value is args else app.amqp.kwargsrepr_maxsize
-        levels = getattr(app.conf, "task_repr_maxlevels", _LEVELS)
-        if text != saferepr(value, longest, maxlevels=levels):
+        if not (name in known or _is_plain(text, value, items) or text == _usual(app, name, value)):
             return True
     return None if "argsrepr" in known or "kwargsrepr" in known else False
+
+
+def for_unprintable(app: Celery, args: Any, kwargs: Any) -> dict[str, str]:
+    """Gives the options that keep Celery from raising for an integer that is too long to print."""
+    values = {"argsrepr": args, "kwargsrepr": kwargs}
+    return {name: _TOO_LONG for name in values if _usual(app, name, values[name]) is _TOO_LONG}
+
+
+def _is_plain(text: object, value: Any, items: Iterable[Any]) -> bool:
+    """Is much quicker than `_usual`, and enough for most messages."""
+    try:
+        return SCALARS.issuperset(map(type, items)) and text == repr(value)
+    except ValueError:
+        return False
+
+
+def _usual(app: Celery, name: str, value: Any) -> str:
+    """Gives the header ``name`` as it is if the app does not set it."""
+    longest = app.amqp.argsrepr_maxsize if name == "argsrepr" else app.amqp.kwargsrepr_maxsize
+    levels = getattr(app.conf, "task_repr_maxlevels", _LEVELS)
+    try:
+        return str(saferepr(value, longest, maxlevels=levels))
+    except ValueError:
+        return _TOO_LONG
 
 
 def may_be_hidden(registry: Registry, name: str) -> bool:

@@ -9,6 +9,8 @@ from celery.app import amqp
 from celery_tsumugi import Args, Tsumugi
 from tests.support.cluster import unique
 
+WAYS = "route", "router", "handler", "override"
+
 
 def log_in(*args, **kwargs):
     pass
@@ -58,46 +60,51 @@ def site(redis_server):
         yield app, tsumugi, hook
 
 
-@pytest.mark.parametrize("way", ["route", "router", "handler", "override", "wrapper", "patch"])
-def test_what_the_app_hides_is_in_no_status(site, way, monkeypatch):
-    app, tsumugi, hook = site
-    base = {"override": Masking, "wrapper": Wrapping}.get(way, Task)
-    task = app.task(name="log_in", shared=False, base=base)(log_in)
-    later = app.task(name="later", shared=False)(log_in)
+def masked_task(site, way):
+    app, _, hook = site
     if way in ("route", "router"):
         route = {"argsrepr": "(...)"}
         app.conf.task_routes = {"*": route} if way == "route" else [lambda *_, **__: dict(route)]
     elif way == "handler":
         hook(mask)
-    elif way == "patch":
+    base = {"override": Masking, "wrapper": Wrapping}.get(way, Task)
+    return app.task(name="log_in", shared=False, base=base)(log_in)
+
+
+def all_shown(runs):
+    return repr([(run.status(), list(run.nodes())) for run in runs])
+
+
+@pytest.mark.parametrize("way", [*WAYS, "wrapper", "patch"])
+def test_what_the_app_hides_is_in_no_status(site, way, monkeypatch):
+    app, tsumugi, _ = site
+    task, later = masked_task(site, way), app.task(name="later", shared=False)(log_in)
+    if way == "patch":
         monkeypatch.setattr(amqp, "saferepr", lambda *_, **__: "...")
     runs = [
         tsumugi.start(task.s("hunter2", again="hunter2") | later.s("hunter2")),
         tsumugi.start(task, Args("hunter2", again="hunter2")),
     ]
-    shown = repr([(run.status(), list(run.nodes())) for run in runs])
-    assert "hunter2" not in shown
-    assert "hidden, since the app sets" in shown
+    assert "hunter2" not in all_shown(runs)
+    assert "hidden, since the app sets" in all_shown(runs)
 
 
-@pytest.mark.parametrize("way", ["route", "router", "handler", "override"])
+@pytest.mark.parametrize("way", WAYS)
 def test_nor_before_the_apps_first_message(site, way):
-    app, tsumugi, hook = site
-    task = app.task(name="log_in", shared=False, base=Masking if way == "override" else Task)(
-        log_in
-    )
-    if way in ("route", "router"):
-        route = {"argsrepr": "(...)"}
-        app.conf.task_routes = {"*": route} if way == "route" else [lambda *_, **__: dict(route)]
-    elif way == "handler":
-        hook(mask)
+    tsumugi, task = site[1], masked_task(site, way)
     runs = [
         tsumugi.start(task.s("hunter2").set(countdown=600) | task.s("hunter2")),
         tsumugi.start(task, Args("hunter2"), delay=600),
     ]
-    shown = repr([(run.status(), list(run.nodes())) for run in runs])
-    assert "hunter2" not in shown
-    assert "hidden until a run has sent this task" in shown
+    assert "hunter2" not in all_shown(runs)
+    assert "hidden until a run has sent this task" in all_shown(runs)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("bits", [2048, 20_000])
+def test_a_message_with_a_huge_integer_tells_as_well(site, way, bits):
+    run = site[1].start(masked_task(site, way), Args(2**bits, key=2**bits))
+    assert "hidden, since the app sets" in str(run.node("main").payload)
 
 
 def test_a_message_that_hides_nothing_reveals_the_waiting_nodes_of_its_task(site):
@@ -135,11 +142,11 @@ def test_an_eager_run_waits_for_no_message(site):
 
 
 @pytest.mark.parametrize(
-    "value", ["it's", "x" * 5000, [[[[["deep"]]]]], {1, 2}, 10**5000], ids=type
+    "value", ["it's", "x" * 5000, [[[[["deep"]]]]], {1, 2}, 10**700, 10**5000], ids=type
 )
 def test_celerys_own_shortening_and_a_handlers_argument_hide_nothing(site, value):
     app, tsumugi, hook = site
     hook(add_tenant)
-    tsumugi.start(task := app.task(name="log_in", shared=False)(log_in))
+    task = app.task(name="log_in", shared=False)(log_in)
     run = tsumugi.start(task, Args(value, named=value))
     assert run.node("main").payload == {"args": [value], "named": value}
