@@ -74,6 +74,7 @@ from celery_tsumugi.compat.requests import (
     log_received,
     log_soft_timeout,
     raising_module,
+    request_without_message,
 )
 from celery_tsumugi.compat.settings import with_recent_settings
 from celery_tsumugi.compat.signals import set_signal_handler
@@ -168,6 +169,7 @@ __all__ = [
     "redis_client",
     "registered_tasks",
     "replace_task_limit",
+    "request_without_message",
     "revoked_ids",
     "running_app",
     "set_signal_handler",

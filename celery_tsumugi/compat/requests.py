@@ -1,10 +1,11 @@
 """Finds the requests that a worker's main process holds, and hooks into how they end."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from traceback import walk_tb
+from types import SimpleNamespace
 from typing import Any
 
 from billiard import einfo
@@ -119,6 +120,21 @@ def held_requests(consumer: Any) -> list[Any]:
             # The main thread has changed them meanwhile.
             continue
         return held
+
+
+def request_without_message(
+    kind: Function,
+    task: Task,
+    fields: Mapping[str, Any],
+    arguments: tuple[Sequence[Any], Mapping[str, Any]],
+    **options: Any,
+) -> Any:
+    """Makes a request of the class ``kind``. ``fields`` are those of a ``task.request``."""
+    message = SimpleNamespace(
+        delivery_info=fields["delivery_info"], properties=fields.get("properties")
+    )
+    contents = {"headers": {**fields, "task": task.name}, "body": (*arguments, {}), "decoded": True}
+    return kind(message, app=task.app, task=task, **contents, **options)
 
 
 def log_received(context: Mapping[str, Any]) -> None:

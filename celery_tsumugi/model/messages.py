@@ -55,7 +55,7 @@ class Kept(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of its task, as monitors show it."""
+        """The task's name as monitors show it, which is the shadow name if there is one."""
         return str(self.request.get("shadow") or self.request["task"])
 
 

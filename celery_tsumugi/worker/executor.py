@@ -31,8 +31,9 @@ from celery_tsumugi.model.outcomes import Backend, Lost, Outcome, Succeeded, Tim
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import log_failure
-from celery_tsumugi.worker import observing, recycling, task_ends, totals, tracing, turns
+from celery_tsumugi.worker import announcing, observing, recycling, totals, tracing, turns
 from celery_tsumugi.worker.advance import attempt_ended
+from celery_tsumugi.worker.announcing import AlreadyReported
 from celery_tsumugi.worker.pool import (
     CHECK_INTERVAL,
     WORKER_INFO,
@@ -42,7 +43,6 @@ from celery_tsumugi.worker.pool import (
 )
 from celery_tsumugi.worker.reports import Report
 from celery_tsumugi.worker.scratchpads import RESULT_WAIT, SCRATCHPAD_SIZE, Note, Scratchpad
-from celery_tsumugi.worker.task_ends import AlreadyReported
 from celery_tsumugi.worker.tracing import Traced, TracerOf
 from celery_tsumugi.worker.turns import Turn
 from celery_tsumugi.worker.workloads import Workload
@@ -140,8 +140,8 @@ class Delivery:
         if self._worker.events and self._own and not self._own_end:
             # Celery would tell of its end only when the turn is over.
             self._announce_end(*self._own)
-        if not work.has_message(node):
-            totals.count(self._worker.boot, node.task, message.name)
+        if not work.has_message(node) and (counts := totals.by_boot.get(self._worker.boot)):
+            counts.count(node.task, message.name)
         task_id = self._task_id if is_own and not node.role else node.task_id
         if not work.begin(node, task_id, message, is_own=is_own):
             # The main process could not tell what to terminate, or whom to blame for a death.
@@ -161,7 +161,7 @@ class Delivery:
             # From here on it can be terminated.
             began = body_began[0] = elapsed()
             if is_carried:
-                observing.announce_start(hostname, attempt, message, events=sends_events)
+                announcing.announce_start(hostname, attempt, message, events=sends_events)
             traced = copy_context().run(tracing.trace, self._tracer_of, attempt, message)
         except BaseException as error:
             # In a pool's own process, the main process reports it, and knows the cause better.
@@ -175,7 +175,7 @@ class Delivery:
         isolation.continue_with(attempt.node.run.id if attempt.entered else None)
         if not is_carried:
             self._own = attempt, traced
-        if sends_events or task_ends.is_rejection_for_pool(attempt, traced, is_carried=is_carried):
+        if sends_events or announcing.is_rejection_for_pool(attempt, traced, is_carried=is_carried):
             self._announce_end(attempt, traced)
         if metrics := self._metrics:
             waited, ran = observing.durations(attempt, self._work.entries)
@@ -290,7 +290,7 @@ class Delivery:
 
     def _announce_end(self, attempt: Attempt, traced: Traced) -> None:
         hostname, events = self._claimant.hostname, self._worker.events
-        end = task_ends.announce(hostname, attempt, traced, events=events)
+        end = announcing.announce_end(hostname, attempt, traced, events=events)
         if self._work.was_sent_for(attempt.node):
             self._own_end = end
 

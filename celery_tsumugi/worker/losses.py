@@ -5,12 +5,11 @@ it gets a request that stands in for the message which that node never had. Cele
 it then calls the right hooks, and sends the right signals and events.
 """
 
-from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from celery.utils.imports import symbol_by_name
 
+from celery_tsumugi import compat
 from celery_tsumugi.broker import context_headers
 from celery_tsumugi.broker.backend_states import request_fields
 from celery_tsumugi.broker.message_format import Arguments
@@ -77,25 +76,17 @@ def stand_in(runtime: Runtime, carrier: Any, node: NodeRecord, arguments: tuple[
     """Makes the request of a carried node. ``carrier`` is that of the message."""
     task = carrier.app.tasks[node.task]
     ordinary, context = context_headers.split(node.run.headers)
-    headers: Mapping[str, Any] = {
+    fields = {
         **ordinary,
         **context,
         **request_fields(messages.celery_options(runtime.definitions, node)),
         "id": node.task_id,
-        "task": node.task,
         "retries": node.retries,
         "ignore_result": True,
+        "delivery_info": {"exchange": "", "routing_key": node.queue},
+        "properties": {},
     }
-    message = SimpleNamespace(
-        delivery_info={"exchange": "", "routing_key": node.queue}, properties={}
-    )
-    return symbol_by_name(task.Request)(
-        message,
-        app=carrier.app,
-        hostname=carrier.hostname,
-        eventer=carrier.eventer,
-        task=task,
-        headers=headers,
-        body=(*arguments, {}),
-        decoded=True,
+    worker = {"hostname": carrier.hostname, "eventer": carrier.eventer}
+    return compat.request_without_message(
+        symbol_by_name(task.Request), task, fields, arguments, **worker
     )

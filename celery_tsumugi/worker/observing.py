@@ -1,7 +1,4 @@
-"""What a worker tells monitoring: ids on log records, task events, durations and gauges.
-
-Celery sends task events for each message. Those here are for the start of a carried node.
-"""
+"""What a worker tells monitoring: ids on log records, durations and gauges."""
 
 import logging
 import os
@@ -9,12 +6,12 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
-from celery_tsumugi import compat, telemetry
+from celery_tsumugi import telemetry
 from celery_tsumugi.body.attempt import Attempt
 from celery_tsumugi.body.context import current_context
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
-from celery_tsumugi.model.messages import UNKNOWN, Entry, Kept
+from celery_tsumugi.model.messages import UNKNOWN, Entry
 from celery_tsumugi.model.records import NodeRecord
 from celery_tsumugi.model.states import RunState
 from celery_tsumugi.model.transaction import PAGE, Range, Size
@@ -35,22 +32,6 @@ def tag_log_records() -> None:
         return record
 
     logging.setLogRecordFactory(make_tagged_record)
-
-
-def announce_start(hostname: str, attempt: Attempt, message: Kept, *, events: bool) -> None:
-    request, name = message.request, message.name
-    shown = {"name": name, "args": request.get("argsrepr"), "kwargs": request.get("kwargsrepr")}
-    compat.log_received({"id": attempt.task_id, "eta": None, **shown})
-    if events:
-        fields = {name: request.get(name) for name in ("root_id", "parent_id", "eta", "expires")}
-        _send(hostname, attempt, "received", retries=attempt.node.retries, **shown, **fields)
-        _send(hostname, attempt, "started")
-
-
-def _send(hostname: str, attempt: Attempt, kind: str, **fields: Any) -> None:
-    if attempt.task.send_events:
-        publisher = attempt.session.scheduler.publisher
-        publisher.send_event(f"task-{kind}", hostname, {"uuid": attempt.task_id, **fields})
 
 
 def durations(attempt: Attempt, entries: Iterable[Entry]) -> tuple[float, float]:

@@ -31,11 +31,11 @@ from celery_tsumugi.model.states import NodeState
 from celery_tsumugi.runtime import Runtime
 from celery_tsumugi.scheduler.session import Rule
 from celery_tsumugi.worker import losses, turns
+from celery_tsumugi.worker.announcing import NO_RESULT, AlreadyRejected
 from celery_tsumugi.worker.background import Background
 from celery_tsumugi.worker.pool import WORKER_INFO, Limits, WorkerInfo
 from celery_tsumugi.worker.pool_monitor import stopped, store_saved_result
 from celery_tsumugi.worker.scratchpads import SCRATCHPAD, Hand, Scratchpad, Scratchpads
-from celery_tsumugi.worker.task_ends import NO_RESULT, AlreadyRejected
 
 logger = logging.getLogger("celery_tsumugi")
 

@@ -80,11 +80,6 @@ class Totals:
 by_boot: dict[str, Totals] = {}
 
 
-def count(boot: str, task: str, name: str) -> None:
-    if totals := by_boot.get(boot):
-        totals.count(task, name)
-
-
 def publish_all(**_: object) -> None:
     for totals in list(by_boot.values()):
         totals.publish()

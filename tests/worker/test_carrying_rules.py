@@ -12,7 +12,7 @@ from celery_tsumugi.engine.cluster import deaths, delivery
 from celery_tsumugi.engine.nodes import claims
 from celery_tsumugi.model.node_fields import Holder
 from celery_tsumugi.model.outcomes import Lost
-from celery_tsumugi.worker.task_ends import AlreadyReported
+from celery_tsumugi.worker.announcing import AlreadyReported
 from tests.support.cluster import states
 
 LIMITS = [{"rate_limit": "9/s"}, {"time_limit": 9}, {"soft_time_limit": 9}]

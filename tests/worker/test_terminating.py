@@ -9,9 +9,9 @@ from celery_tsumugi import Args, InvalidInputError
 from celery_tsumugi.model import keys
 from celery_tsumugi.model.transaction import Range, Transaction
 from tests.support import features
+from tests.support.carrying import is_in, ran
 from tests.support.cluster import settle, states
 from tests.support.servers import eventually
-from tests.worker.test_carrying import is_in, ran
 
 
 def is_gone(pid):
