@@ -104,9 +104,11 @@ class Load:
         """Gives the runs that hang. Stalled ones are resumed, as an operator would."""
         give_up = time.monotonic() + _GRACE
         live = [run for run, _ in self.started]
-        while live and time.monotonic() < give_up:
+        while live and (began := time.monotonic()) < give_up:
             live = [run for run in live if not self._has_ended(run)]
-            time.sleep(0.5)
+            # Asking after a thousand runs without a rest would take a core from the workers.
+            rest = max(0.5, 10 * (time.monotonic() - began)) if live else 0
+            time.sleep(max(0, min(rest, (give_up - time.monotonic()) / 2)))
         return [
             f"{run.id} hangs: {[(n.id, n.state.value, n.waiting_for) for n in run.nodes()]}"
             for run in live
