@@ -274,7 +274,8 @@ class Call:
         self._routed = args[:], dict(kwargs)
         if _HUGE_INT in self.message.payload:
             for option, text in reprs.for_unprintable(self.app, args, kwargs).items():
-                options[option] = options.get(option) or text
+                if options.get(option) is None:
+                    options[option] = text
         if self._is_direct:
             shortcuts.add_defaults(options, kwargs)
         return options

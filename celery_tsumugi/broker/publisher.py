@@ -50,7 +50,6 @@ from celery_tsumugi.model.messages import (
     Sent,
 )
 from celery_tsumugi.model.states import NodeState
-from celery_tsumugi.store import OUTAGES
 
 logger = logging.getLogger("celery_tsumugi")
 
@@ -84,7 +83,7 @@ class CeleryPublisher:
         self._connections = Connections(registry.app)
         self._backlogs: dict[str, tuple[float, int | None]] = {}
         self._quiet_until = 0.0
-        self._noted_reprs: set[tuple[str, bool]] = set()
+        self._reprs = reprs.Notes(registry, commit)
         interception.install()
 
     def send(
@@ -124,9 +123,9 @@ class CeleryPublisher:
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
             return None
-        self._note_reprs(call)
-        if not call.settle() or call.own_connection:
+        if not (call.settle() and self._may_leave(call)) or call.own_connection:
             return None
+        self._note_shown(call)
         made, *events = call.publications
         if events:
             # The `task-sent` event is for monitors, and so it does leave.
@@ -206,7 +205,7 @@ class CeleryPublisher:
                 return None
         else:
             call = Call(*parts)
-            call.publish_now = self._publish_now if is_alone else None
+            call.publish_now = partial(self._publish_alone, call) if is_alone else None
         call.make()
         if isinstance(call.reason, Declined) and call.transactions.take_over(
             partial(self._send_late, call), partial(self._report, [_rollback(message)])
@@ -222,18 +221,17 @@ class CeleryPublisher:
         rule = partial(values.complete, run_id=run_id, payload=payload, most=_ITEMS_PUBLISHED)
         return message._replace(payload=self._commit(rule))
 
-    def _note_reprs(self, call: Call) -> None:
-        task, is_hidden = call.message.task, call.hides_arguments
-        if is_hidden is None or (task, is_hidden) in self._noted_reprs:
-            return
-        try:
-            if is_hidden or reprs.may_be_hidden(self._registry, task):
-                self._commit(partial(reprs.note, task, is_hidden))
-        except OUTAGES:
-            if is_hidden:
-                # The task's next message tries again. The other note is not worth the wait.
-                return
-        self._noted_reprs.add((task, is_hidden))
+    def _may_leave(self, call: Call) -> bool:
+        return not call.hides_arguments or self._reprs.note_hidden(call.message.task)
+
+    def _note_shown(self, call: Call) -> None:
+        if call.hides_arguments is False:
+            self._reprs.note_shown(call.message.task)
+
+    def _publish_alone(self, call: Call, publication: Publication) -> None:
+        if not self._may_leave(call):
+            raise _OutageError
+        self._publish_now(publication)
 
     def _publish_now(self, publication: Publication) -> None:
         try:
@@ -260,14 +258,13 @@ class CeleryPublisher:
         receipts, together = [], []
         results: dict[Call, Sent | Failure | None] = {}
         for call in made:
-            if call.hides_arguments:
-                # Before the node can begin, since a status would then show its arguments.
-                self._note_reprs(call)
             if not call.settle():
                 if not call.has_message:
                     receipts.append(Receipt(call.message, call.reason))
             elif call.publish_now:
                 results[call] = self._sent(call)
+            elif not self._may_leave(call):
+                results[call] = None
             elif call.own_connection:
                 with closing(Connections(self._app, call.own_connection)) as connections:
                     results |= self._publish(connections, [call])
@@ -279,8 +276,7 @@ class CeleryPublisher:
             if is_late or result != Sent(Destination(call.message.queue)):
                 receipts.append(Receipt(call.message, result))
         for call in made:
-            if not call.hides_arguments:
-                self._note_reprs(call)
+            self._note_shown(call)
         return receipts
 
     def _publish(

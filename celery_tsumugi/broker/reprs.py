@@ -5,7 +5,9 @@ make no message, so the publisher notes the answer for each task in the store. U
 no arguments that such code might hide.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -16,6 +18,7 @@ from celery_tsumugi.broker.message_format import SCALARS
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
 from celery_tsumugi.model import keys
+from celery_tsumugi.store import OUTAGES
 
 # Celery's default, which is no setting before 5.7.
 _LEVELS = 3
@@ -30,13 +33,17 @@ def are_hidden(
 ) -> bool | None:
     """``known`` are the options that the store has, and that pages heed anyway.
 
-    Gives None if those keep it from telling what the app would have done.
+    Gives None if such an option, or a value that cannot be printed, has taken a repr's place.
+    What the app would have done cannot be seen then.
     """
+    is_replaced = False
     for name, value, items in ("argsrepr", args, args), ("kwargsrepr", kwargs, kwargs.values()):
         text = headers.get(name)
-        if not (name in known or _is_plain(text, value, items) or text == _usual(app, name, value)):
+        if name in known or text == _TOO_LONG:
+            is_replaced = True
+        elif not (_is_plain_repr(text, value, items) or text == _usual(app, name, value)):
             return True
-    return None if "argsrepr" in known or "kwargsrepr" in known else False
+    return None if is_replaced else False
 
 
 def for_unprintable(app: Celery, args: Any, kwargs: Any) -> dict[str, str]:
@@ -45,8 +52,8 @@ def for_unprintable(app: Celery, args: Any, kwargs: Any) -> dict[str, str]:
     return {name: _TOO_LONG for name in values if _usual(app, name, values[name]) is _TOO_LONG}
 
 
-def _is_plain(text: object, value: Any, items: Iterable[Any]) -> bool:
-    """Is much quicker than `_usual`, and enough for most messages."""
+def _is_plain_repr(text: object, value: Any, items: Iterable[Any]) -> bool:
+    """Whether the text is the ``repr`` of scalars. That is much quicker to make than `_usual`."""
     try:
         return SCALARS.issuperset(map(type, items)) and text == repr(value)
     except ValueError:
@@ -72,11 +79,41 @@ def may_be_hidden(registry: Registry, name: str) -> bool:
     return "argsrepr" in route or "kwargsrepr" in route
 
 
-def note(task: str, is_hidden: bool, draft: Draft) -> None:
+class Notes:
+    """Writes the answer for each task to the store, once in each process."""
+
+    def __init__(
+        self, registry: Registry, commit: Callable[[Callable[[Draft], None]], None]
+    ) -> None:
+        self._registry, self._commit = registry, commit
+        self._hidden: set[str] = set()
+        self._shown: set[str] = set()
+
+    def note_hidden(self, task: str) -> bool:
+        """Gives False in an outage. Its message must then wait, or the arguments would show."""
+        if task not in self._hidden:
+            try:
+                self._commit(partial(_note_hidden, task))
+            except OUTAGES:
+                return False
+            self._hidden.add(task)
+        return True
+
+    def note_shown(self, task: str) -> None:
+        """It is tried once, since nothing is lost while arguments stay hidden."""
+        if task not in self._shown:
+            self._shown.add(task)
+            if may_be_hidden(self._registry, task):
+                with suppress(*OUTAGES):
+                    self._commit(partial(_note_shown, task))
+
+
+def _note_hidden(task: str, draft: Draft) -> None:
+    draft.data.put(keys.hides_arguments(), HIDDEN)
+    draft.data.put(keys.hides_arguments(task), HIDDEN)
+
+
+def _note_shown(task: str, draft: Draft) -> None:
     """One message that hides the arguments outweighs any that show them."""
-    cell = keys.hides_arguments(task)
-    if is_hidden:
-        draft.data.put(keys.hides_arguments(), HIDDEN)
-        draft.data.put(cell, HIDDEN)
-    elif draft.data.read(cell) is None:
+    if draft.data.read(cell := keys.hides_arguments(task)) is None:
         draft.data.put(cell, SHOWN)

@@ -53,16 +53,16 @@ def announce_start(hostname: str, attempt: Attempt, message: Kept, *, events: bo
     compat.log_received({"id": attempt.task_id, "eta": None, **shown})
     if events and attempt.task.send_events:
         send = partial(_Eventer(attempt, hostname, events).send, uuid=attempt.task_id)
-        fields = {name: request.get(name) for name in ("root_id", "parent_id", "eta", "expires")}
+        fields = {key: request.get(key) for key in ("root_id", "parent_id", "eta", "expires")}
         send("task-received", retries=attempt.node.retries, **shown, **fields)
         send("task-started")
 
 
-def is_rejection_for_pool(attempt: Attempt, traced: Traced, *, is_carried: bool) -> bool:
+def must_announce_rejection(attempt: Attempt, traced: Traced, *, is_carried: bool) -> bool:
     """Whether the body has raised `Reject`, and this process must announce that.
 
-    Celery may send `task_failure` for it, and the main process lacks the arguments. But a request
-    class of the user's must get it there, and Celery announces nothing for an eager task.
+    Celery may send `task_failure`, whose arguments are at hand here. The exception goes on to the
+    main process only if the task has a request class or a strategy of its own.
     """
     if not isinstance(compat.error_in(traced.result), Reject) or attempt.session.world.is_eager:
         return False
@@ -101,7 +101,7 @@ def announce_end(
             text, seconds = compat.success_in(traced.result)
             request.send_event("task-succeeded", result=text or NO_RESULT, runtime=seconds or 0)
         else:
-            # It also takes the task's id out of the worker's index, as for any task that has ended.
+            # Celery also drops the id from the requests that it holds, as for any task that ends.
             request.on_failure(failure, return_ok=True)
     except Exception:
         logger.exception("Could not announce the end of %s.", task.name)

@@ -175,7 +175,9 @@ class Delivery:
         isolation.continue_with(attempt.node.run.id if attempt.entered else None)
         if not is_carried:
             self._own = attempt, traced
-        if sends_events or announcing.is_rejection_for_pool(attempt, traced, is_carried=is_carried):
+        if sends_events or announcing.must_announce_rejection(
+            attempt, traced, is_carried=is_carried
+        ):
             self._announce_end(attempt, traced)
         if metrics := self._metrics:
             waited, ran = observing.durations(attempt, self._work.entries)

@@ -61,7 +61,7 @@ def last_work(
 
 
 def arguments_of(runtime: Runtime, entry: Entry) -> Arguments:
-    """For the hooks of a message that has been revoked."""
+    """For the hooks of a message that has been revoked or rejected."""
     return Session(runtime.scheduler, no_retries).commit(
         lambda draft: _arguments(runtime, draft, draft.records.locate(entry.run_id, entry.node_id))
     )

@@ -13,7 +13,7 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 from celery import Task, signals
-from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import Reject, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 
@@ -84,6 +84,7 @@ def _timed_out(error: BaseException) -> Outcome:
 
 
 class NodeRequest(compat.Request):
+    on_reject: Callable[[object, object, bool], None]
     entries: Sequence[Entry] = ()
     # The worker's lease lists them while it holds this message. Empty for a task outside runs.
     dispatch_ids: Sequence[str] = ()
@@ -197,6 +198,9 @@ class NodeRequest(compat.Request):
             # The pool process has sent the event.
             self.eventer = None
             self.reject()
+        elif self.entries and isinstance(error, Reject):
+            self._on_rejection(error, partial(handle, self))
+            return
         # With `return_ok`, the tracer has returned, so the outcome is stored.
         if not self.dispatch_ids or return_ok or isinstance(error, Terminated):
             handle(self)
@@ -214,6 +218,24 @@ class NodeRequest(compat.Request):
         else:
             is_loss = bool(self.entries) and isinstance(error, WorkerLostError | SystemExit)
             self._died(lost, handle, failure if is_loss else None)
+
+    def _on_rejection(self, error: Reject, go_on: Callable[[], object]) -> None:
+        """Only a task with a request class or a strategy of its own has its `Reject` come here."""
+        reject = self.on_reject
+
+        def never_requeue(log: object, errors: object, requeue: bool) -> None:
+            """The run sends the node again itself."""
+            if requeue:
+                self.on_ack(log, errors)
+            else:
+                reject(log, errors, requeue)
+
+        self.on_reject = never_requeue
+        if error.requeue or not signals.task_failure.receivers:
+            go_on()
+        else:
+            self.mark_ready()
+            self._go_on_with_arguments("rejected", go_on)
 
     def _pass_on_failure(self, *how: Any) -> None:
         super().on_failure(*how)
@@ -240,17 +262,21 @@ class NodeRequest(compat.Request):
         if not (self.entries and signals.task_revoked.receivers):
             handle(self)
             return
-        host, send_signal = hosts[self.hostname], self.discard(expired=expired)
-        if not host.background.submit("revoked", partial(self._with_arguments, host, send_signal)):
-            send_signal()
+        self._go_on_with_arguments("revoked", self.discard(expired=expired))
 
-    def _with_arguments(self, host: Host, send_signal: Callable[[], object]) -> None:
-        try:
-            self._take_arguments(losses.arguments_of(host.runtime, self.entries[0]))
-        except TsumugiError as error:
-            logger.warning(_NO_ARGUMENTS, self.task.name, error)
-        finally:
-            send_signal()
+    def _go_on_with_arguments(self, topic: str, go_on: Callable[[], object]) -> None:
+        host = hosts[self.hostname]
+
+        def read_first() -> None:
+            try:
+                self._take_arguments(losses.arguments_of(host.runtime, self.entries[0]))
+            except TsumugiError as error:
+                logger.warning(_NO_ARGUMENTS, self.task.name, error)
+            finally:
+                go_on()
+
+        if not host.background.submit(topic, read_first):
+            go_on()
 
     def _take_arguments(self, stored: message_format.Arguments) -> None:
         self.set_arguments(*message_format.with_additions(self.request_dict["kwargs"], *stored))

@@ -63,7 +63,7 @@ class Totals:
         self._lock = threading.Lock()
 
     def count(self, task: str, name: str) -> None:
-        """``name`` is the shadow name, or else the task's again."""
+        """``name`` is the shadow name, or ``task`` if there is none."""
         self._tallies[(current_process_index(base=0) or 0) % len(self._tallies)].count(task, name)
 
     def publish(self) -> None:

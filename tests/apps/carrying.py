@@ -123,9 +123,11 @@ def ends(self, how):
         raise {"ignore": Ignore, "reject": Reject, "fail": ValueError}[how]("no")
 
 
-@app.task(name="watched", Request=OwnRequest)
-def watched():
-    raise Reject("no")
+@app.task(name="watched", bind=True, acks_late=True, Request=OwnRequest)
+def watched(self, how):
+    kit.record("watched", self.request.id)
+    if len(kit.effects("watched", self.request.id)) == 1:
+        raise Reject("no", requeue=how == "requeue")
 
 
 @app.task(name="tries_twice", bind=True)

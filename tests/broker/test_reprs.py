@@ -3,10 +3,11 @@
 from contextlib import ExitStack
 
 import pytest
-from celery import Celery, Task, signals
+from celery import Celery, Task, group, signals
 from celery.app import amqp
 
-from celery_tsumugi import Args, Tsumugi
+from celery_tsumugi import Args, StoreUnavailableError, Tsumugi
+from celery_tsumugi.broker import reprs
 from tests.support.cluster import unique
 
 WAYS = "route", "router", "handler", "override"
@@ -38,6 +39,14 @@ class Wrapping(Task):
 
 def mask(headers, **_):
     headers["argsrepr"] = "(...)"
+
+
+def scrub(headers, **_):
+    headers["argsrepr"] = headers["argsrepr"].replace("hunter2", "***")
+
+
+def queued(app):
+    return app.backend.client.llen(app.conf.task_default_queue)
 
 
 def add_tenant(body, **_):
@@ -107,6 +116,36 @@ def test_a_message_with_a_huge_integer_tells_as_well(site, way, bits):
     assert "hidden, since the app sets" in str(run.node("main").payload)
 
 
+def test_a_message_that_cannot_be_printed_reveals_no_other(site):
+    app, tsumugi, hook = site
+    hook(scrub)
+    task = app.task(name="log_in", shared=False)(log_in)
+    waiting = tsumugi.start(task, Args("hunter2"), delay=600)
+    tsumugi.start(task, Args("hunter2", 10**5000))
+    assert "hunter2" not in all_shown([waiting])
+
+
+def test_an_integer_that_cannot_be_printed_is_sent_and_shown(site):
+    app, tsumugi, _ = site
+    run = tsumugi.start(app.task(name="log_in", shared=False)(log_in), Args(10**5000))
+    assert (run.node("main").payload, queued(app)) == ({"args": [10**5000]}, 1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_no_message_leaves_until_the_store_knows_that_it_hides(site, count, monkeypatch):
+    def fail(*_):
+        raise StoreUnavailableError("down")
+
+    app, tsumugi, _ = site
+    canvas = group([masked_task(site, "handler").s("hunter2")] * count)
+    with monkeypatch.context() as patch:
+        patch.setattr(reprs, "_note_hidden", fail)
+        tsumugi.start(canvas)
+    assert queued(app) == 0
+    tsumugi.start(canvas)
+    assert queued(app) == count
+
+
 def test_a_message_that_hides_nothing_reveals_the_waiting_nodes_of_its_task(site):
     app, tsumugi, hook = site
     task, other = (app.task(name=name, shared=False)(log_in) for name in ("log_in", "other"))
@@ -141,9 +180,7 @@ def test_an_eager_run_waits_for_no_message(site):
     assert run.node("main:1").payload == {"args": ["plain"]}
 
 
-@pytest.mark.parametrize(
-    "value", ["it's", "x" * 5000, [[[[["deep"]]]]], {1, 2}, 10**700, 10**5000], ids=type
-)
+@pytest.mark.parametrize("value", ["it's", "x" * 5000, [[[[["deep"]]]]], {1, 2}, 10**700], ids=type)
 def test_celerys_own_shortening_and_a_handlers_argument_hide_nothing(site, value):
     app, tsumugi, hook = site
     hook(add_tenant)

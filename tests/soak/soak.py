@@ -107,7 +107,7 @@ class Load:
         while live and (began := time.monotonic()) < give_up:
             live = [run for run in live if not self._has_ended(run)]
             # Asking after a thousand runs without a rest would take a core from the workers.
-            rest = max(0.5, 10 * (time.monotonic() - began)) if live else 0
+            rest = min(15, max(0.5, 10 * (time.monotonic() - began)))
             time.sleep(max(0, min(rest, (give_up - time.monotonic()) / 2)))
         return [
             f"{run.id} hangs: {[(n.id, n.state.value, n.waiting_for) for n in run.nodes()]}"

@@ -81,10 +81,21 @@ def test_monitors_hear_of_each_kind_of_end_as_from_celery(c, how):
         eventually(lambda sig=sig, expected=expected: c.kit.effects("rejected", sig.id) == expected)
 
 
-def test_a_request_class_of_the_users_gets_a_rejection(c):
-    settle(run := c.tsumugi.start(c.watched))
-    heard = eventually(lambda: c.kit.effects("own request", run.node("main").task_id))
-    assert heard == [("Reject",)]
+@pytest.mark.parametrize("how", ["reject", "requeue"])
+def test_a_request_class_of_the_users_gets_a_rejection(c, how):
+    def heard(task_id):
+        failures = [f[:2] for f in c.kit.effects("task_failure") if f[2] == task_id]
+        return c.kit.effects("own request", task_id), failures
+
+    plain = c.watched.delay(how).id
+    eventually(lambda: c.kit.effects("rejected", plain))
+    settle(run := c.tsumugi.start(c.watched, Args(how)))
+    task_id = run.node("main").task_id
+    assert heard(plain)[0] == [("Reject",)]
+    eventually(lambda: heard(task_id) == heard(plain), what=heard(task_id))
+    # The run sends the node again, so the broker must not.
+    expected = [(False,)] if how == "reject" else []
+    eventually(lambda: c.kit.effects("rejected", task_id) == expected)
 
 
 def test_inspect_knows_a_carried_node_by_its_shadow_name(c):
@@ -124,7 +135,7 @@ def test_inspect_stats_counts_each_node_once(new_cluster, pool):
         eventually(lambda: totals(c, worker) == tasks)
 
 
-def test_also_those_that_overtake_or_are_overtaken(new_cluster):
+def test_inspect_stats_counts_nodes_that_overtake_or_are_overtaken(new_cluster):
     c = new_cluster("carrying")
     runs = [c.tsumugi.start(c.first, priority=number) for number in range(10)]
     worker = c.worker("-c", "1")
@@ -135,7 +146,7 @@ def test_also_those_that_overtake_or_are_overtaken(new_cluster):
     eventually(lambda: totals(c, worker) == {"first": 10, "second": 1})
 
 
-def test_and_each_attempt_of_one_that_runs_again_in_its_process(new_cluster):
+def test_inspect_stats_counts_each_attempt_in_one_process(new_cluster):
     c = new_cluster("carrying")
     worker = c.worker()
     c.tsumugi.start(c.ends, Args("requeue"), inline=True).wait(60)
