@@ -123,9 +123,10 @@ class CeleryPublisher:
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
             return None
-        if not (call.settle() and self._may_leave(call)) or call.own_connection:
-            return None
+        self._note_hidden(call)
         self._note_shown(call)
+        if not call.settle() or call.own_connection:
+            return None
         made, *events = call.publications
         if events:
             # The `task-sent` event is for monitors, and so it does leave.
@@ -221,17 +222,21 @@ class CeleryPublisher:
         rule = partial(values.complete, run_id=run_id, payload=payload, most=_ITEMS_PUBLISHED)
         return message._replace(payload=self._commit(rule))
 
-    def _may_leave(self, call: Call) -> bool:
-        return not call.hides_arguments or self._reprs.note_hidden(call.message.task)
+    def _note_hidden(self, call: Call) -> None:
+        """Comes before the publishing, since a node that has begun would show its arguments."""
+        if call.hides_arguments:
+            self._reprs.note_hidden(call.message.task)
 
     def _note_shown(self, call: Call) -> None:
         if call.hides_arguments is False:
             self._reprs.note_shown(call.message.task)
 
     def _publish_alone(self, call: Call, publication: Publication) -> None:
-        if not self._may_leave(call):
-            raise _OutageError
-        self._publish_now(publication)
+        if call.hides_arguments and not self._reprs.is_noted_hidden(call.message.task):
+            # Left to `_finish`: on a hook's thread, the note could wait for the sender's locks.
+            call.publish_now = None
+        else:
+            self._publish_now(publication)
 
     def _publish_now(self, publication: Publication) -> None:
         try:
@@ -258,13 +263,12 @@ class CeleryPublisher:
         receipts, together = [], []
         results: dict[Call, Sent | Failure | None] = {}
         for call in made:
+            self._note_hidden(call)
             if not call.settle():
                 if not call.has_message:
                     receipts.append(Receipt(call.message, call.reason))
             elif call.publish_now:
                 results[call] = self._sent(call)
-            elif not self._may_leave(call):
-                results[call] = None
             elif call.own_connection:
                 with closing(Connections(self._app, call.own_connection)) as connections:
                     results |= self._publish(connections, [call])

@@ -5,20 +5,23 @@ make no message, so the publisher notes the answer for each task in the store. U
 no arguments that such code might hide.
 """
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import Celery
 from celery.utils.saferepr import saferepr
 
+from celery_tsumugi.broker import transactions
 from celery_tsumugi.broker.interception import is_hooked, is_overridden
 from celery_tsumugi.broker.message_format import SCALARS
 from celery_tsumugi.definition.registry import Registry
 from celery_tsumugi.engine.draft import Draft
+from celery_tsumugi.errors import TsumugiError
 from celery_tsumugi.model import keys
-from celery_tsumugi.store import OUTAGES
+
+logger = logging.getLogger("celery_tsumugi")
 
 # Celery's default, which is no setting before 5.7.
 _LEVELS = 3
@@ -89,23 +92,31 @@ class Notes:
         self._hidden: set[str] = set()
         self._shown: set[str] = set()
 
-    def note_hidden(self, task: str) -> bool:
-        """Gives False in an outage. Its message must then wait, or the arguments would show."""
-        if task not in self._hidden:
-            try:
-                self._commit(partial(_note_hidden, task))
-            except OUTAGES:
-                return False
+    def is_noted_hidden(self, task: str) -> bool:
+        return task in self._hidden
+
+    def note_hidden(self, task: str) -> None:
+        """If the note fails, or may yet be rolled back, the task's next message writes it again."""
+        if task in self._hidden or not self._write(_note_hidden, task):
+            return
+        if not transactions.is_any_open():
             self._hidden.add(task)
-        return True
 
     def note_shown(self, task: str) -> None:
         """It is tried once, since nothing is lost while arguments stay hidden."""
         if task not in self._shown:
             self._shown.add(task)
             if may_be_hidden(self._registry, task):
-                with suppress(*OUTAGES):
-                    self._commit(partial(_note_shown, task))
+                self._write(_note_shown, task)
+
+    def _write(self, rule: Callable[[str, Draft], None], task: str) -> bool:
+        """The message leaves in any case, since an override may have taken a lock for it."""
+        try:
+            self._commit(partial(rule, task))
+        except TsumugiError as error:
+            logger.warning("Could not note whether %s hides its arguments: %s", task, error)
+            return False
+        return True
 
 
 def _note_hidden(task: str, draft: Draft) -> None:

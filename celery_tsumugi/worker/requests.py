@@ -220,7 +220,10 @@ class NodeRequest(compat.Request):
             self._died(lost, handle, failure if is_loss else None)
 
     def _on_rejection(self, error: Reject, go_on: Callable[[], object]) -> None:
-        """Only a task with a request class or a strategy of its own has its `Reject` come here."""
+        """Hands a `Reject` to a request class of the user's. The pool announces any other.
+
+        Handlers of `task_failure` need the arguments, which only a background thread may read.
+        """
         reject = self.on_reject
 
         def never_requeue(log: object, errors: object, requeue: bool) -> None:

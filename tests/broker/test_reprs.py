@@ -1,13 +1,15 @@
 """Statuses hide the arguments that an app hides in its messages. No worker runs."""
 
+import threading
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 from celery import Celery, Task, group, signals
 from celery.app import amqp
 
-from celery_tsumugi import Args, StoreUnavailableError, Tsumugi
-from celery_tsumugi.broker import reprs
+from celery_tsumugi import Args, StoreRefusedError, StoreUnavailableError, Tsumugi
+from celery_tsumugi.broker import isolation, reprs
 from tests.support.cluster import unique
 
 WAYS = "route", "router", "handler", "override"
@@ -132,18 +134,32 @@ def test_an_integer_that_cannot_be_printed_is_sent_and_shown(site):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_no_message_leaves_until_the_store_knows_that_it_hides(site, count, monkeypatch):
-    def fail(*_):
-        raise StoreUnavailableError("down")
+def test_the_senders_thread_notes_once_that_a_message_hides_before_it_leaves(
+    site, count, monkeypatch
+):
+    def note(*args, original=reprs._note_hidden):
+        seen.add((queued(app), threading.get_ident()))
+        original(*args)
 
-    app, tsumugi, _ = site
+    (app, tsumugi, _), seen = site, set()
+    monkeypatch.setattr(reprs, "_note_hidden", note)
+    # Hooks have a thread of their own for any sender but the run's caller.
+    monkeypatch.setattr(isolation, "_starting", Mock())
     canvas = group([masked_task(site, "handler").s("hunter2")] * count)
-    with monkeypatch.context() as patch:
-        patch.setattr(reprs, "_note_hidden", fail)
+    for _ in range(2):
         tsumugi.start(canvas)
-    assert queued(app) == 0
-    tsumugi.start(canvas)
-    assert queued(app) == count
+    assert (seen, queued(app)) == ({(0, threading.get_ident())}, 2 * count)
+
+
+@pytest.mark.parametrize("error", [StoreUnavailableError, StoreRefusedError])
+def test_a_note_that_fails_holds_back_no_message_and_is_tried_again(site, error, monkeypatch):
+    (app, tsumugi, _), task = site, masked_task(site, "override")
+    with monkeypatch.context() as patch:
+        patch.setattr(reprs, "_note_hidden", Mock(side_effect=error("no")))
+        run = tsumugi.start(task, Args("hunter2"))
+    assert queued(app) == 1
+    tsumugi.start(task, Args("hunter2"))
+    assert "hidden, since the app sets" in all_shown([run])
 
 
 def test_a_message_that_hides_nothing_reveals_the_waiting_nodes_of_its_task(site):

@@ -54,6 +54,28 @@ def test_a_form_that_arrives_on_several_connections_acts_once(database):
     python("-m", "django", "shell", "-c", "import depot.submissions", **project(database))
 
 
+ROLLED_BACK_NOTE = """
+from celery import signals
+from config import tsumugi
+from django.db import transaction
+
+def mask(headers, **_):
+    headers["argsrepr"] = "(...)"
+
+signals.before_task_publish.connect(mask)
+secret = tsumugi.app.signature("depot.flows.rename", ["hunter2"])
+with transaction.atomic():
+    tsumugi.start(secret)
+    transaction.set_rollback(True)
+print(tsumugi.start(secret).node("main:0").payload)
+"""
+
+
+def test_a_rollback_does_not_make_the_store_forget_hidden_arguments(database):
+    output = python("-m", "django", "shell", "-c", ROLLED_BACK_NOTE, **project(database))
+    assert "hidden, since the app sets" in output
+
+
 # The store is in use before the runner switches databases, as after a start-up hook.
 TEST_AFTER_USE = """
 from config import tsumugi
