@@ -70,7 +70,7 @@ class Call:
     # Headers that take the place of the override's.
     headers: Mapping[str, Any] = MappingProxyType({})
     # If set, it publishes at once, before Celery's `after_task_publish`.
-    publish_now: Callable[[Publication], None] | None = None
+    publish_now: Callable[["Call", Publication], None] | None = None
     # What has reached `send_task`.
     sends = 0
     options: Mapping[str, Any] = MappingProxyType({})
@@ -294,7 +294,7 @@ class Call:
             options["declare"] = destinations.to_declare(self.app, options)
         self.publications.append(publication := Publication(body, options))
         if self.publish_now:
-            self.publish_now(publication)
+            self.publish_now(self, publication)
 
 
 def _options_of(message: Message) -> dict[str, Any]:

@@ -206,7 +206,7 @@ class CeleryPublisher:
                 return None
         else:
             call = Call(*parts)
-            call.publish_now = partial(self._publish_alone, call) if is_alone else None
+            call.publish_now = self._publish_alone if is_alone else None
         call.make()
         if isinstance(call.reason, Declined) and call.transactions.take_over(
             partial(self._send_late, call), partial(self._report, [_rollback(message)])

@@ -1,5 +1,6 @@
 """Statuses hide the arguments that an app hides in its messages. No worker runs."""
 
+import gc
 import threading
 from contextlib import ExitStack
 from unittest.mock import Mock
@@ -10,6 +11,7 @@ from celery.app import amqp
 
 from celery_tsumugi import Args, StoreRefusedError, StoreUnavailableError, Tsumugi
 from celery_tsumugi.broker import isolation, reprs
+from celery_tsumugi.broker.calls import Call
 from tests.support.cluster import unique
 
 WAYS = "route", "router", "handler", "override"
@@ -184,6 +186,16 @@ def test_a_message_with_reprs_of_its_own_reveals_no_other(site):
     waiting = tsumugi.start(task, Args("hunter2"), delay=600)
     tsumugi.start(task.s("other").set(argsrepr="(own)"))
     assert "hunter2" not in repr(waiting.node("main"))
+
+
+def test_a_lone_message_leaves_no_cycle_for_the_collector(site, request):
+    app, tsumugi, _ = site
+    task = app.task(name="log_in", shared=False)(log_in)
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    tsumugi.start(task)
+    assert not [each for each in gc.get_objects() if type(each) is Call and each.app is app]
 
 
 def test_an_eager_run_waits_for_no_message(site):
