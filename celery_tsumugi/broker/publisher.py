@@ -123,8 +123,8 @@ class CeleryPublisher:
         except Exception:
             # `send` will meet the same trouble, and knows what follows from it.
             return None
-        self._note_hidden(call)
-        self._note_shown(call)
+        self._note_hidden([call])
+        self._note_shown([call])
         if not call.settle() or call.own_connection:
             return None
         made, *events = call.publications
@@ -222,14 +222,14 @@ class CeleryPublisher:
         rule = partial(values.complete, run_id=run_id, payload=payload, most=_ITEMS_PUBLISHED)
         return message._replace(payload=self._commit(rule))
 
-    def _note_hidden(self, call: Call) -> None:
-        """Comes before the publishing, since a node that has begun would show its arguments."""
-        if call.hides_arguments:
-            self._reprs.note_hidden(call.message.task)
+    def _note_hidden(self, made: Sequence[Call]) -> None:
+        """Notes which tasks hide their arguments. A node that began before that would show them."""
+        for task in {call.message.task for call in made if call.hides_arguments}:
+            self._reprs.note_hidden(task)
 
-    def _note_shown(self, call: Call) -> None:
-        if call.hides_arguments is False:
-            self._reprs.note_shown(call.message.task)
+    def _note_shown(self, made: Sequence[Call]) -> None:
+        for task in {call.message.task for call in made if call.hides_arguments is False}:
+            self._reprs.note_shown(task)
 
     def _publish_alone(self, call: Call, publication: Publication) -> None:
         if call.hides_arguments and not self._reprs.is_noted_hidden(call.message.task):
@@ -262,8 +262,8 @@ class CeleryPublisher:
         """Publishes what the calls have made. A message that goes as expected needs no receipt."""
         receipts, together = [], []
         results: dict[Call, Sent | Failure | None] = {}
+        self._note_hidden(made)
         for call in made:
-            self._note_hidden(call)
             if not call.settle():
                 if not call.has_message:
                     receipts.append(Receipt(call.message, call.reason))
@@ -279,8 +279,7 @@ class CeleryPublisher:
         for call, result in results.items():
             if is_late or result != Sent(Destination(call.message.queue)):
                 receipts.append(Receipt(call.message, result))
-        for call in made:
-            self._note_shown(call)
+        self._note_shown(made)
         return receipts
 
     def _publish(

@@ -103,14 +103,17 @@ class Notes:
             self._hidden.add(task)
 
     def note_shown(self, task: str) -> None:
-        """It is tried once, since nothing is lost while arguments stay hidden."""
+        """Tries only once to write the note, since nothing is lost while arguments stay hidden."""
         if task not in self._shown:
             self._shown.add(task)
             if may_be_hidden(self._registry, task):
                 self._write(_note_shown, task)
 
     def _write(self, rule: Callable[[str, Draft], None], task: str) -> bool:
-        """The message leaves in any case, since an override may have taken a lock for it."""
+        """Gives False if the store fails.
+
+        It does not raise, since an override may hold a lock that needs the message to leave.
+        """
         try:
             self._commit(partial(rule, task))
         except TsumugiError as error:

@@ -220,14 +220,14 @@ class NodeRequest(compat.Request):
             self._died(lost, handle, failure if is_loss else None)
 
     def _on_rejection(self, error: Reject, go_on: Callable[[], object]) -> None:
-        """Hands a `Reject` to a request class of the user's. The pool announces any other.
+        """Has Celery handle a `Reject` of a task with its own request class or strategy.
 
         Handlers of `task_failure` need the arguments, which only a background thread may read.
         """
         reject = self.on_reject
 
         def never_requeue(log: object, errors: object, requeue: bool) -> None:
-            """The run sends the node again itself."""
+            """Acknowledges in place of a requeue, since the run sends the node again itself."""
             if requeue:
                 self.on_ack(log, errors)
             else:

@@ -215,3 +215,11 @@ def test_celerys_own_shortening_and_a_handlers_argument_hide_nothing(site, value
     task = app.task(name="log_in", shared=False)(log_in)
     run = tsumugi.start(task, Args(value, named=value))
     assert run.node("main").payload == {"args": [value], "named": value}
+
+
+def test_an_unprintable_integer_hides_nothing_once_its_task_is_known_to_show(site):
+    app, tsumugi, hook = site
+    hook(add_tenant)
+    tsumugi.start(task := app.task(name="log_in", shared=False)(log_in))
+    run = tsumugi.start(task, Args(value := 10**5000, named=value))
+    assert run.node("main").payload == {"args": [value], "named": value}
